@@ -1,0 +1,16 @@
+"""kernelkiln builds large CUDA kernel libraries. Pass `generate` to SCons as a tool."""
+
+__version__ = "0.1.0"
+__all__ = ["exists", "generate"]
+
+
+def generate(env: object) -> None:
+    """Add `KernelLibrary` to an SCons environment."""
+    from kernelkiln.scons.tool import install
+
+    install(env)
+
+
+def exists(env: object) -> bool:
+    """The tool is always available: it finds or fetches a toolkit when it needs one."""
+    return True

@@ -1,0 +1,5 @@
+import sys
+
+from kernelkiln.cli.main import main
+
+sys.exit(main())

@@ -1,0 +1,1 @@
+"""Errors, quantities and files: what every layer needs."""

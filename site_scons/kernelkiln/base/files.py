@@ -1,0 +1,101 @@
+"""Reading files as people save them, and writing files so that no reader sees half of one."""
+
+import codecs
+import contextlib
+import hashlib
+import json
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from kernelkiln.base.errors import KilnError
+from kernelkiln.base.quantities import show_size
+
+PARTIAL_SUFFIX = ".partial"
+
+
+def decode(data: bytes) -> str:
+    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        text = data.decode("utf-16", errors="replace")
+    else:
+        try:
+            text = data.decode("utf-8-sig")
+        except UnicodeDecodeError:
+            text = data.removeprefix(codecs.BOM_UTF8).decode("cp1252", errors="replace")
+    return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def read_text(path: Path, limit_bytes: int) -> str:
+    """The text, whatever its byte order mark and line ends."""
+    try:
+        if path.stat().st_size > limit_bytes:
+            raise KilnError(f"{path} is larger than the limit of {show_size(limit_bytes)}; split it")
+        with path.open("rb") as stream:
+            return decode(stream.read(limit_bytes))
+    except OSError as error:
+        raise KilnError(f"cannot read {path}: {error.strerror}") from None
+
+
+@contextlib.contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """Yield a name beside `path`, which replaces it if the block succeeds."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_name(f".{os.urandom(8).hex()}{PARTIAL_SUFFIX}")
+    try:
+        yield partial
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def write_atomic(path: Path, data: str | bytes) -> None:
+    with replacing(path) as partial:
+        partial.write_bytes(data.encode(errors="surrogateescape") if isinstance(data, str) else data)
+
+
+def holds(path: Path, text: str) -> bool:
+    try:
+        return path.read_bytes() == text.encode(errors="surrogateescape")
+    except OSError:
+        return False
+
+
+def write_if_changed(path: Path, text: str) -> None:
+    if not holds(path, text):
+        write_atomic(path, text)
+
+
+def read_state(path: Path, version: int) -> dict[str, Any]:
+    """A JSON file that can be made again: one that is missing, damaged or of another format reads as empty."""
+    try:
+        data = json.loads(path.read_bytes())
+    except (OSError, ValueError):
+        return {}
+    return data if isinstance(data, dict) and data.get("format") == version else {}
+
+
+def write_state(path: Path, version: int, **fields: object) -> None:
+    write_atomic(path, json.dumps({"format": version, **fields}, separators=(",", ":")))
+
+
+def digest(*parts: object) -> str:
+    """A short hash of strings, numbers and nested tuples or lists of them."""
+    return hashlib.sha256(ascii(parts).encode()).hexdigest()[:32]
+
+
+def file_digest(path: str | Path) -> str:
+    hasher = hashlib.sha256()
+    with open(path, "rb") as stream:
+        while block := stream.read(2**20):
+            hasher.update(block)
+    return hasher.hexdigest()
+
+
+def stamp(path: str | Path) -> list[int] | None:
+    """What changes whenever the file does, even if its modification time is put back. None if it is missing."""
+    try:
+        status = os.stat(path)
+    except (OSError, ValueError):
+        return None
+    return [status.st_ctime_ns, status.st_mtime_ns, status.st_size, status.st_ino]

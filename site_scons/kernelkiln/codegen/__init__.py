@@ -1,0 +1,1 @@
+"""Pure generation of units, the dispatcher, bindings and packages."""

@@ -1,0 +1,1 @@
+"""Architectures, toolkits and binaries."""

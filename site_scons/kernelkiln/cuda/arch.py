@@ -1,0 +1,98 @@
+"""Targets, what code needs of them, and the GPUs they run on."""
+
+import re
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass, replace
+
+from kernelkiln.base.errors import KilnError
+
+# Tegra chips share a major number with other GPUs, but run only their own cubins.
+TEGRA = frozenset({53, 62, 72, 87, 101})
+FIRST_WITH_SUFFIX = {"": 0, "a": 90, "f": 100}
+
+
+@dataclass(frozen=True, order=True)
+class Target:
+    """An architecture to compile for, as a cubin, as PTX or as both."""
+
+    number: int
+    suffix: str = ""
+    cubin: bool = True
+    ptx: bool = False
+
+    def __post_init__(self) -> None:
+        if self.number < FIRST_WITH_SUFFIX[self.suffix]:
+            rule = "only 9.0 and newer have an a form" if self.suffix == "a" else "f starts at 10.0"
+            fix = "sm_90a" if self.number == 90 else f"sm_{self.number}"
+            raise KilnError(f"there is no {self.sm}: {rule}; write {fix}")
+
+    @property
+    def sm(self) -> str:
+        return f"sm_{self.number}{self.suffix}"
+
+    @property
+    def name(self) -> str:
+        """The architecture's name in files and messages."""
+        return self.sm if self.cubin else f"compute_{self.number}{self.suffix}"
+
+    def __str__(self) -> str:
+        return self.name + ("+PTX" if self.cubin and self.ptx else "")
+
+    def gencode(self) -> list[str]:
+        # `-arch=sm_120a` would also make plain PTX, which fails on the instructions that need the suffix.
+        virtual = f"compute_{self.number}{self.suffix}"
+        codes = [self.sm] * self.cubin + [virtual] * self.ptx
+        return [word for code in codes for word in ("-gencode", f"arch={virtual},code={code}")]
+
+    def fit(self, gpu: int) -> str | None:
+        """How this runs on a GPU of that compute capability: "cubin", "ptx", or None if it does not."""
+        if self.suffix == "a":
+            native = gpu == self.number
+        else:
+            native = gpu == self.number or (same_family(self.number, gpu) and gpu > self.number)
+        if native and self.cubin:
+            return "cubin"
+        return "ptx" if self.ptx and (native or (not self.suffix and gpu > self.number)) else None
+
+    def meets(self, need: "Target") -> bool:
+        if need.suffix == "a":
+            return (self.number, self.suffix) == (need.number, "a")
+        if need.suffix == "f":
+            return bool(self.suffix) and need.fit(self.number) is not None
+        return self.number >= need.number
+
+
+def same_family(first: int, second: int) -> bool:
+    return first // 10 == second // 10 and first not in TEGRA and second not in TEGRA
+
+
+def named(name: str) -> Target:
+    """The inverse of `str(target)`."""
+    match = re.fullmatch(r"(sm|compute)_(\d{2,3})([af]?)(\+PTX)?", name)
+    if not match:
+        raise KilnError(f"'{name}' is not an architecture; write one like sm_90a")
+    cubin = match[1] == "sm"
+    return Target(int(match[2]), match[3], cubin, bool(match[4]) or not cubin)
+
+
+def merge(targets: Iterable[Target]) -> tuple[Target, ...]:
+    """Sorted, with one entry for each architecture."""
+    merged: dict[str, Target] = {}
+    for target in targets:
+        other = merged.get(target.sm, target)
+        merged[target.sm] = replace(target, cubin=target.cubin or other.cubin, ptx=target.ptx or other.ptx)
+    return tuple(sorted(merged.values()))
+
+
+def adapt(target: Target, needs: Collection[Target], supported: Collection[str]) -> Target | None:
+    """The target that code with these needs is compiled for: itself, itself with a suffix, or None."""
+    if not needs or any(target.meets(need) for need in needs):
+        return target
+    if target.suffix:
+        return None
+    for suffix in "fa":
+        if target.number >= FIRST_WITH_SUFFIX[suffix]:
+            suffixed = replace(target, suffix=suffix)
+            if suffixed.sm in supported and any(suffixed.meets(need) for need in needs):
+                return suffixed
+    return None

@@ -1,0 +1,1 @@
+"""Machine limits, the pool, processes, receipts and the cache."""

@@ -1,0 +1,1 @@
+"""Variables, `[tool.kernelkiln]` and `kernel.toml`, read into checked models."""

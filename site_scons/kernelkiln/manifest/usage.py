@@ -1,0 +1,39 @@
+"""Usage logs: one JSON object a line, appended by any number of processes."""
+
+import json
+import re
+from pathlib import Path
+
+from kernelkiln.base.errors import KilnError
+from kernelkiln.base.files import read_text
+from kernelkiln.base.quantities import MIB
+
+FORMAT = 1
+MAX_LOG_BYTES = 256 * MIB
+# A process that dies mid-line leaves a stump, which the next one's record then follows on the same line.
+_RECORD = re.compile(r"\{[^{}]*\}")
+
+
+def parse_usage(text: str, library: str, where: str) -> set[str]:
+    """The names of the library's instances that the log lists."""
+    names, records = set(), 0
+    for candidate in set(_RECORD.findall(text)):
+        try:
+            record = json.loads(candidate)
+        except ValueError:
+            continue
+        if not isinstance(record.get("instance"), str):
+            continue
+        if record.get("format") != FORMAT:
+            raise KilnError(f"{where} is in usage format {record.get('format')}; upgrade kernelkiln to read it")
+        records += 1
+        if record.get("library") == library:
+            names.add(record["instance"])
+    if not records and ("\n" in text.strip() or text.strip()[:1] not in ("", "{")):
+        raise KilnError(f"{where} is not a usage log; write one by running with KERNELKILN_USAGE_LOG=FILE")
+    return names
+
+
+def read_usage(path: Path, library: str) -> set[str]:
+    files = sorted(file for file in path.iterdir() if file.is_file()) if path.is_dir() else [path]
+    return {name for file in files for name in parse_usage(read_text(file, MAX_LOG_BYTES), library, str(file))}

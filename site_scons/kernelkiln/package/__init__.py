@@ -1,0 +1,1 @@
+"""Wheels, audits and releases."""

@@ -1,0 +1,1 @@
+"""Progress, diagnoses and reports: the only layer that prints."""
