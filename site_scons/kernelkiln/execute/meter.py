@@ -1,0 +1,66 @@
+"""Measuring the memory of running compiles."""
+
+import contextlib
+import os
+import time
+from collections.abc import Collection, Mapping, Sequence
+
+import psutil
+
+from kernelkiln.base.tools import run_tool
+
+COMPILERS_PROPER = ("cicc", "ptxas")
+SERVER_SEARCH_SECONDS = 2
+
+
+class Meter:
+    """One pass over the process table serves all jobs."""
+
+    def __init__(self) -> None:
+        self.compiled_in: set[int] = set()
+
+    def resident_bytes(self, sessions: Collection[int], watch_names: bool) -> dict[int, int]:
+        """By session. With `watch_names`, `compiled_in` gains the sessions in which a real compiler is seen."""
+        totals = dict.fromkeys(sessions, 0)
+        for pid in psutil.pids() if totals else ():
+            with contextlib.suppress(psutil.Error, OSError):
+                if (session := os.getsid(pid)) in totals:
+                    process = psutil.Process(pid)
+                    totals[session] += process.memory_info().rss
+                    if watch_names and process.name() in COMPILERS_PROPER:
+                        self.compiled_in.add(session)
+        return totals
+
+
+class CompileServer:
+    """sccache compiles in a server outside our process tree. Its memory is ours all the same."""
+
+    def __init__(self, launcher: Sequence[str], environ: Mapping[str, str]) -> None:
+        self._port = environ.get("SCCACHE_SERVER_PORT")
+        self._servers: list[psutil.Process] = []
+        self._searched = float("-inf")
+        # Started by a job, the server would be ended with that job.
+        run_tool([launcher[0], "--start-server"], environ)
+
+    @staticmethod
+    def is_used_by(launcher: Sequence[str]) -> bool:
+        return bool(launcher) and os.path.basename(launcher[0]) == "sccache"
+
+    def _is_ours(self, process: psutil.Process) -> bool:
+        with contextlib.suppress(psutil.Error):
+            if process.name() == "sccache":
+                told = process.environ()
+                return "SCCACHE_START_SERVER" in told and told.get("SCCACHE_SERVER_PORT") == self._port
+        return False
+
+    def resident_bytes(self) -> int:
+        self._servers = [server for server in self._servers if server.is_running()]
+        if not self._servers and time.monotonic() - self._searched > SERVER_SEARCH_SECONDS:
+            self._servers, self._searched = list(filter(self._is_ours, psutil.process_iter())), time.monotonic()
+        total = 0
+        for server in self._servers:
+            with contextlib.suppress(psutil.Error):
+                for process in [server, *server.children(recursive=True)]:
+                    with contextlib.suppress(psutil.Error):
+                        total += process.memory_info().rss
+        return total

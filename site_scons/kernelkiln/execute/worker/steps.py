@@ -1,0 +1,102 @@
+"""Compiling by nvcc's own steps, in a better order than nvcc's."""
+
+import os
+import threading
+from collections.abc import Callable
+
+from kernelkiln.execute.worker.dryrun import Steps, UnknownListing, parse_listing, value_of
+from kernelkiln.execute.worker.front_end import SharedFrontEnd
+from kernelkiln.execute.worker.order import Order
+from kernelkiln.execute.worker.shell import Programs, StepFailed
+
+
+def _beside(first: Callable[[], None], second: Callable[[], None]) -> None:
+    failures: list[BaseException] = []
+
+    def guarded() -> None:
+        try:
+            second()
+        except BaseException as failure:
+            failures.append(failure)
+
+    thread = threading.Thread(target=guarded, daemon=True)
+    thread.start()
+    first()
+    thread.join()
+    if failures:
+        raise failures[0]
+
+
+def _adjust(steps: Steps, order: Order) -> list[str]:
+    """Change the commands in place, and return the depfiles that they will write.
+
+    nvcc derives a module id from the source's absolute path, in the host front end, and the device pass waits for it.
+    Given our own id, neither waits for the other, and the object is the same from any folder.
+    """
+    with open(value_of(steps.host_front_end, "--module_id_file_name"), "w") as stream:
+        stream.write(order.module_id)
+    depfiles = []
+    for command in (steps.host_preprocess, steps.host_front_end, *steps.device):
+        if "--gen_module_id_file" in command:
+            command.remove("--gen_module_id_file")
+        if "--orig_src_path_name" in command:
+            command[command.index("--orig_src_path_name") + 1] = value_of(command, "--orig_src_file_name")
+        if "-E" in command:
+            depfiles.append(f"{command[-1]}.d")
+            command[1:1] = ["-MD", "-MF", depfiles[-1], *order.prefix_map]
+    steps.host_compile[1:1] = order.prefix_map
+    return depfiles
+
+
+def compile_in_steps(order: Order, programs: Programs) -> list[str] | None:
+    """The depfiles, or None if this nvcc's listing is not understood and nothing was compiled."""
+    try:
+        steps = parse_listing(programs.output_of([*order.command, "--dryrun", "--keep", "--keep-dir", order.scratch]))
+        depfiles = _adjust(steps, order)
+    except UnknownListing:
+        return None
+    programs.environ = programs.environ | steps.environ
+    shared: list[SharedFrontEnd] = []
+
+    def device() -> None:
+        for command in steps.device:
+            programs.run(command)
+
+    def preprocess() -> None:
+        programs.run(steps.host_preprocess)
+        if order.shared:
+            candidate = SharedFrontEnd(steps.host_front_end, order.shared, order.mark, order.module_id)
+            shared.extend([candidate] * candidate.applies)
+
+    def front_end() -> None:
+        if shared:
+            shared[0].produce(programs, wait=False)
+        else:
+            programs.run(steps.host_front_end)
+
+    def host() -> None:
+        preprocess()
+        front_end()
+
+    if order.overlap:
+        _beside(device, host)
+    else:
+        preprocess()
+        if shared and order.share_beside:
+            _beside(device, front_end)
+        else:
+            front_end()
+            device()
+
+    if shared:
+        shared[0].produce(programs, wait=True)
+        shared[0].splice()
+    try:
+        programs.run(steps.host_compile)
+    except StepFailed as failure:
+        if not shared or failure.status != 1 or os.path.basename(steps.host_compile[0]) in failure.output[-200:]:
+            raise
+        # Only the real front end's output may convict the user's code.
+        programs.run(steps.host_front_end)
+        programs.run(steps.host_compile)
+    return depfiles

@@ -1,0 +1,119 @@
+"""Which waiting jobs may start. The pool and the packer's simulations share this rule."""
+
+import bisect
+import heapq
+from collections import deque
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import Generic, TypeVar
+
+from kernelkiln.plan.costs import Demand
+
+T = TypeVar("T")
+Release = tuple[float, int, int]
+"""When a running job is expected to end, and the bytes and cores that it gives back."""
+
+
+@dataclass(frozen=True)
+class Capacity:
+    """`unit_bytes` bounds one unit where that differs from the whole, as on a cluster or under `ulimit -v`."""
+
+    cores: int
+    memory_bytes: int
+    unit_bytes: int | None = None
+
+    @property
+    def largest_unit_bytes(self) -> int:
+        return min(self.memory_bytes, self.unit_bytes or self.memory_bytes)
+
+
+class Queue(Generic[T]):
+    """Longest first. A job may pass a blocked one only if that cannot delay it, so none starves."""
+
+    def __init__(self) -> None:
+        self._order: list[tuple[int, float, Demand]] = []
+        self._lines: dict[tuple[int, float, Demand], deque[T]] = {}
+
+    def __bool__(self) -> bool:
+        return bool(self._order)
+
+    def add(self, items: Iterable[T], demand: Demand, priority: int = 0) -> None:
+        rank = (-priority, -demand.seconds, demand)
+        if rank not in self._lines:
+            bisect.insort(self._order, rank)
+        self._lines.setdefault(rank, deque()).extend(items)
+
+    def drain(self) -> list[T]:
+        items = [item for rank in self._order for item in self._lines[rank]]
+        self._order, self._lines = [], {}
+        return items
+
+    def first(self) -> T:
+        return self._lines[self._order[0]][0]
+
+    def pop(self, position: int = 0) -> tuple[T, Demand]:
+        rank = self._order[position]
+        item = self._lines[rank].popleft()
+        if not self._lines[rank]:
+            del self._lines[rank], self._order[position]
+        return item, rank[2]
+
+    def admit(self, now: float, cores: int, memory: float, running: Iterable[Release]) -> list[tuple[T, Demand]]:
+        """Take the jobs that fit into the free `cores` and `memory`."""
+        taken = []
+        while self._order and self._order[0][2].cores <= cores and self._order[0][2].peak_bytes <= memory:
+            taken.append(self.pop())
+            cores, memory = cores - taken[-1][1].cores, memory - taken[-1][1].peak_bytes
+        if cores <= 0 or len(self._order) < 2:
+            return taken
+
+        head = self._order[0][2]
+        turn, spare_cores, spare_memory = now, cores - head.cores, memory - head.peak_bytes
+        for end, freed_bytes, freed_cores in sorted([*running, *((now + d.seconds, *d[1:]) for _, d in taken)]):
+            if spare_cores >= 0 and spare_memory >= 0:
+                break
+            turn, spare_cores, spare_memory = end, spare_cores + freed_cores, spare_memory + freed_bytes
+        position = 1
+        while position < len(self._order) and cores > 0:
+            demand = self._order[position][2]
+            ends_in_time = now + demand.seconds <= turn
+            leaves_room = demand.cores <= spare_cores and demand.peak_bytes <= spare_memory
+            if demand.cores > cores or demand.peak_bytes > memory or not (ends_in_time or leaves_room):
+                position += 1
+                continue
+            taken.append(self.pop(position))
+            cores, memory = cores - demand.cores, memory - demand.peak_bytes
+            if not ends_in_time:
+                spare_cores, spare_memory = spare_cores - demand.cores, spare_memory - demand.peak_bytes
+        return taken
+
+
+@dataclass(frozen=True)
+class Forecast:
+    seconds: float
+    peak_bytes: int
+
+
+def _timeline(queue: Queue[int], capacity: Capacity) -> Iterator[tuple[float, int]]:
+    running: list[Release] = []
+    now, cores, used = 0.0, capacity.cores, 0
+    while queue or running:
+        taken = queue.admit(now, cores, capacity.memory_bytes - used, running)
+        for _, demand in taken if taken or running else [queue.pop()]:
+            heapq.heappush(running, (now + demand.seconds, demand.peak_bytes, demand.cores))
+            cores, used = cores - demand.cores, used + demand.peak_bytes
+        now = running[0][0]
+        yield now, used
+        while running and running[0][0] <= now:
+            _, freed_bytes, freed_cores = heapq.heappop(running)
+            cores, used = cores + freed_cores, used - freed_bytes
+
+
+def forecast(demands: Iterable[tuple[Demand, int]], capacity: Capacity) -> Forecast:
+    """How so many jobs of each demand run if every prediction is right."""
+    queue: Queue[int] = Queue()
+    for demand, times in demands:
+        if times:
+            queue.add(range(times), demand)
+    moments = [(0.0, 0), *_timeline(queue, capacity)]
+    return Forecast(moments[-1][0], max(used for _, used in moments))

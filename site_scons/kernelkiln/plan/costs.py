@@ -1,0 +1,106 @@
+"""Predicting a unit's time and memory as a fixed part plus a part for each instance."""
+
+import enum
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+MAX_SAMPLES = 12
+MAX_SAMPLES_OF_A_SIZE = 3
+MAX_UNIT_INSTANCES = 256
+
+
+class Demand(NamedTuple):
+    seconds: float
+    peak_bytes: int
+    cores: int = 1
+
+
+class Sample(NamedTuple):
+    """One real compile."""
+
+    instances: int
+    seconds: float
+    peak_bytes: int
+
+
+@dataclass(frozen=True)
+class Cost:
+    """`trusted_size` is the largest unit that the figures can be stretched to."""
+
+    fixed_seconds: float
+    instance_seconds: float
+    fixed_bytes: float
+    instance_bytes: float
+    trusted_size: int = 64
+    cores: int = 1
+    measured: bool = False
+
+    def demand(self, instances: int) -> Demand:
+        seconds = self.fixed_seconds + self.instance_seconds * instances
+        return Demand(seconds, round(self.fixed_bytes + self.instance_bytes * instances), self.cores)
+
+    def most_within(self, memory_bytes: float) -> int:
+        """The largest unit that fits; 0 if not even one instance does."""
+        return max(int(min((memory_bytes - self.fixed_bytes) / max(self.instance_bytes, 1), 1e9)), 0)
+
+    def scaled(self, seconds: float = 1, memory: float = 1) -> "Cost":
+        return replace(
+            self,
+            fixed_seconds=self.fixed_seconds * seconds,
+            instance_seconds=self.instance_seconds * seconds,
+            fixed_bytes=self.fixed_bytes * memory,
+            instance_bytes=self.instance_bytes * memory,
+        )
+
+
+class Weight(enum.Enum):
+    """First guesses, by the heaviest library that the code includes."""
+
+    HOST = Cost(1.0, 0.5, 150e6, 20e6, 32)
+    LIGHT = Cost(1.2, 0.12, 240e6, 4e6, 32)
+    CCCL = Cost(5.0, 0.8, 600e6, 30e6, 32)
+    TORCH = Cost(20.0, 2.0, 1.8e9, 60e6, 32)
+    CUTLASS = Cost(20.0, 2.1, 2.9e9, 0.13e9, 64)
+
+
+def first_guess(weight: Weight, targets: int, threads: int, memory_hint_bytes: int | None) -> Cost:
+    """nvcc compiles targets one after another, or `threads` of them at once, each with its own memory."""
+    cost = weight.value
+    if memory_hint_bytes:
+        cost = cost.scaled(memory=memory_hint_bytes / cost.demand(1).peak_bytes)
+    rounds = -(-max(targets, 1) // threads)
+    return replace(cost.scaled(seconds=0.35 + 0.65 * rounds, memory=threads), cores=threads)
+
+
+def remember(samples: Sequence[Sample], new: Sequence[Sample]) -> list[Sample]:
+    """The latest samples, spread over unit sizes so that the two parts can still be told apart."""
+    kept: list[Sample] = []
+    for sample in reversed([*samples, *new]):
+        if sum(other.instances == sample.instances for other in kept) < MAX_SAMPLES_OF_A_SIZE:
+            kept.append(sample)
+    return kept[:MAX_SAMPLES][::-1]
+
+
+def _line(sizes: Sequence[int], values: Sequence[float], fixed: float, each: float) -> tuple[float, float]:
+    """Least squares where the sizes differ enough to show a slope; otherwise the guess, scaled to fit."""
+    mean_size, mean = sum(sizes) / len(sizes), sum(values) / len(values)
+    if max(sizes) >= 2 * min(sizes) and max(sizes) - min(sizes) >= 3:
+        spread = sum((size - mean_size) ** 2 for size in sizes)
+        slope = sum((size - mean_size) * value for size, value in zip(sizes, values, strict=True)) / spread
+        slope = min(max(slope, mean * 0.001), 0.95 * mean / mean_size)
+        return mean - slope * mean_size, slope
+    ratio = mean / (fixed + each * mean_size)
+    return fixed * ratio, each * ratio
+
+
+def fit(samples: Sequence[Sample], guess: Cost) -> Cost:
+    if not samples:
+        return guess
+    sizes = [sample.instances for sample in samples]
+    seconds = _line(sizes, [sample.seconds for sample in samples], guess.fixed_seconds, guess.instance_seconds)
+    fixed, each = _line(sizes, [sample.peak_bytes for sample in samples], guess.fixed_bytes, guess.instance_bytes)
+    # Too little memory kills and too much only waits, so the line lies on the highest sample.
+    fixed += max(sample.peak_bytes - fixed - each * sample.instances for sample in samples)
+    trusted = min(max(guess.trusted_size, 4 * max(sizes)), MAX_UNIT_INSTANCES)
+    return Cost(*seconds, fixed, each, trusted, guess.cores, measured=True)

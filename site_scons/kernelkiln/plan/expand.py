@@ -1,0 +1,192 @@
+"""Families and targets into instances."""
+
+import hashlib
+import os
+from collections import defaultdict
+from collections.abc import Collection, Mapping, Sequence
+from fnmatch import fnmatchcase
+
+from kernelkiln.base.errors import KilnError, Problems
+from kernelkiln.cuda.arch import Target, adapt, merge
+from kernelkiln.cuda.version import Version
+from kernelkiln.manifest.axes import Value
+from kernelkiln.manifest.expressions import Condition
+from kernelkiln.manifest.family import Family, Rule
+from kernelkiln.manifest.options import Options
+from kernelkiln.manifest.sources import SourceFile
+from kernelkiln.plan.model import HOST, Expansion, Instance, Kind, Recipe, Skip
+from kernelkiln.plan.prologue import split_source
+
+MAX_GENERATED_CHARACTERS = 256 * 2**20
+Variables = Mapping[str, object]
+
+
+def instance_name(family: Family, point: Sequence[Value]) -> str:
+    return "_".join([family.name, *[value.word for value in point]])
+
+
+def _key(*texts: str) -> str:
+    return hashlib.sha256("\0".join(texts).encode(errors="surrogateescape")).hexdigest()[:24]
+
+
+def _picks_file(rule: Rule, path: str) -> bool:
+    return not rule.files or any(fnmatchcase(path, glob) or fnmatchcase(path, f"*/{glob}") for glob in rule.files)
+
+
+class _Expander:
+    def __init__(self, targets: Sequence[Target], cuda: Version, supported: Collection[str]) -> None:
+        self.targets, self.cuda, self.supported = targets, cuda, supported
+        self.instances: list[Instance] = []
+        self.skipped: dict[tuple[str, str, str], list[str]] = defaultdict(list)
+        self.notes: dict[str, None] = {}
+        self.launcher_targets: dict[str, tuple[Target, ...]] = {}
+        self.served: dict[str, set[str]] = defaultdict(set)
+        self.characters = 0
+        self._recipes: dict[object, Recipe] = {}
+
+    def skip(self, family: Family, arch: str, why: str, name: str | None = None) -> None:
+        self.skipped[family.name, arch, why].extend([name] if name else [])
+
+    def fitting(self, family: Family, needs: Sequence[Target], name: str | None = None) -> tuple[Target, ...]:
+        found = []
+        for target in self.targets:
+            adapted = adapt(target, needs, self.supported)
+            if adapted is None:
+                self.skip(family, target.name, "needs " + " or ".join(need.sm for need in needs), name)
+            elif family.min_cuda and self.cuda < family.min_cuda:
+                self.skip(family, target.name, f"needs CUDA {family.min_cuda}", name)
+            else:
+                found.append(adapted)
+                self.served[adapted.sm].add(target.sm)
+                if adapted != target:
+                    self.notes[f"{family.name} needs a suffix: {target.name} becomes {adapted.name} for it"] = None
+        return merge(found)
+
+    def rules_for(self, family: Family, variables: Variables, name: str, arch: str, file: str) -> list[Rule] | None:
+        """The rules that apply, or None if the instance is dropped for this architecture."""
+        for when, why in family.excludes:
+            if when(variables):
+                self.skip(family, arch, why, name)
+                return None
+        rules = [r for r in family.rules if (_picks_file(r, file) if file else not r.files) and r.when(variables)]
+        if too_new := [rule.min_cuda for rule in rules if rule.min_cuda and self.cuda < rule.min_cuda]:
+            self.skip(family, arch, f"needs CUDA {max(too_new)}", name)
+            return None
+        return rules
+
+    def recipe(self, family: Family, kind: Kind, targets: tuple[Target, ...], rules: Sequence[Rule], limit: int,
+               prologue: str = "", folder: str = "") -> Recipe:  # fmt: skip
+        options = sum((rule.options for rule in rules), family.options + Options())
+        identity = (family.name, kind, targets, options, limit, prologue, folder)
+        if identity not in self._recipes:
+            self._recipes[identity] = Recipe(family, kind, targets, options, limit, prologue, folder)
+        return self._recipes[identity]
+
+    def target_variables(self, target: Target | None) -> dict[str, object]:
+        return {"sm": target.number if target else 0, "arch": target.sm if target else HOST, "cuda": self.cuda}
+
+    def add_launchers(self, family: Family) -> None:
+        self.launcher_targets[family.name] = self.fitting(family, family.needs)
+        for target in self.launcher_targets[family.name]:
+            by_rules: dict[tuple[int, ...], tuple[Recipe, dict[str, object]]] = {}
+            fixed, arch = self.target_variables(target) | {"file": ""}, target.name
+            for point in family.space.points():
+                name = instance_name(family, point)
+                variables = fixed | dict(zip(family.space.axes, [value.seen for value in point], strict=True))
+                rules = self.rules_for(family, variables, name, arch, "")
+                if rules is None:
+                    continue
+                choice = tuple(map(id, rules))
+                if choice not in by_rules:
+                    recipe = self.recipe(family, Kind.LAUNCHER, (target,), rules, _limit(family, rules, default=0))
+                    by_rules[choice] = recipe, {key: value for rule in rules for key, value in rule.let.items()}
+                recipe, lets = by_rules[choice]
+                self.add_launcher(name, recipe, point, variables | lets, rules)
+
+    def add_launcher(
+        self, name: str, recipe: Recipe, point: tuple[Value, ...], variables: Variables, rules: Sequence[Rule]
+    ) -> None:
+        family = recipe.family
+        template = next((rule.call for rule in reversed(rules) if rule.call), family.call)
+        if template is None:
+            raise KilnError(f"{family.manifest}: call: no rule gives {name} one on {recipe.arch}; add a default `call`")
+        call = template.render(variables, name).strip()
+        body = family.template.render(variables, name) if family.template else ""
+        self.characters += len(call) + len(body)
+        if self.characters > MAX_GENERATED_CHARACTERS:
+            raise KilnError(f"{family.manifest}: templates pass the limit of 256 MiB in all; move code into a header")
+        chosen = family.precompile
+        precompiled = chosen is None or (
+            chosen(variables) if isinstance(chosen, Condition) else any(fnmatchcase(name, glob) for glob in chosen)
+        )
+        key = _key(name, call, body)
+        self.instances.append(Instance(name, recipe, key, len(self.instances), point, call, body, "", precompiled))
+
+    def add_file(self, family: Family, file: SourceFile) -> None:
+        name = f"{family.name}_{file.word}"
+        kind = {".cu": Kind.CUDA_FILE, ".c": Kind.C_FILE}.get(os.path.splitext(file.path)[1], Kind.CXX_FILE)
+        own_needs = [rule.needs for rule in family.rules if rule.needs and _picks_file(rule, file.path)]
+        fitting = self.fitting(family, own_needs[-1], name) if own_needs else self.fitting(family, family.needs)
+        # Host code is compiled once, and only if some target uses its family.
+        candidates: Sequence[Target | None] = fitting if kind.uses_nvcc else [None] * bool(fitting)
+        kept, chosen = [], set[int]()
+        for target in candidates:
+            variables = {**dict.fromkeys(family.space.axes), **self.target_variables(target), "file": file.path}
+            picked = self.rules_for(family, variables, name, target.name if target else HOST, file.path)
+            if picked is not None:
+                kept.append(target)
+                chosen.update(map(id, picked))
+        if not kept:
+            return
+        rules = [rule for rule in family.rules if id(rule) in chosen]
+        targets, limit = tuple(filter(None, kept)), _limit(family, rules, default=1)
+        split = split_source(file.text, file.path) if limit != 1 and file.text and kind is Kind.CUDA_FILE else None
+        if split:
+            recipe = self.recipe(family, kind, targets, rules, limit, split.prologue, os.path.dirname(file.path))
+        else:
+            recipe = self.recipe(family, kind, targets, rules, 1)
+        body = split.body if split else ""
+        key = _key(name, file.path, body)
+        self.instances.append(Instance(name, recipe, key, len(self.instances), body=body, source=file.path))
+
+    def check_every_target_has_code(self) -> None:
+        compiled = {target.sm for recipe in self._recipes.values() for target in recipe.targets}
+        if not compiled and self.instances:
+            return
+        served = {asked for name in compiled for asked in self.served[name]}
+        problems = Problems()
+        for target in self.targets:
+            if target.sm not in served:
+                names = (target.name, f"{target.name}a", f"{target.name}f")
+                reasons = "; ".join(f"{family}: {why}" for family, arch, why in self.skipped if arch in names)
+                problems.add(target.name, f"no kernel is left for it ({reasons}). Drop it from arch=, or add a family")
+        problems.raise_any()
+
+
+def _limit(family: Family, rules: Sequence[Rule], default: int) -> int:
+    limit = default if family.fuse is None else family.fuse
+    ruled = next((rule.fuse for rule in reversed(rules) if rule.fuse is not None), None)
+    return limit if ruled is None else 1 if not ruled else 0 if limit == 1 else limit
+
+
+def expand(
+    families: Sequence[Family], targets: Sequence[Target], cuda: Version, supported: Collection[str]
+) -> Expansion:
+    expander, problems = _Expander(targets, cuda, supported), Problems()
+    for family in families:
+        try:
+            if len(family.space):
+                expander.add_launchers(family)
+            for file in family.sources:
+                expander.add_file(family, file)
+        except KilnError as error:
+            problems.add(family.manifest, str(error).removeprefix(f"{family.manifest}: "))
+    problems.raise_any()
+    expander.check_every_target_has_code()
+    return Expansion(
+        targets=tuple(targets),
+        instances=tuple(expander.instances),
+        skipped=tuple(Skip(*key, tuple(names)) for key, names in expander.skipped.items()),
+        notes=tuple(expander.notes),
+        launcher_targets=expander.launcher_targets,
+    )

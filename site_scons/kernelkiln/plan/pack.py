@@ -1,0 +1,147 @@
+"""Choosing units: the split of each group that is predicted to finish first on the machine at hand."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+from kernelkiln.plan.admission import Capacity, forecast
+from kernelkiln.plan.costs import Cost, Demand
+from kernelkiln.plan.model import Instance, Unit
+
+# An interruption loses a whole unit, and past this length the fixed cost is already small beside the rest.
+LONGEST_UNIT_SECONDS = 300
+LONGEST_UNIT_IN_FIXED_COSTS = 12
+STABLE_UNIT_INSTANCES = 8
+# The search is bounded in simulated jobs, so planning stays linear in the number of instances.
+SEARCH_JOBS = 40_000
+MAX_SIMULATIONS = 240
+Counts = tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Group:
+    """Instances that may share a unit, with neighbours side by side. `limit` is 0 for none."""
+
+    members: tuple[Instance, ...]
+    cost: Cost
+    limit: int = 0
+
+    @cached_property
+    def largest(self) -> int:
+        cost = self.cost
+        longest = max(LONGEST_UNIT_SECONDS, LONGEST_UNIT_IN_FIXED_COSTS * cost.fixed_seconds)
+        by_time = int((longest - cost.fixed_seconds) / max(cost.instance_seconds, 1e-6))
+        return max(min(len(self.members), self.limit or cost.trusted_size, cost.trusted_size, by_time), 1)
+
+    def units_for(self, size: int) -> int:
+        return -(-len(self.members) // max(min(size, self.largest), 1))
+
+    def demands(self, units: int) -> list[tuple[Demand, int]]:
+        size, longer = divmod(len(self.members), units)
+        return [(self.cost.demand(size + 1), longer), (self.cost.demand(size), units - longer)]
+
+
+def chunks(members: Sequence[Instance], size: int) -> list[Unit]:
+    return [Unit(tuple(members[start : start + size])) for start in range(0, len(members), size)]
+
+
+class _Search:
+    def __init__(self, groups: Sequence[Group], others: Sequence[Demand], capacity: Capacity) -> None:
+        self.groups, self.capacity = groups, capacity
+        self.others = list(Counter(others).items())
+        self.other_jobs = len(others)
+        self.fewest = tuple(group.units_for(group.cost.most_within(capacity.largest_unit_bytes)) for group in groups)
+        self.scores: dict[Counts, float] = {}
+        self.jobs_simulated = 0
+
+    def demands(self, counts: Counts) -> list[tuple[Demand, int]]:
+        pairs = zip(self.groups, counts, strict=True)
+        return [entry for group, units in pairs for entry in group.demands(units) if entry[1]]
+
+    def allowed(self, counts: Sequence[int]) -> Counts:
+        triples = zip(counts, self.fewest, self.groups, strict=True)
+        return tuple(min(max(units, fewest), len(group.members)) for units, fewest, group in triples)
+
+    def seeds(self) -> Iterator[tuple[Counts, int]]:
+        """Splits in which `width` units fit side by side and all last about as long."""
+        capacity, groups = self.capacity, self.groups
+        heaviest = max(group.cost.demand(1).peak_bytes for group in groups)
+        widest = max(min(capacity.cores, capacity.memory_bytes // max(heaviest, 1)), 1)
+        shortest = min(group.cost.demand(1).seconds for group in groups)
+        longest = max(group.cost.demand(group.largest).seconds for group in groups)
+        lengths = [shortest * (longest / shortest) ** (step / 24) * 1.0001 for step in range(25)]
+        for width in {max(round(widest * 0.93**step), 1) for step in range(24)}:
+            by_memory = [group.cost.most_within(capacity.memory_bytes / width) for group in groups]
+            for seconds in lengths:
+                by_time = [int((seconds - g.cost.fixed_seconds) / max(g.cost.instance_seconds, 1e-6)) for g in groups]
+                yield self.allowed(list(map(Group.units_for, groups, map(min, by_memory, by_time)))), width
+
+    def whole_waves(self, counts: Counts, width: int) -> Counts:
+        """More units of the long groups, until the last wave leaves no core idle."""
+        seconds = [group.demands(units)[1][0].seconds for group, units in zip(self.groups, counts, strict=True)]
+        long = [index for index, length in enumerate(seconds) if length >= max(seconds) / 2]
+        total = sum(counts[index] for index in long)
+        missing, grown = -total % width, list(counts)
+        for index in long:
+            grown[index] += missing * counts[index] // total
+        for index in sorted(long, key=lambda i: -seconds[i])[: missing - sum(grown) + sum(counts)]:
+            grown[index] += 1
+        return self.allowed(grown)
+
+    def rough_seconds(self, counts: Counts) -> float:
+        cores, memory = self.capacity.cores, self.capacity.memory_bytes
+        demands = self.demands(counts)
+        shared = sum(d.seconds * n / max(min(cores // d.cores, memory // max(d.peak_bytes, 1)), 1) for d, n in demands)
+        return max(shared, *(demand.seconds for demand, _ in demands))
+
+    def score(self, counts: Counts) -> float:
+        """Wall time, with a little weight on total work so that ties go to the cheaper split."""
+        if counts not in self.scores:
+            demands = self.demands(counts)
+            work = sum(demand.seconds * times for demand, times in demands) / self.capacity.cores
+            self.scores[counts] = forecast(demands + self.others, self.capacity).seconds + 0.05 * work
+            self.jobs_simulated += sum(counts) + self.other_jobs
+        return self.scores[counts]
+
+    def may_go_on(self, share: float) -> bool:
+        within = self.jobs_simulated < SEARCH_JOBS * share and len(self.scores) < MAX_SIMULATIONS * share
+        return within or len(self.scores) < 4
+
+    def best(self) -> Counts:
+        seeds = set(self.seeds())
+        candidates = {counts for counts, _ in seeds} | {self.whole_waves(*seed) for seed in seeds}
+        for counts in sorted(candidates, key=lambda counts: (self.rough_seconds(counts), counts)):
+            if not self.may_go_on(0.6):
+                break
+            self.score(counts)
+        best, before = min(self.scores, key=self.score), None
+        while best != before:
+            before = best
+            for index in range(len(best)):
+                for change in (1, -1, 2, -2, best[index], -best[index] // 2):
+                    counts = self.allowed([units + change * (i == index) for i, units in enumerate(best)])
+                    if self.may_go_on(1) and self.score(counts) < self.score(best):
+                        best = counts
+        return best
+
+
+def pack(groups: Sequence[Group], capacity: Capacity) -> list[Unit]:
+    """Every instance lands in one unit, and a unit of several is never predicted to pass the memory."""
+    lone = [group for group in groups if group.largest == 1]
+    free = [group for group in groups if group.largest > 1]
+    units = [unit for group in lone for unit in chunks(group.members, 1)]
+    if free:
+        others = [group.cost.demand(1) for group in lone for _ in group.members]
+        for group, parts in zip(free, _Search(free, others, capacity).best(), strict=True):
+            units += Unit(group.members).divided(parts)
+    return units
+
+
+def pack_fixed(groups: Sequence[Group], size: int, capacity: Capacity | None) -> list[Unit]:
+    """Units of `size`, smaller only where the manifest or the given memory requires."""
+    units = []
+    for group in groups:
+        by_memory = group.cost.most_within(capacity.largest_unit_bytes) if capacity else size
+        units += chunks(group.members, max(min(size, group.limit or size, by_memory), 1))
+    return units
