@@ -11,6 +11,14 @@ class KilnError(Exception):
     """Something the user can put right. The text says what is wrong, where, and what to do."""
 
 
+class ToolFailed(KilnError):
+    """A compiler or linker refused. `log` is what it printed."""
+
+    def __init__(self, headline: str, log: str) -> None:
+        super().__init__(f"{headline}\n{log.strip()}")
+        self.headline, self.log = headline, log
+
+
 class Problems:
     """Collects mistakes, so that one run reports all of them."""
 

@@ -42,7 +42,8 @@ def _launcher(library: str, instance: Instance) -> str:
     )
 
 
-def unit_source(library: str, unit: Unit, root: str, exists: Callable[[str], bool]) -> str:
+def unit_source(library: str, unit: Unit, to_root: str, exists: Callable[[str], bool]) -> str:
+    """`to_root` leads from the unit's folder to the project's root, and `exists` takes paths from that root."""
     recipe = unit.recipe
     if recipe.kind is Kind.LAUNCHER:
         mark = "" if recipe.family.template else PLAIN_TAIL_MARK + "\n"
@@ -50,8 +51,8 @@ def unit_source(library: str, unit: Unit, root: str, exists: Callable[[str], boo
 
     def beside_the_files(match: re.Match[str]) -> str:
         # A quoted include is first looked for beside the file that has it, and the unit lies elsewhere.
-        path = os.path.join(root, recipe.folder, match[2])
-        return f'{match[1]}"{path}"' if exists(path) else match[0]
+        path = os.path.join(recipe.folder, match[2])
+        return f'{match[1]}"{os.path.join(to_root, path)}"' if exists(path) else match[0]
 
     prologue = _QUOTED_INCLUDE.sub(beside_the_files, recipe.prologue)
     return prologue + "".join(_contained(member.body) for member in unit.members)

@@ -55,6 +55,9 @@ class Fetcher:
         """Where this version lies once it is fetched."""
         return self.folder / f"cutlass-{version}" / "cutlass_library" / "source"
 
+    def has_cutlass(self, version: str) -> bool:
+        return (self.folder / f"cutlass-{version}" / COMPLETE).exists()
+
     def cutlass(self, version: str) -> None:
         self._once(
             f"cutlass-{version}",

@@ -3,6 +3,7 @@
 import os
 import re
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from kernelkiln.plan.model import Instance, Unit
 
@@ -20,20 +21,28 @@ class Blame:
     shared: bool = False
 
 
-def error_blocks(log: str) -> list[str]:
-    """Each error with its context: nvcc's front end prints that after the message, and gcc before it."""
-    blocks: list[tuple[list[str], bool]] = []
+class Block(NamedTuple):
+    """One message. `headline` is its own line, and `text` has its context too."""
+
+    severity: str
+    headline: str
+    text: str
+
+
+def message_blocks(log: str) -> list[Block]:
+    """nvcc's front end prints the context after a message, and gcc before it."""
+    blocks: list[tuple[list[str], list[re.Match[str]]]] = []
     for line in log.splitlines():
         start = _MESSAGE_START.match(line[:1000])
-        in_gcc_context = bool(blocks) and not blocks[-1][1]
-        if not blocks or ((start or _GCC_CONTEXT_START.match(line[:1000])) and not in_gcc_context):
-            blocks.append(([], False))
-        blocks[-1] = (blocks[-1][0], blocks[-1][1] or bool(start))
-        blocks[-1][0].append(line)
+        context = _GCC_CONTEXT_START.match(line[:1000])
+        awaiting_message = bool(blocks) and not blocks[-1][1]
+        if (start or context) and not awaiting_message:
+            blocks.append(([], []))
+        if blocks:
+            blocks[-1][0].append(line)
+            blocks[-1][1].extend([start] if start else [])
     return [
-        "\n".join(lines)
-        for lines, _ in blocks
-        if any((start := _MESSAGE_START.match(line[:1000])) and "error" in start["severity"] for line in lines)
+        Block(starts[0]["severity"].split()[-1], starts[0].string, "\n".join(lines)) for lines, starts in blocks if starts
     ]
 
 
@@ -46,8 +55,9 @@ def _named_in(block: str, member: Instance) -> bool:
 
 def blame(unit: Unit, log: str) -> Blame:
     culprits: dict[int, Instance] = {}
-    for block in error_blocks(log):
-        first_line = block.partition("\n")[0]
+    for severity, first_line, block in message_blocks(log):
+        if severity != "error":
+            continue
         # A redefinition also names the file with the first definition, which is innocent.
         named = [m for m in unit.members if _named_in(first_line, m)] or [m for m in unit.members if _named_in(block, m)]
         culprits.update((member.order, member) for member in named)

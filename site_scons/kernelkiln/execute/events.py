@@ -40,6 +40,7 @@ class Ended:
 class Failed:
     """`shared` means that the error lies in code that all the culprits include."""
 
+    unit: Unit
     culprits: tuple[Instance, ...]
     cause: Cause
     log: str
@@ -63,4 +64,11 @@ class Noted:
     text: str
 
 
-Event = Started | Ended | Failed | Tick | Noted
+@dataclass(frozen=True)
+class Restored:
+    """A unit came from the cache."""
+
+    unit: Unit
+
+
+Event = Started | Ended | Failed | Tick | Noted | Restored

@@ -238,7 +238,7 @@ class Pool:
             self._enqueue(job)
             next_step = "resubmitting it"
         elif ending in _FINAL:
-            failure = Failed(job.unit.members, _FINAL[ending], attempt.log, shared=True)
+            failure = Failed(job.unit, job.unit.members, _FINAL[ending], attempt.log, shared=True)
         elif not self.halted:
             failure, next_step = self._after_shortage(job, attempt, now)
         self.events.append(Ended(job.number, now, job.unit, replace(attempt, peak_bytes=job.peak_bytes), next_step))
@@ -254,7 +254,7 @@ class Pool:
         cause = Cause.CRASH if attempt.ending is Ending.CRASHED else Cause.ERROR
         found = blame(job.unit, attempt.log)
         if len(members) == 1 or found.shared:
-            return Failed(members, cause, attempt.log, found.shared), ""
+            return Failed(job.unit, members, cause, attempt.log, found.shared), ""
         if self.halted:
             return None, ""
         accused = {member.order for member in found.culprits}
@@ -262,7 +262,7 @@ class Pool:
         rest = [Unit(others)] if others else []
         if accused and not members[0].source:
             self._replace(job, rest, job.priority + 1)
-            return Failed(found.culprits, cause, attempt.log), ""
+            return Failed(job.unit, found.culprits, cause, attempt.log), ""
         if accused:
             # A file may fail only because of its neighbour, so it gets a trial of its own.
             parts = [Unit((member,)) for member in found.culprits] + rest
@@ -297,7 +297,7 @@ class Pool:
         if job.tries_alone >= TRIES_ALONE:
             needed = max(int(job.peak_bytes * GROWTH), job.demand.peak_bytes)
             had = job.demand.peak_bytes if self._isolated else job.peak_bytes
-            return Failed(job.unit.members, Cause.MEMORY, attempt.log, False, needed, had), ""
+            return Failed(job.unit, job.unit.members, Cause.MEMORY, attempt.log, False, needed, had), ""
         if alone and attempt.ending is Ending.STOPPED:
             self._paused_until = now + PAUSE_SECONDS * job.tries_alone
         job.floor_bytes = max(job.floor_bytes, int(floor))

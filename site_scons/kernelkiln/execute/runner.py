@@ -2,9 +2,7 @@
 
 import contextlib
 import errno
-import os
 import queue
-import signal
 import threading
 import time
 from collections.abc import Callable, Sequence
@@ -25,7 +23,6 @@ from kernelkiln.plan.model import Unit
 TICK_SECONDS = 0.05
 REPORT_SECONDS = 0.25
 REPREDICT_SECONDS = 1.0
-_INTERRUPTS = {signal.SIGINT, signal.SIGTERM, signal.SIGHUP}
 
 
 class Compiler(Protocol):
@@ -47,8 +44,7 @@ class Surroundings:
     ledger: Ledger
     launcher: Sequence[str] = ()
     server: CompileServer | None = None
-    signals: int | None = None
-    """A descriptor from `signal.set_wakeup_fd`: SCons handles the signals, and tells no running action."""
+    interrupted: Callable[[], bool] = bool
 
 
 class Runner:
@@ -63,7 +59,6 @@ class Runner:
         self._closing = self._learned = False
         self._reported = self._repredicted = float("-inf")
         self._fault: BaseException | None = None
-        self.interrupted = False
         self._thread.start()
 
     def submit(self, tickets: Sequence[tuple[Ticket, int]]) -> None:
@@ -105,15 +100,9 @@ class Runner:
                 self._fault = fault
                 self._changed.notify_all()
 
-    def _signalled(self) -> bool:
-        if self._around.signals is not None:
-            with contextlib.suppress(BlockingIOError):
-                self.interrupted |= bool(_INTERRUPTS & set(os.read(self._around.signals, 256)))
-        return self.interrupted
-
     def _turn(self, now: float, ended: list[tuple[Job, Attempt]]) -> None:
         pool = self._pool
-        if self._signalled() or self._closing:
+        if self._around.interrupted() or self._closing:
             pool.halt()
             for worker in self._workers.values():
                 worker.stop()

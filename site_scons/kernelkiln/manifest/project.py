@@ -95,7 +95,10 @@ def load_project(root: Path) -> Project:
 
 
 def _check_names(families: tuple[Family, ...], problems: Problems) -> None:
-    owners: dict[str, str] = {}
+    # The dispatcher's own C names share the instances' prefix.
+    own = ["find", "load", "last_error", "kernel"]
+    own += [name for family in families for name in (f"select_{family.name}", f"{family.name}_launcher")]
+    owners = dict.fromkeys(own, "the generated header")
     for family in families:
         names = ["_".join([family.name, *[value.word for value in point]]) for point in family.space.points()]
         for name in names + [f"{family.name}_{file.word}" for file in family.sources]:

@@ -60,6 +60,7 @@ class Weight(enum.Enum):
     HOST = Cost(1.0, 0.5, 150e6, 20e6, 32)
     LIGHT = Cost(1.2, 0.12, 240e6, 4e6, 32)
     CCCL = Cost(5.0, 0.8, 600e6, 30e6, 32)
+    CUTLASS_2 = Cost(6.0, 1.5, 700e6, 40e6, 32)
     TORCH = Cost(20.0, 2.0, 1.8e9, 60e6, 32)
     CUTLASS = Cost(20.0, 2.1, 2.9e9, 0.13e9, 64)
 

@@ -10,7 +10,7 @@ from kernelkiln.plan.model import Expansion, Instance
 
 def why_absent(word: str, expansion: Expansion) -> str:
     """The end of a sentence about a name or glob that picks no instance."""
-    matches = re.compile(translate(word)).match
+    matches = re.compile(translate(word.partition("@")[0])).match
     reasons = {
         f"{skip.why} (asked: {skip.arch})": None
         for skip in expansion.skipped

@@ -1,0 +1,66 @@
+/* The driver is loaded on first use, so the library itself loads on a machine without one. */
+#define KILN_MAX_DEVICES 64
+
+typedef struct {
+  int number;
+  char name[128];
+} kiln_gpu;
+
+static struct {
+  int version, count;
+  kiln_gpu gpus[KILN_MAX_DEVICES];
+  int (*current)(int*);
+  int (*retain)(void**, int);
+  int (*push)(void*);
+  int (*pop)(void**);
+} kiln_driver;
+
+static void kiln_load_driver(void) {
+  void* cuda = dlopen("libcuda.so.1", RTLD_NOW | RTLD_LOCAL);
+  if (!cuda) return;
+  int (*init)(unsigned) = dlsym(cuda, "cuInit");
+  int (*version)(int*) = dlsym(cuda, "cuDriverGetVersion");
+  int (*total)(int*) = dlsym(cuda, "cuDeviceGetCount");
+  int (*attribute)(int*, int, int) = dlsym(cuda, "cuDeviceGetAttribute");
+  int (*name)(char*, int, int) = dlsym(cuda, "cuDeviceGetName");
+  kiln_driver.current = dlsym(cuda, "cuCtxGetDevice");
+  kiln_driver.retain = dlsym(cuda, "cuDevicePrimaryCtxRetain");
+  kiln_driver.push = dlsym(cuda, "cuCtxPushCurrent_v2");
+  kiln_driver.pop = dlsym(cuda, "cuCtxPopCurrent_v2");
+  int count = 0;
+  if (!init || !kiln_driver.pop || init(0) || version(&kiln_driver.version) || total(&count)) return;
+  for (int device = 0; device < count && device < KILN_MAX_DEVICES; ++device) {
+    enum { MAJOR = 75, MINOR = 76 };
+    int major = 0, minor = 0;
+    attribute(&major, MAJOR, device);
+    attribute(&minor, MINOR, device);
+    name(kiln_driver.gpus[device].name, sizeof kiln_driver.gpus[device].name - 1, device);
+    kiln_driver.gpus[device].number = major * 10 + minor;
+    kiln_driver.count = device + 1;
+  }
+}
+
+/* -1 if the thread has no context yet. The CUDA runtime then uses device 0. */
+static int kiln_current_device(void) {
+  static pthread_once_t once = PTHREAD_ONCE_INIT;
+  pthread_once(&once, kiln_load_driver);
+  int device = -1;
+  return kiln_driver.count && kiln_driver.current(&device) == 0 ? device : -1;
+}
+
+static int kiln_is_tegra(int number) {
+  static const int tegra[] = {KILN_TEGRA};
+  for (size_t i = 0; i < sizeof tegra / sizeof *tegra; ++i) {
+    if (tegra[i] == number) return 1;
+  }
+  return 0;
+}
+
+enum { KILN_NO_FIT, KILN_AS_CUBIN, KILN_AS_PTX };
+
+static int kiln_fit(const kiln_arch* arch, int gpu) {
+  int family = arch->number / 10 == gpu / 10 && !kiln_is_tegra(arch->number) && !kiln_is_tegra(gpu);
+  int native = gpu == arch->number || (arch->suffix != 'a' && family && gpu > arch->number);
+  if (native && arch->cubin) return KILN_AS_CUBIN;
+  return arch->ptx && (native || (!arch->suffix && gpu > arch->number)) ? KILN_AS_PTX : KILN_NO_FIT;
+}

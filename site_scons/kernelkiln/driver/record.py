@@ -1,0 +1,116 @@
+"""What a build holds. The Python package, the audit and a release all read this one record."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Literal
+
+import msgspec
+
+from kernelkiln import __version__
+from kernelkiln.base.errors import KilnError
+from kernelkiln.codegen.signature import axes, passings
+from kernelkiln.driver.link import Library, Role
+from kernelkiln.driver.planning import Plan
+from kernelkiln.manifest.family import Family
+from kernelkiln.manifest.models import Scalar
+from kernelkiln.plan.model import Recipe
+
+
+class AxisRecord(msgspec.Struct):
+    """Each value is a label and its word in an instance's name."""
+
+    name: str
+    values: list[tuple[Scalar, str]]
+    in_product: int
+
+
+class FamilyRecord(msgspec.Struct):
+    """`arguments` are what Python passes, or None if it cannot."""
+
+    params: list[str]
+    arguments: list[str] | None
+    axes: list[AxisRecord]
+    product: bool
+    singles: list[list[Scalar]]
+
+
+class GroupRecord(msgspec.Struct):
+    """Instances that were compiled alike."""
+
+    family: str
+    targets: list[str]
+    flags: list[str]
+    instances: list[str]
+
+
+class LibraryRecord(msgspec.Struct):
+    """A module's `file` is its path in the Python tree. `arch` and `instances` are set for launchers."""
+
+    file: str
+    role: Role
+    arch: str
+    instances: list[str]
+    groups: list[GroupRecord]
+
+
+class Record(msgspec.Struct):
+    format: Literal[1]
+    kernelkiln: str
+    library: str
+    cuda: str
+    host_compiler: str
+    profile: str
+    torch: str | None
+    targets: list[str]
+    families: dict[str, FamilyRecord]
+    libraries: list[LibraryRecord]
+
+
+def family_record(family: Family) -> FamilyRecord:
+    found = passings(family)
+    return FamilyRecord(
+        params=[param.declaration for param in family.params],
+        arguments=None if found is None else [passing.param.name for passing in found if passing.kind != "stream"],
+        axes=[AxisRecord(a.name, [(value.label, value.word) for value in a.values], a.in_product) for a in axes(family)],
+        product=family.space.product is not None,
+        singles=[[value.label for value in point] for point in family.space.singles],
+    )
+
+
+def _library_record(plan: Plan, library: Library) -> LibraryRecord:
+    groups: dict[Recipe, GroupRecord] = {}
+    for instance in library.instances:
+        recipe = instance.recipe
+        if recipe not in groups:
+            flags = list(plan.planner.commands[recipe].portable_flags)
+            groups[recipe] = GroupRecord(recipe.family.name, list(map(str, recipe.targets)), flags, [])
+        groups[recipe].instances.append(instance.name)
+    layout = plan.context.layout
+    file = library.path.relative_to(layout.python if library.role is Role.MODULE else layout.lib).as_posix()
+    names = [instance.name for instance in library.instances if not instance.source]
+    return LibraryRecord(file, library.role, library.arch, names, list(groups.values()))
+
+
+def make_record(plan: Plan, libraries: Sequence[Library]) -> Record:
+    context = plan.context
+    return Record(
+        format=1,
+        kernelkiln=__version__,
+        library=context.project.library,
+        cuda=context.toolkit.nvcc_version,
+        host_compiler=context.host.banner,
+        profile=context.settings.profile,
+        torch=context.torch.version if context.torch else None,
+        targets=list(map(str, context.targets)),
+        families={family.name: family_record(family) for family in context.project.families if len(family.space)},
+        libraries=[_library_record(plan, library) for library in libraries],
+    )
+
+
+def read_record(path: Path) -> Record:
+    try:
+        return msgspec.json.decode(path.read_bytes(), type=Record)
+    except FileNotFoundError:
+        raise KilnError(f"there is no finished build here: {path} is missing. Run scons, or name one with build=") from None
+    except msgspec.DecodeError as error:
+        raise KilnError(f"{path} is damaged, or from a newer kernelkiln ({error}); build again") from None

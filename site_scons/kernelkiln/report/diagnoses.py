@@ -1,0 +1,133 @@
+"""From what a compiler or linker printed to what to type next."""
+
+import json
+import re
+from collections.abc import Callable, Collection, Iterator
+from dataclasses import dataclass
+
+from kernelkiln.cuda import catalog
+from kernelkiln.cuda.arch import Target, named
+from kernelkiln.cuda.version import Version
+
+_ALL_BLACKWELL = ("sm_100f", "sm_101f", "sm_110f", "sm_120f")
+# Instructions that only suffixed targets have, by the words of ptxas's complaint. The first match wins.
+SUFFIXED_INSTRUCTIONS = {
+    r"tcgen05": ("sm_100f", "sm_101f", "sm_110f"),
+    r"wgmma": ("sm_90a",),
+    r"mma with|\.kind::|block.scale": ("sm_120f",),
+    r"\.rs\b": ("sm_100a", "sm_103a"),
+    r"redux": ("sm_100f",),
+    r"e2m1|e2m3|e3m2|ue8m0|\.m16n16|\.m16n8\b|\.m8n16": _ALL_BLACKWELL,
+    r"setmaxnreg|tensormap\.replace": ("sm_90a", *_ALL_BLACKWELL),
+}
+
+
+@dataclass(frozen=True)
+class Situation:
+    cuda: Version
+    supported: Collection[str]
+    manifest: str = "the family's kernel.toml"
+
+
+def _available(needs: Collection[str], supported: Collection[str]) -> list[str]:
+    """A toolkit from before the `f` targets has the same instructions in its `a` targets."""
+    return [found for need in needs for found in [n for n in (need, need[:-1] + "a") if n in supported][:1]]
+
+
+def _instruction(log: str, situation: Situation) -> Iterator[str]:
+    unsupported = re.findall(r"(?:Instruction|Feature) '(.+?)' (?:is )?not supported on \.target '(\w+)'", log)
+    too_old = re.findall(r"(?:Instruction|Feature|Modifier) '(.+?)' requires \.target (sm_\d+) or higher", log)
+    known = [(text, needs) for key, needs in SUFFIXED_INSTRUCTIONS.items() for text, _ in unsupported if re.search(key, text)]
+    if known and (needs := _available(known[0][1], situation.supported)):
+        working = [sm for sm in situation.supported if any(named(sm).meets(named(need)) for need in needs)]
+        yield f"'{known[0][0]}' compiles only for {', '.join(working)}. In {situation.manifest}, write:"
+        yield f"  arch = {json.dumps(needs)}"
+    elif too_old:
+        text, need = max(too_old, key=lambda found: named(found[1]))
+        yield f"'{text}' needs {need} or newer. In {situation.manifest}, write:"
+        yield f'  arch = ["{need}"]'
+    elif unsupported:
+        text, target = unsupported[0]
+        suffixed = f"{target}a" if f"{target}a" in situation.supported else "sm_90a"
+        yield f"{target} lacks '{text}'. In {situation.manifest}, list the targets that have it, such as:"
+        yield f'  arch = ["{suffixed}"]'
+
+
+def _architecture(log: str, situation: Situation) -> Iterator[str]:
+    if found := re.search(r"(?:Unsupported gpu architecture|Value|Unknown arch name) '(?:sm|compute)_(\d{2,3})([af]?)'", log):
+        target = Target(int(found[1]))
+        first = catalog.first_toolkit(target)
+        fix = f"it has {', '.join(situation.supported)}"
+        if catalog.is_dropped(target, situation.cuda):
+            fix = f"add cuda={catalog.LAST_OF_12}"
+        elif first and first > situation.cuda:
+            fix = f"add cuda={first}"
+        yield f"CUDA {situation.cuda.release} has no sm_{found[1]}{found[2]}; {fix}."
+        yield "If you did not ask for it, look for it in NVCC_APPEND_FLAGS and NVCC_PREPEND_FLAGS."
+
+
+def _host_compiler(log: str, situation: Situation) -> Iterator[str]:
+    if found := re.search(r"unsupported GNU version! gcc versions later than (\d+)", log):
+        newer = catalog.toolkit_for_gcc(int(found[1]) + 1)
+        other = f", or use a newer toolkit with cuda={newer}" if newer else ""
+        yield f"CUDA {situation.cuda.release} takes gcc {found[1]} at most. Install it and add cxx=g++-{found[1]}{other}."
+    elif found := re.search(r"unsupported clang version! clang version must be less than (\d+)", log):
+        yield f"CUDA {situation.cuda.release} takes clang below {found[1]}. Add cxx=g++, or name an older clang."
+    elif found := re.search(r"Unsupported \.version ([\d.]+); current version is '([\d.]+)'", log):
+        yield f"cicc writes PTX {found[1]}, and ptxas reads {found[2]}: the toolkit is a mix. Reinstall it in one version."
+
+
+def _header(log: str, situation: Situation) -> Iterator[str]:
+    if found := re.search(r"fatal error: (?:(.+): No such file|'(.+)' file not found)", log):
+        name = found[1] or found[2]
+        if name.startswith(("cutlass/", "cute/")):
+            yield 'Set cutlass = "4.2" in [tool.kernelkiln], or check that your version of CUTLASS has this header.'
+        elif name.startswith(("torch/", "ATen/", "c10/", "pybind11/")):
+            yield f"Set torch = true in {situation.manifest}."
+        elif name == "Python.h":
+            yield f"Set `module` in {situation.manifest}, and install Python's development headers."
+        elif re.match(r"cu(?:blas|sparse|solver|rand|fft|dnn)|nvrtc", name):
+            yield f"The toolkit lacks this CUDA library. Install it, and add its folder to `include` in {situation.manifest}."
+        else:
+            yield f"Correct the name, or add the folder that has {name} to `include` in {situation.manifest}."
+
+
+def _shared_memory(log: str, situation: Situation) -> Iterator[str]:
+    fix = f"shrink the tile, or drop the instance with [[exclude]] in {situation.manifest}"
+    if found := re.search(r"uses too much shared data \((0x\w+) bytes, (0x\w+) max\)", log):
+        used, most = (int(size, 16) // 1024 for size in found.groups())
+        yield f"The kernel has {used} KiB of static shared memory, and the limit is {most} KiB."
+        yield f"Use dynamic shared memory, {fix}."
+    elif re.search(r"SMEM usage exceeded|requires Stages set to value", log):
+        yield f"The tile does not fit into shared memory: {fix}."
+
+
+def _symbol(log: str, situation: Situation) -> Iterator[str]:
+    if found := re.search(r"Unresolved extern function '(.+?)'", log):
+        yield f"{found[1]} is a device function from another file. Set rdc = true in {situation.manifest}."
+    elif found := re.search(r"(?:[uU]ndefined reference to|hidden symbol) [`'](.+?)'", log):
+        library = re.match(r"cublasLt|cublas|cusparse|cusolver|curand|cufft|nvrtc|nccl|cu(?=[A-Z])", found[1])
+        if library:
+            yield f'Add link = ["{"cuda" if library[0] == "cu" else library[0]}"] to {situation.manifest}.'
+        else:
+            yield f"Nothing defines {found[1][:200]}. Add its file to `sources`, or its library to `link`."
+    elif found := re.search(r"cannot find -l(\S+?):?(?:\s|$)", log):
+        yield f'Install lib{found[1]}, or add its folder to `link`, as in "-L/opt/lib".'
+    elif "multiple definition of" in log:
+        yield "A header defines this in every unit that includes it. Make it inline or static, or move it to `sources`."
+    elif "relocation truncated to fit" in log:
+        yield 'The library passes 2 GB. Add flags = ["-Xfatbin", "-compress-all"], or precompile fewer instances.'
+
+
+_DIAGNOSES: tuple[Callable[[str, Situation], Iterator[str]], ...] = (
+    _instruction,
+    _architecture,
+    _host_compiler,
+    _header,
+    _shared_memory,
+    _symbol,
+)
+
+
+def advise(log: str, situation: Situation) -> list[str]:
+    return [line for diagnose in _DIAGNOSES for line in diagnose(log, situation)]

@@ -1,0 +1,77 @@
+"""The help text, the reference page and the JSON Schemas, all from the models."""
+
+import textwrap
+from collections.abc import Mapping
+from typing import Any
+
+import msgspec
+from msgspec import inspect
+
+from kernelkiln.manifest import models
+
+SCHEMAS = {"kernel": models.Kernel, "project": models.Project}
+_TABLES = (models.Project, models.Matrix, models.Release, models.Kernel, models.Exclude, models.Rule)
+_TARGETS = """\
+Targets:
+  (none)                 the libraries, the headers and the Python package
+  FAMILY, INSTANCE       compile just these; add @sm_90a for one architecture
+  static                 static libraries too
+  wheel                  one wheel, in dist/
+  compile_commands.json  for clangd
+"""
+_WORDS = {
+    inspect.StrType: "string",
+    inspect.IntType: "integer",
+    inspect.BoolType: "boolean",
+    inspect.VarTupleType: "list",
+    inspect.DictType: "table",
+    inspect.StructType: "table",
+}
+Variables = Mapping[str, Mapping[str, Any]]
+
+
+def scons_help(variables: Variables) -> str:
+    lines = [
+        textwrap.fill(f"  {name:16}{variable['meaning'].replace('`', '')}", 100, subsequent_indent=" " * 18)
+        for name, variable in variables.items()
+    ]
+    usage = "usage: scons [variable=value ...] [-j auto|N] [target ...]\n"
+    return "\n".join([usage, "Variables, also read from KERNELKILN_<NAME>:", *lines, "", _TARGETS])
+
+
+def schema(name: str) -> dict[str, Any]:
+    return {"$schema": "https://json-schema.org/draft/2020-12/schema", **msgspec.json.schema(SCHEMAS[name])}
+
+
+def _rows(model: type[msgspec.Struct], variables: Variables) -> list[str]:
+    rows, defaults = [], []
+    for field in msgspec.structs.fields(model):
+        info = inspect.type_info(field.type)
+        assert isinstance(info, inspect.Metadata) and info.extra_json_schema
+        kinds = info.type.types if isinstance(info.type, inspect.UnionType) else (info.type,)
+        words = " or ".join(_WORDS[type(kind)] for kind in kinds if type(kind) in _WORDS)
+        if model is models.Project and field.name in variables:
+            defaults.append(f"`{field.name}`")
+        else:
+            rows.append(f"| `{field.encode_name}` | {words} | {info.extra_json_schema['description']} |")
+    return rows + [f"| {', '.join(defaults)} | | Defaults for the variables of those names. |"] * bool(defaults)
+
+
+def reference_page(variables: Variables) -> str:
+    lines = [
+        "# Reference",
+        "",
+        "`kernelkiln schema --markdown` writes this page from the models.",
+        "",
+        "## Variables",
+        "",
+        "`scons` and `kernelkiln` take each as `name=value`, or as `KERNELKILN_<NAME>` in the environment. The command line",
+        "beats the environment, which beats `KernelLibrary(name=value)`, which beats `pyproject.toml`.",
+        "",
+        "| variable | meaning | also read from |",
+        "|---|---|---|",
+        *(f"| `{name}` | {v['meaning']} | {', '.join(f'`{key}`' for key in v['also'])} |" for name, v in variables.items()),
+    ]
+    for model in _TABLES:
+        lines += ["", f"## {model.__doc__}", "", "| key | type | meaning |", "|---|---|---|", *_rows(model, variables)]
+    return "\n".join(lines)
