@@ -89,7 +89,8 @@ class Build:
         served = not cluster and CompileServer.is_used_by(settings.launcher)
         server = CompileServer(settings.launcher, environ) if served else None
         budget = None if cluster else settings.memory
-        pool = Pool(planner.room.capacity, budget, planner.pricing.of_unit, self._keep_going, executor.isolated)
+        rigid = settings.fuse == "stable"
+        pool = Pool(planner.room.capacity, budget, planner.pricing.of_unit, self._keep_going, executor.isolated, rigid)
         ledger = Ledger(default_folder())
         around = Surroundings(executor, planner.machine, ledger, settings.launcher, server, self._interrupted)
         return Runner(pool, self._compiler, around, self._emit)

@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from importlib import resources
 from pathlib import Path
 
@@ -14,6 +14,7 @@ from kernelkiln.driver.context import Context
 from kernelkiln.driver.link import Library, Role
 from kernelkiln.driver.planning import Plan
 from kernelkiln.driver.record import make_record
+from kernelkiln.driver.reuse import Ready
 from kernelkiln.runtime._demand import ORIGIN
 
 RUNTIME_MODULES = ("_demand.py", "_errors.py", "_library.py")
@@ -48,7 +49,7 @@ def _origin(context: Context) -> str:
     return origin_text(str(context.root), variables)
 
 
-def package_files(plan: Plan, libraries: Sequence[Library]) -> Files:
+def package_files(plan: Plan, libraries: Mapping[Library, Sequence[Ready]]) -> Files:
     """The record comes last: it is what marks a build as finished."""
     context = plan.context
     layout, name = context.layout, context.project.library
@@ -78,8 +79,8 @@ def write_files(files: Files) -> None:
         write_if_changed(path, text)
 
 
-def finish_package(context: Context, libraries: Sequence[Library], files: Files) -> None:
-    layout = context.layout
+def finish_package(plan: Plan, libraries: Mapping[Library, Sequence[Ready]]) -> None:
+    context, layout = plan.context, plan.context.layout
     current = {library.path for library in libraries}
     for targets in context.expansion.launcher_targets.values():
         for path in {layout.arch_library(target.name) for target in targets} - current:
@@ -88,4 +89,4 @@ def finish_package(context: Context, libraries: Sequence[Library], files: Files)
     layout.package.mkdir(parents=True, exist_ok=True)
     if not os.path.lexists(layout.package / "_lib"):
         (layout.package / "_lib").symlink_to(os.path.relpath(layout.lib, layout.package))
-    write_files(files)
+    write_files(package_files(plan, libraries))

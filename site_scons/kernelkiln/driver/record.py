@@ -1,6 +1,6 @@
 """What a build holds. The Python package, the audit and a release all read this one record."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Literal
 
@@ -11,6 +11,7 @@ from kernelkiln.base.errors import KilnError
 from kernelkiln.codegen.signature import axes, passings
 from kernelkiln.driver.link import Library, Role
 from kernelkiln.driver.planning import Plan
+from kernelkiln.driver.reuse import Ready
 from kernelkiln.manifest.family import Family
 from kernelkiln.manifest.models import Scalar
 from kernelkiln.plan.model import Recipe
@@ -41,6 +42,8 @@ class GroupRecord(msgspec.Struct):
     targets: list[str]
     flags: list[str]
     instances: list[str]
+    units: int = 0
+    size_bytes: int = 0
 
 
 class LibraryRecord(msgspec.Struct):
@@ -54,6 +57,8 @@ class LibraryRecord(msgspec.Struct):
 
 
 class Record(msgspec.Struct):
+    """With `split`, each architecture's library is in a wheel of its own."""
+
     format: Literal[1]
     kernelkiln: str
     library: str
@@ -64,6 +69,7 @@ class Record(msgspec.Struct):
     targets: list[str]
     families: dict[str, FamilyRecord]
     libraries: list[LibraryRecord]
+    split: bool = False
 
 
 def family_record(family: Family) -> FamilyRecord:
@@ -77,21 +83,23 @@ def family_record(family: Family) -> FamilyRecord:
     )
 
 
-def _library_record(plan: Plan, library: Library) -> LibraryRecord:
+def _library_record(plan: Plan, library: Library, objects: Sequence[Ready]) -> LibraryRecord:
     groups: dict[Recipe, GroupRecord] = {}
-    for instance in library.instances:
-        recipe = instance.recipe
+    for ready in objects:
+        recipe = ready.unit.recipe
         if recipe not in groups:
             flags = list(plan.planner.commands[recipe].portable_flags)
             groups[recipe] = GroupRecord(recipe.family.name, list(map(str, recipe.targets)), flags, [])
-        groups[recipe].instances.append(instance.name)
+        groups[recipe].instances += ready.unit.names
+        groups[recipe].units += 1
+        groups[recipe].size_bytes += ready.stored.receipt.size_bytes
     layout = plan.context.layout
     file = library.path.relative_to(layout.python if library.role is Role.MODULE else layout.lib).as_posix()
     names = [instance.name for instance in library.instances if not instance.source]
     return LibraryRecord(file, library.role, library.arch, names, list(groups.values()))
 
 
-def make_record(plan: Plan, libraries: Sequence[Library]) -> Record:
+def make_record(plan: Plan, libraries: Mapping[Library, Sequence[Ready]]) -> Record:
     context = plan.context
     return Record(
         format=1,
@@ -103,7 +111,7 @@ def make_record(plan: Plan, libraries: Sequence[Library]) -> Record:
         torch=context.torch.version if context.torch else None,
         targets=list(map(str, context.targets)),
         families={family.name: family_record(family) for family in context.project.families if len(family.space)},
-        libraries=[_library_record(plan, library) for library in libraries],
+        libraries=[_library_record(plan, library, objects) for library, objects in libraries.items()],
     )
 
 

@@ -71,7 +71,10 @@ class Reading:
 
 
 class Pool:
-    """`budget_bytes` is None where only free memory counts. On a cluster, jobs are `isolated`: each has its own."""
+    """`budget_bytes` is None where only free memory counts. On a cluster, jobs are `isolated`: each has its own.
+
+    `rigid` units are never split to save memory, because the bytes of a release must not depend on the machine.
+    """
 
     def __init__(
         self,
@@ -80,9 +83,10 @@ class Pool:
         cost_of: Callable[[Unit], Cost],
         keep_going: bool = False,
         isolated: bool = False,
+        rigid: bool = False,
     ) -> None:
         self._capacity, self._budget, self._cost_of = capacity, budget_bytes, cost_of
-        self._keep_going, self._isolated = keep_going, isolated
+        self._keep_going, self._isolated, self._rigid = keep_going, isolated, rigid
         self._queue: Queue[Job] = Queue()
         self._numbers = itertools.count(1)
         self._ceiling = Ceiling()
@@ -144,6 +148,9 @@ class Pool:
             self._enqueue(Job(unit, job.ticket, priority))
         return count(len(units), "smaller unit")
 
+    def _can_split(self, job: Job) -> bool:
+        return len(job.unit.members) > 1 and not self._rigid
+
     def _parts_within(self, unit: Unit, memory_bytes: float) -> int:
         return -(-len(unit.members) // max(self._cost_of(unit).most_within(memory_bytes), 1))
 
@@ -177,7 +184,7 @@ class Pool:
             return None
         # The oldest job gives way only when it is alone and would otherwise take the machine or the budget down.
         over_budget = self._budget is not None and used > self._budget * STOP_SHARE
-        if reading.spare_bytes < -reading.reserve_bytes * 0.75 or (over_budget and len(going[0].unit.members) > 1):
+        if reading.spare_bytes < -reading.reserve_bytes * 0.75 or (over_budget and self._can_split(going[0])):
             return going[0]
         if over_budget and self._budget is not None and used > self._budget and not self._warned:
             self._warned = True
@@ -207,7 +214,7 @@ class Pool:
             return []
         self._queue.pop()
         parts = self._parts_within(job.unit, self._limit)
-        if parts == 1 or not self._cost_of(job.unit).most_within(self._limit):
+        if parts == 1 or self._rigid or not self._cost_of(job.unit).most_within(self._limit):
             return [job]
         job.ticket.open_jobs -= 1
         self._queued_seconds -= job.demand.seconds
@@ -277,7 +284,7 @@ class Pool:
         return None, "splitting it to find the cause"
 
     def _after_shortage(self, job: Job, attempt: Attempt, now: float) -> tuple[Failed | None, str]:
-        size, room = len(job.unit.members), float(min(self._limit, self._capacity.unit_bytes or self._limit))
+        room = float(min(self._limit, self._capacity.unit_bytes or self._limit))
         if self._isolated:
             alone, floor = job.demand.peak_bytes >= room, min(2 * job.demand.peak_bytes, room)
         else:
@@ -290,7 +297,7 @@ class Pool:
                     self.events.append(Noted(f"a compiler was killed from outside; assuming {show_size(limit)} at most"))
         job.setbacks += 1
         job.tries_alone += alone
-        if size > 1 and (alone or attempt.ending is Ending.EXHAUSTED or (self._isolated and job.setbacks > 1)):
+        if self._can_split(job) and (alone or attempt.ending is Ending.EXHAUSTED or (self._isolated and job.setbacks > 1)):
             # After a first kill the limit is known only roughly, so the parts are at least halves and not all singles.
             parts = max(self._parts_within(job.unit, room) if self._cost_of(job.unit).most_within(room) else 2, 2)
             return None, "retrying as " + self._replace(job, job.unit.divided(parts), job.priority)

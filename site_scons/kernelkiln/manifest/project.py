@@ -76,12 +76,12 @@ def load_table(root: Path) -> Project:
     return project
 
 
-def load_project(root: Path) -> Project:
+def load_project(root: Path, only_family: str = "*") -> Project:
     problems = Problems()
     project = _read_table(root, problems)
     table = project.table
     shared = read_options(table, root, root, _KEYS, problems)
-    folders = sorted(path.parent for path in (root / table.kernels).glob(f"*/{MANIFEST}"))
+    folders = sorted(path.parent for path in (root / table.kernels).glob(f"{only_family}/{MANIFEST}"))
     if not folders:
         problems.add(f"{table.kernels}/", f"no folder here has a {MANIFEST}; add {table.kernels}/<family>/{MANIFEST}")
     families = tuple(filter(None, (read_family(folder, root, shared, table.torch, problems) for folder in folders)))

@@ -45,10 +45,13 @@ def rebuild_command(context: Context, instance: Instance) -> str:
 
 def _out_of_memory(failure: Failed) -> str:
     first = failure.culprits[0]
+    who, way_out = _who(first), "drop it with [[exclude]]"
+    if len(failure.culprits) > 1:
+        who, way_out = f"the stable unit {failure.unit}", f"set a smaller `fuse` in {first.recipe.family.manifest}"
     return (
-        f"{_who(first)} does not fit into memory for {first.recipe.arch}, even alone.\n"
+        f"{who} does not fit into memory for {first.recipe.arch}, even alone.\n"
         f"  It needs about {show_size(failure.needed_bytes)} or more, and ran out at {show_size(failure.available_bytes)}.\n"
-        "  Free memory, raise the container's or job's limit (`kernelkiln doctor` shows them), or drop it with [[exclude]]."
+        f"  Free memory, raise the container's or job's limit (`kernelkiln doctor` shows them), or {way_out}."
     )
 
 

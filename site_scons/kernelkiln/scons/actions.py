@@ -9,6 +9,7 @@ from kernelkiln.driver import interface
 from kernelkiln.driver.build import Build
 from kernelkiln.driver.link import Library, Linker, libraries
 from kernelkiln.driver.planning import Plan
+from kernelkiln.driver.reuse import Ready
 from kernelkiln.plan.model import Unit
 from kernelkiln.report.console import Console
 from kernelkiln.report.failures import describe_error, situation_of
@@ -63,3 +64,20 @@ class Actions:
             self.linker.link(library, objects, self._console.text if context.settings.verbose else lambda _: None)
             self._console.text(f"linked {context.argument(library.path)}")
         return True
+
+    def _contents(self) -> dict[Library, list[Ready]]:
+        return {library: self.build.objects(library.instances) or [] for library in self.libraries}
+
+    def package_is_current(self) -> bool:
+        files = interface.package_files(self.plan, self._contents())
+        return interface.are_current(files) and (self.plan.context.layout.package / "_lib").exists()
+
+    def finish_package(self) -> None:
+        interface.finish_package(self.plan, self._contents())
+
+    def pack_wheel(self) -> None:
+        from kernelkiln.package.wheels import make_wheels
+
+        context = self.plan.context
+        for wheel in make_wheels(context.project, context.layout.build, context.root / "dist"):
+            self._console.say(f"wrote {context.argument(wheel)}")

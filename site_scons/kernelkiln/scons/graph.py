@@ -113,10 +113,8 @@ class Graph:
             self.file(path, partial(interface.write_files, {path: text}), interface.are_current({path: text}))
             for path, text in actions.headers.items()
         ]
-        files = interface.package_files(self._plan, actions.libraries)
-        current = interface.are_current(files) and (context.layout.package / "_lib").exists()
-        finish = partial(interface.finish_package, context, actions.libraries, files)
-        return self.file(context.layout.record, finish, current, [*linked, *headers])
+        current = not self._unit_of and actions.package_is_current()
+        return self.file(context.layout.record, actions.finish_package, current, [*linked, *headers])
 
     def add_names(self, goals: Goals, finished: Sequence[Node]) -> None:
         """An alias for each (instance, architecture). One that is asked for also relinks what holds it."""

@@ -108,9 +108,7 @@ def _declare(env: Any, planner: Planner, console: Console) -> list[Node]:
     if "static" in targets:
         env.Alias("static", graph.add_static_libraries() + libraries)
     if "wheel" in targets:
-        from kernelkiln.package.wheels import wheel_for_scons
-
-        graph.step("wheel", lambda: wheel_for_scons(context, console), libraries, "pack the wheel")
+        graph.step("wheel", actions.pack_wheel, libraries, "pack the wheel")
     if COMPILE_COMMANDS in targets:
         from kernelkiln.driver.editor import editor_files
 

@@ -1,0 +1,97 @@
+"""The host side of objects and shared libraries."""
+
+from collections import defaultdict
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from kernelkiln.base.errors import KilnError
+from kernelkiln.base.tools import tool_output
+
+
+@dataclass(frozen=True)
+class Symbols:
+    """`unversioned` are the undefined symbols that name no library's version, as those of the C library all do."""
+
+    strong: frozenset[str]
+    weak: frozenset[str]
+    unversioned: frozenset[str]
+
+    @property
+    def exported(self) -> frozenset[str]:
+        return self.strong | self.weak
+
+
+@dataclass(frozen=True)
+class Needs:
+    libraries: tuple[str, ...]
+    versions: frozenset[str]
+    search_paths: tuple[str, ...]
+
+
+def _open(stream: Any, path: Path) -> Any:
+    from elftools.common.exceptions import ELFError
+    from elftools.elf.elffile import ELFFile
+
+    try:
+        return ELFFile(stream)
+    except ELFError as error:
+        raise KilnError(f"{path.name} is not a whole ELF file ({error}); build it again") from None
+
+
+def dynamic_symbols(path: Path) -> Symbols:
+    rows = [line.split()[:2] for line in tool_output(["nm", "-D", "--format=posix", path]).splitlines() if " " in line]
+
+    def of_kind(letters: str) -> frozenset[str]:
+        return frozenset(name.partition("@")[0] for name, kind in rows if kind in letters)
+
+    undefined = frozenset(name for name, kind in rows if kind == "U" and "@" not in name)
+    return Symbols(of_kind("TDBRi"), of_kind("WVu"), undefined)
+
+
+def dynamic_needs(path: Path) -> Needs:
+    with path.open("rb") as stream:
+        elf = _open(stream, path)
+        tags = [tag for section in elf.iter_sections("SHT_DYNAMIC") for tag in section.iter_tags()]
+        needed = (need for section in elf.iter_sections("SHT_GNU_verneed") for need in section.iter_versions())
+        paths = (getattr(tag, "runpath", None) or getattr(tag, "rpath", "") for tag in tags)
+        return Needs(
+            tuple(tag.needed for tag in tags if tag.entry.d_tag == "DT_NEEDED"),
+            frozenset(version.name for _, versions in needed for version in versions),
+            tuple(folder for joined in paths for folder in joined.split(":") if folder),
+        )
+
+
+def kernel_sizes(cubin: Path) -> dict[str, int]:
+    """The bytes of code of each entry function."""
+    entry_flag = 0x10
+    with cubin.open("rb") as stream:
+        tables = _open(stream, cubin).iter_sections("SHT_SYMTAB")
+        rows = [(symbol, table.data()) for table in tables for symbol in table.iter_symbols()]
+        return {
+            symbol.name: symbol["st_size"]
+            for index, (symbol, raw) in enumerate(rows)
+            if symbol["st_info"]["type"] == "STT_FUNC" and raw[index * 24 + 5] & entry_flag
+        }
+
+
+def reachable(path: Path, starts: Iterable[str], goals: Collection[str]) -> dict[str, list[str]]:
+    """For each function in `starts`, the `goals` that it refers to, at any depth. Each function has its own section."""
+    with path.open("rb") as stream:
+        elf = _open(stream, path)
+        symbols = [(s.name, s["st_shndx"]) for table in elf.iter_sections("SHT_SYMTAB") for s in table.iter_symbols()]
+        edges = {
+            section["sh_info"]: {symbols[relocation["r_info_sym"]][1] for relocation in section.iter_relocations()}
+            for section in elf.iter_sections("SHT_RELA")
+        }
+    held = defaultdict(list)
+    for name, section in symbols:
+        held[section] += [name] * (name in goals)
+    places, found = dict(symbols), {}
+    for start in starts:
+        sections = [places.get(start)]
+        for section in sections:
+            sections += sorted(edges.get(section, set()).difference(sections, ["SHN_UNDEF"]), key=str)
+        found[start] = [name for section in sections for name in held.get(section, ())]
+    return found

@@ -1,0 +1,28 @@
+"""What `ptxas -v` says of each kernel."""
+
+import re
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Resources:
+    registers: int
+    spill_bytes: int
+    wgmma_serialised: bool
+
+
+def parse_resources(log: str) -> dict[str, Resources]:
+    """By mangled name. A kernel compiled for several targets shows its worst figures."""
+    serialised = set(re.findall(r"wgmma\S* instructions are serialized.*?function '(\w+)'", log))
+    found: dict[str, Resources] = {}
+    for part in log.split("Compiling entry function '")[1:]:
+        name = part.partition("'")[0]
+        registers = re.search(r"Used (\d+) registers", part)
+        spills = re.search(r"(\d+) bytes spill stores", part)
+        before = found.get(name, Resources(0, 0, False))
+        found[name] = Resources(
+            max(before.registers, int(registers[1]) if registers else 0),
+            max(before.spill_bytes, int(spills[1]) if spills else 0),
+            name in serialised,
+        )
+    return found

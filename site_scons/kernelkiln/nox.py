@@ -1,0 +1,169 @@
+"""`register()` turns `[tool.kernelkiln.matrix]` into nox sessions. They run in the Python that runs nox."""
+
+import atexit
+import importlib.util
+import os
+import sys
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+import nox
+import nox.command
+
+from kernelkiln.base.errors import KilnError, explain
+from kernelkiln.base.quantities import count
+from kernelkiln.cuda.arch import named
+from kernelkiln.cuda.gpus import gpu_numbers
+from kernelkiln.driver.context import make_locator
+from kernelkiln.manifest.project import load_project, load_table
+from kernelkiln.manifest.variables import parse_assignments, read_settings
+from kernelkiln.package import matrix
+from kernelkiln.package.contents import of_build
+from kernelkiln.package.display import audit_text, results_text
+from kernelkiln.package.inspector import Inspector
+from kernelkiln.package.invoke import run_scons
+from kernelkiln.package.results import Result, Verdict, save_results, tests_passed
+from kernelkiln.report.console import Console
+
+__all__ = ["register"]
+COMPILE_ONLY = "--compile-only"
+NOT_RUN = "compiled, not run"
+Outcome = tuple[Verdict, str]
+
+
+class _Run:
+    """One session. After `--`, a `name=value` is a build variable, and anything else goes to pytest."""
+
+    def __init__(self, root: Path, session: nox.Session) -> None:
+        self.session, self.console, self.project = session, Console(), load_project(root)
+        is_variable = [word.partition("=")[0].isidentifier() and "=" in word for word in session.posargs]
+        words = list(zip(session.posargs, is_variable, strict=True))
+        self.variables = parse_assignments([word for word, variable in words if variable])
+        self.pytest_arguments = [word for word, variable in words if not variable and word != COMPILE_ONLY]
+        self.settings = read_settings(self.variables, os.environ, self.project.table, root)
+        self.inspector = Inspector(self.settings, os.environ, self.console.say)
+
+    def cell(self, cuda: str, group: str) -> matrix.Cell:
+        installed = None
+        if self.settings.offline:
+            installed = [found.toolkit.version for found in make_locator(self.settings, os.environ, self.console.say).installed()]
+        return matrix.make_cell(self.project, cuda, group, installed)
+
+    def folder(self, cell: matrix.Cell) -> Path:
+        return self.settings.build / "matrix" / cell.name
+
+    def build(self, cell: matrix.Cell) -> Outcome:
+        run_scons(self.project.root, {**self.variables, **cell.variables, "build": str(self.folder(cell))})
+        return Verdict.COMPILED_ONLY, " ".join(cell.arch)
+
+    def test(self, cell: matrix.Cell) -> Outcome:
+        self.build(cell)
+        folder, root = self.folder(cell), self.project.root
+        audit = self.inspector.audit(folder, self.project.table.release)
+        self.console.text(audit_text(audit))
+        if audit.problems:
+            return Verdict.FAILED, f"the audit found {count(len(audit.problems), 'problem')}"
+        built = {name for library in of_build(folder).record.libraries for group in library.groups for name in group.targets}
+        if not any(named(name).fit(gpu) for name in built for gpu in gpu_numbers()):
+            return Verdict.COMPILED_ONLY, f"{NOT_RUN}: no GPU here runs {' or '.join(cell.arch)}"
+        if COMPILE_ONLY in self.session.posargs:
+            return Verdict.COMPILED_ONLY, f"{NOT_RUN}, as asked"
+        if importlib.util.find_spec("pytest") is None:
+            raise KilnError("pytest is not installed; pip install pytest 'kernelkiln[runtime]'")
+        junit, no_tests = folder / "pytest.xml", 5
+        junit.unlink(missing_ok=True)
+        arguments = [f"--kiln-build={folder}", f"--junitxml={junit}", *self.project.table.matrix.tests, *self.pytest_arguments]
+        with self.session.chdir(root):
+            self.session.run(sys.executable, "-m", "pytest", *arguments, success_codes=[0, no_tests])
+        if passed := tests_passed(junit):
+            return Verdict.PASSED, f"{count(passed, 'test')} on {' '.join(cell.arch)}"
+        return Verdict.COMPILED_ONLY, f"{NOT_RUN}: no test ran"
+
+    def release(self) -> None:
+        from kernelkiln.package.release import release
+
+        table = self.project.table.matrix
+        cells = [self.cell(cuda, group) for cuda in matrix.toolkits(table) for group in table.targets]
+        if not cells:
+            raise KilnError("a release needs targets; add them to [tool.kernelkiln.matrix] in pyproject.toml")
+        for cell in cells:
+            for why in cell.why_not:
+                self.console.say(f"left out of CUDA {cell.cuda}: {why}")
+        for path in release(self.project, cells, self.variables, self.inspector, lambda a: self.console.text(audit_text(a))):
+            self.console.say(f"wrote {path}")
+
+
+class _Sessions:
+    def __init__(self, root: Path) -> None:
+        self._root = root
+        self._results: list[Result] = []
+
+    def _record(self, result: Result, folder: Path) -> None:
+        if not self._results:
+            atexit.register(lambda: Console().text("\n" + results_text(self._results)))
+        self._results.append(result)
+        save_results(self._results, folder)
+
+    def _cell(self, session: nox.Session, cuda: str, group: str, work: Callable[[_Run, matrix.Cell], Outcome]) -> Outcome:
+        began, folder = time.monotonic(), self._root / "build"
+        try:
+            run = _Run(self._root, session)
+            folder, cell = run.settings.build, run.cell(cuda, group)
+            verdict, detail = work(run, cell) if cell.possible else (Verdict.IMPOSSIBLE, "")
+            detail = "; ".join(filter(None, [detail, *cell.why_not]))
+        except (KilnError, OSError) as error:
+            verdict, detail = Verdict.FAILED, explain(error)
+        except nox.command.CommandFailed:
+            verdict, detail = Verdict.FAILED, "tests failed"
+        seconds = round(time.monotonic() - began, 1)
+        self._record(Result(session.name, cuda, group, verdict, detail.partition("\n")[0], seconds), folder / "matrix")
+        if verdict is Verdict.FAILED:
+            session.error(detail)
+        if verdict is Verdict.IMPOSSIBLE:
+            session.skip(f"impossible: {detail}")
+        return verdict, detail
+
+    def build(self, session: nox.Session, cuda: str, group: str) -> None:
+        self._cell(session, cuda, group, _Run.build)
+
+    def test(self, session: nox.Session, cuda: str, group: str) -> None:
+        verdict, detail = self._cell(session, cuda, group, _Run.test)
+        if verdict is Verdict.COMPILED_ONLY:
+            if os.environ.get("CI", "").lower() not in ("", "0", "false") and COMPILE_ONLY not in session.posargs:
+                session.error(f"{detail}. In CI that is a failure, unless you add `-- {COMPILE_ONLY}`")
+            session.skip(detail)
+
+    def release(self, session: nox.Session) -> None:
+        try:
+            _Run(self._root, session).release()
+        except (KilnError, OSError) as error:
+            session.error(explain(error))
+
+
+def _add(name: str, doc: str, work: Callable[..., None], cells: dict[str, dict[str, str]], default: bool = True) -> None:
+    def run(session: nox.Session, **cell: str) -> None:
+        work(session, **cell)
+
+    run.__doc__ = doc
+    if cells:
+        nox.parametrize(["cuda", "group"], [nox.param(c["cuda"], c["group"], id=key) for key, c in cells.items()])(run)
+    # Each build takes all the cores and memory that it may, so nox must not run two at once.
+    nox.session(name=name, venv_backend="none", default=default, allow_parallel=False)(run)
+
+
+def register(root: str | os.PathLike[str] = ".") -> None:
+    """Add `build`, a `test-<group>` for each group of targets, and `release`. `root` is the folder of pyproject.toml."""
+    folder = Path(root).resolve()
+    try:
+        table = load_table(folder).table.matrix
+    except KilnError as error:
+        sys.exit(f"kernelkiln: error: {error}")
+    sessions, toolkits = _Sessions(folder), matrix.toolkits(table)
+    if table.targets:
+        cells = {f"{cuda}-{group}": {"cuda": cuda, "group": group} for cuda in toolkits for group in table.targets}
+        _add("build", "Compile one cell of the matrix.", sessions.build, cells, default=False)
+    for group, targets in table.targets.items():
+        cells = {cuda: {"cuda": cuda, "group": group} for cuda in toolkits}
+        _add(f"test-{group}", f"Build, audit and test for {', '.join(targets)}.", sessions.test, cells)
+    _add("release", "Make audited wheels, an sdist and checksums in dist/.", sessions.release, {}, default=False)
