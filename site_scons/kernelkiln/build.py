@@ -38,12 +38,16 @@ def _hook(config_settings: ConfigSettings, work: Callable[[Project, Path], Path]
         sys.exit(f"kernelkiln: error: {explain(error)}")
 
 
-def build_wheel(wheel_directory: str, config_settings: ConfigSettings = None, metadata_directory: str | None = None) -> str:
+def build_wheel(
+    wheel_directory: str, config_settings: ConfigSettings = None, metadata_directory: str | None = None
+) -> str:
     out = Path(wheel_directory)
     return _hook(config_settings, lambda project, build: make_wheels(project, build, out, portable=False)[0], True)
 
 
-def build_editable(wheel_directory: str, config_settings: ConfigSettings = None, metadata_directory: str | None = None) -> str:
+def build_editable(
+    wheel_directory: str, config_settings: ConfigSettings = None, metadata_directory: str | None = None
+) -> str:
     return _hook(config_settings, lambda project, build: make_editable(project, build, Path(wheel_directory)), True)
 
 
@@ -59,7 +63,9 @@ def prepare_metadata_for_build_wheel(metadata_directory: str, config_settings: C
             builder = WheelBuilder(str(project.root), config=distribution_config(project))
             folder = Path(metadata_directory, f"{builder.artifact_project_id}.dist-info")
             folder.mkdir(parents=True, exist_ok=True)
-            (folder / "METADATA").write_text(builder.config.core_metadata_constructor(builder.metadata), encoding="utf-8")
+            (folder / "METADATA").write_text(
+                builder.config.core_metadata_constructor(builder.metadata), encoding="utf-8"
+            )
         return folder
 
     return _hook(config_settings, write)

@@ -47,7 +47,9 @@ class _Run:
     def cell(self, cuda: str, group: str) -> matrix.Cell:
         installed = None
         if self.settings.offline:
-            installed = [found.toolkit.version for found in make_locator(self.settings, os.environ, self.console.say).installed()]
+            installed = [
+                found.toolkit.version for found in make_locator(self.settings, os.environ, self.console.say).installed()
+            ]
         return matrix.make_cell(self.project, cuda, group, installed)
 
     def folder(self, cell: matrix.Cell) -> Path:
@@ -64,7 +66,9 @@ class _Run:
         self.console.text(audit_text(audit))
         if audit.problems:
             return Verdict.FAILED, f"the audit found {count(len(audit.problems), 'problem')}"
-        built = {name for library in of_build(folder).record.libraries for group in library.groups for name in group.targets}
+        built = {
+            name for library in of_build(folder).record.libraries for group in library.groups for name in group.targets
+        }
         if not any(named(name).fit(gpu) for name in built for gpu in gpu_numbers()):
             return Verdict.COMPILED_ONLY, f"{NOT_RUN}: no GPU here runs {' or '.join(cell.arch)}"
         if COMPILE_ONLY in self.session.posargs:
@@ -73,7 +77,12 @@ class _Run:
             raise KilnError("pytest is not installed; pip install pytest 'kernelkiln[runtime]'")
         junit, no_tests = folder / "pytest.xml", 5
         junit.unlink(missing_ok=True)
-        arguments = [f"--kiln-build={folder}", f"--junitxml={junit}", *self.project.table.matrix.tests, *self.pytest_arguments]
+        arguments = [
+            f"--kiln-build={folder}",
+            f"--junitxml={junit}",
+            *self.project.table.matrix.tests,
+            *self.pytest_arguments,
+        ]
         with self.session.chdir(root):
             self.session.run(sys.executable, "-m", "pytest", *arguments, success_codes=[0, no_tests])
         if passed := tests_passed(junit):
@@ -90,7 +99,9 @@ class _Run:
         for cell in cells:
             for why in cell.why_not:
                 self.console.say(f"left out of CUDA {cell.cuda}: {why}")
-        for path in release(self.project, cells, self.variables, self.inspector, lambda a: self.console.text(audit_text(a))):
+        for path in release(
+            self.project, cells, self.variables, self.inspector, lambda a: self.console.text(audit_text(a))
+        ):
             self.console.say(f"wrote {path}")
 
 
@@ -105,7 +116,9 @@ class _Sessions:
         self._results.append(result)
         save_results(self._results, folder)
 
-    def _cell(self, session: nox.Session, cuda: str, group: str, work: Callable[[_Run, matrix.Cell], Outcome]) -> Outcome:
+    def _cell(
+        self, session: nox.Session, cuda: str, group: str, work: Callable[[_Run, matrix.Cell], Outcome]
+    ) -> Outcome:
         began, folder = time.monotonic(), self._root / "build"
         try:
             run = _Run(self._root, session)
@@ -141,7 +154,9 @@ class _Sessions:
             session.error(explain(error))
 
 
-def _add(name: str, doc: str, work: Callable[..., None], cells: dict[str, dict[str, str]], default: bool = True) -> None:
+def _add(
+    name: str, doc: str, work: Callable[..., None], cells: dict[str, dict[str, str]], default: bool = True
+) -> None:
     def run(session: nox.Session, **cell: str) -> None:
         work(session, **cell)
 
@@ -153,7 +168,7 @@ def _add(name: str, doc: str, work: Callable[..., None], cells: dict[str, dict[s
 
 
 def register(root: str | os.PathLike[str] = ".") -> None:
-    """Add `build`, a `test-<group>` for each group of targets, and `release`. `root` is the folder of pyproject.toml."""
+    """Add `build`, a `test-<group>` for each group of targets, and `release`. `root` holds pyproject.toml."""
     folder = Path(root).resolve()
     try:
         table = load_table(folder).table.matrix

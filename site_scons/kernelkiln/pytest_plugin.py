@@ -1,4 +1,4 @@
-"""pytest fixtures for testing a built library. pytest loads this wherever kernelkiln is installed, so it stays light."""
+"""pytest fixtures for testing a built library. Every pytest run loads this, so it stays light."""
 
 import importlib
 import os
@@ -21,7 +21,8 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 
 def pytest_configure(config: pytest.Config) -> None:
     config.addinivalue_line(
-        "markers", "kiln_family(name, **values): run once for each built instance of a family that has these axis values"
+        "markers",
+        "kiln_family(name, **values): run once for each built instance of a family that has these axis values",
     )
     config.stash[_PACKAGE] = config.getoption("kiln_package")
     named = config.getoption("kiln_build")

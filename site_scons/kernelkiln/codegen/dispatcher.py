@@ -103,7 +103,9 @@ class _Tables:
             value = f"axis_{axis.name}"
             if axis.c_type == "long long":
                 before += f'  char text_{axis.name}[24];\n  snprintf(text_{axis.name}, 24, "%lld", {value});\n'
-            labels.append({"long long": f"text_{axis.name}", "bool": f'{value} ? "true" : "false"'}.get(axis.c_type, value))
+            labels.append(
+                {"long long": f"text_{axis.name}", "bool": f'{value} ? "true" : "false"'}.get(axis.c_type, value)
+            )
         return (
             f"\nKILN_EXPORT {select_declaration(self.library, family)} {{\n{before}  kiln_launcher found;\n"
             f"  int status = kiln_select(&kiln_families[{index}], {_array('const char* const', labels)}, &found);\n"
@@ -131,7 +133,8 @@ def dispatcher_source(library: str, all_families: Sequence[Family], expansion: E
     }
     rows = "".join(map(tables.family, families))
     archs = "".join(
-        f"  {{{c_string(arch.name)}, {arch.number}, {ord(arch.suffix or chr(0))}, {arch.cubin:d}, {arch.ptx:d}, 0, 0}},\n"
+        f"  {{{c_string(arch.name)}, {arch.number}, {ord(arch.suffix or chr(0))}, "
+        f"{arch.cubin:d}, {arch.ptx:d}, 0, 0}},\n"
         for arch in tables.archs
     )
     return "\n".join(

@@ -71,7 +71,7 @@ int {library}_load(const char* path, const char* arch);
 
 
 def instances_header(library: str, instances: Iterable[Instance]) -> str:
-    lines = {}
+    lines: dict[str, None] = {}
     parameters: dict[str, str | None] = {}
     for instance in instances:
         family = instance.recipe.family

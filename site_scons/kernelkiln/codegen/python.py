@@ -57,7 +57,8 @@ def _family_stub(family: Family) -> str:
         f"\nclass _Kernel_{name}(Kernel):\n"
         f"    def __call__({', '.join(['self', *arguments])}) -> None: ...  # type: ignore[override]\n"
         f"\nclass _Family_{name}(Family):\n"
-        f"    def select({', '.join(['self', *keywords * bool(choices)])}) -> _Kernel_{name}: ...  # type: ignore[override]\n"
+        f"    def select({', '.join(['self', *keywords * bool(choices)])}) -> _Kernel_{name}: ..."
+        "  # type: ignore[override]\n"
         f"\n{python_name(family.name)}: _Family_{name}\n"
     )
 

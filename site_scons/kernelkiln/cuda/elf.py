@@ -85,7 +85,7 @@ def reachable(path: Path, starts: Iterable[str], goals: Collection[str]) -> dict
             section["sh_info"]: {symbols[relocation["r_info_sym"]][1] for relocation in section.iter_relocations()}
             for section in elf.iter_sections("SHT_RELA")
         }
-    held = defaultdict(list)
+    held: dict[object, list[str]] = defaultdict(list)
     for name, section in symbols:
         held[section] += [name] * (name in goals)
     places, found = dict(symbols), {}

@@ -27,6 +27,10 @@ def named_in_nvcc_flags(environ: Mapping[str, str]) -> str | None:
     return found[-1] if found else None
 
 
+def nvcc_command(nvcc: str, host: HostCompiler, environ: Mapping[str, str]) -> tuple[str, ...]:
+    return (nvcc,) if named_in_nvcc_flags(environ) else (nvcc, "-ccbin", host.path)
+
+
 def _ask(path: str, environ: Mapping[str, str]) -> tuple[HostCompiler, list[str]]:
     banner = tool_output([path, "--version"], environ).partition("\n")[0]
     proper = run_tool([path, "-print-prog-name=cc1plus"], environ).stdout.strip()

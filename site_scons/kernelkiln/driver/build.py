@@ -25,7 +25,11 @@ CANARY_SHARE = 0.05
 
 class Build:
     def __init__(
-        self, plan: Plan, emit: Callable[[Event], None], keep_going: bool = False, interrupted: Callable[[], bool] = bool
+        self,
+        plan: Plan,
+        emit: Callable[[Event], None],
+        keep_going: bool = False,
+        interrupted: Callable[[], bool] = bool,
     ) -> None:
         self.plan, self._context, self._listener = plan, plan.context, emit
         self._journal = JournalKeeper(plan)
@@ -132,9 +136,9 @@ class Build:
         with contextlib.suppress(OSError):
             if self._compiler.stored:
                 self._remove_stale()
-            if self._runner and context.cache and not context.cache.readonly:
-                if context.cache.size_bytes() > context.settings.cache_size:
-                    context.cache.prune(context.settings.cache_size)
+            cache, limit_bytes = context.cache, context.settings.cache_size
+            if self._runner and cache and not cache.readonly and cache.size_bytes() > limit_bytes:
+                cache.prune(limit_bytes)
 
     def _remove_stale(self) -> None:
         """A narrowed build leaves other objects alone: the next whole one may want them."""

@@ -84,7 +84,9 @@ class Context:
 
 
 def make_locator(settings: Settings, environ: Mapping[str, str], notify: Notify) -> Locator:
-    return Locator(environ, Fetcher(settings.tools, settings.offline, environ, notify), Probes(settings.tools / "probes"))
+    return Locator(
+        environ, Fetcher(settings.tools, settings.offline, environ, notify), Probes(settings.tools / "probes")
+    )
 
 
 def _about_arch(settings: Settings, error: KilnError) -> KilnError:

@@ -78,8 +78,8 @@ class Includes:
         system = (*self._context.toolkit.include_dirs, *_SYSTEM_FOLDERS)
         foreign = (*system, *(folder for name, folder in self._context.places.folders.items() if name == "@python"))
         folders = (*include, *system)
-        pending, visited = list(starts), set()
-        weights, unfound, computed = set(), {}, False
+        pending, visited = list(starts), set[str]()
+        weights, unfound, computed = set[Weight](), dict[str, None](), False
         while pending and len(visited) < MAX_FILES:
             name, beside = pending.pop()
             computed = computed or not name

@@ -67,7 +67,9 @@ class JournalKeeper:
             unit, (seconds, peak_bytes, _) = event.unit, event.demand
             fixed = self._plan.planner.pricing.of_unit(unit).fixed_seconds
             family, arch = unit.recipe.family.name, unit.recipe.arch
-            self._running[event.job] = JobEntry(str(unit), family, arch, unit.names, event.time, seconds, peak_bytes, fixed)
+            self._running[event.job] = JobEntry(
+                str(unit), family, arch, unit.names, event.time, seconds, peak_bytes, fixed
+            )
         elif isinstance(event, Ended):
             job, attempt = self._running.pop(event.job), event.attempt
             job.ended, job.ending, job.next_step = event.time, attempt.ending.value, event.next_step
@@ -75,7 +77,9 @@ class JournalKeeper:
             journal.jobs.append(job)
         elif isinstance(event, Restored):
             journal.restored_units += 1
-        elif isinstance(event, Tick) and (not journal.moments or event.time - journal.moments[-1].time >= self._gap_seconds):
+        elif isinstance(event, Tick) and (
+            not journal.moments or event.time - journal.moments[-1].time >= self._gap_seconds
+        ):
             moment = Moment(event.time, event.used_bytes, event.limit_bytes, event.running, event.waiting_for_memory)
             journal.moments.append(moment)
             if len(journal.moments) > MAX_SAMPLES:
@@ -91,4 +95,6 @@ def read_journal(path: Path) -> Journal:
     try:
         return msgspec.json.decode(path.read_bytes(), type=Journal)
     except (FileNotFoundError, msgspec.DecodeError):
-        raise KilnError(f"no compile is recorded in {path.parents[2]}; run scons first, or name a folder with build=") from None
+        raise KilnError(
+            f"no compile is recorded in {path.parents[2]}; run scons first, or name a folder with build="
+        ) from None

@@ -5,6 +5,7 @@ from functools import cached_property
 from pathlib import Path
 
 from kernelkiln.base.files import digest
+from kernelkiln.manifest.variables import Settings
 from kernelkiln.plan.model import Unit
 
 RECORD = "record.json"
@@ -12,6 +13,11 @@ RECORD = "record.json"
 
 def _short(arch: str) -> str:
     return arch if len(arch) <= 100 else f"{arch[:80]}-{digest(arch)[:8]}"
+
+
+def demand_folder(settings: Settings) -> Path:
+    """Where instances that are compiled on demand get their build folders."""
+    return (settings.cache if settings.cache and not settings.cache_readonly else settings.tools) / "demand"
 
 
 @dataclass(frozen=True)

@@ -76,7 +76,8 @@ class Linker:
     def __init__(self, plan: Plan, dispatcher: Path | None = None) -> None:
         self._plan, self._context = plan, plan.context
         self._dispatcher = dispatcher or plan.context.layout.dispatcher
-        self.has_sources = any(family.sources and not family.module for family in plan.context.project.families)
+        families = plan.context.project.families
+        self.has_sources = bool(dispatcher) or any(family.sources and not family.module for family in families)
 
     @cached_property
     def _dispatcher_source(self) -> str:
@@ -116,7 +117,11 @@ class Linker:
         return digest(context.toolkit.identity, context.host.identity, flags, files, source, contents)
 
     def _receipt(self, library: Library) -> Path:
-        return self._context.layout.state / "links" / f"{digest(library.path.relative_to(self._context.layout.build).parts)}.json"
+        return (
+            self._context.layout.state
+            / "links"
+            / f"{digest(library.path.relative_to(self._context.layout.build).parts)}.json"
+        )
 
     def is_current(self, library: Library, objects: Sequence[Ready] | None) -> bool:
         receipt, now = read_state(self._receipt(library), FORMAT), stamp(library.path)

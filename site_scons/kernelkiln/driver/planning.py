@@ -68,7 +68,9 @@ class Planner:
         if used is not None:
             declared = {instance_name(family, point) for family in project.families for point in family.space.points()}
             if gone := sorted(used - declared):
-                self._notes.append(f"the usage log names {count(len(gone), 'instance')} no longer declared: {some(gone)}")
+                self._notes.append(
+                    f"the usage log names {count(len(gone), 'instance')} no longer declared: {some(gone)}"
+                )
         return select(self.context.expansion, settings.only, used)
 
     def groups(self, instances: Iterable[Instance], pricing: Pricing) -> list[Group]:
@@ -101,15 +103,22 @@ class Planner:
         return shard.divide(groups, shards)[number - 1]
 
     def fetch_cutlass_for(self, instances: Iterable[Instance]) -> None:
-        cutlass = self.context.cutlass
-        if cutlass and cutlass.version and not self.context.locator.fetcher.has_cutlass(cutlass.version):
-            if any(self.includes.of(instance).may_use_cutlass for instance in instances):
-                self.context.locator.fetcher.cutlass(cutlass.version)
+        cutlass, fetcher = self.context.cutlass, self.context.locator.fetcher
+        if not cutlass or not cutlass.version or fetcher.has_cutlass(cutlass.version):
+            return
+        if any(self.includes.of(instance).may_use_cutlass for instance in instances):
+            fetcher.cutlass(cutlass.version)
 
-    def plan(self, focus: Collection[Instance] | None = None, extra: Collection[Instance] = (), fetch: bool = True) -> Plan:
-        """With a `focus`, only those are compiled, and the libraries also keep whatever is up to date."""
+    def plan(
+        self,
+        focus: Collection[Instance] | None = None,
+        extra: Collection[Instance] = (),
+        fetch: bool = True,
+        alone: bool = False,
+    ) -> Plan:
+        """With a `focus`, only those are compiled. Unless it is `alone`, the libraries also keep what is current."""
         settings = self.context.settings
-        selected = self._share() if settings.shard else self.selected
+        selected = [] if alone else self._share() if settings.shard else self.selected
         eligible = [*{i.order: i for i in (*selected, *(focus or ()), *extra)}.values()]
         eligible.sort(key=lambda instance: instance.order)
         needed = {instance.order for instance in (eligible if focus is None else focus)}

@@ -43,7 +43,9 @@ class Pricing:
         context, recipe = self._context, instance.recipe
         scopes = [""]
         if instance.source:
-            alike = digest(recipe.prologue)[:8] if recipe.limit != 1 else self._includes.of(instance).weight.name.lower()
+            alike = (
+                digest(recipe.prologue)[:8] if recipe.limit != 1 else self._includes.of(instance).weight.name.lower()
+            )
             scopes = [f":{instance.source}"] * (recipe.limit == 1) + [f":{alike}"]
         arch = recipe.arch + "/dev" * (context.settings.profile == "dev")
         family = f"{context.project.library}/{recipe.family.name}"

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from kernelkiln.base.errors import KilnError
 from kernelkiln.base.files import digest
 from kernelkiln.codegen import unit as unit_code
-from kernelkiln.cuda.host import NVCC_FLAG_VARIABLES, named_in_nvcc_flags
+from kernelkiln.cuda.host import NVCC_FLAG_VARIABLES, nvcc_command
 from kernelkiln.driver.context import Context, check_path_for_nvcc
 from kernelkiln.manifest.options import Options
 from kernelkiln.plan import flags
@@ -44,12 +44,11 @@ class Commands:
     @property
     def nvcc(self) -> tuple[str, ...]:
         context = self._context
-        named = named_in_nvcc_flags(context.environ)
-        return (context.toolkit.nvcc,) if named else (context.toolkit.nvcc, "-ccbin", context.host.path)
+        return nvcc_command(context.toolkit.nvcc, context.host, context.environ)
 
     def _implied(self, recipe: Recipe) -> Options:
         context, family = self._context, recipe.family
-        include, defines = [], {}
+        include, defines = list[str](), dict[str, str]()
         if context.cutlass:
             include += ["@cutlass/include", "@cutlass/tools/util/include"]
         if family.torch and context.torch:
@@ -93,12 +92,12 @@ class Commands:
         }
         from_environment = " ".join(context.environ.get(name, "") for name in NVCC_FLAG_VARIABLES).split()
         if not recipe.kind.uses_nvcc:
-            program, threads = (context.host.path,), 1
+            threads = 1
         else:
             real = [check_path_for_nvcc(folder) for folder in real]
             threads = flags.threads([*from_environment, *recipe.options.flags], len(recipe.targets), self._cores)
         return Command(
-            program=self.nvcc if recipe.kind.uses_nvcc else program,
+            program=self.nvcc if recipe.kind.uses_nvcc else (context.host.path,),
             flags=tuple(flags.compile_flags(recipe, real, development)),
             include=include,
             defines=recipe.options.defines,

@@ -77,7 +77,9 @@ def family_record(family: Family) -> FamilyRecord:
     return FamilyRecord(
         params=[param.declaration for param in family.params],
         arguments=None if found is None else [passing.param.name for passing in found if passing.kind != "stream"],
-        axes=[AxisRecord(a.name, [(value.label, value.word) for value in a.values], a.in_product) for a in axes(family)],
+        axes=[
+            AxisRecord(a.name, [(value.label, value.word) for value in a.values], a.in_product) for a in axes(family)
+        ],
         product=family.space.product is not None,
         singles=[[value.label for value in point] for point in family.space.singles],
     )
@@ -119,6 +121,8 @@ def read_record(path: Path) -> Record:
     try:
         return msgspec.json.decode(path.read_bytes(), type=Record)
     except FileNotFoundError:
-        raise KilnError(f"there is no finished build here: {path} is missing. Run scons, or name one with build=") from None
+        raise KilnError(
+            f"there is no finished build here: {path} is missing. Run scons, or name one with build="
+        ) from None
     except msgspec.DecodeError as error:
         raise KilnError(f"{path} is damaged, or from a newer kernelkiln ({error}); build again") from None

@@ -55,14 +55,18 @@ class Stock:
         found = []
         for entry in entries:
             members = [
-                member for name, key in entry.receipt.members.items() if (member := by_name.get(name)) and member.key == key
+                member
+                for name, key in entry.receipt.members.items()
+                if (member := by_name.get(name)) and member.key == key
             ]
             whole = members and len(members) == len(entry.receipt.members)
             if whole and not self._input_change(entry.receipt, cached) and (cached or entry.object_is_untouched()):
                 found.append(Ready(Unit(tuple(members)), entry, cached))
         return found
 
-    def reusable(self, eligible: Sequence[Instance], needed: Collection[int], accept: Callable[[Unit], bool]) -> list[Ready]:
+    def reusable(
+        self, eligible: Sequence[Instance], needed: Collection[int], accept: Callable[[Unit], bool]
+    ) -> list[Ready]:
         """Disjoint units of `eligible` instances. The cache is asked only for those whose order is `needed`."""
         by_recipe: dict[Recipe, dict[str, Instance]] = defaultdict(dict)
         for instance in eligible:

@@ -36,10 +36,14 @@ def _unpack(archive: Path, folder: Path, limit_bytes: int) -> None:
     with tarfile.open(archive, "r:*") as tar:
         for index, member in enumerate(tar):
             if not member.isreg() or not _MEMBER.fullmatch(member.name):
-                raise KilnError(f"{archive} holds '{member.name[:200]}', which no cache export does; nothing was imported")
+                raise KilnError(
+                    f"{archive} holds '{member.name[:200]}', which no cache export does; nothing was imported"
+                )
             total += member.size
             if total > limit_bytes or index >= MAX_MEMBERS:
-                raise KilnError(f"{archive} unpacks to more than the cache's {show_size(limit_bytes)}; raise cache_size=")
+                raise KilnError(
+                    f"{archive} unpacks to more than the cache's {show_size(limit_bytes)}; raise cache_size="
+                )
             source = tar.extractfile(member)
             assert source
             (folder / member.name).parent.mkdir(parents=True, exist_ok=True)

@@ -42,7 +42,9 @@ def message_blocks(log: str) -> list[Block]:
             blocks[-1][0].append(line)
             blocks[-1][1].extend([start] if start else [])
     return [
-        Block(starts[0]["severity"].split()[-1], starts[0].string, "\n".join(lines)) for lines, starts in blocks if starts
+        Block(starts[0]["severity"].split()[-1], starts[0].string, "\n".join(lines))
+        for lines, starts in blocks
+        if starts
     ]
 
 
@@ -59,7 +61,9 @@ def blame(unit: Unit, log: str) -> Blame:
         if severity != "error":
             continue
         # A redefinition also names the file with the first definition, which is innocent.
-        named = [m for m in unit.members if _named_in(first_line, m)] or [m for m in unit.members if _named_in(block, m)]
+        named = [m for m in unit.members if _named_in(first_line, m)] or [
+            m for m in unit.members if _named_in(block, m)
+        ]
         culprits.update((member.order, member) for member in named)
         outside_templates = _FRONT_END_PLACE.search(first_line) and "detected during" not in block
         from_preprocessor = re.search(r"fatal error: .*No such file|error: #error", block)

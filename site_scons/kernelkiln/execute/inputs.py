@@ -23,7 +23,11 @@ class Places:
         self._root, self.folders = str(root), dict(folders)
         prefixes = [(name + "/", folder) for name, folder in folders.items() if folder != self._root]
         self._prefixes = sorted(
-            {(name, spelling + "/") for name, folder in [*prefixes, ("", self._root)] for spelling in _spellings(folder)},
+            {
+                (name, spelling + "/")
+                for name, folder in [*prefixes, ("", self._root)]
+                for spelling in _spellings(folder)
+            },
             key=lambda prefix: -len(prefix[1]),
         )
 

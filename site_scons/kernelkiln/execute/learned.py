@@ -26,7 +26,7 @@ class _File(msgspec.Struct):
 
 @dataclass
 class Learned:
-    """`samples` are keyed `library/family@arch@toolkit`. Instances fuse only within their cohort, keyed by their code."""
+    """`samples` are keyed `library/family@arch@toolkit`. Instances, by their keys, fuse only within a cohort."""
 
     samples: dict[str, list[Sample]] = field(default_factory=dict)
     cohorts: dict[str, str] = field(default_factory=dict)

@@ -188,7 +188,9 @@ class Pool:
             return going[0]
         if over_budget and self._budget is not None and used > self._budget and not self._warned:
             self._warned = True
-            self.events.append(Noted(f"{going[0].unit} alone takes more than the budget; it runs with nothing beside it"))
+            self.events.append(
+                Noted(f"{going[0].unit} alone takes more than the budget; it runs with nothing beside it")
+            )
         return None
 
     def _admit(self, now: float, reading: Reading) -> list[Job]:
@@ -294,10 +296,14 @@ class Pool:
                 others = sum(other.used_bytes for other in self.running.values())
                 if self._ceiling.killed(others + job.peak_bytes) and (limit := self._ceiling.limit_bytes):
                     room = min(room, limit * ADMIT_SHARE)
-                    self.events.append(Noted(f"a compiler was killed from outside; assuming {show_size(limit)} at most"))
+                    self.events.append(
+                        Noted(f"a compiler was killed from outside; assuming {show_size(limit)} at most")
+                    )
         job.setbacks += 1
         job.tries_alone += alone
-        if self._can_split(job) and (alone or attempt.ending is Ending.EXHAUSTED or (self._isolated and job.setbacks > 1)):
+        if self._can_split(job) and (
+            alone or attempt.ending is Ending.EXHAUSTED or (self._isolated and job.setbacks > 1)
+        ):
             # After a first kill the limit is known only roughly, so the parts are at least halves and not all singles.
             parts = max(self._parts_within(job.unit, room) if self._cost_of(job.unit).most_within(room) else 2, 2)
             return None, "retrying as " + self._replace(job, job.unit.divided(parts), job.priority)

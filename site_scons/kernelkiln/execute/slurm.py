@@ -27,7 +27,8 @@ SUBMISSIONS_PER_SECOND = 20
 _OUT_OF_MEMORY = re.compile(r"Exceeded (?:job|step) memory limit|exceeded memory limit|oom.kill|Out Of Memory", re.I)
 _REFUSED = re.compile(
     r"Invalid (?:partition|account|qos|generic)|specification can ?not be satisfied|configuration is not available"
-    r"|violates accounting|time limit is invalid|Access/permission denied|unrecognized option|execve\(\)|can't open file"
+    r"|violates accounting|time limit is invalid|Access/permission denied|unrecognized option|execve\(\)"
+    r"|can't open file"
     r"|More processors requested|Memory required by task is not available|FileNotFoundError",
     re.IGNORECASE,
 )
@@ -91,7 +92,9 @@ class SlurmExecutor:
         # An allocation's own figures would otherwise become each step's, and clash with --mem.
         inherited = ("SLURM_MEM_PER_", "SLURM_CPUS_PER_TASK", "SLURM_NTASKS", "SLURM_NPROCS", "SLURM_CPU_BIND")
         self._environ = {name: value for name, value in environ.items() if not name.startswith(inherited)}
-        self._placement = [f"--{key}={value}" for key, value in (("partition", partition), ("account", account)) if value]
+        self._placement = [
+            f"--{key}={value}" for key, value in (("partition", partition), ("account", account)) if value
+        ]
         if "SLURM_JOB_ID" in environ:
             self._placement = ["--exact"]
         self._next_submission = 0.0

@@ -1,6 +1,7 @@
 """A project folder into a Project."""
 
 import re
+from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -76,12 +77,13 @@ def load_table(root: Path) -> Project:
     return project
 
 
-def load_project(root: Path, only_family: str = "*") -> Project:
+def load_project(root: Path, only_families: Collection[str] | None = None) -> Project:
     problems = Problems()
     project = _read_table(root, problems)
     table = project.table
     shared = read_options(table, root, root, _KEYS, problems)
-    folders = sorted(path.parent for path in (root / table.kernels).glob(f"{only_family}/{MANIFEST}"))
+    folders = sorted(path.parent for path in (root / table.kernels).glob(f"*/{MANIFEST}"))
+    folders = [folder for folder in folders if only_families is None or folder.name in only_families]
     if not folders:
         problems.add(f"{table.kernels}/", f"no folder here has a {MANIFEST}; add {table.kernels}/<family>/{MANIFEST}")
     families = tuple(filter(None, (read_family(folder, root, shared, table.torch, problems) for folder in folders)))

@@ -168,8 +168,8 @@ def read_settings(
                     problems.add(f"{name}={text} (from {origin})", str(error))
                 break
     problems.raise_any()
-    paths = {name: Path(os.path.abspath(root / path)) for name, path in values.items() if isinstance(path, Path)}
-    return Settings(**(values | paths), given=given)
+    values |= {name: Path(os.path.abspath(root / path)) for name, path in values.items() if isinstance(path, Path)}
+    return Settings(**values, given=given)
 
 
 def parse_assignments(words: list[str]) -> dict[str, str]:

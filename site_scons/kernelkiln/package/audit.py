@@ -11,7 +11,7 @@ from pathlib import Path
 
 from kernelkiln.base.quantities import count, parse_size, show_size, some
 from kernelkiln.cuda import catalog, elf
-from kernelkiln.cuda.arch import named
+from kernelkiln.cuda.arch import Target, named
 from kernelkiln.cuda.binary import Cuobjdump
 from kernelkiln.driver.link import Role
 from kernelkiln.driver.record import LibraryRecord, Record
@@ -21,7 +21,9 @@ from kernelkiln.package.contents import Contents
 from kernelkiln.package.stubs import find_stubs
 from kernelkiln.plan.flags import is_relocatable
 
-_SOURCE_PATH = re.compile(rb"(?<=[\0 ])/(?!usr/|dvs/)(?:[\w.+@ -]{1,255}/){1,40}[\w.+-]{1,255}\.(?:cuh?|h|hpp|inl|cpp|cc)\b")
+_SOURCE_PATH = re.compile(
+    rb"(?<=[\0 ])/(?!usr/|dvs/)(?:[\w.+@ -]{1,255}/){1,40}[\w.+-]{1,255}\.(?:cuh?|h|hpp|inl|cpp|cc)\b"
+)
 _LINKER_SYMBOLS = frozenset({"_init", "_fini", "_edata", "_end", "__bss_start"})
 
 
@@ -52,18 +54,22 @@ def _device_problems(library: LibraryRecord, path: Path, tool: Cuobjdump, rules:
         if images[arch, is_ptx] < min(units, 1 if relocatable else units):
             held = ", ".join(sorted({name + " PTX" * ptx for name, ptx in images})) or "no device code"
             what = "PTX" if is_ptx else "cubin"
-            yield f"the {arch} {what} is missing for {units - images[arch, is_ptx]} of {count(units, 'unit')}; it has {held}"
+            missing = units - images[arch, is_ptx]
+            yield f"the {arch} {what} is missing for {missing} of {count(units, 'unit')}; it has {held}"
     with tempfile.TemporaryDirectory() as folder:
         for cubin in tool.extract_cubins(path, Path(folder, "cubins")) if images else ():
             advice = "Declare the `arch` that it needs in kernel.toml, or list it in release.allow-empty"
             arch = cubin.suffixes[-2].lstrip(".")
-            yield from (f"{stub} on {arch}. {advice}" for stub in find_stubs(cubin, tool, rules.allow_empty, relocatable))
+            yield from (
+                f"{stub} on {arch}. {advice}" for stub in find_stubs(cubin, tool, rules.allow_empty, relocatable)
+            )
             yield from _path_problems(cubin.read_bytes())
 
 
 def _path_problems(data: bytes) -> Iterator[str]:
     if paths := sorted({found.decode() for found in _SOURCE_PATH.findall(data)}):
-        yield f"it holds build paths: {some(paths, 2)}. Build without -g, -G, -lineinfo and launcher=, from relative paths"
+        advice = "Build without -g, -G, -lineinfo and launcher=, from relative paths"
+        yield f"it holds build paths: {some(paths, 2)}. {advice}"
 
 
 def _symbol_problems(record: Record, library: LibraryRecord, symbols: elf.Symbols) -> Iterator[str]:
@@ -92,8 +98,14 @@ class _Auditor:
 
     def link_problems(self, library: LibraryRecord, path: Path, symbols: elf.Symbols) -> Iterator[str]:
         record, needs = self.contents.record, self.needs[path]
-        external = [*self.rules.external, *(manylinux.TORCH_LIBRARIES if record.torch else ()), f"lib{record.library}.so"]
-        undefined = {name for name in symbols.unversioned if not (library.role is Role.MODULE and re.match("_?Py", name))}
+        external = [
+            *self.rules.external,
+            *(manylinux.TORCH_LIBRARIES if record.torch else ()),
+            f"lib{record.library}.so",
+        ]
+        undefined = {
+            name for name in symbols.unversioned if not (library.role is Role.MODULE and re.match("_?Py", name))
+        }
         for name in needs.libraries:
             if not manylinux.is_system_library(name) and not any(fnmatchcase(name, glob) for glob in external):
                 yield f"it needs {name}, which manylinux systems lack. If users install it, list it in release.external"
@@ -130,7 +142,7 @@ class _Auditor:
             )
 
     def tabulate(self) -> None:
-        targets = defaultdict(list)
+        targets: dict[str, list[Target]] = defaultdict(list)
         for group in (group for library, _ in self.contents.libraries for group in library.groups):
             sizes, arch = self.result.sizes.setdefault(group.family, {}), " ".join(group.targets) or "host"
             sizes[arch] = sizes.get(arch, 0) + group.size_bytes

@@ -30,21 +30,31 @@ class Contents:
 
 
 def library_path(python: Path, record: Record, library: LibraryRecord) -> Path:
-    return python / library.file if library.role is Role.MODULE else python / record.library / "kernels/_lib" / library.file
+    return (
+        python / library.file
+        if library.role is Role.MODULE
+        else python / record.library / "kernels/_lib" / library.file
+    )
 
 
 def of_build(build: Path) -> Contents:
     path = next(iter(sorted(build.glob(f"python/*/kernels/{RECORD}"))), build / "python" / RECORD)
     record = read_record(path)
-    return Contents(str(build), record, [(lib, library_path(build / "python", record, lib)) for lib in record.libraries])
+    return Contents(
+        str(build), record, [(lib, library_path(build / "python", record, lib)) for lib in record.libraries]
+    )
 
 
 def of_wheel(wheel: Path, folder: Path) -> Contents:
     try:
         tags = parse_wheel_filename(wheel.name)[3]
         with zipfile.ZipFile(wheel) as archive:
-            if sum(member.file_size for member in archive.infolist()) > min(MAX_UNPACKED_BYTES, shutil.disk_usage(folder).free):
-                raise KilnError(f"{wheel} unpacks to more than {show_size(MAX_UNPACKED_BYTES)}, or than {folder} has free")
+            if sum(member.file_size for member in archive.infolist()) > min(
+                MAX_UNPACKED_BYTES, shutil.disk_usage(folder).free
+            ):
+                raise KilnError(
+                    f"{wheel} unpacks to more than {show_size(MAX_UNPACKED_BYTES)}, or than {folder} has free"
+                )
             names = [name for name in archive.namelist() if name.endswith((".so", ".json"))]
             records = [archive.extract(name, folder) for name in names if fnmatchcase(name, "*/kernels/record*.json")]
             archive.extractall(folder, names)

@@ -19,9 +19,14 @@ def audit_text(audit: Audit) -> str:
         parts.append(table([("runs on", *models.values()), ("", *models), *rows]))
     if audit.sizes:
         archs = sorted({arch for sizes in audit.sizes.values() for arch in sizes})
-        rows = [(family, *(show_size(sizes[a]) if a in sizes else "-" for a in archs)) for family, sizes in audit.sizes.items()]
+        rows = [
+            (family, *(show_size(sizes[a]) if a in sizes else "-" for a in archs))
+            for family, sizes in audit.sizes.items()
+        ]
         parts.append(table([("object size", *archs), *rows]))
-    lines = [f"note: {note}" for note in audit.notes] + [f"problem: {text}" for text in audit.problems[:MAX_PROBLEMS_SHOWN]]
+    lines = [f"note: {note}" for note in audit.notes] + [
+        f"problem: {text}" for text in audit.problems[:MAX_PROBLEMS_SHOWN]
+    ]
     verdict = f"failed with {count(len(audit.problems), 'problem')}" if audit.problems else "passed"
     lines.append(f"{verdict}: {count(audit.instances, 'instance')}, {show_size(audit.size_bytes)}, fit for {audit.tag}")
     return "\n\n".join([*parts, "\n".join(lines)])

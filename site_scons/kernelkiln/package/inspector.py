@@ -37,7 +37,9 @@ class Inspector:
     def audit(self, path: Path, rules: Release) -> Audit:
         if not path.exists():
             raise KilnError(f"{path} does not exist; run scons first, or name a wheel or a build folder")
-        folders = [folder + sub for toolkit in self._toolkits for folder in toolkit.library_dirs for sub in ("", "/stubs")]
+        folders = [
+            folder + sub for toolkit in self._toolkits for folder in toolkit.library_dirs for sub in ("", "/stubs")
+        ]
         with tempfile.TemporaryDirectory() as folder:
             found = contents.of_build(path) if path.is_dir() else contents.of_wheel(path, Path(folder))
             return audit(found, self.tool, rules, folders)

@@ -20,6 +20,8 @@ def scons_command(root: Path, variables: Mapping[str, str]) -> list[str]:
 def run_scons(root: Path, variables: Mapping[str, str], aside: bool = False) -> None:
     """With `aside`, its output goes to standard error."""
     sys.stdout.flush()
-    result = subprocess.run(scons_command(root, variables), cwd=root, stdin=subprocess.DEVNULL, stdout=2 if aside else None)
+    result = subprocess.run(
+        scons_command(root, variables), cwd=root, stdin=subprocess.DEVNULL, stdout=2 if aside else None
+    )
     if result.returncode:
         raise KilnError("the build failed; the lines above say why")

@@ -3,7 +3,6 @@
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
-from kernelkiln.base.errors import KilnError
 from kernelkiln.cuda import catalog, spelling
 from kernelkiln.cuda.arch import FIRST_WITH_SUFFIX, Target
 from kernelkiln.cuda.gpus import gpu_numbers
@@ -48,13 +47,10 @@ def _why_not(project: Project, target: Target, cuda: Version) -> str | None:
     if first and first > cuda:
         return f"{target.sm} needs CUDA {first}"
     forms = [Target(target.number, suffix) for suffix, least in FIRST_WITH_SUFFIX.items() if target.number >= least]
-    try:
-        expand(project.families, [target], cuda, [form.sm for form in forms if not first or catalog.may_support(cuda, form)])
-    except KilnError as error:
-        if "no kernel is left" not in str(error):
-            raise
-        return str(error).partition(". Drop it")[0]
-    return None
+    supported = [form.sm for form in forms if not first or catalog.may_support(cuda, form)]
+    expansion = expand(project.families, [target], cuda, supported, allow_empty=True)
+    reasons = "; ".join(f"{skip.family}: {skip.why}" for skip in expansion.skipped)
+    return None if expansion.instances else f"no kernel is left for {target.name} ({reasons})"
 
 
 def make_cell(project: Project, cuda: str, group: str, installed: Collection[Version] | None = None) -> Cell:
@@ -65,7 +61,9 @@ def make_cell(project: Project, cuda: str, group: str, installed: Collection[Ver
     if installed is not None and not any(version == cuda for version in installed):
         return Cell(cuda, group, (), (f"CUDA {cuda} is not installed, and offline=1 forbids fetching it",))
     reasons = {str(target): _why_not(project, target, Version(cuda)) for target in request.targets}
-    return Cell(cuda, group, tuple(name for name, why in reasons.items() if not why), tuple(filter(None, reasons.values())))
+    return Cell(
+        cuda, group, tuple(name for name, why in reasons.items() if not why), tuple(filter(None, reasons.values()))
+    )
 
 
 def cells(project: Project) -> list[Cell]:
@@ -77,6 +75,8 @@ def for_ci(found: Sequence[Cell]) -> dict[str, list[dict[str, str]]]:
     """In the shape of a GitHub Actions matrix."""
     entries = [(cell, {"cuda": cell.cuda, "group": cell.group}) for cell in found]
     return {
-        "include": [e | {"arch": ";".join(c.arch), "session": f"test-{c.group}({c.cuda})"} for c, e in entries if c.possible],
+        "include": [
+            e | {"arch": ";".join(c.arch), "session": f"test-{c.group}({c.cuda})"} for c, e in entries if c.possible
+        ],
         "impossible": [entry | {"why": "; ".join(cell.why_not)} for cell, entry in entries if not cell.possible],
     }

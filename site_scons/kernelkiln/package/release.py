@@ -30,7 +30,9 @@ FIXED_VARIABLES = {"fuse": "stable", "profile": "release", "launcher": "none"}
 def _package_the_project(project: Project, out: Path) -> None:
     result = subprocess.run([sys.executable, "-m", "build", "--quiet", "--outdir", str(out), str(project.root)])
     if result.returncode:
-        raise KilnError("`python -m build` failed for the project itself; if it is missing, pip install 'kernelkiln[release]'")
+        raise KilnError(
+            "`python -m build` failed for the project itself; if it is missing, pip install 'kernelkiln[release]'"
+        )
 
 
 def release(
@@ -43,14 +45,18 @@ def release(
     """Nothing reaches `dist/` unless every wheel passes its audit."""
     rules, dist, builds = project.table.release, project.root / "dist", []
     if not any(cell.possible for cell in cells):
-        raise KilnError("no cell of the matrix can be built: " + "; ".join(why for cell in cells for why in cell.why_not))
+        raise KilnError(
+            "no cell of the matrix can be built: " + "; ".join(why for cell in cells for why in cell.why_not)
+        )
     with tempfile.TemporaryDirectory() as staging:
         out = Path(staging)
         for cuda in dict.fromkeys(cell.cuda for cell in cells if cell.possible):
             own = [cell for cell in cells if cell.cuda == cuda and cell.possible]
             arch = ";".join(dict.fromkeys(name for cell in own for name in cell.arch))
             build = inspector.settings.build / "release" / cuda
-            run_scons(project.root, {**own[0].variables, "arch": arch, **variables, **FIXED_VARIABLES, "build": str(build)})
+            run_scons(
+                project.root, {**own[0].variables, "arch": arch, **variables, **FIXED_VARIABLES, "build": str(build)}
+            )
             wheels = make_wheels(project, build, out, split=rules.split)
             for wheel in wheels:
                 show(result := inspector.audit(wheel, rules))
@@ -62,6 +68,8 @@ def release(
         if not packages_itself(project) and "build-system" in project.pyproject:
             _package_the_project(project, out)
         (out / "release.json").write_text(json.dumps({"format": 1, "builds": builds}, indent=1) + "\n")
-        (out / "SHA256SUMS").write_text("".join(f"{file_digest(path)}  {path.name}\n" for path in sorted(out.iterdir())))
+        (out / "SHA256SUMS").write_text(
+            "".join(f"{file_digest(path)}  {path.name}\n" for path in sorted(out.iterdir()))
+        )
         dist.mkdir(exist_ok=True)
         return [Path(shutil.move(path, dist / path.name)) for path in sorted(out.iterdir())]

@@ -40,7 +40,9 @@ def save_results(results: Sequence[Result], folder: Path) -> None:
     counts = {"tests": len(results), "failures": kinds.count("failure"), "skipped": kinds.count("skipped")}
     suite = ElementTree.Element("testsuite", {name: str(number) for name, number in counts.items()}, name="kernelkiln")
     for result, kind in zip(results, kinds, strict=True):
-        case = ElementTree.SubElement(suite, "testcase", classname=result.group, name=result.session, time=str(result.seconds))
+        case = ElementTree.SubElement(
+            suite, "testcase", classname=result.group, name=result.session, time=str(result.seconds)
+        )
         if kind:
             ElementTree.SubElement(case, kind, message=f"{result.verdict.value}: {result.detail}")
     write_atomic(folder / "junit.xml", ElementTree.tostring(suite, encoding="utf-8", xml_declaration=True))

@@ -43,7 +43,10 @@ def make_sdist(project: Project, build: Path, out: Path) -> Path:
             sdist = config["tool"]["hatch"]["build"]["targets"].setdefault("sdist", {})
             outputs = ["/build", "/dist", ".sconsign*", "/compile_commands.json", f"/{os.path.relpath(build, root)}"]
             sdist["exclude"] = [*sdist.get("exclude", ()), *outputs]
-            files = {file.distribution_path: file.path for file in SdistBuilder(str(root), config=config).recurse_included_files()}
+            files = {
+                file.distribution_path: file.path
+                for file in SdistBuilder(str(root), config=config).recurse_included_files()
+            }
         else:
             names = [*kernel_files(project, with_sources=True), *(path.name for path in root.glob("LICEN[CS]E*"))]
             files = {name: str(root / name) for name in names}

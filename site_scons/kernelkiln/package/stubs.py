@@ -11,8 +11,12 @@ from kernelkiln.cuda.elf import kernel_sizes
 # Only kernels this small are disassembled. A stub is a few instructions, or a printf and a trap.
 LARGEST_STUB_BYTES = 1024
 _MEANT_TO_BE_EMPTY = ("*EmptyKernel*",)
-_WRITES_MEMORY = re.compile(r"(?:^| )(?:STG?|ATOMG?|REDG?|SUST|SUATOM|SURED|UTMA(?:STG|REDG)|UBLK(?:CP|RED)|MULTIMEM)\b")
-_CUTLASS_EXCUSE = re.compile(rb"Arch conditional MMA instruction used without|Attempting to use \S+ without CUTE_ARCH_\w+")
+_WRITES_MEMORY = re.compile(
+    r"(?:^| )(?:STG?|ATOMG?|REDG?|SUST|SUATOM|SURED|UTMA(?:STG|REDG)|UBLK(?:CP|RED)|MULTIMEM)\b"
+)
+_CUTLASS_EXCUSE = re.compile(
+    rb"Arch conditional MMA instruction used without|Attempting to use \S+ without CUTE_ARCH_\w+"
+)
 
 
 def does_nothing(instructions: Sequence[str], calls_count: bool) -> bool:

@@ -17,7 +17,8 @@ class Comparison:
 
 def sass_differences(first: Sass, second: Sass) -> list[str]:
     return [
-        f"{name[:150]} on {arch} " + ("has different SASS" if (arch, name) in first.keys() & second.keys() else "is in one build only")
+        f"{name[:150]} on {arch} "
+        + ("has different SASS" if (arch, name) in first.keys() & second.keys() else "is in one build only")
         for arch, name in sorted(first.keys() | second.keys())
         if first.get((arch, name)) != second.get((arch, name))
     ]

@@ -68,20 +68,30 @@ def wheel_tag(files: Iterable[Path], has_module: bool, portable: bool) -> str:
 
 
 def local_version(record: Record) -> str:
-    torch = f".torch{Version(record.torch.partition('+')[0].partition('a')[0].partition('.dev')[0]).release}" if record.torch else ""
+    torch = (
+        f".torch{Version(record.torch.partition('+')[0].partition('a')[0].partition('.dev')[0]).release}"
+        if record.torch
+        else ""
+    )
     return "cu" + Version(record.cuda).release.replace(".", "") + torch
 
 
 def _python_members(project: Project, layout: Layout, record: Record) -> dict[str, Path | str]:
     package = f"{record.library}/kernels"
     generated = [*layout.package.glob("*.py*"), *layout.package.parent.glob("*.*")]
-    members: dict[str, Path | str] = {path.relative_to(layout.python).as_posix(): path for path in generated if path.is_file()}
+    members: dict[str, Path | str] = {
+        path.relative_to(layout.python).as_posix(): path for path in generated if path.is_file()
+    }
     members[f"{package}/{RECORD}"] = msgspec.json.encode(record).decode()
     members |= {f"{package}/include/{path.name}": path for path in layout.include.glob(f"{record.library}*.h")}
     built = {(name, library.arch) for library in record.libraries for name in library.instances}
     archs = {library.arch for library in record.libraries if library.arch}
     if len(built) < len(archs) * sum(len(family.space) for family in project.families) or not built:
-        members |= {f"{package}/_project/{name}": project.root / name for name in kernel_files(project, False)} if record.families else {}
+        members |= (
+            {f"{package}/_project/{name}": project.root / name for name in kernel_files(project, False)}
+            if record.families
+            else {}
+        )
         members[f"{package}/{ORIGIN}"] = origin_text("_project", {})
     return members
 
@@ -91,7 +101,7 @@ def make_wheels(project: Project, build: Path, out: Path, portable: bool = True,
     layout = Layout(build, project.library)
     record = msgspec.structs.replace(read_record(layout.record), split=split)
     config = distribution_config(project, local_version(record) if portable else "")
-    base, parts = {}, []
+    base, parts = dict[str, Path](), []
     for library in record.libraries:
         path = library_path(layout.python, record, library)
         member = {os.path.relpath(path, layout.python): path}
@@ -101,7 +111,9 @@ def make_wheels(project: Project, build: Path, out: Path, portable: bool = True,
             companion = companion_config(config, library.arch)
             requirement = "{name}=={version}".format(**companion["project"])
             config["project"].setdefault("optional-dependencies", {})[library.arch.replace("_", "-")] = [requirement]
-            parts.append(write_wheel(project.root, companion, {**member, **described}, wheel_tag([path], False, portable), out))
+            parts.append(
+                write_wheel(project.root, companion, {**member, **described}, wheel_tag([path], False, portable), out)
+            )
         else:
             base |= member
     tag = wheel_tag(base.values(), any(library.role is Role.MODULE for library in record.libraries), portable)

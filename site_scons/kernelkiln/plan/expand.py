@@ -170,7 +170,11 @@ def _limit(family: Family, rules: Sequence[Rule], default: int) -> int:
 
 
 def expand(
-    families: Sequence[Family], targets: Sequence[Target], cuda: Version, supported: Collection[str]
+    families: Sequence[Family],
+    targets: Sequence[Target],
+    cuda: Version,
+    supported: Collection[str],
+    allow_empty: bool = False,
 ) -> Expansion:
     expander, problems = _Expander(targets, cuda, supported), Problems()
     for family in families:
@@ -182,7 +186,8 @@ def expand(
         except KilnError as error:
             problems.add(family.manifest, str(error).removeprefix(f"{family.manifest}: "))
     problems.raise_any()
-    expander.check_every_target_has_code()
+    if not allow_empty:
+        expander.check_every_target_has_code()
     return Expansion(
         targets=tuple(targets),
         instances=tuple(expander.instances),

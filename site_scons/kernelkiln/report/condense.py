@@ -9,7 +9,8 @@ MAX_WIDTH = 220
 MAX_BLOCK_LINES = 8
 MAX_MESSAGES = 4
 _ROUTINE = re.compile(
-    r"ptxas info|\s+\d+ bytes stack frame|\s*$|Remark: The warnings can be|\d+ errors? detected in|compilation terminated"
+    r"ptxas info|\s+\d+ bytes stack frame|\s*$|Remark: The warnings can be|\d+ errors? detected in"
+    r"|compilation terminated"
     r"|ptxas fatal\s*: Ptx assembly aborted|collect2: error|\d+ catastrophic error|Compilation terminated"
 )
 _TOOL_LINE = re.compile(r"(ptxas|nvlink|nvcc)\b(?: .*?, line \d+;)? *(error|fatal|warning) *: (.*)")
@@ -26,7 +27,9 @@ def _shorten(block: str) -> str:
     lines = [_narrow(line) for line in block.splitlines()]
     if len(lines) > MAX_BLOCK_LINES:
         # gcc puts the message after its context, so the line with the verdict is kept wherever it is.
-        verdict = next((index for index, line in enumerate(lines) if re.search(r": (?:\w+ )?(?:error|warning)", line)), 0)
+        verdict = next(
+            (index for index, line in enumerate(lines) if re.search(r": (?:\w+ )?(?:error|warning)", line)), 0
+        )
         kept = sorted({0, *range(verdict, min(verdict + 5, len(lines))), len(lines) - 2, len(lines) - 1})
         lines = [
             text

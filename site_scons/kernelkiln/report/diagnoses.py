@@ -37,7 +37,9 @@ def _available(needs: Collection[str], supported: Collection[str]) -> list[str]:
 def _instruction(log: str, situation: Situation) -> Iterator[str]:
     unsupported = re.findall(r"(?:Instruction|Feature) '(.+?)' (?:is )?not supported on \.target '(\w+)'", log)
     too_old = re.findall(r"(?:Instruction|Feature|Modifier) '(.+?)' requires \.target (sm_\d+) or higher", log)
-    known = [(text, needs) for key, needs in SUFFIXED_INSTRUCTIONS.items() for text, _ in unsupported if re.search(key, text)]
+    known = [
+        (text, needs) for key, needs in SUFFIXED_INSTRUCTIONS.items() for text, _ in unsupported if re.search(key, text)
+    ]
     if known and (needs := _available(known[0][1], situation.supported)):
         working = [sm for sm in situation.supported if any(named(sm).meets(named(need)) for need in needs)]
         yield f"'{known[0][0]}' compiles only for {', '.join(working)}. In {situation.manifest}, write:"
@@ -54,7 +56,9 @@ def _instruction(log: str, situation: Situation) -> Iterator[str]:
 
 
 def _architecture(log: str, situation: Situation) -> Iterator[str]:
-    if found := re.search(r"(?:Unsupported gpu architecture|Value|Unknown arch name) '(?:sm|compute)_(\d{2,3})([af]?)'", log):
+    if found := re.search(
+        r"(?:Unsupported gpu architecture|Value|Unknown arch name) '(?:sm|compute)_(\d{2,3})([af]?)'", log
+    ):
         target = Target(int(found[1]))
         first = catalog.first_toolkit(target)
         fix = f"it has {', '.join(situation.supported)}"
@@ -70,11 +74,12 @@ def _host_compiler(log: str, situation: Situation) -> Iterator[str]:
     if found := re.search(r"unsupported GNU version! gcc versions later than (\d+)", log):
         newer = catalog.toolkit_for_gcc(int(found[1]) + 1)
         other = f", or use a newer toolkit with cuda={newer}" if newer else ""
-        yield f"CUDA {situation.cuda.release} takes gcc {found[1]} at most. Install it and add cxx=g++-{found[1]}{other}."
+        fix = f"Install it and add cxx=g++-{found[1]}{other}."
+        yield f"CUDA {situation.cuda.release} takes gcc {found[1]} at most. {fix}"
     elif found := re.search(r"unsupported clang version! clang version must be less than (\d+)", log):
         yield f"CUDA {situation.cuda.release} takes clang below {found[1]}. Add cxx=g++, or name an older clang."
     elif found := re.search(r"Unsupported \.version ([\d.]+); current version is '([\d.]+)'", log):
-        yield f"cicc writes PTX {found[1]}, and ptxas reads {found[2]}: the toolkit is a mix. Reinstall it in one version."
+        yield f"cicc writes PTX {found[1]}, and ptxas reads {found[2]}: the toolkit is a mix of versions. Reinstall it."
 
 
 def _header(log: str, situation: Situation) -> Iterator[str]:
@@ -87,7 +92,7 @@ def _header(log: str, situation: Situation) -> Iterator[str]:
         elif name == "Python.h":
             yield f"Set `module` in {situation.manifest}, and install Python's development headers."
         elif re.match(r"cu(?:blas|sparse|solver|rand|fft|dnn)|nvrtc", name):
-            yield f"The toolkit lacks this CUDA library. Install it, and add its folder to `include` in {situation.manifest}."
+            yield f"Install this CUDA library, and add its folder to `include` in {situation.manifest}."
         else:
             yield f"Correct the name, or add the folder that has {name} to `include` in {situation.manifest}."
 

@@ -39,7 +39,11 @@ def _who(instance: Instance) -> str:
 
 def rebuild_command(context: Context, instance: Instance) -> str:
     given = context.settings.given.items()
-    words = [f"{name}={text}" for name, (text, origin) in given if origin == COMMAND_LINE and name not in _NOT_FOR_ONE_INSTANCE]
+    words = [
+        f"{name}={text}"
+        for name, (text, origin) in given
+        if origin == COMMAND_LINE and name not in _NOT_FOR_ONE_INSTANCE
+    ]
     return shlex.join(["scons", *words, instance.node if len(context.targets) > 1 else instance.name])
 
 
@@ -50,7 +54,8 @@ def _out_of_memory(failure: Failed) -> str:
         who, way_out = f"the stable unit {failure.unit}", f"set a smaller `fuse` in {first.recipe.family.manifest}"
     return (
         f"{who} does not fit into memory for {first.recipe.arch}, even alone.\n"
-        f"  It needs about {show_size(failure.needed_bytes)} or more, and ran out at {show_size(failure.available_bytes)}.\n"
+        f"  It needs about {show_size(failure.needed_bytes)} or more, "
+        f"and ran out at {show_size(failure.available_bytes)}.\n"
         f"  Free memory, raise the container's or job's limit (`kernelkiln doctor` shows them), or {way_out}."
     )
 
@@ -61,11 +66,14 @@ def describe_failure(failure: Failed, context: Context) -> str:
     if failure.cause is Cause.MEMORY:
         return _out_of_memory(failure)
     if failure.cause is Cause.DISK:
-        return f"the disk is full in {context.layout.build}. Free some space, or move build=, and run again; finished units are kept."
+        advice = "Free some space, or move build=, and run again; finished units are kept."
+        return f"the disk is full in {context.layout.build}. {advice}"
     if failure.cause is Cause.EXECUTOR:
         return "\n  ".join([f"the compile of {first.name} could not be run:", *_said(failure.log, None)])
     if failure.shared and others:
-        lines = [f"code that {count(len(failure.culprits), 'instance')} of {manifest} share does not compile for {arch}:"]
+        lines = [
+            f"code that {count(len(failure.culprits), 'instance')} of {manifest} share does not compile for {arch}:"
+        ]
     else:
         verb = "crashes the compiler" if failure.cause is Cause.CRASH else "does not compile"
         lines = [f"{_who(first)} {verb} for {arch}" + (f"; nor do {some(others)}:" if others else ":")]

@@ -72,7 +72,10 @@ def work_lines(plan: Plan) -> list[str]:
         for reason, nodes in reasons(plan).items()
         if verbose or reason != NEVER_BUILT
     ]
-    return [f"{count(len(plan.wanted), 'instance')}: {', '.join(parts)}", *why[: None if verbose else MAX_REASONS_SHOWN]]
+    return [
+        f"{count(len(plan.wanted), 'instance')}: {', '.join(parts)}",
+        *why[: None if verbose else MAX_REASONS_SHOWN],
+    ]
 
 
 @dataclass(frozen=True)
@@ -99,7 +102,9 @@ def plan_text(plan: Plan) -> str:
     units = defaultdict(list)
     for unit in plan.units:
         units[unit.recipe.family.name, unit.recipe.arch].append(unit)
-    rows: list[Sequence[object]] = [("family", "arch", "declared", "wanted", "to compile", "units", "longest", "largest")]
+    rows: list[Sequence[object]] = [
+        ("family", "arch", "declared", "wanted", "to compile", "units", "longest", "largest")
+    ]
     for key in declared:
         demands = [plan.demand(unit) for unit in units[key]]
         longest = show_seconds(max(demand.seconds for demand in demands)) if demands else "-"
@@ -121,7 +126,13 @@ def plan_json(plan: Plan) -> dict[str, Any]:
     def entry(unit: Unit) -> dict[str, Any]:
         seconds, peak_bytes, _ = plan.demand(unit)
         family, arch = unit.recipe.family.name, unit.recipe.arch
-        return {"arch": arch, "family": family, "members": unit.names, "memory": peak_bytes, "seconds": round(seconds, 2)}
+        return {
+            "arch": arch,
+            "family": family,
+            "members": unit.names,
+            "memory": peak_bytes,
+            "seconds": round(seconds, 2),
+        }
 
     return {
         "targets": list(map(str, context.targets)),
@@ -130,7 +141,8 @@ def plan_json(plan: Plan) -> dict[str, Any]:
         "budget": room.memory_bytes,
         "instances": [{"name": i.name, "family": i.recipe.family.name, "arch": i.recipe.arch} for i in plan.wanted],
         "skipped": [
-            {"family": skip.family, "arch": skip.arch, "why": skip.why} | ({"instances": skip.names} if skip.names else {})
+            {"family": skip.family, "arch": skip.arch, "why": skip.why}
+            | ({"instances": skip.names} if skip.names else {})
             for skip in context.expansion.skipped
         ],
         "units": [entry(unit) | {"why": plan.planner.stock.why_not(unit.members[0])} for unit in plan.units],

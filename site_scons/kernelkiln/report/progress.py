@@ -74,7 +74,10 @@ class Progress:
             self._retries += 1
             what = {Ending.ERROR: "failed", Ending.EXHAUSTED: "ran out of memory", Ending.CRASHED: "crashed"}
             happened = what.get(attempt.ending, f"was {attempt.ending.value} at {show_size(attempt.peak_bytes)}")
-            self._line(f"{event.unit} {'was lost' if attempt.ending is Ending.LOST else happened}; {event.next_step}", event.time)
+            self._line(
+                f"{event.unit} {'was lost' if attempt.ending is Ending.LOST else happened}; {event.next_step}",
+                event.time,
+            )
 
     def _ticked(self, tick: Tick) -> None:
         self._tick, self._peak_bytes = tick, max(self._peak_bytes, tick.used_bytes)

@@ -65,12 +65,15 @@ def reference_page(variables: Variables) -> str:
         "",
         "## Variables",
         "",
-        "`scons` and `kernelkiln` take each as `name=value`, or as `KERNELKILN_<NAME>` in the environment. The command line",
-        "beats the environment, which beats `KernelLibrary(name=value)`, which beats `pyproject.toml`.",
+        "`scons` and `kernelkiln` take each as `name=value`, or as `KERNELKILN_<NAME>` in the environment. The",
+        "command line beats the environment. Then come `KernelLibrary(name=value)` and `pyproject.toml`.",
         "",
         "| variable | meaning | also read from |",
         "|---|---|---|",
-        *(f"| `{name}` | {v['meaning']} | {', '.join(f'`{key}`' for key in v['also'])} |" for name, v in variables.items()),
+        *(
+            f"| `{name}` | {v['meaning']} | {', '.join(f'`{key}`' for key in v['also'])} |"
+            for name, v in variables.items()
+        ),
     ]
     for model in _TABLES:
         lines += ["", f"## {model.__doc__}", "", "| key | type | meaning |", "|---|---|---|", *_rows(model, variables)]

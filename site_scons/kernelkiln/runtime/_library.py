@@ -80,7 +80,9 @@ class Family:
 
     def _name(self, values: Mapping[str, object]) -> str:
         if values.keys() != self._words.keys():
-            raise TypeError(f"{self.name} is selected by {', '.join(self._words) or 'no axis'}; got {', '.join(values)}")
+            raise TypeError(
+                f"{self.name} is selected by {', '.join(self._words) or 'no axis'}; got {', '.join(values)}"
+            )
         name = self.name
         for axis, words in self._words.items():
             word = words.get(_text(values[axis]))
@@ -98,9 +100,13 @@ class Family:
 
     def instances(self) -> list[Instance]:
         """Every declared instance, built or not."""
-        spanning = [labels[: axis["in_product"]] for labels, axis in zip(self.axes.values(), self._record["axes"], strict=True)]
+        spanning = [
+            labels[: axis["in_product"]] for labels, axis in zip(self.axes.values(), self._record["axes"], strict=True)
+        ]
         points = [*itertools.product(*spanning)] * self._record["product"] + self._record["singles"]
-        named = [(self._name(values), values) for point in points for values in [dict(zip(self.axes, point, strict=True))]]
+        named = [
+            (self._name(values), values) for point in points for values in [dict(zip(self.axes, point, strict=True))]
+        ]
         return [Instance(name, self.name, values, self._library.built.get(name, ())) for name, values in named]
 
 

@@ -51,7 +51,9 @@ class Graph:
         node.add_prerequisite(after)
         return node
 
-    def file(self, path: Path, work: Callable[[], object], current: bool, after: Sequence[Node] = (), verb: str = "write") -> Node:
+    def file(
+        self, path: Path, work: Callable[[], object], current: bool, after: Sequence[Node] = (), verb: str = "write"
+    ) -> Node:
         builder = SCons.Builder.Builder(action=self._action(work, f"{verb} {self._context.argument(path)}"))
         node = builder(self._env, [self._env.fs.File(str(path))], [])[0]
         node.set_precious()
@@ -105,7 +107,11 @@ class Graph:
         return [self._link(dispatcher, [*nodes, *early] if lacking else [self._interface([*nodes, *early])]), *nodes]
 
     def add_static_libraries(self) -> list[Node]:
-        return [self._link(library.static) for library in self._actions.libraries if library.instances and not library.module]
+        return [
+            self._link(library.static)
+            for library in self._actions.libraries
+            if library.instances and not library.module
+        ]
 
     def _interface(self, linked: Sequence[Node]) -> Node:
         actions, context = self._actions, self._context
@@ -120,7 +126,7 @@ class Graph:
         """An alias for each (instance, architecture). One that is asked for also relinks what holds it."""
         for name, instances in goals.named.items():
             if "/" not in name:
-                self._env.Alias(name, []) [0].add_prerequisite([*self.units_of(instances), *finished])
+                self._env.Alias(name, [])[0].add_prerequisite([*self.units_of(instances), *finished])
         aliases = SCons.Node.Alias.default_ans
         for instance in self._plan.wanted:
             # `env.Alias` costs twenty times as much, which a no-op over thousands of instances would feel.

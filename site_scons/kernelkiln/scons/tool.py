@@ -122,7 +122,7 @@ def _declare(env: Any, planner: Planner, console: Console) -> list[Node]:
 def kernel_library(env: Any, root: object = None, own_variables: Sequence[str] = (), **defaults: object) -> Any:
     """The nodes of the project's shared libraries, the dispatcher first.
 
-    `root` is the folder of pyproject.toml. `own_variables` are the SConstruct's, which are no error on the command line.
+    `root` is the folder of pyproject.toml. `own_variables` are the SConstruct's own command-line variables.
     Other keywords are defaults for the build variables.
     """
     console = Console(quiet=bool(_option("silent")))

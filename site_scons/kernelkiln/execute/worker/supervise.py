@@ -94,7 +94,7 @@ def main() -> None:
         os.setpgid(0, 0)
     os.chdir(order.cwd)
     # A handler, unlike SIG_IGN, is not inherited: the compilers still die of the signal, and we live to clean up.
-    signal.signal(signal.SIGTERM, lambda *_: _abandoned.is_set() or os.killpg(0, signal.SIGKILL))
+    signal.signal(signal.SIGTERM, lambda *_: None if _abandoned.is_set() else os.killpg(0, signal.SIGKILL))
     relay = subprocess.Popen(order.command, stdin=subprocess.PIPE) if order.relay else None
     watchdog = threading.Thread(target=_watch, args=(order, relay), daemon=True)
     watchdog.start()

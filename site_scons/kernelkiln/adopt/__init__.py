@@ -1,0 +1,1 @@
+"""Starting a project, and adopting a tree that another tool builds."""

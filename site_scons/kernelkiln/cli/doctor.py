@@ -1,0 +1,173 @@
+"""`kernelkiln doctor`. It fetches nothing, and one check's failure does not hide the others."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import platform
+import re
+import shutil
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import asdict, dataclass, replace
+from importlib import metadata
+
+from kernelkiln import __version__
+from kernelkiln.base.errors import KilnError
+from kernelkiln.base.quantities import count, show_size
+from kernelkiln.cli.call import Call
+from kernelkiln.cuda import locate, spelling
+from kernelkiln.cuda.arch import Target, named
+from kernelkiln.cuda.gpus import find_driver
+from kernelkiln.cuda.host import HostCompiler, find_host_compiler, nvcc_command
+from kernelkiln.cuda.toolkit import Toolkit
+from kernelkiln.cuda.torch import find_torch
+from kernelkiln.cuda.version import Version
+from kernelkiln.driver.context import make_locator, requested_targets
+from kernelkiln.driver.preflight import check_toolkit
+from kernelkiln.driver.recipes import RESULT_VARIABLES
+from kernelkiln.driver.smoke import smoke_test
+from kernelkiln.execute.limits import Machine, process_limit_bytes
+from kernelkiln.manifest import models
+from kernelkiln.manifest.family import Family
+from kernelkiln.manifest.variables import read_settings
+from kernelkiln.plan.expand import expand
+from kernelkiln.report.diagnoses import Situation
+from kernelkiln.report.failures import describe_error
+from kernelkiln.report.plan import table
+
+
+@dataclass(frozen=True)
+class Finding:
+    topic: str
+    text: str
+    ok: bool = True
+
+
+def _coverage(family: Family, target: Target, toolkit: Toolkit) -> str:
+    expansion = expand([family], [target], toolkit.version, toolkit.supported, allow_empty=True)
+    built = Counter(instance.recipe.arch for instance in expansion.instances)
+    parts = [count(number, "instance") + f" as {arch}" * (arch != target.name) for arch, number in built.items()]
+    parts += [f"{len(skip.names)} skipped: {skip.why}" if skip.names else skip.why for skip in expansion.skipped]
+    return "; ".join(parts)
+
+
+class _Doctor:
+    def __init__(self, call: Call) -> None:
+        self.call, self.environ = call, call.environ
+        self.findings: list[Finding] = []
+        self.coverage: dict[str, dict[str, str]] = {}
+        self.situation: Situation | None = None
+        self.table, self.families = models.Project(), tuple[Family, ...]()
+        with self.check("project"):
+            if call.root:
+                self.table, self.families = call.table, call.project.families
+            self.note("project", f"{call.project.library} in {call.root}" if call.root else "none here")
+        self.settings = read_settings(call.variables, self.environ, self.table, call.cwd)
+        self.locator = make_locator(replace(self.settings, offline=True), self.environ, call.console.say)
+
+    def note(self, topic: str, text: str, ok: bool = True) -> None:
+        self.findings.append(Finding(topic, re.sub(re.escape(os.path.expanduser("~")) + r"(?=/|\s|$)", "~", text), ok))
+
+    @contextlib.contextmanager
+    def check(self, topic: str) -> Iterator[None]:
+        try:
+            yield
+        except (KilnError, OSError) as error:
+            self.note(topic, describe_error(error, self.situation), ok=False)
+
+    def machine(self) -> None:
+        versions = ", ".join(f"{name} {metadata.version(name)}" for name in ("scons", "nox"))
+        self.note("kernelkiln", f"{__version__} with {versions}, Python {platform.python_version()}")
+        self.note("system", f"{platform.system()} {platform.machine()}, {' '.join(platform.libc_ver())}")
+        machine = Machine()
+        memory, (cores, cores_origin) = machine.memory(), machine.cores()
+        free = f"{show_size(memory.free_bytes)} free of {show_size(memory.total_bytes)} (from {memory.origin})"
+        self.note("memory", f"{free}, of which {show_size(memory.reserve_bytes)} stay in reserve")
+        if limit := process_limit_bytes():
+            self.note("ulimit", f"{show_size(limit)} for each process")
+        self.note("cores", f"{cores} (from {cores_origin})")
+        self.note("disk", f"{show_size(shutil.disk_usage(self.call.cwd).free)} free")
+        for name, (text, origin) in self.settings.given.items():
+            self.note("variable", f"{name}={text} (from {origin})")
+        for name in (*locate.VARIABLES, "CUTLASS_DIR", "CUDA_VISIBLE_DEVICES", *RESULT_VARIABLES):
+            if name in self.environ:
+                self.note("variable", f"{name}={self.environ[name]}")
+        driver = find_driver()
+        self.note("driver", f"supports CUDA {driver.cuda}" if driver.cuda else "none")
+        self.note("GPUs", ", ".join(f"{number} x {gpu}" for gpu, number in Counter(driver.gpus).items()) or "none")
+
+    def request(self) -> spelling.Request:
+        """With nothing named and no GPU, the matrix's targets stand in."""
+        groups = self.table.matrix.targets
+        if self.settings.arch is None and not find_driver().gpus:
+            return spelling.parse(" ".join(groups), groups) if groups else spelling.Request(())
+        return requested_targets(self.settings, self.table.matrix)[0]
+
+    def toolkit(self) -> tuple[Toolkit, Sequence[Target]]:
+        installed = list(self.locator.installed())
+        for found in installed:
+            self.note("toolkit", f"CUDA {found.toolkit.nvcc_version} in {found.toolkit.root} (from {found.origin})")
+        if not installed and not self.settings.cuda:
+            raise KilnError("no CUDA toolkit is installed; `scons` fetches one, or name one with cuda=FOLDER")
+        request = self.request()
+        toolkit = self.locator.choose(self.settings.cuda, self.settings.origin("cuda"), request.targets).toolkit
+        self.note("in use", f"CUDA {toolkit.nvcc_version}, for {' '.join(toolkit.supported)}")
+        self.situation = Situation(toolkit.version, toolkit.supported)
+        return toolkit, toolkit.resolve(request)[0] or [named(toolkit.supported[0])]
+
+    def compilers(self, toolkit: Toolkit, host: HostCompiler, targets: Sequence[Target]) -> None:
+        nvcc, driver = nvcc_command(toolkit.nvcc, host, self.environ), find_driver()
+        flags = [flag for family in self.families for flag in family.options.flags]
+        check_toolkit(nvcc, flags, toolkit, host, self.environ, self.locator.probes)
+        if driver.cuda and Version(driver.cuda).major < toolkit.version.major:
+            self.note(
+                "driver",
+                f"it is too old for CUDA {toolkit.version.release}; update it, or add cuda={driver.cuda}",
+                False,
+            )
+        with ThreadPoolExecutor(Machine().cores()[0]) as threads:
+            tests = [threads.submit(smoke_test, nvcc, toolkit, target, driver.gpus, self.environ) for target in targets]
+        for target, test in zip(targets, tests, strict=True):
+            with self.check(str(target)):
+                self.note(str(target), test.result())
+
+    def examine(self) -> None:
+        self.machine()
+        host, toolkit, targets = None, None, list[Target]()
+        with self.check("host compiler"):
+            host = find_host_compiler(self.settings.cxx, self.environ, self.locator.probes)
+            self.note("host compiler", f"{host.banner} at {host.path}")
+        with self.check("toolkit"):
+            toolkit, targets[:] = self.toolkit()
+        with self.check("PyTorch"):
+            torch = find_torch(self.environ, self.locator.probes)
+            self.note(
+                "PyTorch",
+                f"{torch.version}, {f'for CUDA {torch.cuda}' if torch.cuda else 'without CUDA'}" if torch else "none",
+            )
+            if torch and toolkit and (conflict := torch.conflict(toolkit.version)):
+                self.note("PyTorch", conflict, ok=not any(family.torch for family in self.families))
+        if toolkit and host:
+            with self.check("toolkit"):
+                self.compilers(toolkit, host, targets)
+        if toolkit:
+            with self.check("project"):
+                self.coverage = {f.name: {str(t): _coverage(f, t, toolkit) for t in targets} for f in self.families}
+
+
+def doctor(call: Call) -> int:
+    examiner = _Doctor(call)
+    examiner.examine()
+    findings, coverage = examiner.findings, examiner.coverage
+    text = "\n".join(
+        f"{f.topic:14}{'' if f.ok else 'FAILED: '}{f.text}".replace("\n", "\n" + " " * 14) for f in findings
+    )
+    if coverage:
+        header = ("family", *next(iter(coverage.values())))
+        text += "\n\n" + table([header, *((family, *cells.values()) for family, cells in coverage.items())])
+    failed = sum(not finding.ok for finding in findings)
+    text += f"\n\n{count(failed, 'check')} failed" if failed else "\n\nall checks passed"
+    call.show({"ok": not failed, "findings": list(map(asdict, findings)), "families": coverage}, text)
+    return int(bool(failed))

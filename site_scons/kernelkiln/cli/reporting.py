@@ -1,0 +1,40 @@
+"""`kernelkiln report`."""
+
+from __future__ import annotations
+
+import json
+from dataclasses import asdict
+
+import msgspec
+
+from kernelkiln.base.errors import KilnError
+from kernelkiln.base.files import write_atomic
+from kernelkiln.cli.call import Call
+from kernelkiln.driver.journal import read_journal
+from kernelkiln.driver.layout import Layout
+from kernelkiln.package.inspector import Inspector
+from kernelkiln.report.analysis import analyse
+from kernelkiln.report.instances import instance_rows
+from kernelkiln.report.page import render_page
+from kernelkiln.report.trace import perfetto_trace
+
+
+def report(call: Call) -> int:
+    build = call.settings.build
+    journal = read_journal(Layout(build, "").journal)
+    try:
+        tool = Inspector(call.settings, call.environ, call.console.say).tool
+    except KilnError as error:
+        tool = None
+        call.console.say(f"leaving out the sizes of kernels: {error}")
+    analysis, rows = analyse(journal), instance_rows(Layout(build, journal.library), tool)
+    page = call.cwd / call.operands[0] if call.operands else build / "report.html"
+    if page.suffix not in (".html", ".htm"):
+        raise KilnError(f"name the page FILE.html, not {page.name}")
+    trace = page.with_suffix(".trace.json")
+    write_atomic(page, render_page(journal, analysis, rows))
+    write_atomic(trace, json.dumps(perfetto_trace(journal)))
+    data = {"page": str(page), "trace": str(trace), **asdict(analysis), "jobs": msgspec.to_builtins(journal.jobs)}
+    lines = [analysis.verdict, *analysis.advice, f"wrote {page}", f"wrote {trace}, which Perfetto opens"]
+    call.show(data | {"instances": list(map(asdict, rows))}, "\n".join(lines))
+    return 0

@@ -1,0 +1,64 @@
+"""Commands for what outlives a build: the cache and the learned costs."""
+
+from __future__ import annotations
+
+import shutil
+from dataclasses import asdict
+
+from kernelkiln.base.errors import KilnError, suggest
+from kernelkiln.base.quantities import count, show_size
+from kernelkiln.cli.call import Call
+from kernelkiln.driver.layout import Layout, demand_folder
+from kernelkiln.driver.pricing import read_learned
+from kernelkiln.execute.archive import export_cache, import_cache
+from kernelkiln.execute.cache import Cache
+from kernelkiln.execute.learned import COMMITTED_FILE, COSTS_FILE, Learned
+
+_FILES_TAKEN = {"show": 0, "prune": 0, "clear": 0, "export": 1, "import": 1}
+
+
+def cache(call: Call) -> int:
+    verb, *files = call.operands or ["show"]
+    settings = call.settings
+    if verb not in _FILES_TAKEN:
+        raise KilnError(f"unknown cache command '{verb}'" + suggest(verb, _FILES_TAKEN))
+    if len(files) != _FILES_TAKEN[verb]:
+        raise KilnError(f"the usage is: kernelkiln cache {verb}" + " FILE" * _FILES_TAKEN[verb])
+    if settings.cache is None:
+        raise KilnError(f"the cache is off (from {settings.origin('cache')}); name one with cache=FOLDER")
+    if settings.cache_readonly and verb not in ("show", "export"):
+        raise KilnError(f"the cache is read-only (from {settings.origin('cache_readonly')}); add cache_readonly=0")
+
+    store, done = Cache(settings.cache), {}
+    if verb == "export":
+        done["exported"] = export_cache(store, call.cwd / files[0])
+    elif verb == "import":
+        done["imported"] = import_cache(store, call.cwd / files[0], settings.cache_size)
+    elif verb != "show":
+        done["removed"] = store.prune(settings.cache_size if verb == "prune" else 0)
+        shutil.rmtree(demand_folder(settings), ignore_errors=True)
+    usage = store.usage()
+    lines = [f"{what} {count(number, 'unit')}" for what, number in done.items()]
+    held = f"{count(usage.instances, 'instance')} in {count(usage.units, 'unit')}"
+    lines.append(f"{store.folder}: {held}, {show_size(usage.size_bytes)} of {show_size(settings.cache_size)}")
+    call.show(
+        {"folder": str(store.folder), **asdict(usage), "limit_bytes": settings.cache_size, **done}, "\n".join(lines)
+    )
+    return 0
+
+
+def costs(call: Call) -> int:
+    project, settings = call.project, call.settings
+    own = [Layout(settings.build, project.library).state / COSTS_FILE]
+    known = read_learned(project.root, own + ([settings.cache / COSTS_FILE] if settings.cache else []))
+    scopes = tuple(f"{project.library}/{family.name}{mark}" for family in project.families for mark in "@:")
+    samples = {key: found for key, found in known.samples.items() if key.startswith(scopes)}
+    if not samples:
+        raise KilnError(f"nothing is learned about {project.library} yet; run scons first")
+    # The cache's cohorts are those of every project on this machine.
+    Learned(samples, read_learned(project.root, own).cohorts).write(project.root / COMMITTED_FILE)
+    text = (
+        f"wrote {COMMITTED_FILE} with {count(len(samples), 'cost')}; commit it, so that first builds are planned right"
+    )
+    call.show({"file": str(project.root / COMMITTED_FILE), "costs": sorted(samples)}, text)
+    return 0

@@ -1,0 +1,69 @@
+"""Time, size, registers and spills of each instance in a build folder."""
+
+from __future__ import annotations
+
+import tempfile
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from kernelkiln.cuda import elf
+from kernelkiln.cuda.binary import Cuobjdump
+from kernelkiln.cuda.ptxas import parse_resources
+from kernelkiln.driver.layout import Layout
+from kernelkiln.execute.receipts import Stored, read_receipts
+
+
+@dataclass(frozen=True)
+class InstanceRow:
+    """`seconds` is an equal share of its unit's. Where its own kernels cannot be told apart, the rest is `of_unit`."""
+
+    name: str
+    arch: str
+    seconds: float
+    kernels: int
+    code_bytes: int | None
+    registers: int
+    spill_bytes: int
+    wgmma_serialised: bool
+    of_unit: bool
+
+
+def _rows(stored: Stored, library: str, tool: Cuobjdump | None) -> Iterator[InstanceRow]:
+    receipt, resources = stored.receipt, parse_resources(stored.read_log())
+    sizes: dict[str, int] = {}
+    if tool and resources:
+        with tempfile.TemporaryDirectory() as folder:
+            for cubin in tool.extract_cubins(stored.object, Path(folder, "cubins")):
+                sizes |= elf.kernel_sizes(cubin)
+    fused = len(receipt.members) > 1
+    launched = (
+        elf.reachable(stored.object, [f"{library}_{name}" for name in receipt.members], resources) if fused else {}
+    )
+    for name in receipt.members:
+        own = launched.get(f"{library}_{name}")
+        kernels = {kernel: resources[kernel] for kernel in own or resources}
+        yield InstanceRow(
+            name=name,
+            arch=receipt.arch,
+            seconds=round(receipt.seconds / len(receipt.members), 2),
+            kernels=len(kernels),
+            code_bytes=sum(sizes.get(kernel, 0) for kernel in kernels) if tool else None,
+            registers=max((kernel.registers for kernel in kernels.values()), default=0),
+            spill_bytes=max((kernel.spill_bytes for kernel in kernels.values()), default=0),
+            wgmma_serialised=any(kernel.wgmma_serialised for kernel in kernels.values()),
+            of_unit=fused and not own,
+        )
+
+
+def instance_rows(layout: Layout, tool: Cuobjdump | None) -> list[InstanceRow]:
+    """Those that spill or serialise come first. An instance that is in several objects shows its newest."""
+    units = [
+        stored
+        for folder in layout.build.glob("obj/*")
+        for stored in read_receipts(folder)
+        if stored.object_is_untouched()
+    ]
+    units.sort(key=lambda stored: stored.receipt.mtime_ns)
+    rows = {(row.name, row.arch): row for stored in units for row in _rows(stored, layout.library, tool)}
+    return sorted(rows.values(), key=lambda row: (not row.wgmma_serialised, -row.spill_bytes, row.name, row.arch))
