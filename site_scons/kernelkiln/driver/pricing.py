@@ -65,7 +65,7 @@ class Pricing:
         if cost is None:
             weight, threads = self._includes.of(instance).weight, self._commands[recipe].threads
             hint = recipe.family.memory_bytes if recipe.kind.uses_nvcc else None
-            guess = first_guess(weight, len(recipe.targets), threads, hint)
+            guess = first_guess(weight, recipe.targets, threads, hint)
             cost = self._costs[which] = fit(self._samples(instance), guess)
         return cost
 

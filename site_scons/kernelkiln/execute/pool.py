@@ -18,6 +18,7 @@ from kernelkiln.plan.model import Instance, Unit
 ADMIT_SHARE = 0.95
 STOP_SHARE = 0.97
 GROWTH = 1.2
+LATE_RATIO = 1.2
 SETBACKS_BEFORE_ALONE = 3
 TRIES_ALONE = 3
 MAX_RESUBMISSIONS = 5
@@ -226,8 +227,10 @@ class Pool:
 
     def tick(self, now: float) -> Tick:
         running = list(self.running.values())
-        left = [max(job.began + job.demand.seconds - now, 0.05 * job.demand.seconds) for job in running]
-        seconds_left = max([(sum(left) + self._queued_seconds) / max(len(running), 1), *left])
+        # Once a job is late, the machine is slower than predicted, and the rest will be late too.
+        pace = max([1, *(LATE_RATIO * (now - job.began) / max(job.demand.seconds, 1) for job in running)])
+        left = [max(job.began + job.demand.seconds * pace - now, 0) for job in running]
+        seconds_left = max([(sum(left) + self._queued_seconds * pace) / max(len(running), 1), *left])
         used = sum(job.used_bytes for job in running)
         return Tick(now, used, max(self._limit, 0), len(running), seconds_left, bool(self._queue and self.idle_cores))
 

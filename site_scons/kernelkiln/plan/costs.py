@@ -5,6 +5,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
+from kernelkiln.cuda.arch import Target
+
+# One more Blackwell instance costs this many Hopper ones. The fixed part is about the same.
+BLACKWELL_RATIO = 2.5
 MAX_SAMPLES = 12
 MAX_SAMPLES_OF_A_SIZE = 3
 MAX_UNIT_INSTANCES = 256
@@ -65,12 +69,15 @@ class Weight(enum.Enum):
     CUTLASS = Cost(20.0, 2.1, 2.9e9, 0.13e9, 64)
 
 
-def first_guess(weight: Weight, targets: int, threads: int, memory_hint_bytes: int | None) -> Cost:
+def first_guess(weight: Weight, targets: Sequence[Target], threads: int, memory_hint_bytes: int | None) -> Cost:
     """nvcc compiles targets one after another, or `threads` of them at once, each with its own memory."""
     cost = weight.value
+    if weight is Weight.CUTLASS and any(target.number >= 100 for target in targets):
+        each_seconds, each_bytes = cost.instance_seconds * BLACKWELL_RATIO, cost.instance_bytes * BLACKWELL_RATIO
+        cost = replace(cost, instance_seconds=each_seconds, instance_bytes=each_bytes)
     if memory_hint_bytes:
         cost = cost.scaled(memory=memory_hint_bytes / cost.demand(1).peak_bytes)
-    rounds = -(-max(targets, 1) // threads)
+    rounds = -(-max(len(targets), 1) // threads)
     return replace(cost.scaled(seconds=0.35 + 0.65 * rounds, memory=threads), cores=threads)
 
 

@@ -1,0 +1,34 @@
+"""`python -m benchmarks [WORKLOAD | scale | unit | simulate | launch | plot]`"""
+
+import argparse
+from pathlib import Path
+
+from benchmarks import compare, launch, plot, scale, simulation, unit
+from benchmarks.workloads import WORKLOADS
+
+parser = argparse.ArgumentParser(prog="python -m benchmarks", description="Parts of one run go into one results file.")
+parser.add_argument(
+    "workload", nargs="?", default="gemm24", choices=[*WORKLOADS, "scale", "unit", "simulate", "launch", "plot"]
+)
+parser.add_argument("--contenders", nargs="+", default=[compare.OURS, "ninja"], choices=compare.CONTENDERS)
+parser.add_argument("--scenarios", nargs="+", default=["cold"], choices=compare.SCENARIOS)
+parser.add_argument(
+    "--sample", type=int, default=0, metavar="N", help="time only N of a peer's files; use whole waves of -j"
+)
+parser.add_argument("--memory", default="16G", help="the cap of the tight scenario")
+parser.add_argument("--results", type=Path, default=Path("build/benchmarks.json"))
+parser.add_argument("--tree", type=Path, help="for flash: the unpacked sdist")
+parser.add_argument(
+    "--build", type=Path, default=Path("build"), help="for launch: a build of this repository's kernels"
+)
+options = parser.parse_args()
+
+if options.workload in WORKLOADS:
+    compare.compare(options)
+elif options.workload == "plot":
+    print(compare.rows_text(compare.read_rows(options.results)))
+    plot.plot(compare.read_rows(options.results), options.results.with_suffix(".png"))
+elif options.workload == "launch":
+    launch.main(options.build)
+else:
+    {"scale": scale.main, "unit": unit.main, "simulate": simulation.main}[options.workload]()

@@ -1,0 +1,150 @@
+"""kernelkiln, and CMake with Ninja on the same sources and flags."""
+
+from __future__ import annotations
+
+import os
+import shlex
+import shutil
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Protocol
+
+from benchmarks.measure import Measurement, measure
+from benchmarks.workloads import Workload
+from kernelkiln.base.files import write_if_changed
+from kernelkiln.base.quantities import GIB
+from kernelkiln.base.tools import tool_output
+from kernelkiln.codegen.unit import unit_source
+from kernelkiln.execute.limits import Machine
+from kernelkiln.package.invoke import scons_command
+from kernelkiln.plan.model import Instance, Unit
+
+
+class Contender(Protocol):
+    """`timed` of the workload's `total` instances are built. `jobs` is the `-j` of the last build."""
+
+    jobs: int
+    timed: int
+    total: int
+    library: Path
+
+    def clean(self, keep_cache: bool) -> None: ...
+
+    def build(self, cap_bytes: int | None = None) -> Measurement: ...
+
+    def warm_cache(self) -> None: ...
+
+
+class Kiln:
+    def __init__(self, workload: Workload) -> None:
+        plan = workload.plan()
+        self._workload, self._cache = workload, workload.root / "cache"
+        self.jobs, self.timed, self.total = Machine().cores()[0], len(plan.wanted), len(plan.wanted)
+        layout, first = plan.context.layout, plan.wanted[0]
+        self.library = layout.dispatcher if first.source else layout.arch_library(first.recipe.arch)
+
+    def clean(self, keep_cache: bool) -> None:
+        for folder in [self._workload.root / "build", *[self._cache] * (not keep_cache)]:
+            shutil.rmtree(folder, ignore_errors=True)
+
+    def build(self, cap_bytes: int | None = None) -> Measurement:
+        variables = {
+            **self._workload.variables,
+            "cache": str(self._cache),
+            **({"memory": str(cap_bytes)} if cap_bytes else {}),
+        }
+        return measure(scons_command(self._workload.root, variables), self._workload.root, cap_bytes).checked()
+
+    def warm_cache(self) -> None:
+        self.build()
+
+
+def _quoted(word: str) -> str:
+    return f"[==[{word}]==]"
+
+
+class CMake:
+    """`batch` instance files are included into one, as CUTLASS's build does.
+
+    With `rule`, jobs = min(cores / 2, free GiB / 20). Configuring is not timed, unless Ninja itself does it.
+    """
+
+    def __init__(self, workload: Workload, batch: int = 0, rule: bool = False, sample: int = 0) -> None:
+        self._workload, self._batch, self._rule = workload, batch, rule
+        self._folder = workload.root / "cmake"
+        names = [instance.name for instance in workload.plan().wanted]
+        self.total, self.jobs = len(names), 0
+        self.timed = min(sample * (batch or 1) or self.total, self.total)
+        # A sample is whole files, spread evenly over the workload.
+        files = [names[start : start + (batch or 1)] for start in range(0, len(names), batch or 1)]
+        wanted = -(-self.timed // (batch or 1))
+        kept = {
+            name
+            for index in range(wanted)
+            for name in files[index * len(files) // wanted + index % (len(files) // wanted)]
+        }
+        self._left_out = set(names) - kept
+        self._launcher: list[str] = []
+        self.library = self._folder / "build/libpeer.so"
+
+    def _write(self) -> int:
+        """Returns the predicted peak of one compile."""
+        plan, root = self._workload.plan(), self._workload.root
+        instances = [instance for instance in plan.wanted if instance.name not in self._left_out]
+        command = plan.planner.commands[instances[0].recipe]
+        flags = [f"-I{root / flag[2:]}" if flag.startswith("-I") else flag for flag in command.flags]
+        sources = self._sources(plan.context.project.library, instances)
+        lines = [
+            "cmake_minimum_required(VERSION 3.24)",
+            "project(peer LANGUAGES CXX CUDA)",
+            f"add_library(peer SHARED {' '.join(map(_quoted, sources))})",
+            f"target_compile_options(peer PRIVATE {_quoted('SHELL:' + shlex.join(flags))})",
+        ]
+        write_if_changed(self._folder / "CMakeLists.txt", "\n".join(lines))
+        if not (self._folder / "build").exists():
+            toolkit = plan.context.toolkit
+            options = [f"-DCMAKE_CUDA_COMPILER={toolkit.bin}/nvcc", "-DCMAKE_CUDA_ARCHITECTURES=OFF"]
+            options += [f"-DCMAKE_CUDA_COMPILER_LAUNCHER={';'.join(self._launcher)}"]
+            environ = {**os.environ, "LIBRARY_PATH": os.pathsep.join(toolkit.library_dirs)}
+            tool_output(["cmake", "-G", "Ninja", "-S", ".", "-B", "build", *options], environ, self._folder)
+        return plan.planner.pricing.of(instances[0]).demand(self._batch or 1).peak_bytes
+
+    def _sources(self, library: str, instances: Sequence[Instance]) -> list[str]:
+        paths = []
+        for instance in instances:
+            paths.append(
+                self._workload.root / instance.source if instance.source else self._folder / f"{instance.name}.cu"
+            )
+            if not instance.source:
+                write_if_changed(paths[-1], unit_source(library, Unit((instance,)), ".", os.path.isfile))
+        if self._batch:
+            batches = [paths[start : start + self._batch] for start in range(0, len(paths), self._batch)]
+            paths = [self._folder / f"unity_{index}.cu" for index in range(len(batches))]
+            for path, batch in zip(paths, batches, strict=True):
+                write_if_changed(path, "".join(f'#include "{member}"\n' for member in batch))
+        return list(map(str, paths))
+
+    def clean(self, keep_cache: bool) -> None:
+        shutil.rmtree(self._folder / "build", ignore_errors=True)
+        if not keep_cache:
+            self._launcher = []
+
+    def build(self, cap_bytes: int | None = None) -> Measurement:
+        """At the highest `-j` that survives: one more than should fit is tried first, and a kill lowers it."""
+        peak_bytes, machine = self._write(), Machine()
+        cores, limit_bytes = machine.cores()[0], cap_bytes or machine.memory().spare_bytes
+        self.jobs = min(cores, limit_bytes // peak_bytes + 1)
+        if self._rule:
+            self.jobs = max(min(cores // 2, (cap_bytes or machine.memory().free_bytes) // (20 * GIB)), 1)
+        while True:
+            result = measure(["ninja", f"-j{self.jobs}"], self._folder / "build", limit_bytes, give_up=True)
+            if not result.kills or self.jobs == 1:
+                return result.checked()
+            print(f"  ninja -j{self.jobs} was killed after {result.seconds:.0f} s", flush=True)
+            self.jobs -= 1
+            tool_output(["ninja", "clean"], cwd=self._folder / "build")
+
+    def warm_cache(self) -> None:
+        self.clean(keep_cache=False)
+        self._launcher = ["env", f"CCACHE_DIR={self._folder / 'ccache'}", "ccache"]
+        self.build()

@@ -1,0 +1,75 @@
+"""Wall time, CPU time and peak memory of a command's whole process tree."""
+
+from __future__ import annotations
+
+import contextlib
+import resource
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+
+SAMPLE_SECONDS = 0.1
+
+
+@dataclass(frozen=True)
+class Measurement:
+    seconds: float
+    cpu_seconds: float
+    peak_bytes: int
+    kills: int
+    status: int
+    output: str
+
+    def checked(self) -> Measurement:
+        if self.status:
+            sys.exit(f"a build failed:\n{self.output[-4000:]}")
+        return self
+
+
+def _cpu_seconds() -> float:
+    usage = resource.getrusage(resource.RUSAGE_CHILDREN)
+    return usage.ru_utime + usage.ru_stime
+
+
+def _resident(root: psutil.Process) -> dict[psutil.Process, int]:
+    sizes = {}
+    with contextlib.suppress(psutil.Error):
+        for process in [root, *root.children(recursive=True)]:
+            with contextlib.suppress(psutil.Error):
+                sizes[process] = process.memory_info().rss
+    return sizes
+
+
+def measure(command: Sequence[str], cwd: Path, cap_bytes: int | None = None, give_up: bool = False) -> Measurement:
+    """Past `cap_bytes` the largest process is killed, as by the kernel. With `give_up`, the others go with it."""
+    peak, killed, done = [0], set[psutil.Process](), threading.Event()
+
+    def watch(root: psutil.Process) -> None:
+        while not done.wait(SAMPLE_SECONDS):
+            sizes = {process: size for process, size in _resident(root).items() if process not in killed}
+            peak[0] = max(peak[0], sum(sizes.values()))
+            if cap_bytes and sum(sizes.values()) > cap_bytes:
+                largest = max(sizes, key=sizes.__getitem__)
+                killed.add(largest)
+                for victim in sizes if give_up else [largest]:
+                    with contextlib.suppress(psutil.Error):
+                        victim.kill()
+
+    with tempfile.TemporaryFile("w+", errors="replace") as log:
+        began, cpu_before = time.monotonic(), _cpu_seconds()
+        process = subprocess.Popen(command, cwd=cwd, stdin=subprocess.DEVNULL, stdout=log, stderr=log)
+        watcher = threading.Thread(target=watch, args=(psutil.Process(process.pid),))
+        watcher.start()
+        status = process.wait()
+        seconds = time.monotonic() - began
+        done.set()
+        watcher.join()
+        log.seek(0)
+        return Measurement(seconds, _cpu_seconds() - cpu_before, peak[0], len(killed), status, log.read())

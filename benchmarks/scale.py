@@ -1,0 +1,50 @@
+"""How a no-op and a plan grow with the number of instances."""
+
+from __future__ import annotations
+
+import sys
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+
+from benchmarks.measure import Measurement, measure
+from benchmarks.workloads import write_project
+from kernelkiln.base.quantities import show_size
+from kernelkiln.package.invoke import scons_command
+from kernelkiln.report.plan import table
+
+
+def _project(root: Path, instances: int) -> Path:
+    axes = {"a": list(range(instances // 100)), "b": list(range(100))}
+    folder = write_project(root, "many", {"headers": ["many.h"], "call": "launch<{{ a }}, {{ b }}>", "axes": axes})
+    # As many shared headers as a CUTLASS kernel has, since a no-op must look at each.
+    for index in range(700):
+        (folder / f"part{index}.h").write_text(f"struct Part{index};\n")
+    includes = "".join(f'#include "part{index}.h"\n' for index in range(700))
+    (folder / "many.h").write_text(includes + "template <int A, int B> int launch() { return A * B; }\n")
+    return root
+
+
+def _best(command: Sequence[str], root: Path, runs: int) -> Measurement:
+    return min((measure(command, root).checked() for _ in range(runs)), key=lambda result: result.seconds)
+
+
+def main() -> None:
+    with tempfile.TemporaryDirectory() as folder:
+        top = Path(folder)
+        (top / "SConstruct").touch()
+        empty = _best(scons_command(top, {}), top, 5).seconds
+        rows: list[Sequence[object]] = [("no-op", "seconds", "of an empty SConstruct"), ("empty", f"{empty:.2f}", "")]
+        for instances in (500, 5000):
+            root = _project(top / f"built{instances}", instances)
+            command = scons_command(root, {"arch": "sm_80", "cache": "off", "fuse": "50"})
+            measure(command, root).checked()
+            seconds = _best(command, root, 5).seconds
+            rows.append((instances, f"{seconds:.2f}", f"{seconds / empty:.1f}x"))
+        print(table(rows), end="\n\n")
+        rows = [("plan", "seconds", "peak")]
+        for instances in (500, 12_500, 25_000, 50_000):
+            command = [sys.executable, "-m", "kernelkiln", "plan", "--json", "arch=sm_80", "cache=off"]
+            result = _best(command, _project(top / f"planned{instances}", instances), 2)
+            rows.append((instances, f"{result.seconds:.2f}", show_size(result.peak_bytes)))
+        print(table(rows))
