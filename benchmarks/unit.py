@@ -21,6 +21,7 @@ from kernelkiln.report.plan import table
 WAYS = {
     "plain nvcc": ("nvcc", False, []),
     "--threads=2 --split-compile=2": ("nvcc", False, ["--threads=2", "--split-compile=2"]),
+    "a second architecture in the same run": ("nvcc", False, ["-gencode", "arch=compute_100a,code=sm_100a"]),
     "host compile at -O0": ("nvcc", False, ["-Xcompiler", "-O0"]),
     "host and device passes side by side": ("shared", True, []),
     "host front end shared with an earlier unit": ("shared", False, []),
@@ -49,7 +50,7 @@ def _rows(workload: Workload) -> list[Sequence[object]]:
                 f"{attempt.seconds:.1f}",
                 f"{attempt.cpu_seconds:.1f}",
                 show_size(attempt.peak_bytes),
-                "yes" if sass == first else "no",
+                "yes" if all(sass.get(key) == first[key] for key in first) else "no",
             )
         )
     return rows

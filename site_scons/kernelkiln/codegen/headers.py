@@ -97,7 +97,7 @@ if(NOT TARGET {name} AND EXISTS "{path}")
     INTERFACE_INCLUDE_DIRECTORIES "${{_{library}_prefix}}/include")
 """
         if static:
-            text += "  find_package(CUDAToolkit REQUIRED)\n"
-            text += f"  target_link_libraries({name} INTERFACE CUDA::cudart_static)\n"
+            runtime = f'"${{_{library}_prefix}}/lib/libcudart_static.a" rt pthread dl'
+            text += f"  target_link_libraries({name} INTERFACE {runtime})\n"
         text += "endif()\n"
     return text

@@ -8,7 +8,8 @@ from pathlib import Path
 
 import msgspec
 
-from kernelkiln.base.files import holds, write_if_changed
+from kernelkiln.base.errors import KilnError
+from kernelkiln.base.files import holds, replacing, write_if_changed
 from kernelkiln.codegen import headers, python
 from kernelkiln.driver.context import Context
 from kernelkiln.driver.link import Library, Role
@@ -77,6 +78,16 @@ def are_current(files: Files) -> bool:
 def write_files(files: Files) -> None:
     for path, text in files.items():
         write_if_changed(path, text)
+
+
+def link_static_runtime(context: Context) -> None:
+    """Static libraries need the runtime of the toolkit that built them, which their users may not know."""
+    name = "libcudart_static.a"
+    found = [path for folder in context.toolkit.library_dirs if (path := Path(folder, name)).exists()]
+    if not found:
+        raise KilnError(f"the toolkit in {context.toolkit.root} has no {name}; install its cudart package")
+    with replacing(context.layout.lib / name) as partial:
+        partial.symlink_to(found[0])
 
 
 def finish_package(plan: Plan, libraries: Mapping[Library, Sequence[Ready]]) -> None:

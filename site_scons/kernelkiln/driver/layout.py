@@ -90,5 +90,5 @@ class Layout:
         name = self.library
         patterns = [f"lib/lib{name}{middle}.{end}" for middle in ("", "_sm_*", "_compute_*") for end in ("so", "a")]
         patterns += [f"include/{name}.h", f"include/{name}_instances.h", f"lib/cmake/{name}", f"python/{name}"]
-        patterns += ["obj/sm_*", "obj/compute_*", "obj/host", "kiln", "python/**/*.so"]
+        patterns += ["obj/sm_*", "obj/compute_*", "obj/host", "kiln", "python/**/*.so", "lib/libcudart_static.a"]
         return sorted({path for pattern in patterns for path in self.build.glob(pattern)})

@@ -107,7 +107,8 @@ class Graph:
         return [self._link(dispatcher, [*nodes, *early] if lacking else [self._interface([*nodes, *early])]), *nodes]
 
     def add_static_libraries(self) -> list[Node]:
-        return [
+        runtime = self.step(f"{self._name}:runtime", partial(interface.link_static_runtime, self._context))
+        return [runtime] + [
             self._link(library.static)
             for library in self._actions.libraries
             if library.instances and not library.module

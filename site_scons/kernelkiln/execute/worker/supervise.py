@@ -85,7 +85,8 @@ def _answer(order: Order) -> Answer:
     usage = resource.getrusage(resource.RUSAGE_CHILDREN)
     peak_bytes = max(peak[0], usage.ru_maxrss * 1024)
     seconds, cpu_seconds = time.monotonic() - began, usage.ru_utime + usage.ru_stime
-    return Answer(status, log, seconds, cpu_seconds, peak_bytes, inputs, began_ns, os.uname().nodename)
+    host = os.environ.get("SLURMD_NODENAME") or os.uname().nodename
+    return Answer(status, log, seconds, cpu_seconds, peak_bytes, inputs, began_ns, host)
 
 
 def main() -> None:

@@ -1,0 +1,96 @@
+import json
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from support.projects import REPOSITORY, Project, clean_environment
+
+from kernelkiln.cuda.arch import named
+from kernelkiln.driver.context import make_locator
+from kernelkiln.manifest import models
+from kernelkiln.manifest.variables import read_settings
+from kernelkiln.package.inspector import Inspector
+
+SUPPORT = REPOSITORY / "tests/support"
+
+
+@pytest.fixture(scope="session")
+def new_project(tmp_path_factory):
+    """An empty folder with a cache of its own."""
+
+    def make():
+        top = tmp_path_factory.mktemp("project")
+        (top / "root").mkdir()
+        return Project(top / "root", clean_environment(top / "cache"))
+
+    return make
+
+
+@pytest.fixture
+def empty(new_project):
+    return new_project()
+
+
+@pytest.fixture
+def project(new_project):
+    return new_project().create()
+
+
+@pytest.fixture(scope="session")
+def settings():
+    return read_settings({}, os.environ, models.Project(), REPOSITORY)
+
+
+@pytest.fixture(scope="session")
+def toolkit(settings):
+    return make_locator(settings, os.environ, print).choose(None, "", [named("sm_100f")]).toolkit
+
+
+@pytest.fixture(scope="session")
+def cuobjdump(settings):
+    return Inspector(settings, os.environ, print).tool
+
+
+@pytest.fixture(scope="session")
+def needs():
+    def needs(*programs):
+        path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
+        if missing := [name for name in programs if not shutil.which(name, path=path)]:
+            pytest.skip(f"{', '.join(missing)} is not installed")
+
+    return needs
+
+
+@pytest.fixture(scope="session")
+def fake_gpus(tmp_path_factory):
+    """The environment in which a process sees these GPUs."""
+    folder = tmp_path_factory.mktemp("driver")
+    subprocess.run(["gcc", "-shared", "-fPIC", SUPPORT / "fake_driver.c", "-o", folder / "libcuda.so.1"], check=True)
+    return lambda numbers: {"LD_LIBRARY_PATH": str(folder), "FAKE_GPUS": numbers}
+
+
+class FakeProject(Project):
+    def behave(self, **behaviour):
+        self.environ["FAKE_NVCC"] = json.dumps({"log": str(self.root / "compiles"), "gate": str(self.root / "gate"), **behaviour})
+        return self
+
+    def compiles(self):
+        log = self.root / "compiles"
+        return [json.loads(line) for line in log.read_text().splitlines()] if log.exists() else []
+
+
+@pytest.fixture
+def fake(project):
+    """A project whose toolkit is the stand-in."""
+    home = project.root.with_name("cuda")
+    (home / "bin").mkdir(parents=True)
+    (home / "lib").mkdir()
+    (home / "lib/libcudart_static.a").write_text("!<arch>\n")
+    for name in ("nvcc", "ptxas"):
+        (home / "bin" / name).write_text(f"#!{sys.executable} -IS\n{(SUPPORT / 'fake_nvcc.py').read_text()}")
+        (home / "bin" / name).chmod(0o755)
+    own = {"KERNELKILN_CUDA": str(home), "KERNELKILN_TOOLS": str(home / "tools")}
+    return FakeProject(project.root, project.environ | own).behave()

@@ -1,0 +1,188 @@
+import os
+import pty
+import shutil
+import subprocess
+import sys
+
+import pytest
+from support.projects import DEMO, HEADER, REPOSITORY, manifest
+
+from kernelkiln.cuda.elf import dynamic_symbols
+
+ALL = {f"fill_{n}": n for n in (1, 2, 3, 4)}
+
+
+def test_each_architecture_gets_its_own_library(project, cuobjdump):
+    output = project.run("scons", "arch=9.0a;8.0+PTX", "-j", "auto")
+    assert "targets sm_80+PTX sm_90a (from the command line)" in output
+    assert project.results("sm_80") == project.results("sm_90a") == ALL
+    assert {(image.arch, image.is_ptx) for image in cuobjdump.images(project.library())} == {("sm_80", False), ("sm_80", True)}
+    assert {image.arch for image in cuobjdump.images(project.library("sm_90a"))} == {"sm_90a"}
+    again = project.scons("arch=8.0+PTX 9.0a")
+    assert "nothing to compile" in again
+    assert "linked" not in again
+
+
+def test_fused_unfused_and_plain_nvcc_give_the_same_sass(project, cuobjdump):
+    assert "4 instances in 1 unit" in project.scons("fuse=4")
+    assert "4 instances in 4 units" in project.scons("fuse=off", "build=apart", "cache=off", "launcher=env")
+    assert len(list(project.root.glob("apart/obj/sm_80/*.o"))) == 4
+    fused = cuobjdump.sass(project.library())
+    assert len(fused) == 4
+    assert fused == cuobjdump.sass(project.library(build="apart"))
+
+
+def test_units_that_share_a_front_end_give_the_object_of_one_that_does_not(project):
+    project.scons("fuse=off", "-j1", "cache=off")
+    project.scons("fill_4", "build=alone", "cache=off")
+    shared, own = (project.root / build / "obj/sm_80/fill_4.o" for build in ("build", "alone"))
+    assert shared.read_bytes() == own.read_bytes()
+
+
+def test_an_instance_or_a_family_is_a_target(project):
+    assert project.scons("arch=8.0 9.0a", "fill_2@sm_90a").compiled == 1
+    assert project.results("sm_90a") == {"fill_2": 2}
+    assert project.scons("arch=8.0 9.0a", "fill").compiled == 7
+    assert "did you mean 'fill_2'" in project.scons("fil_2", fails=True)
+
+
+def test_the_usual_scons_options(project):
+    assert "memory " in project.scons("-h")
+    assert "compile fill_1" in project.scons("-n")
+    assert not (project.root / "build").exists()
+    assert "nvcc" in project.scons("verbose=1")
+    project.write({"build/mine.txt": ""}).scons("-c")
+    assert [path.name for path in (project.root / "build").rglob("*") if path.is_file()] == ["mine.txt"]
+
+
+def test_other_builders_use_the_result(project):
+    sconstruct = """
+        import kernelkiln
+        env = Environment(tools=["default", kernelkiln.generate])
+        libraries = env.KernelLibrary(own_variables=["mine"], fuse=2)
+        Default(env.Program("use.c", LIBS=libraries[1:]), env.Install("stage", libraries))
+    """
+    use = '#include <tiny_instances.h>\n#include <stdio.h>\nint main() { printf("got %d", tiny_fill_3(0)); }\n'
+    assert "in 2 units" in project.write({"SConstruct": sconstruct, "use.c": use}).scons("mine=1")
+    assert project.run("./use") == "got 3"
+    assert sorted(path.name for path in (project.root / "stage").iterdir()) == ["libtiny.so", "libtiny_sm_80.so"]
+
+
+def test_spaces_long_names_and_odd_text(project, tmp_path):
+    text = "a, \"b\" $(touch x) `touch x` $HOME \\ 'c' é"
+    literal = '"' + text.replace("\\", "\\\\").replace('"', '\\"') + '"'
+    moved = project.copy_to(tmp_path / "a folder é")
+    shutil.rmtree(moved.root / "kernels/fill")
+    files = {
+        "kernels/k/kernel.toml": f"headers = ['my k.cuh']\ncall = 'f'\ndefines = {{ TEXT = '''{literal}''' }}\naxes.a = ['{'x' * 300}']",
+        "kernels/k/my k.cuh": f'constexpr bool same(const char* a, const char* b) {{ return *a == *b && (!*a || same(a + 1, b + 1)); }}\ninline int f() {{ return same(TEXT, R"~({text})~"); }}\n',  # noqa: E501
+    }
+    for words in (["build=out put"], ["build=out put 2", "cache=off", "launcher=env"]):
+        moved.write(files).scons(*words)
+        assert moved.results(build=words[0][6:]) == {"k_" + "x" * 300: 1}
+    assert moved.scons("build=out put").compiled == 0
+    assert not list(tmp_path.rglob("x"))
+
+
+def test_a_warning_is_shown_once_with_a_count(project):
+    output = project.write({"kernels/fill/fill.cuh": HEADER + "inline void f() { int unused; }\n"}).scons("fuse=off")
+    assert output.count('"unused" was declared but never referenced') == 1
+    assert "1 distinct warning" in output
+
+
+def test_the_development_profile_says_what_it_changes(project):
+    assert "different, slower SASS" in project.scons("profile=dev")
+    assert project.results() == ALL
+    assert project.scons().compiled == 4
+
+
+def test_a_terminal_gets_live_progress(fake):
+    ours, theirs = pty.openpty()
+    environ = fake.behave(seconds=0.7).environ | {"TERM": "xterm"}
+    process = subprocess.Popen([sys.executable, "-m", "SCons"], cwd=fake.root, env=environ, stdout=theirs, stderr=theirs)
+    os.close(theirs)
+    seen = b""
+    with pytest.raises(OSError), open(ours, "rb", 0) as terminal:
+        while True:
+            seen += terminal.read(4096)
+    assert process.wait() == 0
+    assert b"\x1b[2K" in seen
+    assert b" in use, about " in seen
+
+
+def test_auto_means_the_cores_in_any_project(empty):
+    empty.write({"SConstruct": "print('jobs', GetOption('num_jobs'))"})
+    assert f"jobs {len(os.sched_getaffinity(0))}" in empty.run("scons", "-j", "auto")
+
+
+def test_plan_compiles_nothing(empty):
+    shutil.copytree(DEMO, empty.root, dirs_exist_ok=True)
+    plan = empty.json("plan", "arch=9.0a;10.0a;12.0", "memory=8G", "-j", "4")
+    assert (plan["targets"], len(plan["instances"])) == (["sm_90a", "sm_100a", "sm_120"], 106)
+    assert {"name": "fp4_rn_256", "family": "fp4", "arch": "sm_120a"} in plan["instances"]
+    assert {"family": "gemm", "arch": "sm_120", "why": "needs sm_90a"} in plan["skipped"]
+    assert sum(len(unit["members"]) for unit in plan["units"]) == 106
+    assert max(unit["memory"] for unit in plan["units"]) <= 8 * 2**30
+    text = empty.kiln("plan", "memory=8G", "-j", "4", TORCH_CUDA_ARCH_LIST="9.0a")
+    assert all(words in text for words in ("(from TORCH_CUDA_ARCH_LIST)", "least memory that will do", "it would take about"))
+    assert not (empty.root / "build").exists()
+
+
+def test_the_gpus_present_are_the_default(project, fake_gpus):
+    project.edit("pyproject.toml", 'arch = ["sm_80"]', "")
+    assert project.json("plan", **fake_gpus("90,86"))["targets"] == ["sm_86", "sm_90a"]
+    assert "add one, such as arch=sm_90a" in project.scons(fails=True, **fake_gpus(""))
+
+
+def test_ten_thousand_objects_fit_on_a_link_line(project, monkeypatch):
+    from kernelkiln.driver.build import Build
+    from kernelkiln.driver.link import Linker, libraries
+
+    from benchmarks.workloads import Workload
+
+    project.write({"kernels/fill/kernel.toml": manifest([1])}).scons()
+    plan = Workload(project.root).plan()
+    library, (ready,) = libraries(plan)[1], Build(plan, print).objects(plan.wanted)
+    blank = type(ready.stored)(ready.stored.receipt, ready.stored.path.with_name("b" * 240 + ".json"))
+    project.run("gcc", "-x", "c", "-c", os.devnull, "-o", blank.object)
+    library.path.unlink()
+    Linker(plan).link(library, [ready, *[type(ready)(ready.unit, blank)] * 10_000], print)
+    assert project.results() == {"fill_1": 1}
+
+
+@pytest.mark.slow
+def test_a_fetched_toolkit_builds(project, tmp_path):
+    tools = f"tools={tmp_path}"
+    assert "offline=1 forbids fetching" in project.scons(tools, "cuda=13.99", "offline=1", fails=True)
+    fetch = "from kernelkiln.cuda import locate; locate.USUAL_PLACES = locate.VARIABLES = ()\n"
+    project.write({"SConstruct": fetch + (project.root / "SConstruct").read_text()})
+    programs = tmp_path / "bin"
+    programs.mkdir()
+    for name in ("g++", "gcc", "as", "ld", "sh"):
+        (programs / name).symlink_to(shutil.which(name))
+    output = project.scons(tools, PATH=str(programs))
+    assert "fetched CUDA 13.0" in output or "(from the Python environment)" in output
+    assert project.results() == ALL
+
+
+@pytest.mark.slow
+def test_the_main_job(empty, cuobjdump):
+    for name in ("kernels", "site_scons"):
+        shutil.copytree(REPOSITORY / name, empty.root / name)
+    for name in ("SConstruct", "pyproject.toml"):
+        shutil.copy(REPOSITORY / name, empty.root)
+    planned = empty.json("plan", "arch=sm_100a")["instances"]
+    assert empty.run("scons", "arch=sm_100a", "-j", "auto").compiled == len(planned) == 54
+    library = empty.root / "build/lib/libkiln_kernels_sm_100a.so"
+    assert dynamic_symbols(library).exported == {f"kiln_kernels_{instance['name']}" for instance in planned}
+    assert {image.arch for image in cuobjdump.images(library)} == {"sm_100a"}
+    instructions = "\n".join(line for bodies in cuobjdump.sass(library).values() for body in bodies for line in body)
+    assert "UTCHMMA" in instructions
+    assert "E2M1" in instructions
+    assert empty.json("audit")["passed"]
+    assert empty.scons("arch=sm_100a").compiled == 0
+
+    measured = [job for job in empty.json("report")["jobs"] if job["peak_bytes"] > 2**30]
+    predicted = {unit["members"][0]: unit["memory"] for unit in empty.json("plan", "arch=sm_100a")["reused"]}
+    assert measured
+    assert all(predicted[job["members"][0]] == pytest.approx(job["peak_bytes"], rel=0.15) for job in measured)

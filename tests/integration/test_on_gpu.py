@@ -1,0 +1,58 @@
+"""What only a real GPU can show, beyond the kernels' own tests."""
+
+import shutil
+
+import pytest
+from support.projects import REPOSITORY
+
+from kernelkiln.cuda.gpus import gpu_numbers
+
+pytestmark = pytest.mark.skipif(gpu_numbers()[:1] != [90], reason="it needs a Hopper GPU")
+
+BLAS = """
+import kiln_kernels, torch
+kernel = kiln_kernels.blas.select(dtype="fp32", op_a="n", op_b="n", tile_m={tile}, tile_n=64, tile_k=16, beta_zero=True)
+a, c = torch.randn(50, 50, device="cuda"), torch.empty(50, 50, device="cuda")
+kernel(a, a, c, 50, 50, 50, 1, 0)
+torch.testing.assert_close(c.double(), a.double() @ a.double(), atol=1e-4, rtol=1e-4)
+print(kernel.arch)
+"""
+
+
+@pytest.fixture
+def blas(empty):
+    shutil.copytree(REPOSITORY / "kernels/blas", empty.root / "kernels/blas")
+    empty.create('library = "kiln_kernels"', families=False).environ["PYTHONPATH"] = f"build/python:{empty.environ.get('PYTHONPATH', '')}"
+    return empty
+
+
+def test_the_hopper_code_is_what_runs(project):
+    project.edit("kernels/fill/fill.cuh", "out[threadIdx.x] = N * 1001;", "\n#ifdef __CUDA_ARCH__\n*out = __CUDA_ARCH__;\n#endif\n")
+    project.edit("kernels/fill/fill.cuh", "return N;", "return cudaDeviceSynchronize();")
+    code = "import sys; sys.path[0] = 'build/python'; import tiny, torch\nout = torch.zeros(1, dtype=torch.int32, device='cuda')\n"
+    code += "try: tiny.fill.select(n=1)(out); print(out.item())\nexcept tiny.WrongGpu as error: print(error)"
+    project.scons("arch=8.0+PTX 9.0a 10.0a")
+    assert project.python("-c", code) == "900\n"
+    project.scons("arch=10.0a")
+    assert "(sm_90): fill was built for sm_100a" in project.python("-c", code)
+    assert "ran on the" in project.kiln("doctor", "arch=9.0a")
+
+
+def test_the_whole_loop(blas):
+    blas.scons("arch=9.0a")
+    assert blas.python("-c", BLAS.format(tile=32), KERNELKILN_USAGE_LOG="used.log") == "sm_90a\n"
+    assert "1 instance:" in blas.scons("arch=9.0a", "usage=used.log")
+    assert blas.python("-c", BLAS.format(tile=32), KERNELKILN_ON_DEMAND="0") == "sm_90a\n"
+
+
+def test_the_pytorch_example(empty, tmp_path):
+    shutil.copytree(REPOSITORY / "examples/torch", empty.root, dirs_exist_ok=True)
+    install = ("-m", "pip", "install", "-v", "--no-build-isolation", "--no-deps", "--no-index", "--upgrade", "--target", tmp_path, ".")
+    assert [empty.python(*install).compiled for _ in range(2)] == [2, 0]
+    code = f"""if True:
+        import sys; sys.path[0] = {str(tmp_path)!r}
+        import fastlinear, torch
+        x, w = torch.randn(100, 64, device="cuda").half(), torch.randn(72, 64, device="cuda").half()
+        torch.testing.assert_close(fastlinear.linear(x, w).float(), x.float() @ w.float().T, atol=1e-2, rtol=2e-3)
+    """
+    empty.python("-c", code)

@@ -1,0 +1,121 @@
+"""Every built instance against a reference in double precision. They need a GPU that fits the build."""
+
+import subprocess
+
+import pytest
+
+TOLERANCE = {"fp16": 4e-3, "bf16": 3e-2, "fp32": 1e-4, "fp64": 1e-10}
+
+
+def assert_near(torch, result, expected, dtype):
+    torch.testing.assert_close(result.double(), expected, rtol=TOLERANCE[dtype], atol=TOLERANCE[dtype])
+
+
+@pytest.mark.kiln_family("gemm")
+def test_gemm(kiln_kernel, kiln_instance, torch, randn):
+    for m, n, k in ((256, 256, 128), (77, 132, 200)):
+        a, b, d = randn(kiln_instance.values["dtype"], m, k), randn(kiln_instance.values["dtype"], n, k), randn("fp32", m, n)
+        kiln_kernel(a, b, d, m, n, k)
+        assert_near(torch, d, a.double() @ b.double().T, "fp32")
+
+
+@pytest.mark.kiln_family("grouped_gemm")
+def test_grouped_gemm(kiln_kernel, torch, randn):
+    offsets, n, k = [0, 130, 130, 131, 400], 136, 200
+    a, b, d = randn("bf16", 400, k), randn("bf16", 4, n, k), randn("bf16", 400, n)
+    kiln_kernel(a, b, d, torch.tensor(offsets, dtype=torch.int32, device="cuda"), 4, n, k)
+    assert_near(torch, d, torch.cat([a[offsets[g] : offsets[g + 1]].double() @ b[g].double().T for g in range(4)]), "bf16")
+
+
+@pytest.mark.kiln_family("fp4")
+def test_fp4(kiln_kernel, kiln_instance, torch, randn):
+    block = kiln_instance.values["block"]
+    x = randn(kiln_instance.values["dtype"], 101, block)
+    x[0] = 0
+    x[1, :8] = torch.tensor([6, 0.25, 0.75, 1.25, -1.75, 2.5, 3.5, -5])
+    x[1, 8:] = 1
+    packed, scales = torch.empty(101, block // 2, dtype=torch.uint8, device="cuda"), randn("fp32", 101, 1)
+    kiln_kernel(x, packed, scales, x.numel())
+
+    largest = x.double().abs().amax(1, keepdim=True)
+    assert_near(torch, scales, torch.where(largest > 0, largest / 6, 1), "fp32")
+    # Even codes come first, so that they win a tie.
+    codes = torch.tensor([0, 2, 4, 6, 1, 3, 5, 7], device="cuda")
+    sizes = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6], device="cuda")[codes]
+    nearest = codes[((x.float() / scales).abs()[..., None].double() - sizes).abs().argmin(-1)] + 8 * x.signbit()
+    assert torch.equal(packed.long(), nearest[:, 0::2] + 16 * nearest[:, 1::2])
+
+
+@pytest.mark.kiln_family("attention")
+def test_attention(kiln_kernel, kiln_instance, torch, randn):
+    dtype, head, mask = kiln_instance.values.values()
+    for rows, keys, span in ((256, 256, 64), (77, 203, 50), (150, 40, 7)):
+        q, k, v, out = (randn(dtype, 3, length, head) for length in (rows, keys, keys, rows))
+        own, key = torch.arange(rows, device="cuda")[:, None] + keys - rows, torch.arange(keys, device="cuda")
+        allowed = {
+            "none": (key >= 0).expand(rows, keys),
+            "causal": key <= own,
+            "custom": torch.rand(rows, keys, device="cuda") < 0.3,
+            "sliding": (key <= own) & (key > own - span),
+            "chunked": (key <= own) & (key // span == own // span),
+        }[mask]
+        kiln_kernel(q, k, v, out, allowed.to(torch.uint8) if mask == "custom" else None, 3, rows, keys, span, head**-0.5)
+        scores = (q.double() @ k.double().mT * head**-0.5).masked_fill(~allowed, -torch.inf)
+        assert_near(torch, out, scores.softmax(-1).nan_to_num() @ v.double(), dtype)
+
+
+def check_blas(kernel, values, torch, randn):
+    dtype, (m, n, k), beta = values["dtype"], (70, 131, 45), 0 if values["beta_zero"] else 0.5
+    a, b, c = randn(dtype, m, k), randn(dtype, k, n), randn(dtype, m, n)
+    expected = 2 * a.double() @ b.double() + beta * c.double()
+    stored = [matrix.T.contiguous() if values[op] == "t" else matrix for matrix, op in ((a, "op_a"), (b, "op_b"))]
+    kernel(*stored, c.fill_(torch.nan) if values["beta_zero"] else c, m, n, k, 2, beta)
+    assert_near(torch, c, expected, dtype)
+
+
+@pytest.mark.kiln_family("blas")
+def test_blas(kiln_kernel, kiln_instance, torch, randn):
+    check_blas(kiln_kernel, kiln_instance.values, torch, randn)
+
+
+@pytest.fixture
+def select(kiln_library, torch):
+    def select(family, **values):
+        try:
+            return getattr(kiln_library, family).select(**values)
+        except kiln_library.WrongGpu as error:
+            pytest.skip(f"compiled, not run: {error}")
+
+    return select
+
+
+@pytest.mark.parametrize(("dtype", "op_a", "tile_m"), [("fp64", "t", 16), ("bf16", "n", 128)])
+def test_blas_on_demand(select, torch, randn, dtype, op_a, tile_m):
+    values = {"dtype": dtype, "op_a": op_a, "op_b": "t", "tile_m": tile_m, "tile_n": 32, "tile_k": 8, "beta_zero": False}
+    check_blas(select("blas", **values), values, torch, randn)
+
+
+def test_a_call_is_captured_in_a_cuda_graph(select, torch, randn):
+    kernel = select("gemm", dtype="fp16", tile_m=64, tile_n=64)
+    a, b, d = randn("fp16", 64, 64), randn("fp16", 64, 64), randn("fp32", 64, 64)
+    kernel(a, b, d, 64, 64, 64)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        kernel(a, b, d, 64, 64, 64)
+    a.mul_(2)
+    graph.replay()
+    assert_near(torch, d, a.double() @ b.double().T, "fp32")
+
+
+def test_a_refusal_raises(select, kiln_library, randn):
+    with pytest.raises(kiln_library.LaunchError):
+        select("gemm", dtype="fp16", tile_m=64, tile_n=64)(randn("fp16", 8, 7), randn("fp16", 8, 7), randn("fp32", 8, 8), 8, 8, 7)
+
+
+def test_a_cxx_program(select, kiln_library, request, tmp_path):
+    select("blas", dtype="fp32", op_a="n", op_b="n", tile_m=64, tile_n=64, tile_k=16, beta_zero=True)
+    library = kiln_library.library_path
+    headers = [f"-I{folder}/include" for folder in (library.parents[1], library.resolve().parents[1])]
+    command = ["g++", request.path.with_name("call_blas.cpp"), *headers, library, f"-Wl,-rpath,{library.parent}", "-l:libcuda.so.1"]
+    subprocess.run([*command, "-o", tmp_path / "call"], check=True)
+    assert subprocess.run([tmp_path / "call"], capture_output=True, text=True).stdout == "0 of 1500 wrong\n"

@@ -1,0 +1,125 @@
+import random
+
+import pytest
+
+from benchmarks.simulation import made_up_groups
+from kernelkiln.execute.events import Cause, Failed
+from kernelkiln.execute.outcome import Attempt, Ending
+from kernelkiln.execute.pool import Pool, Reading, Ticket
+from kernelkiln.plan.admission import Capacity
+from kernelkiln.plan.costs import Cost
+from kernelkiln.plan.model import Unit
+
+PLENTY = 10**9
+
+
+def make_pool(jobs, cores=4, budget=1000, **options):
+    """Each job is its instances, its seconds and its bytes."""
+    groups = made_up_groups([(size, Cost(seconds, 0, peak * 0.5, peak * 0.5 / size), 0) for size, seconds, peak in jobs])
+    pool = Pool(Capacity(cores, budget or PLENTY), budget, lambda unit: groups[unit.recipe].cost, **options)
+    tickets = [Ticket(Unit(group.members)) for group in groups]
+    for ticket in tickets:
+        pool.submit(ticket)
+    return pool, tickets
+
+
+def failures(pool):
+    return [event for event in pool.events if isinstance(event, Failed)]
+
+
+def test_longest_first_with_light_jobs_in_the_gaps():
+    pool, _ = make_pool([(1, 5, 50), (1, 100, 600), (1, 90, 600), (1, 200, 300)])
+    assert [job.demand.seconds for job in pool.step(0, Reading({}, PLENTY))[0]] == [200, 100, 5]
+
+
+def test_admission_follows_what_is_free_now():
+    pool, _ = make_pool([(1, 10, 300)] * 3)
+    assert len(pool.step(0, Reading({}, 700, promised_bytes=300))[0]) == 1
+    assert len(pool.step(1, Reading({}, PLENTY))[0]) == 2
+
+
+def test_a_second_build_waits_for_the_first():
+    pool, _ = make_pool([(1, 10, 300)])
+    assert pool.step(0, Reading({}, 400, promised_bytes=300, other_jobs=1)) == ([], [])
+
+
+def test_one_job_may_always_run():
+    pool, _ = make_pool([(1, 10, 5000)] * 2)
+    assert len(pool.step(0, Reading({}, PLENTY))[0]) == 1
+
+
+@pytest.mark.parametrize("reading", [Reading({1: 600, 2: 390}, PLENTY), Reading({1: 100, 2: 100}, -80, reserve_bytes=100)])
+def test_pressure_stops_the_newest_job(reading):
+    pool, _ = make_pool([(1, 20, 300), (1, 10, 300)])
+    _, newest = pool.step(0, Reading({}, PLENTY))[0]
+    assert pool.step(1, reading) == ([], [newest])
+
+
+@pytest.mark.parametrize("keep_going", [False, True])
+def test_the_first_error_stops_new_work_unless_told_otherwise(keep_going):
+    pool, _ = make_pool([(1, 10, 100)] * 2, cores=1, keep_going=keep_going)
+    pool.finish(pool.step(0, Reading({}, PLENTY))[0][0], Attempt(Ending.ERROR), 1)
+    assert len(pool.step(1, Reading({}, PLENTY))[0]) == keep_going
+
+
+def test_a_crash_is_not_retried():
+    pool, _ = make_pool([(1, 10, 100)])
+    pool.finish(pool.step(0, Reading({}, PLENTY))[0][0], Attempt(Ending.CRASHED), 1)
+    assert [failure.cause for failure in failures(pool)] == [Cause.CRASH]
+    assert not pool.busy
+
+
+def test_a_lost_job_is_resubmitted_a_few_times():
+    pool, _ = make_pool([(1, 10, 100)], isolated=True)
+    attempts = 0
+    while pool.busy:
+        attempts += 1
+        pool.finish(pool.step(attempts, Reading({}, PLENTY))[0][0], Attempt(Ending.LOST), attempts)
+    assert (attempts, [failure.cause for failure in failures(pool)]) == (6, [Cause.EXECUTOR])
+
+
+def run_under_hidden_limit(pool, limit, real_peak):
+    """Compiles grow for ten steps. Past the limit the largest is killed. Returns the number of kills."""
+    now, kills = 0, 0
+    while pool.busy:
+        now += 1
+        assert now < 20_000, "retries are not bounded"
+        used = {n: int(real_peak(job.unit) * min((now - job.began) / 10, 1)) for n, job in pool.running.items()}
+        _, stopped = pool.step(now, Reading(used, PLENTY))
+        for job in stopped:
+            pool.finish(job, Attempt(Ending.STOPPED), now)
+            del used[job.number]
+        while sum(used.values()) > limit:
+            largest = max(used, key=used.get)
+            pool.finish(pool.running[largest], Attempt(Ending.KILLED), now)
+            kills += 1
+            del used[largest]
+        for job in [job for job in pool.running.values() if now - job.began >= 12]:
+            pool.finish(job, Attempt(Ending.COMPILED), now)
+    return kills
+
+
+@pytest.mark.parametrize("seed", range(100))
+def test_whatever_fits_alone_is_built_under_a_hidden_limit(seed):
+    chance = random.Random(seed)
+    jobs = [(chance.randint(1, 30), chance.randint(5, 50), chance.randint(50, 900)) for _ in range(chance.randint(1, 12))]
+    real = [(chance.randint(100, 700), chance.randint(1, 100)) for _ in jobs]
+    pool, tickets = make_pool(jobs, chance.randint(1, 16), chance.choice([None, 1000, 5000]))
+    run_under_hidden_limit(pool, 1000, lambda unit: real[unit.recipe][0] + real[unit.recipe][1] * len(unit.members))
+    assert failures(pool) == []
+    for ticket in tickets:
+        assert sorted(m.order for unit in ticket.compiled for m in unit.members) == [m.order for m in ticket.unit.members]
+
+
+def test_one_kill_teaches_the_limit():
+    pool, _ = make_pool([(1, 12, 400)] * 40, cores=3, budget=None)
+    assert run_under_hidden_limit(pool, 1000, lambda unit: 400) == 1
+
+
+def test_only_an_instance_that_cannot_fit_alone_fails():
+    pool, (ticket,) = make_pool([(8, 10, 300)], budget=None, keep_going=True)
+    run_under_hidden_limit(pool, 1000, lambda unit: 2000 if "k5" in unit.names else 300)
+    (failure,) = failures(pool)
+    assert (failure.cause, failure.unit.names) == (Cause.MEMORY, ["k5"])
+    assert failure.needed_bytes > 1000
+    assert sum(len(unit.members) for unit in ticket.compiled) == 7
