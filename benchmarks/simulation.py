@@ -36,11 +36,18 @@ class Outcome:
     longest_wait: float
 
 
+class _Family(int):
+    """Stands in for a recipe: the packer and the pool only compare recipes and print their architecture."""
+
+    arch = "simulated"
+
+
 def made_up_groups(families: Sequence[tuple[int, Cost, int]]) -> list[Group]:
-    """From each family's instances, cost and limit. Its number stands in for a recipe, which neither looks into."""
+    """From each family's instances, cost and limit. An instance's recipe is its family's number."""
     groups, order = [], 0
     for number, (size, cost, limit) in enumerate(families):
-        members = tuple(Instance(f"k{index}", cast(Recipe, number), "", index) for index in range(order, order + size))
+        recipe = cast(Recipe, _Family(number))
+        members = tuple(Instance(f"k{index}", recipe, "", index) for index in range(order, order + size))
         groups.append(Group(members, cost, limit))
         order += size
     return groups

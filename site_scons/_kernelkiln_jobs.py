@@ -2,6 +2,8 @@
 
 SCons rejects the word before it reads any SConstruct, so a `.pth` file imports this module into every Python process.
 It therefore imports nothing that costs time, and does nothing until SCons loads its option parser.
+
+PYTEST_DONT_REWRITE: without this word, every pytest run warns that the module was imported before it.
 """
 
 from __future__ import annotations

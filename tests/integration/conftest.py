@@ -6,13 +6,13 @@ import sys
 from pathlib import Path
 
 import pytest
-from support.projects import REPOSITORY, Project, clean_environment
 
 from kernelkiln.cuda.arch import named
 from kernelkiln.driver.context import make_locator
 from kernelkiln.manifest import models
 from kernelkiln.manifest.variables import read_settings
 from kernelkiln.package.inspector import Inspector
+from support.projects import REPOSITORY, Project, clean_environment
 
 SUPPORT = REPOSITORY / "tests/support"
 
@@ -74,7 +74,9 @@ def fake_gpus(tmp_path_factory):
 
 class FakeProject(Project):
     def behave(self, **behaviour):
-        self.environ["FAKE_NVCC"] = json.dumps({"log": str(self.root / "compiles"), "gate": str(self.root / "gate"), **behaviour})
+        self.environ["FAKE_NVCC"] = json.dumps(
+            {"log": str(self.root / "compiles"), "gate": str(self.root / "gate"), **behaviour}
+        )
         return self
 
     def compiles(self):

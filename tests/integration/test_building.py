@@ -5,9 +5,9 @@ import subprocess
 import sys
 
 import pytest
-from support.projects import DEMO, HEADER, REPOSITORY, manifest
 
 from kernelkiln.cuda.elf import dynamic_symbols
+from support.projects import DEMO, HEADER, REPOSITORY, manifest
 
 ALL = {f"fill_{n}": n for n in (1, 2, 3, 4)}
 
@@ -16,7 +16,10 @@ def test_each_architecture_gets_its_own_library(project, cuobjdump):
     output = project.run("scons", "arch=9.0a;8.0+PTX", "-j", "auto")
     assert "targets sm_80+PTX sm_90a (from the command line)" in output
     assert project.results("sm_80") == project.results("sm_90a") == ALL
-    assert {(image.arch, image.is_ptx) for image in cuobjdump.images(project.library())} == {("sm_80", False), ("sm_80", True)}
+    assert {(image.arch, image.is_ptx) for image in cuobjdump.images(project.library())} == {
+        ("sm_80", False),
+        ("sm_80", True),
+    }
     assert {image.arch for image in cuobjdump.images(project.library("sm_90a"))} == {"sm_90a"}
     again = project.scons("arch=8.0+PTX 9.0a")
     assert "nothing to compile" in again
@@ -42,7 +45,8 @@ def test_units_that_share_a_front_end_give_the_object_of_one_that_does_not(proje
 def test_an_instance_or_a_family_is_a_target(project):
     assert project.scons("arch=8.0 9.0a", "fill_2@sm_90a").compiled == 1
     assert project.results("sm_90a") == {"fill_2": 2}
-    assert project.scons("arch=8.0 9.0a", "fill").compiled == 7
+    assert project.scons("arch=8.0 9.0a", "fill_2").compiled == 1
+    assert project.scons("arch=8.0 9.0a", "fill").compiled == 6
     assert "did you mean 'fill_2'" in project.scons("fil_2", fails=True)
 
 
@@ -74,7 +78,12 @@ def test_spaces_long_names_and_odd_text(project, tmp_path):
     moved = project.copy_to(tmp_path / "a folder é")
     shutil.rmtree(moved.root / "kernels/fill")
     files = {
-        "kernels/k/kernel.toml": f"headers = ['my k.cuh']\ncall = 'f'\ndefines = {{ TEXT = '''{literal}''' }}\naxes.a = ['{'x' * 300}']",
+        "kernels/k/kernel.toml": f"""
+            headers = ['my k.cuh']
+            call = 'f'
+            defines = {{ TEXT = '''{literal}''' }}
+            axes.a = ['{"x" * 300}']
+        """,
         "kernels/k/my k.cuh": f'constexpr bool same(const char* a, const char* b) {{ return *a == *b && (!*a || same(a + 1, b + 1)); }}\ninline int f() {{ return same(TEXT, R"~({text})~"); }}\n',  # noqa: E501
     }
     for words in (["build=out put"], ["build=out put 2", "cache=off", "launcher=env"]):
@@ -99,7 +108,9 @@ def test_the_development_profile_says_what_it_changes(project):
 def test_a_terminal_gets_live_progress(fake):
     ours, theirs = pty.openpty()
     environ = fake.behave(seconds=0.7).environ | {"TERM": "xterm"}
-    process = subprocess.Popen([sys.executable, "-m", "SCons"], cwd=fake.root, env=environ, stdout=theirs, stderr=theirs)
+    process = subprocess.Popen(
+        [sys.executable, "-m", "SCons"], cwd=fake.root, env=environ, stdout=theirs, stderr=theirs
+    )
     os.close(theirs)
     seen = b""
     with pytest.raises(OSError), open(ours, "rb", 0) as terminal:
@@ -124,7 +135,9 @@ def test_plan_compiles_nothing(empty):
     assert sum(len(unit["members"]) for unit in plan["units"]) == 106
     assert max(unit["memory"] for unit in plan["units"]) <= 8 * 2**30
     text = empty.kiln("plan", "memory=8G", "-j", "4", TORCH_CUDA_ARCH_LIST="9.0a")
-    assert all(words in text for words in ("(from TORCH_CUDA_ARCH_LIST)", "least memory that will do", "it would take about"))
+    assert all(
+        words in text for words in ("(from TORCH_CUDA_ARCH_LIST)", "least memory that will do", "it would take about")
+    )
     assert not (empty.root / "build").exists()
 
 
@@ -135,10 +148,9 @@ def test_the_gpus_present_are_the_default(project, fake_gpus):
 
 
 def test_ten_thousand_objects_fit_on_a_link_line(project, monkeypatch):
+    from benchmarks.workloads import Workload
     from kernelkiln.driver.build import Build
     from kernelkiln.driver.link import Linker, libraries
-
-    from benchmarks.workloads import Workload
 
     project.write({"kernels/fill/kernel.toml": manifest([1])}).scons()
     plan = Workload(project.root).plan()

@@ -1,4 +1,4 @@
-"""The dispatcher and the Python package, on a stand-in driver. Launchers are host code that reports its architecture."""
+"""The dispatcher and the Python package, on a stand-in driver. Each launcher reports its architecture."""
 
 import json
 import textwrap
@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 import tvm_ffi
+
 from support.projects import REPOSITORY
 
 FILES = {
@@ -79,7 +80,9 @@ def test_misses_say_why(built, small, script):
             ran_on(tiny.which.select(kind="a_b", size=1), 1)
     """
     script(small, "90,103", code, KERNELKILN_ON_DEMAND="0")
-    old = "with pytest.raises(tiny.WrongGpu, match='has PTX .* update the driver'): tiny.which.select(kind='a_b', size=1)"
+    old = (
+        "with pytest.raises(tiny.WrongGpu, match='has PTX .* update the driver'): tiny.which.select(kind='a_b', size=1)"
+    )
     script(built, "120", old, FAKE_DRIVER="12000")
 
 
@@ -119,7 +122,8 @@ def test_arguments_are_checked(built, script):
 
 def test_the_stubs_type_check_a_caller(built):
     pytest.importorskip("mypy")
-    built.write({"use.py": 'import tiny\ntiny.which.select(kind="odd", size=1)(None, None, 1.0, 0)\ntiny.which.select(kind="od", size=1)\n'})
+    calls = ['tiny.which.select(kind="odd", size=1)(None, None, 1.0, 0)', 'tiny.which.select(kind="od", size=1)']
+    built.write({"use.py": "\n".join(["import tiny", *calls])})
     output = built.python("-m", "mypy", "--config-file=", "use.py", fails=True, MYPYPATH="build/python")
     assert [line.split(":")[:2] for line in output.splitlines() if ": error" in line] == [["use.py", "3"]]
 
@@ -136,7 +140,8 @@ def test_threads_of_a_cxx_program_select_for_their_own_devices(built, fake_gpus)
           for (long i = 0; i < 16; ++i) threads[i] = std::thread([&, i] {
             cuCtxPushCurrent_v2((void*)(i % 2 + 1));
             tiny_which_launcher launch;
-            for (int n = 0; n < 200; ++n) if (tiny_select_which("a_b", 1, &launch) == TINY_OK) launch(seen[i], 0, 1, 0, 0);
+            for (int n = 0; n < 200; ++n)
+              if (tiny_select_which("a_b", 1, &launch) == TINY_OK) launch(seen[i], 0, 1, 0, 0);
           });
           for (int i = 0; i < 16; ++i) threads[i].join(), printf("%d ", seen[i][0]);
           tiny_which_launcher launch;
@@ -145,10 +150,20 @@ def test_threads_of_a_cxx_program_select_for_their_own_devices(built, fake_gpus)
         }
     """
     gpus = fake_gpus("80,90")
-    libraries = ["-Lbuild/lib", "-ltiny", f"-Wl,-rpath,{built.root}/build/lib", f"{gpus['LD_LIBRARY_PATH']}/libcuda.so.1"]
+    libraries = [
+        "-Lbuild/lib",
+        "-ltiny",
+        f"-Wl,-rpath,{built.root}/build/lib",
+        f"{gpus['LD_LIBRARY_PATH']}/libcuda.so.1",
+    ]
     built.write({"use.cpp": program}).run("g++", "use.cpp", "-Ibuild/include", *libraries, "-pthread", "-o", "use")
-    assert built.run("./use", KERNELKILN_USAGE_LOG="cxx.log", **gpus).startswith("80 90 " * 8 + "1 which_a_b_3 was not built")
-    assert [json.loads(line)["instance"] for line in (built.root / "cxx.log").read_text().splitlines()] == ["which_a_b_1", "which_a_b_3"]
+    assert built.run("./use", KERNELKILN_USAGE_LOG="cxx.log", **gpus).startswith(
+        "80 90 " * 8 + "1 which_a_b_3 was not built"
+    )
+    assert [json.loads(line)["instance"] for line in (built.root / "cxx.log").read_text().splitlines()] == [
+        "which_a_b_1",
+        "which_a_b_3",
+    ]
 
 
 def test_the_loop_from_demand_to_log_to_build(small, script, tmp_path):
@@ -184,7 +199,10 @@ def test_our_copy_of_the_ffi_abi_agrees_with_its_headers(empty):
     names |= {"TENSOR_POINTER": "DLTensorPtr", "FUNCTION": "Function", "TENSOR": "Tensor"}
     pairs = [(f"KILN_FFI_{name}", f"kTVMFFI{theirs}") for name, theirs in names.items()]
     pairs += [("KILN_FFI_OBJECT_HEADER_BYTES", "sizeof(TVMFFIObject)"), ("KILN_DL_CUDA_MANAGED", "kDLCUDAManaged")]
-    pairs += [("sizeof(kiln_any)", "sizeof(TVMFFIAny)"), ("offsetof(kiln_tensor, byte_offset)", "offsetof(DLTensor, byte_offset)")]
+    pairs += [
+        ("sizeof(kiln_any)", "sizeof(TVMFFIAny)"),
+        ("offsetof(kiln_tensor, byte_offset)", "offsetof(DLTensor, byte_offset)"),
+    ]
     code = f'#include "{ours}/tables.h"\n#include "{ours}/ffi.h"\n#include <stddef.h>\n#include <tvm/ffi/c_api.h>\n'
     code += "".join(f'_Static_assert((int){a} == (int){b}, "{a}");\n' for a, b in pairs)
     include = Path(tvm_ffi.__file__).with_name("include")

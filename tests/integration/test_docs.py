@@ -1,9 +1,9 @@
 import re
 
 import pytest
-from support.projects import REPOSITORY
 
 from kernelkiln.cuda.gpus import gpu_numbers
+from support.projects import REPOSITORY
 
 
 def blocks(page, language):

@@ -7,10 +7,10 @@ import shutil
 import subprocess
 
 import pytest
-from support.projects import DEMO, HEADER, manifest
 
 from kernelkiln.cuda.arch import named
 from kernelkiln.report.diagnoses import Situation, advise
+from support.projects import DEMO, HEADER, manifest
 
 MANIFEST, FILL = "kernels/fill/kernel.toml", "kernels/fill/fill.cuh"
 
@@ -27,7 +27,9 @@ def test_a_missing_suffix_names_the_instruction_and_the_line_to_write(empty):
 
 
 def test_one_bad_instance_of_eight_is_named_and_the_others_build(project):
-    project.write({MANIFEST: manifest(range(8))}).edit(FILL, "return N;", 'static_assert(N != 5, "not five"); return N;')
+    project.write({MANIFEST: manifest(range(8))}).edit(
+        FILL, "return N;", 'static_assert(N != 5, "not five"); return N;'
+    )
     output = project.scons("fuse=8", "-k", "arch=9.0a", fails=True)
     assert "fill_5 (n=5) of kernels/fill/kernel.toml does not compile for sm_90a" in output
     assert ("not five" in output, output.compiled) == (True, 7)
@@ -47,8 +49,10 @@ def test_splitting_finds_the_instance_that_the_text_does_not_name(project):
 
 
 def test_a_deep_template_error_is_cut(project):
-    deep = "template <int N> struct Deep { int x = Deep<N - 1>::missing; static const int missing = Deep<N - 1>::missing; };\n"
-    project.write({FILL: deep + "template <> struct Deep<-40> {};\n" + HEADER.replace("return N;", "return Deep<N>::missing;")})
+    deep = "template <int N> struct Deep { static const int missing = Deep<N - 1>::missing; };\n"
+    project.write(
+        {FILL: deep + "template <> struct Deep<-40> {};\n" + HEADER.replace("return N;", "return Deep<N>::missing;")}
+    )
     output = project.scons("fuse=4", fails=True)
     assert 'has no member "missing"' in output
     assert "lines cut]" in output
@@ -61,7 +65,12 @@ def test_a_deep_template_error_is_cut(project):
         ("#include <cutlass/cutlass.h>", {}, "No such file", 'Set cutlass = "4.2"'),
         ('#include "fil.cuh"', {}, "No such file", "did you mean 'fill.cuh'"),
         ("int lost(); static int used = lost();", {}, "undefined reference", "Nothing defines lost()"),
-        ("extern __device__ int far(); static __global__ void k(int* p) { *p = far(); }", {}, "Unresolved extern", "rdc = true"),
+        (
+            "extern __device__ int far(); static __global__ void k(int* p) { *p = far(); }",
+            {},
+            "Unresolved extern",
+            "rdc = true",
+        ),
         ("int wrong = ;", {}, "expected an expression", "share does not compile"),
         ("", {"NVCC_APPEND_FLAGS": "-gencode arch=compute_35,code=sm_35"}, "Unsupported gpu", "has no sm_35"),
         ("", {"NVCC_APPEND_FLAGS": "-U__GNUC__ -D__GNUC__=99"}, "unsupported GNU version", "add cxx=g++-"),
@@ -89,7 +98,9 @@ def test_the_targets_that_are_advised_are_those_that_work(toolkit, tmp_path, ins
         version = "8.8" if toolkit.version < "13" else "9.0"
         body = f".visible .entry k() {{ .reg .b8 b; .reg .f32 f; {instruction} ret; }}"
         (tmp_path / "k.ptx").write_text(f".version {version}\n.target {sm}\n.address_size 64\n{body}\n")
-        return subprocess.run([f"{toolkit.bin}/ptxas", f"-arch={sm}", "k.ptx"], cwd=tmp_path, capture_output=True, text=True)
+        return subprocess.run(
+            [f"{toolkit.bin}/ptxas", f"-arch={sm}", "k.ptx"], cwd=tmp_path, capture_output=True, text=True
+        )
 
     candidates = [sm for sm in toolkit.supported if 90 <= named(sm).number != 107]
     advice = advise(assemble("sm_120").stderr, Situation(toolkit.version, candidates))
@@ -144,7 +155,9 @@ def test_bad_commands(project, words, says):
 def test_doctor_works_outside_a_project(empty, fake_gpus):
     output = empty.kiln("doctor", **fake_gpus(""))
     assert "compiled, not run" in output
-    assert all(re.search(f"^{topic} ", output, re.MULTILINE) for topic in ("memory", "cores", "toolkit", "GPUs", "PyTorch"))
+    assert all(
+        re.search(f"^{topic} ", output, re.MULTILINE) for topic in ("memory", "cores", "toolkit", "GPUs", "PyTorch")
+    )
     assert "kernelkiln init" in empty.kiln("plan", fails=True)
 
 

@@ -3,9 +3,9 @@
 import shutil
 
 import pytest
-from support.projects import REPOSITORY
 
 from kernelkiln.cuda.gpus import gpu_numbers
+from support.projects import REPOSITORY
 
 pytestmark = pytest.mark.skipif(gpu_numbers()[:1] != [90], reason="it needs a Hopper GPU")
 
@@ -22,14 +22,21 @@ print(kernel.arch)
 @pytest.fixture
 def blas(empty):
     shutil.copytree(REPOSITORY / "kernels/blas", empty.root / "kernels/blas")
-    empty.create('library = "kiln_kernels"', families=False).environ["PYTHONPATH"] = f"build/python:{empty.environ.get('PYTHONPATH', '')}"
+    empty.create('library = "kiln_kernels"', families=False).environ["PYTHONPATH"] = (
+        f"build/python:{empty.environ.get('PYTHONPATH', '')}"
+    )
     return empty
 
 
 def test_the_hopper_code_is_what_runs(project):
-    project.edit("kernels/fill/fill.cuh", "out[threadIdx.x] = N * 1001;", "\n#ifdef __CUDA_ARCH__\n*out = __CUDA_ARCH__;\n#endif\n")
+    project.edit(
+        "kernels/fill/fill.cuh",
+        "out[threadIdx.x] = N * 1001;",
+        "\n#ifdef __CUDA_ARCH__\n*out = __CUDA_ARCH__;\n#endif\n",
+    )
     project.edit("kernels/fill/fill.cuh", "return N;", "return cudaDeviceSynchronize();")
-    code = "import sys; sys.path[0] = 'build/python'; import tiny, torch\nout = torch.zeros(1, dtype=torch.int32, device='cuda')\n"
+    code = "import sys; sys.path[0] = 'build/python'; import tiny, torch\n"
+    code += "out = torch.zeros(1, dtype=torch.int32, device='cuda')\n"
     code += "try: tiny.fill.select(n=1)(out); print(out.item())\nexcept tiny.WrongGpu as error: print(error)"
     project.scons("arch=8.0+PTX 9.0a 10.0a")
     assert project.python("-c", code) == "900\n"
@@ -47,7 +54,19 @@ def test_the_whole_loop(blas):
 
 def test_the_pytorch_example(empty, tmp_path):
     shutil.copytree(REPOSITORY / "examples/torch", empty.root, dirs_exist_ok=True)
-    install = ("-m", "pip", "install", "-v", "--no-build-isolation", "--no-deps", "--no-index", "--upgrade", "--target", tmp_path, ".")
+    install = (
+        "-m",
+        "pip",
+        "install",
+        "-v",
+        "--no-build-isolation",
+        "--no-deps",
+        "--no-index",
+        "--upgrade",
+        "--target",
+        tmp_path,
+        ".",
+    )
     assert [empty.python(*install).compiled for _ in range(2)] == [2, 0]
     code = f"""if True:
         import sys; sys.path[0] = {str(tmp_path)!r}

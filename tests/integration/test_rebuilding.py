@@ -7,6 +7,7 @@ import tarfile
 from pathlib import Path
 
 import pytest
+
 from support.projects import manifest, wait_until
 
 MANIFEST, HEADER = "kernels/fill/kernel.toml", "kernels/fill/fill.cuh"

@@ -16,7 +16,9 @@ SPILLING = """
 
 
 def test_the_report_tells_fused_instances_apart(project, needs):
-    project.write({"kernels/fill/fill.cuh": SPILLING, "kernels/fill/kernel.toml": manifest([2, 64])}).scons("fuse=2", "-j1")
+    project.write({"kernels/fill/fill.cuh": SPILLING, "kernels/fill/kernel.toml": manifest([2, 64])}).scons(
+        "fuse=2", "-j1"
+    )
     report = project.json("report")
     large, small = report["instances"]
     assert (large["name"], large["kernels"], small["spill_bytes"]) == ("fill_64", 1, 0)
@@ -30,7 +32,12 @@ def test_the_report_tells_fused_instances_apart(project, needs):
     needs("chromium")
     click = "<script>const h = document.querySelectorAll('#instances th')[6]; h.click(); h.click()</script>"
     page.write_text(page.read_text() + click)
-    options = ["--headless", "--disable-gpu", "--disable-background-networking", f"--user-data-dir={project.root / 'browser'}"]
+    options = [
+        "--headless",
+        "--disable-gpu",
+        "--disable-background-networking",
+        f"--user-data-dir={project.root / 'browser'}",
+    ]
     shown = project.run("chromium", *options, *["--no-sandbox"] * (os.getuid() == 0), "--dump-dom", page.as_uri())
     assert re.findall(r"<td>(fill_\d+)</td>", shown) == ["fill_2", "fill_64"]
 

@@ -8,6 +8,7 @@ import zipfile
 from xml.etree import ElementTree
 
 import pytest
+
 from support.projects import HEADER, REPOSITORY, manifest
 
 BACKEND = '[build-system]\nrequires = ["kernelkiln"]\nbuild-backend = "kernelkiln.build"\n'
@@ -83,8 +84,14 @@ def test_releases_are_byte_identical(matrix, tmp_path):
     sums = (first.root / "dist/SHA256SUMS").read_text()
     assert sums == (second.root / "dist/SHA256SUMS").read_text()
     files = dict(reversed(line.split("  ")) for line in sums.splitlines())
-    assert all(hashlib.sha256((first.root / "dist" / name).read_bytes()).hexdigest() == value for name, value in files.items())
-    wheels = [re.fullmatch(r"(\w+)-1\.0\+cu\d+-py3-none-manylinux_2_\d+_\w+\.whl", name) for name in files if name.endswith(".whl")]
+    assert all(
+        hashlib.sha256((first.root / "dist" / name).read_bytes()).hexdigest() == value for name, value in files.items()
+    )
+    wheels = [
+        re.fullmatch(r"(\w+)-1\.0\+cu\d+-py3-none-manylinux_2_\d+_\w+\.whl", name)
+        for name in files
+        if name.endswith(".whl")
+    ]
     assert [wheel[1] for wheel in wheels] == ["tiny", "tiny_sm_100a", "tiny_sm_80"]
     assert {"release.json", "tiny-1.0.tar.gz"} <= set(files)
     tag = re.search(r"manylinux_2_\d+", wheels[2][0])[0]
@@ -107,12 +114,19 @@ def test_the_audit_fails_on_what_must_not_ship(project):
     project.scons("arch=8.0 10.0a", "wheel")
     (wheel,) = (project.root / "dist").iterdir()
     (audit,) = project.json("audit", wheel)["audits"]
-    assert [gpu for gpu, fit in audit["gpus"]["fill"].items() if fit == "cubin"] == ["sm_80", "sm_86", "sm_89", "sm_100"]
+    assert [gpu for gpu, fit in audit["gpus"]["fill"].items() if fit == "cubin"] == [
+        "sm_80",
+        "sm_86",
+        "sm_89",
+        "sm_100",
+    ]
     assert set(audit["sizes"]["fill"]) == {"sm_80", "sm_100a"}
 
     swapped = rewritten(wheel, wheel.name, lambda member, old: old.read(member.replace("sm_100a.so", "sm_80.so")))
     assert "the sm_100a cubin is missing" in project.kiln("audit", swapped, fails=True)
-    too_old = rewritten(wheel, re.sub(r"manylinux_2_\d+", "manylinux_2_5", wheel.name), lambda member, old: old.read(member))
+    too_old = rewritten(
+        wheel, re.sub(r"manylinux_2_\d+", "manylinux_2_5", wheel.name), lambda member, old: old.read(member)
+    )
     assert "promises systems that it does not load on" in project.kiln("audit", too_old, fails=True)
     project.library("sm_100a").unlink()
     assert "the file is missing" in project.kiln("audit", fails=True)
@@ -123,46 +137,84 @@ def test_the_audit_fails_on_what_must_not_ship(project):
 @pytest.mark.parametrize(
     ("header", "more", "says"),
     [
-        (HEADER.replace("{ out[", "{\n#ifdef __CUDA_ARCH_FEAT_SM90_ALL\nout[").replace("1001; }", "1001;\n#endif\n}"), "", "empty stub on sm_120"),
-        (f"int lost();\n{HEADER}".replace("return N", "return lost()"), 'link = ["-Wl,-z,undefs"]', "1 undefined symbol: _Z4lostv"),
+        (
+            HEADER.replace("{ out[", "{\n#ifdef __CUDA_ARCH_FEAT_SM90_ALL\nout[").replace(
+                "1001; }", "1001;\n#endif\n}"
+            ),
+            "",
+            "empty stub on sm_120",
+        ),
+        (
+            f"int lost();\n{HEADER}".replace("return N", "return lost()"),
+            'link = ["-Wl,-z,undefs"]',
+            "1 undefined symbol: _Z4lostv",
+        ),
         (HEADER, 'flags = ["-lineinfo"]', "it holds build paths"),
         (HEADER, 'link = ["-Wl,-rpath,/my/build"]', "searches for libraries in a build path"),
     ],
     ids=["stub", "undefined", "paths", "rpath"],
 )
 def test_the_audit_fails_on_a_bad_build(project, header, more, says):
-    project.write({"kernels/fill/fill.cuh": header, "kernels/fill/kernel.toml": manifest([1], more)}).scons("arch=12.0", "launcher=env")
+    project.write({"kernels/fill/fill.cuh": header, "kernels/fill/kernel.toml": manifest([1], more)}).scons(
+        "arch=12.0", "launcher=env"
+    )
     assert says in project.kiln("audit", fails=True)
 
 
 @pytest.fixture
 def package(project):
-    files = {"tiny/__init__.py": "from .kernels import *\nMINE = 1\n", "pyproject.toml": BACKEND + (project.root / "pyproject.toml").read_text()}
+    files = {
+        "tiny/__init__.py": "from .kernels import *\nMINE = 1\n",
+        "pyproject.toml": BACKEND + (project.root / "pyproject.toml").read_text(),
+    }
     return project.write(files)
 
 
 def installed(project, place, code="len(tiny.instances()), tiny.MINE, *tiny.instances()[0].built"):
-    return project.python("-I", "-c", f"import site; site.addsitedir({str(place)!r}); import tiny; tiny.load(); print({code})").split()
+    return project.python(
+        "-I", "-c", f"import site; site.addsitedir({str(place)!r}); import tiny; tiny.load(); print({code})"
+    ).split()
 
 
 def test_pip_installs_and_a_second_time_compiles_nothing(package, tmp_path):
     assert package.python(*PIP, "--target", tmp_path / "a", ".", "-C", "arch=9.0a").compiled == 4
     assert installed(package, tmp_path / "a") == ["4", "1", "sm_90a"]
     package.python("-m", "build", "--no-isolation", "--sdist")
-    output = package.python(*PIP, "--target", tmp_path / "b", "dist/tiny-1.0.tar.gz", TORCH_CUDA_ARCH_LIST="9.0a", MAX_JOBS="1")
-    assert ("took 4 from the cache" in output, "1 job at once (from MAX_JOBS)" in output, output.compiled) == (True, True, 0)
+    output = package.python(
+        *PIP, "--target", tmp_path / "b", "dist/tiny-1.0.tar.gz", TORCH_CUDA_ARCH_LIST="9.0a", MAX_JOBS="1"
+    )
+    assert ("took 4 from the cache" in output, "1 job at once (from MAX_JOBS)" in output, output.compiled) == (
+        True,
+        True,
+        0,
+    )
     assert "did you mean 'arch'" in package.python(*PIP, "--target", tmp_path / "c", ".", "-C", "arhc=9.0a", fails=True)
 
 
 def test_an_editable_install_follows_the_checkout(package, tmp_path):
-    package.run("uv", "pip", "install", "--offline", "--no-build-isolation", "--no-deps", "--python", sys.executable, "--target", tmp_path, "-e", ".")
+    package.run(
+        "uv",
+        "pip",
+        "install",
+        "--offline",
+        "--no-build-isolation",
+        "--no-deps",
+        "--python",
+        sys.executable,
+        "--target",
+        tmp_path,
+        "-e",
+        ".",
+    )
     package.edit("tiny/__init__.py", "MINE = 1", "MINE = 22")
     package.write({"kernels/fill/kernel.toml": manifest(range(5))}).scons()
     assert installed(package, tmp_path) == ["5", "22", "sm_80"]
 
 
 def test_an_installed_wheel_compiles_on_demand(package, tmp_path, fake_gpus):
-    package.write({"kernels/fill/kernel.toml": manifest(more='precompile = ["fill_1"]')}).python("-m", "build", "--no-isolation")
+    package.write({"kernels/fill/kernel.toml": manifest(more='precompile = ["fill_1"]')}).python(
+        "-m", "build", "--no-isolation"
+    )
     package.python(*PIP, "--target", tmp_path, *package.root.glob("dist/*.whl"))
     shutil.rmtree(package.root / "kernels")
     package.environ |= fake_gpus("80")
@@ -175,7 +227,11 @@ def test_kernelkiln_installs_from_git_and_works_in_another_folder(empty, tmp_pat
     shutil.copytree(REPOSITORY / "site_scons", checkout / "site_scons", ignore=shutil.ignore_patterns("__pycache__"))
     for name in ("pyproject.toml", "README.md", "LICENSE"):
         shutil.copy(REPOSITORY / name, checkout)
-    for words in (["init", "-q"], ["add", "."], ["-c", "user.name=test", "-c", "user.email=test@example.invalid", "commit", "-qm", "."]):
+    for words in (
+        ["init", "-q"],
+        ["add", "."],
+        ["-c", "user.name=test", "-c", "user.email=test@example.invalid", "commit", "-qm", "."],
+    ):
         empty.run("git", "-C", checkout, *words)
     empty.python("-m", "venv", "--without-pip", tmp_path)
     # The dependencies are borrowed from this environment, whose own .pth files stay unread.

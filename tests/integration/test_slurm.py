@@ -3,6 +3,7 @@ import signal
 import sys
 
 import pytest
+
 from support.cluster import PROGRAMS, running_cluster
 from support.projects import manifest, wait_until
 
@@ -52,7 +53,9 @@ def test_a_node_that_goes_down_loses_no_work(remote, slurm):
 
 
 def test_ctrl_c_cancels_our_jobs_and_no_others(remote, slurm):
-    other = slurm.ask("sbatch", "--parsable", "--mem=10M", "--output=/dev/null", "--job-name=kernelkiln", "--wrap=sleep 300").strip()
+    other = slurm.ask(
+        "sbatch", "--parsable", "--mem=10M", "--output=/dev/null", "--job-name=kernelkiln", "--wrap=sleep 300"
+    ).strip()
     try:
         build = remote.behave(gated=["fill_1", "fill_3"]).start_scons("fuse=2")
         wait_until(lambda: remote.compiles() and len(slurm.ask("squeue", "-h").splitlines()) == 3)

@@ -5,9 +5,9 @@ import json
 import shutil
 
 import pytest
-from support.projects import REPOSITORY
 
 from kernelkiln.cuda.elf import dynamic_symbols
+from support.projects import REPOSITORY
 
 SHARED = """
     #ifndef SCALE
@@ -20,7 +20,8 @@ SHARED = """
 
 
 def instance(n, before="", own=""):
-    return f'// generated\n{before}\n#include "shared.cuh"\n{own}\nextern "C" int fill_{n}(int* out) {{ return fill<{n}>(out); }}\n'
+    launcher = f'extern "C" int fill_{n}(int* out) {{ return fill<{n}>(out); }}'
+    return f'// generated\n{before}\n#include "shared.cuh"\n{own}\n{launcher}\n'
 
 
 @pytest.fixture
@@ -38,7 +39,11 @@ def test_fused_files_keep_their_macros_symbols_and_sass(tree):
         "src/k1.cu": instance(1, own="#define LEAK 1"),
         "src/k2.cu": instance(2, own="#ifdef LEAK\n#error leaked\n#endif"),
         "src/k4.cu": instance(4, before="#define SCALE 10"),
-        "src/api.cpp": '#include <cuda_runtime.h>\nextern "C" int fill_3(int*);\nextern "C" int api() { return fill_3(0); }\n',
+        "src/api.cpp": """
+            #include <cuda_runtime.h>
+            extern "C" int fill_3(int*);
+            extern "C" int api() { return fill_3(0); }
+        """,
     }
     units = tree.write(files).json("plan", "fuse=8")["units"]
     assert sorted(unit["members"] for unit in units) == [["old_api"], ["old_k1", "old_k2", "old_k3"], ["old_k4"]]
@@ -51,12 +56,19 @@ def test_fused_files_keep_their_macros_symbols_and_sass(tree):
 def test_verify_sees_code_that_fusing_changes(tree):
     tree.write({"src/shared.cuh": "template <class T> __device__ int pick(T) { return 1; }\n"})
     for n, own in ((1, "static __device__ int pick(int) { return 2; }"), (2, ""), (3, "")):
-        tree.write({f"src/k{n}.cu": f'#include "shared.cuh"\n{own}\n__global__ void k{n}(int* out) {{ *out = pick(0); }}\n'})
+        tree.write(
+            {f"src/k{n}.cu": f'#include "shared.cuh"\n{own}\n__global__ void k{n}(int* out) {{ *out = pick(0); }}\n'}
+        )
     assert "has different SASS" in tree.kiln("verify", fails=True)
 
 
 def test_files_that_clash_fall_apart_and_that_is_remembered(tree):
-    tree.write({f"src/k{n}.cu": instance(n, own=f"static int helper() {{ return {n}; }}\nint use{n} = helper();") for n in (1, 3)})
+    tree.write(
+        {
+            f"src/k{n}.cu": instance(n, own=f"static int helper() {{ return {n}; }}\nint use{n} = helper();")
+            for n in (1, 3)
+        }
+    )
     assert "splitting it" in tree.scons("fuse=3")
     assert call(tree, "fill_3") == 3
     tree.edit("src/shared.cuh", "NoGuard", "StillNoGuard")
@@ -82,7 +94,11 @@ def test_relocatable_device_code_links(empty):
     files = {
         "kernels/parts/kernel.toml": 'sources = ["*.cu"]\nrdc = true\n',
         "kernels/parts/a.cu": "__device__ int far(int x) { return x + 1; }\n",
-        "kernels/parts/b.cu": '__device__ int far(int);\n__global__ void k(int* p) { *p = far(*p); }\nextern "C" int go() { return 5; }\n',
+        "kernels/parts/b.cu": """
+            __device__ int far(int);
+            __global__ void k(int* p) { *p = far(*p); }
+            extern "C" int go() { return 5; }
+        """,
     }
     empty.create(families=False).write(files).scons()
     assert call(empty, "go") == 5
@@ -100,7 +116,11 @@ def test_init_adopts_what_cmake_builds(empty, needs, toolkit, cuobjdump):
     """
     files = {"CMakeLists.txt": lists, "inc/shared.cuh": SHARED, "api.cpp": "int api() { return SCALE; }\n"}
     empty.write(files | {f"src/k{n}.cu": instance(n) for n in (1, 2)})
-    options = [f"-DCMAKE_CUDA_COMPILER={toolkit.bin}/nvcc", "-DCMAKE_CUDA_ARCHITECTURES=80-real", "-DCMAKE_EXPORT_COMPILE_COMMANDS=ON"]
+    options = [
+        f"-DCMAKE_CUDA_COMPILER={toolkit.bin}/nvcc",
+        "-DCMAKE_CUDA_ARCHITECTURES=80-real",
+        "-DCMAKE_EXPORT_COMPILE_COMMANDS=ON",
+    ]
     empty.environ["LIBRARY_PATH"] = ":".join(toolkit.library_dirs)
     empty.run("cmake", "-G", "Ninja", "-B", "out", *options)
     empty.run("cmake", "--build", "out")
@@ -152,10 +172,17 @@ def test_pytorch_operators_and_pybind11_modules(empty, tmp_path):
     pytest.importorskip("torch", reason="PyTorch is not installed")
     files = {
         "kernels/ops/kernel.toml": 'sources = ["ops.cpp"]\ntorch = true\n',
-        "kernels/ops/ops.cpp": '#include <torch/library.h>\nTORCH_LIBRARY(tiny, m) { m.def("twice", [](int64_t n) { return 2 * n; }); }\n',
+        "kernels/ops/ops.cpp": """
+            #include <torch/library.h>
+            TORCH_LIBRARY(tiny, m) { m.def("twice", [](int64_t n) { return 2 * n; }); }
+        """,
         "kernels/bound/kernel.toml": 'sources = ["*.cpp", "*.cu"]\ntorch = true\nmodule = "tiny._C"\n',
         "kernels/bound/seven.cu": "__global__ void k(int* p) { *p = 7; }\nint seven() { return 7; }\n",
-        "kernels/bound/bound.cpp": '#include <pybind11/pybind11.h>\nint seven();\nPYBIND11_MODULE(TORCH_EXTENSION_NAME, m) { m.def("seven", seven); }\n',
+        "kernels/bound/bound.cpp": """
+            #include <pybind11/pybind11.h>
+            int seven();
+            PYBIND11_MODULE(TORCH_EXTENSION_NAME, m) { m.def("seven", seven); }
+        """,
     }
     empty.create(families=False).write(files).scons("wheel")
     (wheel,) = (empty.root / "dist").iterdir()

@@ -8,10 +8,10 @@ import time
 
 import psutil
 import pytest
-from support.projects import manifest, wait_until
 
 from benchmarks.measure import measure
 from kernelkiln.base.quantities import MIB
+from support.projects import manifest, wait_until
 
 MANIFEST = "kernels/fill/kernel.toml"
 
@@ -25,7 +25,14 @@ def is_gone(pid):
 
 def capped(project, cap_mib, *words):
     """The largest process is killed past the cap, which the build is not told."""
-    command = ["env", "-i", *(f"{name}={text}" for name, text in project.environ.items()), sys.executable, "-m", "SCons"]
+    command = [
+        "env",
+        "-i",
+        *(f"{name}={text}" for name, text in project.environ.items()),
+        sys.executable,
+        "-m",
+        "SCons",
+    ]
     return measure([*command, *words], project.root, cap_mib * MIB)
 
 
@@ -53,8 +60,11 @@ def test_an_instance_that_cannot_fit_says_how_much_it_needs(fake):
 
 def test_the_real_compiler_runs_out_under_ulimit(project):
     project.scons("fill_1")
-    limited = "import os, resource, sys; resource.setrlimit(resource.RLIMIT_DATA, (90 << 20,) * 2); os.execv(sys.argv[1], sys.argv[1:])"
-    output = project.python("-c", limited, sys.executable, "-m", "SCons", "-j1", "fill_2", fails=True, MALLOC_ARENA_MAX="1")
+    limited = "import os, resource, sys; resource.setrlimit(resource.RLIMIT_DATA, (90 << 20,) * 2)"
+    limited += "; os.execv(sys.argv[1], sys.argv[1:])"
+    output = project.python(
+        "-c", limited, sys.executable, "-m", "SCons", "-j1", "fill_2", fails=True, MALLOC_ARENA_MAX="1"
+    )
     assert "does not fit into memory" in output
 
 

@@ -14,7 +14,11 @@ def assert_near(torch, result, expected, dtype):
 @pytest.mark.kiln_family("gemm")
 def test_gemm(kiln_kernel, kiln_instance, torch, randn):
     for m, n, k in ((256, 256, 128), (77, 132, 200)):
-        a, b, d = randn(kiln_instance.values["dtype"], m, k), randn(kiln_instance.values["dtype"], n, k), randn("fp32", m, n)
+        a, b, d = (
+            randn(kiln_instance.values["dtype"], m, k),
+            randn(kiln_instance.values["dtype"], n, k),
+            randn("fp32", m, n),
+        )
         kiln_kernel(a, b, d, m, n, k)
         assert_near(torch, d, a.double() @ b.double().T, "fp32")
 
@@ -24,7 +28,9 @@ def test_grouped_gemm(kiln_kernel, torch, randn):
     offsets, n, k = [0, 130, 130, 131, 400], 136, 200
     a, b, d = randn("bf16", 400, k), randn("bf16", 4, n, k), randn("bf16", 400, n)
     kiln_kernel(a, b, d, torch.tensor(offsets, dtype=torch.int32, device="cuda"), 4, n, k)
-    assert_near(torch, d, torch.cat([a[offsets[g] : offsets[g + 1]].double() @ b[g].double().T for g in range(4)]), "bf16")
+    assert_near(
+        torch, d, torch.cat([a[offsets[g] : offsets[g + 1]].double() @ b[g].double().T for g in range(4)]), "bf16"
+    )
 
 
 @pytest.mark.kiln_family("fp4")
@@ -59,7 +65,9 @@ def test_attention(kiln_kernel, kiln_instance, torch, randn):
             "sliding": (key <= own) & (key > own - span),
             "chunked": (key <= own) & (key // span == own // span),
         }[mask]
-        kiln_kernel(q, k, v, out, allowed.to(torch.uint8) if mask == "custom" else None, 3, rows, keys, span, head**-0.5)
+        kiln_kernel(
+            q, k, v, out, allowed.to(torch.uint8) if mask == "custom" else None, 3, rows, keys, span, head**-0.5
+        )
         scores = (q.double() @ k.double().mT * head**-0.5).masked_fill(~allowed, -torch.inf)
         assert_near(torch, out, scores.softmax(-1).nan_to_num() @ v.double(), dtype)
 
@@ -91,7 +99,15 @@ def select(kiln_library, torch):
 
 @pytest.mark.parametrize(("dtype", "op_a", "tile_m"), [("fp64", "t", 16), ("bf16", "n", 128)])
 def test_blas_on_demand(select, torch, randn, dtype, op_a, tile_m):
-    values = {"dtype": dtype, "op_a": op_a, "op_b": "t", "tile_m": tile_m, "tile_n": 32, "tile_k": 8, "beta_zero": False}
+    values = {
+        "dtype": dtype,
+        "op_a": op_a,
+        "op_b": "t",
+        "tile_m": tile_m,
+        "tile_n": 32,
+        "tile_k": 8,
+        "beta_zero": False,
+    }
     check_blas(select("blas", **values), values, torch, randn)
 
 
@@ -109,13 +125,22 @@ def test_a_call_is_captured_in_a_cuda_graph(select, torch, randn):
 
 def test_a_refusal_raises(select, kiln_library, randn):
     with pytest.raises(kiln_library.LaunchError):
-        select("gemm", dtype="fp16", tile_m=64, tile_n=64)(randn("fp16", 8, 7), randn("fp16", 8, 7), randn("fp32", 8, 8), 8, 8, 7)
+        select("gemm", dtype="fp16", tile_m=64, tile_n=64)(
+            randn("fp16", 8, 7), randn("fp16", 8, 7), randn("fp32", 8, 8), 8, 8, 7
+        )
 
 
 def test_a_cxx_program(select, kiln_library, request, tmp_path):
     select("blas", dtype="fp32", op_a="n", op_b="n", tile_m=64, tile_n=64, tile_k=16, beta_zero=True)
     library = kiln_library.library_path
     headers = [f"-I{folder}/include" for folder in (library.parents[1], library.resolve().parents[1])]
-    command = ["g++", request.path.with_name("call_blas.cpp"), *headers, library, f"-Wl,-rpath,{library.parent}", "-l:libcuda.so.1"]
+    command = [
+        "g++",
+        request.path.with_name("call_blas.cpp"),
+        *headers,
+        library,
+        f"-Wl,-rpath,{library.parent}",
+        "-l:libcuda.so.1",
+    ]
     subprocess.run([*command, "-o", tmp_path / "call"], check=True)
     assert subprocess.run([tmp_path / "call"], capture_output=True, text=True).stdout == "0 of 1500 wrong\n"

@@ -38,7 +38,9 @@ elif "-c" in words and "--dryrun" not in words:
             contents += stream.read()
     if "log" in told:
         with open(told["log"], "a") as log:
-            log.write(json.dumps({"pid": os.getpid(), "names": names, "node": os.environ.get("SLURMD_NODENAME")}) + "\n")
+            log.write(
+                json.dumps({"pid": os.getpid(), "names": names, "node": os.environ.get("SLURMD_NODENAME")}) + "\n"
+            )
 
     held = b"x" * ((told.get("fixed_mib", 0) + told.get("each_mib", 0) * len(names)) * 2**20)
     time.sleep(told.get("seconds", 0))
@@ -55,7 +57,9 @@ elif "-c" in words and "--dryrun" not in words:
                 os.kill(os.getpid(), signal.SIGKILL)
             sys.exit(f"{output}: fatal error: closing it failed: No space left on device")
 
-    code = "".join(f"int {name}() {{ return {zlib.crc32(contents + call.encode()) >> 1}; }}\n" for name, call in launchers)
+    code = "".join(
+        f"int {name}() {{ return {zlib.crc32(contents + call.encode()) >> 1}; }}\n" for name, call in launchers
+    )
     subprocess.run(["gcc", "-pipe", "-x", "c", "-c", "-", "-o", output], input=code.encode(), check=True)
     with open(words[words.index("-MF") + 1], "w") as depfile:
         depfile.write(f"{output} : {source} {' '.join(headers)}\n")

@@ -28,7 +28,8 @@ template <int N> int fill(int* out) {
 
 
 def manifest(values=(1, 2, 3, 4), more=""):
-    return f'headers = ["fill.cuh"]\nparams = ["int* out"]\ncall = "fill<{{{{ n }}}}>"\n{more}\n[axes]\nn = {list(values)}\n'
+    launcher = 'headers = ["fill.cuh"]\nparams = ["int* out"]\ncall = "fill<{{ n }}>"'
+    return f"{launcher}\n{more}\n[axes]\nn = {list(values)}\n"
 
 
 def write_tree(root, files):
@@ -128,7 +129,16 @@ class Project:
 
 def clean_environment(cache):
     """The caller's own settings must not reach the builds under test. Fetched tools are shared with the user's."""
-    inherited = ("KERNELKILN_", "TORCH_CUDA", "CUDAARCHS", "MAX_JOBS", "CMAKE_BUILD", "BUILD_PARALLELISM", "SLURM_", "PYTEST_")
+    inherited = (
+        "KERNELKILN_",
+        "TORCH_CUDA",
+        "CUDAARCHS",
+        "MAX_JOBS",
+        "CMAKE_BUILD",
+        "BUILD_PARALLELISM",
+        "SLURM_",
+        "PYTEST_",
+    )
     kept = ("KERNELKILN_TOOLS", "KERNELKILN_OFFLINE")
     environ = {name: text for name, text in os.environ.items() if name in kept or not name.startswith(inherited)}
     environ.pop("CI", None)

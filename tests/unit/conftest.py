@@ -2,12 +2,12 @@ import socket
 import subprocess
 
 import pytest
-from support.projects import write_tree
 
 from kernelkiln.cuda import spelling
 from kernelkiln.cuda.version import Version
 from kernelkiln.manifest.project import load_project
 from kernelkiln.plan.expand import expand
+from support.projects import write_tree
 
 CUDA_13 = [f"sm_{number}" for number in (75, 80, 86, 87, 88, 89, 90)] + ["sm_90a"]
 CUDA_13 += [f"sm_{number}{suffix}" for number in (100, 103, 110, 120, 121) for suffix in ("", "a", "f")]
@@ -33,7 +33,9 @@ def load(tmp_path):
 
     def load(manifest, files=(), table=""):
         pyproject = f'[tool.kernelkiln]\nlibrary = "lib"\n{table}'
-        return load_project(write_tree(tmp_path, {"pyproject.toml": pyproject, "kernels/k/kernel.toml": manifest, **dict(files)}))
+        return load_project(
+            write_tree(tmp_path, {"pyproject.toml": pyproject, "kernels/k/kernel.toml": manifest, **dict(files)})
+        )
 
     return load
 

@@ -1,15 +1,18 @@
 import json
 
 import pytest
-from support.projects import write_tree
 
 from kernelkiln.adopt.database import Database
 from kernelkiln.adopt.families import family_tables
 from kernelkiln.base.errors import KilnError
+from support.projects import write_tree
 
 
 def database(root, commands, files=()):
-    entries = [{"directory": str(root / "out"), "file": f"../{file}", "command": f"{command} -c ../{file} -o x.o"} for file, command in commands]
+    entries = [
+        {"directory": str(root / "out"), "file": f"../{file}", "command": f"{command} -c ../{file} -o x.o"}
+        for file, command in commands
+    ]
     write_tree(root, {"out/compile_commands.json": json.dumps(entries), **dict(files)})
     return Database(root / "out/compile_commands.json", root)
 
@@ -18,12 +21,31 @@ def test_files_are_grouped_by_flags_and_shared_header(tmp_path):
     hopper = "ccache nvcc --options-file in.rsp -DTILE=4 -O3 -t 4 '--generate-code=arch=compute_90a,code=[sm_90a]'"
     commands = [(f"src/mm_{n}.cu", hopper) for n in (1, 2)]
     commands += [("src/old.cu", "nvcc -rdc=true -arch=sm_80 -gencode arch=compute_90a,code=sm_90a")]
-    commands += [("api.cpp", "g++ -fopenmp -Wl,a -isystem /v/torch/include -DTORCH_EXTENSION_NAME=_C"), ("gone.cu", "nvcc")]
-    files = {name: '#include "mm.cuh"\n' for name, _ in commands[:2]} | {"src/old.cu": "", "api.cpp": "", "out/in.rsp": "-I../inc"}
+    commands += [
+        ("api.cpp", "g++ -fopenmp -Wl,a -isystem /v/torch/include -DTORCH_EXTENSION_NAME=_C"),
+        ("gone.cu", "nvcc"),
+    ]
+    files = {name: '#include "mm.cuh"\n' for name, _ in commands[:2]} | {
+        "src/old.cu": "",
+        "api.cpp": "",
+        "out/in.rsp": "-I../inc",
+    }
     found = database(tmp_path, commands, files)
     assert family_tables(found.files, tmp_path, "kernels") == {
-        "api": {"sources": ["api.cpp"], "torch": True, "module": "_C", "flags": ["-Xcompiler=-fopenmp", "-Xcompiler=-Wl\\,a"]},
-        "mm": {"sources": ["src/mm_*.cu"], "arch": ["sm_90a"], "fuse": True, "flags": ["-O3"], "include": ["../../inc"], "defines": {"TILE": "4"}},
+        "api": {
+            "sources": ["api.cpp"],
+            "torch": True,
+            "module": "_C",
+            "flags": ["-Xcompiler=-fopenmp", "-Xcompiler=-Wl\\,a"],
+        },
+        "mm": {
+            "sources": ["src/mm_*.cu"],
+            "arch": ["sm_90a"],
+            "fuse": True,
+            "flags": ["-O3"],
+            "include": ["../../inc"],
+            "defines": {"TILE": "4"},
+        },
         "old": {"sources": ["src/old.cu"], "rdc": True},
     }
     assert [remark[:12] for remark in found.left] == ["the launcher", "--threads, s", "the file is "]

@@ -10,7 +10,9 @@ from kernelkiln.cuda.toolkit import Toolkit
 from kernelkiln.cuda.torch import Torch
 from kernelkiln.cuda.version import Version
 
-ROWS = [line.split("\t") for line in (Path(__file__).parent / "data/arch-spellings.tsv").read_text("utf-8").splitlines()[1:]]
+ROWS = [
+    line.split("\t") for line in (Path(__file__).parent / "data/arch-spellings.tsv").read_text("utf-8").splitlines()[1:]
+]
 
 
 def read(text, **options):

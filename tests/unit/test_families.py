@@ -1,9 +1,9 @@
 """The code that this repository's manifests generate."""
 
 import pytest
-from support.projects import REPOSITORY
 
 from kernelkiln.manifest.project import load_project
+from support.projects import REPOSITORY
 
 
 @pytest.fixture
@@ -31,11 +31,14 @@ def test_attention_masks(instances, mask):
 
 
 @pytest.mark.parametrize(
-    ("arch", "traits"), [("8.0", (4, 64, 2)), ("8.6", (4, 32, 1)), ("9.0a", (8, 64, 2)), ("10.0a", (8, 64, 2)), ("12.0", (4, 32, 1))]
+    ("arch", "traits"),
+    [("8.0", (4, 64, 2)), ("8.6", (4, 32, 1)), ("9.0a", (8, 64, 2)), ("10.0a", (8, 64, 2)), ("12.0", (4, 32, 1))],
 )
 def test_attention_traits(instances, arch, traits):
     body = instances(arch)["attention_fp16_64_none"].body
-    assert all(f"{name} = {value};" in body for name, value in zip(("kWarps", "kTileKeys", "kStages"), traits, strict=True))
+    assert all(
+        f"{name} = {value};" in body for name, value in zip(("kWarps", "kTileKeys", "kStages"), traits, strict=True)
+    )
 
 
 def test_attention_needs_a_newer_toolkit_on_newer_gpus(instances):

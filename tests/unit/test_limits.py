@@ -1,7 +1,6 @@
 import os
 
 import pytest
-from support.projects import write_tree
 
 from kernelkiln.base.errors import KilnError
 from kernelkiln.base.quantities import GIB, MIB
@@ -9,6 +8,7 @@ from kernelkiln.execute.ledger import Ledger, Others
 from kernelkiln.execute.limits import Machine
 from kernelkiln.execute.slurm import Node, SlurmExecutor, parse_sinfo
 from kernelkiln.plan.costs import Demand
+from support.projects import write_tree
 
 HOST = {"proc/meminfo": f"MemTotal: {256 * MIB} kB\nMemAvailable: {200 * MIB} kB\nSwapFree: {900 * MIB} kB\n"}
 V2 = {"proc/self/cgroup": "0::/pod/job\n", "proc/self/mountinfo": "1 0 0:1 / /sys/fs/cgroup rw - cgroup2 cgroup2 rw\n"}
@@ -39,7 +39,10 @@ def test_the_tightest_limit_up_a_v2_tree_counts(machine):
 
 
 def test_a_v1_container_sees_its_own_group_as_the_root(machine):
-    mounts = "".join(f"1 0 0:1 /docker/x /sys/fs/cgroup/{name} rw - cgroup cgroup rw,{name}\n" for name in ("memory", "cpu,cpuacct", "pids"))
+    mounts = "".join(
+        f"1 0 0:1 /docker/x /sys/fs/cgroup/{name} rw - cgroup cgroup rw,{name}\n"
+        for name in ("memory", "cpu,cpuacct", "pids")
+    )
     found = machine(
         {
             "proc/self/cgroup": "4:memory:/docker/x\n3:cpu,cpuacct:/docker/x\n2:pids:/docker/x\n",
@@ -83,5 +86,7 @@ def test_a_partition_or_an_allocation_gives_the_slots():
 
 def test_a_job_asks_for_its_prediction_within_the_partitions_limits():
     executor = SlurmExecutor(parse_sinfo(SINFO, None, {}), "cpu", "my team", {})
-    assert {"--mem=4775M", "--time=9", "--partition=cpu", "--account=my team"} <= set(executor.command(Demand(60, 4 * GIB), 0))
+    assert {"--mem=4775M", "--time=9", "--partition=cpu", "--account=my team"} <= set(
+        executor.command(Demand(60, 4 * GIB), 0)
+    )
     assert {"--mem=64000M", "--time=120"} <= set(executor.command(Demand(9000, 100 * GIB), 1))

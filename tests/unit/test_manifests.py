@@ -6,7 +6,6 @@ from pathlib import Path
 
 import jsonschema
 import pytest
-from support.projects import DEMO, REPOSITORY
 
 from kernelkiln.base.errors import KilnError
 from kernelkiln.base.quantities import GIB, parse_size
@@ -16,6 +15,7 @@ from kernelkiln.manifest.project import load_project
 from kernelkiln.manifest.variables import VARIABLES, read_settings
 from kernelkiln.plan.select import select
 from kernelkiln.report import reference
+from support.projects import DEMO, REPOSITORY
 
 
 def test_the_demo_is_pruned_for_each_target(expanded):
@@ -44,7 +44,10 @@ def test_files_as_people_save_them(tmp_path, expanded, save):
     root = Path(shutil.copytree(DEMO, tmp_path / "demo"))
     for path in root.rglob("*.toml"):
         path.write_bytes(save(path.read_text()))
-    saved, clean = ([(i.node, i.key, i.recipe.options) for i in expanded(load_project(r), "9.0a 12.0").instances] for r in (root, DEMO))
+    saved, clean = (
+        [(i.node, i.key, i.recipe.options) for i in expanded(load_project(r), "9.0a 12.0").instances]
+        for r in (root, DEMO)
+    )
     assert saved == clean
 
 
@@ -82,11 +85,14 @@ def test_every_mistake_comes_at_once(load):
 @pytest.mark.parametrize(
     ("manifest", "says"),
     [
-        ('call = "f"\n[axes]\n' + "".join(f"{axis} = {list(range(1000))}\n" for axis in "abc"), "1,000,000,000 instances"),
+        (
+            'call = "f"\n[axes]\n' + "".join(f"{axis} = {list(range(1000))}\n" for axis in "abc"),
+            "1,000,000,000 instances",
+        ),
         ("# " + "x" * 5_000_000, "larger than the limit"),
         ('call = "{% for i in range(90000) %}0123456789{% endfor %}"', "passes the limit"),
         ('call = "{% for i in range(9000) %}{% for j in range(9000) %}{% endfor %}{% endfor %}"', "loops more"),
-        ('call = "{{ 9 ** 9 ** 9 ** 9 }}"', "past the limit"),
+        ('call = "{{ 9 ** (9 ** 9) }}"', "past the limit"),
         ("call = \"{{ 'x' * 10 ** 12 }}\"", "past the limit"),
         ("call = \"{{ ''.__class__.__mro__ }}\"", "unsafe"),
         ("call = ", "not valid TOML"),
@@ -119,8 +125,14 @@ def test_points_rules_and_labels(load, expanded):
         min-cuda = "13.1"
     """)
     expansion = expanded(project, "8.0 9.0")
-    assert {i.name: i.call for i in expansion.instances} == {"k_h_1": "f<half, 1, 2>", "k_h_2": "f<half, 2, 2>", "k_d_m3": "f<double, -3, 3>"}
-    assert [(skip.arch, skip.why, skip.names) for skip in expansion.skipped] == [("sm_90", "needs CUDA 13.1", ("k_h_1",))]
+    assert {i.name: i.call for i in expansion.instances} == {
+        "k_h_1": "f<half, 1, 2>",
+        "k_h_2": "f<half, 2, 2>",
+        "k_d_m3": "f<double, -3, 3>",
+    }
+    assert [(skip.arch, skip.why, skip.names) for skip in expansion.skipped] == [
+        ("sm_90", "needs CUDA 13.1", ("k_h_1",))
+    ]
     assert {i.name for i in select(expansion, (), None)} == {"k_h_1", "k_d_m3"}
     assert {i.name for i in select(expansion, (), {"k_h_2", "k_gone"})} == {"k_h_2"}
     with pytest.raises(KilnError, match="did you mean 'k_h_1'"):
@@ -129,7 +141,21 @@ def test_points_rules_and_labels(load, expanded):
 
 def test_damaged_manifests_give_a_project_or_our_error(load, expanded):
     chance, lines = random.Random(3), (DEMO / "kernels/fp4/kernel.toml").read_text().splitlines()
-    values = ["1", "-1.5", "true", '""', "[]", "{}", "[[1]]", '["x", 2]', "{ a = [] }", '"{{"', "1979-05-27", '"\\u0000"', "nan"]
+    values = [
+        "1",
+        "-1.5",
+        "true",
+        '""',
+        "[]",
+        "{}",
+        "[[1]]",
+        '["x", 2]',
+        "{ a = [] }",
+        '"{{"',
+        "1979-05-27",
+        '"\\u0000"',
+        "nan",
+    ]
     keys = [key.replace("_", "-") for key in models.Kernel.__struct_fields__] + ["let", "when", "files"]
     refused = 0
     for _ in range(400):
@@ -178,7 +204,8 @@ def test_sizes(text):
 
 def test_the_published_schemas_and_reference_match_the_models():
     for name in reference.SCHEMAS:
-        assert json.loads((REPOSITORY / f"docs/{name}.schema.json").read_text()) == reference.schema(name)
+        published = (REPOSITORY / f"docs/{name}.schema.json").read_text()
+        assert published.strip() == json.dumps(reference.schema(name), indent=1)
     assert (REPOSITORY / "docs/reference.md").read_text().strip() == reference.reference_page(VARIABLES)
 
 

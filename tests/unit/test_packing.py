@@ -16,9 +16,13 @@ from kernelkiln.plan.pack import pack
 
 def random_groups(chance):
     def cost():
-        return Cost(chance.uniform(0.5, 30), chance.uniform(0.05, 5), chance.uniform(1e8, 5e9), chance.uniform(1e6, 3e8))
+        return Cost(
+            chance.uniform(0.5, 30), chance.uniform(0.05, 5), chance.uniform(1e8, 5e9), chance.uniform(1e6, 3e8)
+        )
 
-    return made_up_groups([(chance.randint(1, 150), cost(), chance.choice([0, 0, 1, 5])) for _ in range(chance.randint(1, 5))])
+    return made_up_groups(
+        [(chance.randint(1, 150), cost(), chance.choice([0, 0, 1, 5])) for _ in range(chance.randint(1, 5))]
+    )
 
 
 @pytest.mark.parametrize(("cores", "gib", "sizes"), [(2, 22, [48] * 2), (16, 120, [6] * 16), (128, 1000, [1] * 96)])
@@ -32,7 +36,9 @@ def test_every_instance_is_packed_once_and_units_fit(seed):
     chance = random.Random(seed)
     groups, capacity = random_groups(chance), Capacity(chance.randint(1, 64), chance.randint(2, 200) * GIB)
     units = pack(groups, capacity)
-    assert sorted(member.order for unit in units for member in unit.members) == list(range(sum(len(g.members) for g in groups)))
+    assert sorted(member.order for unit in units for member in unit.members) == list(
+        range(sum(len(g.members) for g in groups))
+    )
     for unit in units:
         group, size = groups[unit.recipe], len(unit.members)
         assert {member.recipe for member in unit.members} == {unit.recipe}
@@ -51,7 +57,9 @@ def test_simulated_builds_are_near_the_lower_bound(cores, memory_bytes):
 @pytest.mark.parametrize(("cores", "gib"), [(2, 8), (16, 16), (64, 64), (256, 1024)])
 def test_light_jobs_never_starve_heavy_ones(cores, gib):
     huge = replace(CUTLASS, fixed_seconds=60, fixed_bytes=6e9)
-    groups = made_up_groups([(2000, CUTLASS, 0), (60, huge, 1), (2000, Weight.LIGHT.value, 0), (940, Weight.HOST.value, 1)])
+    groups = made_up_groups(
+        [(2000, CUTLASS, 0), (60, huge, 1), (2000, Weight.LIGHT.value, 0), (940, Weight.HOST.value, 1)]
+    )
     outcome = simulation.on_machine(groups, cores, gib * GIB)
     assert outcome.instances == 5000
     assert outcome.peak_bytes <= gib * GIB

@@ -37,7 +37,9 @@ def test_how_a_compile_ended(status, log, ending):
 def test_depfiles_keep_odd_paths():
     chance = random.Random(4)
     for _ in range(300):
-        paths = ["p" + "".join(chance.choices("ab /.#$é", k=chance.randint(0, 12))) for _ in range(chance.randint(1, 6))]
+        paths = [
+            "p" + "".join(chance.choices("ab /.#$é", k=chance.randint(0, 12))) for _ in range(chance.randint(1, 6))
+        ]
         escaped = [path.replace(" ", "\\ ").replace("#", "\\#").replace("$", "$$") for path in paths]
         assert parse_depfile("unit.o" + chance.choice([": ", " : "]) + " \\\n  ".join(escaped) + "\n") == paths
 
@@ -45,7 +47,9 @@ def test_depfiles_keep_odd_paths():
 def test_a_listed_command_is_split_as_the_shell_would_or_not_at_all():
     chance, understood = random.Random(5), 0
     for _ in range(3000):
-        line = "".join(chance.choices(["a", "-D", "=", " ", '"', '"b c"', '\\"', "\\\\", ";", "'"], k=chance.randint(1, 7)))
+        line = "".join(
+            chance.choices(["a", "-D", "=", " ", '"', '"b c"', '\\"', "\\\\", ";", "'"], k=chance.randint(1, 7))
+        )
         try:
             words = split_words(line, {})
         except UnknownListing:
@@ -71,19 +75,25 @@ def test_a_folder_of_logs_merges(tmp_path):
     assert read_usage(tmp_path, "lib") == {"a", "b"}
 
 
-@pytest.mark.parametrize(("text", "says"), [("hello\nworld\n", "not a usage log"), (line("a").replace("1", "2"), "upgrade")])
+@pytest.mark.parametrize(
+    ("text", "says"), [("hello\nworld\n", "not a usage log"), (line("a").replace("1", "2"), "upgrade")]
+)
 def test_other_files_are_no_usage_log(text, says):
     with pytest.raises(KilnError, match=says):
         parse_usage(text, "lib", "log")
 
 
 def test_a_prologue_ends_at_its_last_include():
-    split = split_source('// (c)\n#define A 1\n#ifndef B /* why */\n#include "s.h"\n#endif\n#define C\nint x;\n', "d/f.cu")
+    split = split_source(
+        '// (c)\n#define A 1\n#ifndef B /* why */\n#include "s.h"\n#endif\n#define C\nint x;\n', "d/f.cu"
+    )
     assert split.prologue == '#define A 1\n#ifndef B\n#include "s.h"\n#endif\n'
     assert split.body == '#line 6 "d/f.cu"\n#define C\nint x;\n'
 
 
-@pytest.mark.parametrize("text", ["int x;\n", '#include "a.h"\nint x;\n#include "b.h"\n', '#include "a.h"\n#pragma pack(1)\n'])
+@pytest.mark.parametrize(
+    "text", ["int x;\n", '#include "a.h"\nint x;\n#include "b.h"\n', '#include "a.h"\n#pragma pack(1)\n']
+)
 def test_files_that_cannot_be_contained_are_not_fused(text):
     assert split_source(text, "f.cu") is None
 

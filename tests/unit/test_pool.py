@@ -15,7 +15,9 @@ PLENTY = 10**9
 
 def make_pool(jobs, cores=4, budget=1000, **options):
     """Each job is its instances, its seconds and its bytes."""
-    groups = made_up_groups([(size, Cost(seconds, 0, peak * 0.5, peak * 0.5 / size), 0) for size, seconds, peak in jobs])
+    groups = made_up_groups(
+        [(size, Cost(seconds, 0, peak * 0.5, peak * 0.5 / size), 0) for size, seconds, peak in jobs]
+    )
     pool = Pool(Capacity(cores, budget or PLENTY), budget, lambda unit: groups[unit.recipe].cost, **options)
     tickets = [Ticket(Unit(group.members)) for group in groups]
     for ticket in tickets:
@@ -48,7 +50,9 @@ def test_one_job_may_always_run():
     assert len(pool.step(0, Reading({}, PLENTY))[0]) == 1
 
 
-@pytest.mark.parametrize("reading", [Reading({1: 600, 2: 390}, PLENTY), Reading({1: 100, 2: 100}, -80, reserve_bytes=100)])
+@pytest.mark.parametrize(
+    "reading", [Reading({1: 600, 2: 390}, PLENTY), Reading({1: 100, 2: 100}, -80, reserve_bytes=100)]
+)
 def test_pressure_stops_the_newest_job(reading):
     pool, _ = make_pool([(1, 20, 300), (1, 10, 300)])
     _, newest = pool.step(0, Reading({}, PLENTY))[0]
@@ -102,13 +106,17 @@ def run_under_hidden_limit(pool, limit, real_peak):
 @pytest.mark.parametrize("seed", range(100))
 def test_whatever_fits_alone_is_built_under_a_hidden_limit(seed):
     chance = random.Random(seed)
-    jobs = [(chance.randint(1, 30), chance.randint(5, 50), chance.randint(50, 900)) for _ in range(chance.randint(1, 12))]
+    jobs = [
+        (chance.randint(1, 30), chance.randint(5, 50), chance.randint(50, 900)) for _ in range(chance.randint(1, 12))
+    ]
     real = [(chance.randint(100, 700), chance.randint(1, 100)) for _ in jobs]
     pool, tickets = make_pool(jobs, chance.randint(1, 16), chance.choice([None, 1000, 5000]))
     run_under_hidden_limit(pool, 1000, lambda unit: real[unit.recipe][0] + real[unit.recipe][1] * len(unit.members))
     assert failures(pool) == []
     for ticket in tickets:
-        assert sorted(m.order for unit in ticket.compiled for m in unit.members) == [m.order for m in ticket.unit.members]
+        assert sorted(m.order for unit in ticket.compiled for m in unit.members) == [
+            m.order for m in ticket.unit.members
+        ]
 
 
 def test_one_kill_teaches_the_limit():

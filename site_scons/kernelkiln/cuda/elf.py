@@ -63,6 +63,13 @@ def dynamic_needs(path: Path) -> Needs:
         )
 
 
+def debug_strings(path: Path) -> list[bytes]:
+    """The texts in debug information, which names a source's folder apart from its file."""
+    with path.open("rb") as stream:
+        sections = map(_open(stream, path).get_section_by_name, (".debug_line", ".debug_line_str", ".debug_str"))
+        return [text for section in sections if section for text in section.data().split(b"\0")]
+
+
 def kernel_sizes(cubin: Path) -> dict[str, int]:
     """The bytes of code of each entry function."""
     entry_flag = 0x10

@@ -24,6 +24,7 @@ from kernelkiln.plan.flags import is_relocatable
 _SOURCE_PATH = re.compile(
     rb"(?<=[\0 ])/(?!usr/|dvs/)(?:[\w.+@ -]{1,255}/){1,40}[\w.+-]{1,255}\.(?:cuh?|h|hpp|inl|cpp|cc)\b"
 )
+_FOLDER = re.compile(rb"(?<![\w./@ +-])/(?!usr/|dvs/)[\w.+@ -]{1,255}(?:/[\w.+@ -]{1,255}){1,40}$")
 _LINKER_SYMBOLS = frozenset({"_init", "_fini", "_edata", "_end", "__bss_start"})
 
 
@@ -63,11 +64,12 @@ def _device_problems(library: LibraryRecord, path: Path, tool: Cuobjdump, rules:
             yield from (
                 f"{stub} on {arch}. {advice}" for stub in find_stubs(cubin, tool, rules.allow_empty, relocatable)
             )
-            yield from _path_problems(cubin.read_bytes())
+            yield from _path_problems(cubin)
 
 
-def _path_problems(data: bytes) -> Iterator[str]:
-    if paths := sorted({found.decode() for found in _SOURCE_PATH.findall(data)}):
+def _path_problems(file: Path) -> Iterator[str]:
+    folders = (match[0] for text in elf.debug_strings(file) if (match := _FOLDER.search(text)))
+    if paths := sorted({found.decode() for found in (*_SOURCE_PATH.findall(file.read_bytes()), *folders)}):
         advice = "Build without -g, -G, -lineinfo and launcher=, from relative paths"
         yield f"it holds build paths: {some(paths, 2)}. {advice}"
 
@@ -77,7 +79,8 @@ def _symbol_problems(record: Record, library: LibraryRecord, symbols: elf.Symbol
     if missing := sorted(planned - symbols.exported):
         yield f"{count(len(missing), 'planned instance')} missing: {some(missing)}"
     exported = symbols.exported - planned - _LINKER_SYMBOLS
-    runtime = {name for name in exported if re.match(r"_*cuda[A-Z]|libcudart", name)}
+    # The device link defines a `__cudaRegisterLinkedBinary` for each of the library's own files.
+    runtime = {name for name in exported if re.match(r"_*cuda(?!RegisterLinkedBinary)[A-Z]|libcudart", name)}
     if leaked := sorted(exported if library.role is Role.ARCH else runtime):
         yield f"it leaks {count(len(leaked), 'symbol')}: {some(leaked)}"
 
@@ -127,7 +130,7 @@ class _Auditor:
         yield from _symbol_problems(self.contents.record, library, symbols)
         yield from self.link_problems(library, path, symbols)
         yield from _device_problems(library, path, self.tool, self.rules)
-        yield from _path_problems(path.read_bytes())
+        yield from _path_problems(path)
 
     def wheel_problems(self, max_bytes: int) -> Iterator[str]:
         contents, honest = self.contents, manylinux.honest_tags(self.needs.values())

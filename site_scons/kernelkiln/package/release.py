@@ -30,9 +30,7 @@ FIXED_VARIABLES = {"fuse": "stable", "profile": "release", "launcher": "none"}
 def _package_the_project(project: Project, out: Path) -> None:
     result = subprocess.run([sys.executable, "-m", "build", "--quiet", "--outdir", str(out), str(project.root)])
     if result.returncode:
-        raise KilnError(
-            "`python -m build` failed for the project itself; if it is missing, pip install 'kernelkiln[release]'"
-        )
+        raise KilnError("`python -m build` failed for the project itself; if it is missing, pip install build")
 
 
 def release(

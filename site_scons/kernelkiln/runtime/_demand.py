@@ -21,8 +21,8 @@ def compile_instance(package: Path, instance: str, arch: str, miss: str) -> str:
         raise NotBuilt(f"{miss}. This package has no sources to compile it from")
     if importlib.util.find_spec("kernelkiln") is None:
         raise NotBuilt(
-            f"{miss}. To compile it on demand, install kernelkiln and a CUDA toolkit: "
-            "pip install kernelkiln 'cuda-toolkit[nvcc,cccl,cudart,crt,nvvm]'"
+            f"{miss}. To compile it on demand, install kernelkiln from its checkout or wheel, and a CUDA toolkit: "
+            "pip install 'cuda-toolkit[nvcc,cccl,cudart,crt,nvvm]'"
         )
     command = [sys.executable, "-m", "kernelkiln", "demand", str(package), instance, arch]
     result = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, text=True, errors="replace")

@@ -32,6 +32,15 @@ class _Call:
         return self._run()
 
 
+def _alias(name: str, after: Sequence[Node]) -> None:
+    """`env.Alias` costs twenty times as much, and with no sources gives a node whose prerequisites SCons ignores."""
+    node = SCons.Node.Alias.default_ans.Alias(name)
+    if not node.has_builder():
+        node.builder_set(AliasBuilder)
+    if after:
+        node.add_prerequisite(after)
+
+
 class Graph:
     def __init__(self, env: Any, actions: Actions, dry_run: bool) -> None:
         self._env, self._actions, self._dry_run = env, actions, dry_run
@@ -127,12 +136,6 @@ class Graph:
         """An alias for each (instance, architecture). One that is asked for also relinks what holds it."""
         for name, instances in goals.named.items():
             if "/" not in name:
-                self._env.Alias(name, [])[0].add_prerequisite([*self.units_of(instances), *finished])
-        aliases = SCons.Node.Alias.default_ans
+                _alias(name, [*self.units_of(instances), *finished])
         for instance in self._plan.wanted:
-            # `env.Alias` costs twenty times as much, which a no-op over thousands of instances would feel.
-            node = aliases.Alias(instance.node)
-            if not node.has_builder():
-                node.builder_set(AliasBuilder)
-                if unit := self._unit_of.get(instance.order):
-                    node.add_prerequisite([unit])
+            _alias(instance.node, [unit] if (unit := self._unit_of.get(instance.order)) else ())
