@@ -84,11 +84,15 @@ def _generated(root: Path, tree: Path | None) -> Workload:
         [sys.executable, package / "generator.py", *arguments], {**os.environ, "PYTHONPATH": str(package.parent)}, root
     )
     files = sorted(str(path.relative_to(root)) for path in root.glob("generated/**/cutlass3x_*.cu"))[:GENERATED_FILES]
+    # CUTLASS's library includes cuRAND's headers, which a compiler-only toolkit lacks.
+    tool_output(
+        [sys.executable, "-m", "pip", "install", "--no-deps", "--target=curand", "nvidia-curand==10.4.*"], cwd=root
+    )
     manifest: dict[str, object] = {
         "arch": ["sm_90a"],
         "sources": files,
         "fuse": True,
-        "include": ["@cutlass/tools/library/include", "@cutlass/tools/library/src"],
+        "include": ["@cutlass/tools/library/include", "@cutlass/tools/library/src", "curand/nvidia/cu13/include"],
         "flags": ["--expt-relaxed-constexpr", "-DNDEBUG"],
         # The rest of CUTLASS's library is not built.
         "link": ["-Wl,-z,undefs"],

@@ -1,6 +1,8 @@
 """Every built instance against a reference in double precision. They need a GPU that fits the build."""
 
+import re
 import subprocess
+from pathlib import Path
 
 import pytest
 
@@ -140,7 +142,7 @@ def test_a_cxx_program(select, kiln_library, request, tmp_path):
         *headers,
         library,
         f"-Wl,-rpath,{library.parent}",
-        "-l:libcuda.so.1",
+        re.search(r"/\S*libcuda\.so\S*", Path("/proc/self/maps").read_text())[0],
     ]
     subprocess.run([*command, "-o", tmp_path / "call"], check=True)
     assert subprocess.run([tmp_path / "call"], capture_output=True, text=True).stdout == "0 of 1500 wrong\n"

@@ -105,7 +105,9 @@ class Progress:
             console.say(f"{kinds}, {count(total, 'time')} in all; the full logs are in {logs}")
         for nodes in self._errors.values():
             if len(nodes) > 1:
-                console.say(f"{len(nodes)} instances failed with the same error: {some(nodes, 5)}")
+                console.say(
+                    f"{len(nodes)} instances failed with the same error: {some(nodes, 5 if len(nodes[0]) < 40 else 1)}"
+                )
         parts = [f"compiled {count(self._compiled, 'instance')} in {count(self._units, 'unit')}"]
         parts += [f"took {self._restored} from the cache"] * bool(self._restored)
         parts += [f"{sum(map(len, self._errors.values()))} failed"] * bool(self._errors)
