@@ -184,6 +184,13 @@ def test_the_loop_from_demand_to_log_to_build(small, script, tmp_path):
     script(small, "90", code, build="used", KERNELKILN_ON_DEMAND="0")
 
 
+def test_a_compile_on_demand_keeps_the_builds_ptx(project, script, cuobjdump):
+    project.scons("arch=8.0+PTX", "only=fill_1")
+    script(project, "90", "tiny.fill.select(n=2)")
+    (library,) = Path(project.environ["KERNELKILN_CACHE"]).rglob("libtiny_sm_80.so")
+    assert {image.is_ptx for image in cuobjdump.images(library)} == {False, True}
+
+
 def test_a_compile_on_demand_that_fails_says_why(small, script):
     code = "with pytest.raises(tiny.CompileError, match={!r}): tiny.which.select(kind='a_b', size=3)"
     script(small, "90", code.format("has no nvcc"), KERNELKILN_CUDA="/nowhere")

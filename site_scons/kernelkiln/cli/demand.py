@@ -10,7 +10,7 @@ from pathlib import Path
 from kernelkiln.base.errors import KilnError
 from kernelkiln.base.files import digest, read_state
 from kernelkiln.cli.call import Call
-from kernelkiln.cuda.arch import named
+from kernelkiln.cuda.arch import Target, named
 from kernelkiln.cuda.locate import INSTALLED
 from kernelkiln.driver import interface
 from kernelkiln.driver.build import Build
@@ -19,12 +19,18 @@ from kernelkiln.driver.layout import RECORD, demand_folder
 from kernelkiln.driver.link import Linker, Role, libraries
 from kernelkiln.driver.lock import lock_folder
 from kernelkiln.driver.planning import Planner
-from kernelkiln.driver.record import read_record
+from kernelkiln.driver.record import Record, read_record
 from kernelkiln.manifest.family import MANIFEST
 from kernelkiln.manifest.project import load_project
 from kernelkiln.manifest.variables import read_settings
 from kernelkiln.report.progress import Progress
 from kernelkiln.runtime._demand import ORIGIN
+
+
+def _as_built(arch: Target, record: Record) -> Target:
+    """With PTX if the build has it: the dispatcher offers this architecture to every GPU that its PTX runs on."""
+    asked = [target for target in map(named, record.targets) if target.number == arch.number]
+    return replace(arch, ptx=arch.ptx or any(target.ptx and target.suffix in ("", arch.suffix) for target in asked))
 
 
 def _context(call: Call, package: Path, instance: str, arch: str) -> Context:
@@ -45,7 +51,7 @@ def _context(call: Call, package: Path, instance: str, arch: str) -> Context:
             raise KilnError(
                 f"the `params` of {family.name}/{MANIFEST} changed after {record.library} was built; build it again"
             )
-    settings = read_settings({"arch": arch}, environ, project.table, root, {"cuda": INSTALLED, **given})
+    settings = read_settings({"arch": str(_as_built(named(arch), record))}, environ, project.table, root, {"cuda": INSTALLED, **given})
     folder = demand_folder(settings) / digest(str(package.resolve()))[:16] / digest(instance, arch)[:16]
     # What narrows or spreads a whole build has no bearing on one instance.
     settings = replace(settings, build=folder, only=(), usage=None, shard=None, executor="local", fuse="auto")
