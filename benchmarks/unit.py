@@ -25,6 +25,7 @@ WAYS = {
     "host compile at -O0": ("nvcc", False, ["-Xcompiler", "-O0"]),
     "host and device passes side by side": ("shared", True, []),
     "host front end shared with an earlier unit": ("shared", False, []),
+    "huge pages, front end shared": ("huge", False, []),
     "profile=dev, front end shared": ("shared", False, ["--Ofast-compile=max", "-Xcompiler", "-O0"]),
 }
 
@@ -35,8 +36,9 @@ def _rows(workload: Workload) -> list[Sequence[object]]:
     tool = Inspector(plan.context.settings, os.environ, print).tool
     rows: list[Sequence[object]] = [("two GEMMs in a unit", "wall s", "CPU s", "largest process", "same SASS")]
     first = None
+    plan.context.layout.scratch.mkdir(parents=True)
     for way, (steps, overlap, flags) in WAYS.items():
-        order = compiler.order(unit, overlap, cautious=False)
+        order = compiler.order(unit, overlap, cautious=False, roomy=steps == "huge")
         order = order._replace(command=order.command + flags, module_id=order.module_id * (steps != "nvcc"))
         compiler.prepare(unit)
         attempt = LocalExecutor(os.environ).run(Worker(), order, plan.demand(unit), 0)

@@ -42,6 +42,17 @@ def test_units_that_share_a_front_end_give_the_object_of_one_that_does_not(proje
     assert shared.read_bytes() == own.read_bytes()
 
 
+def test_huge_pages_reach_the_compilers_and_leave_the_object_as_it_is(project, tmp_path):
+    compiler, seen = tmp_path / "g++", tmp_path / "seen"
+    compiler.write_text(f'#!/bin/sh\ncase "$*" in *cudafe1*) cat /proc/$$/maps > {seen};; esac\nexec g++ "$@"\n')
+    compiler.chmod(0o755)
+    project.write({"kernels/fill/kernel.toml": manifest([1], 'memory = "600M"')})
+    for switch in (1, 0):
+        project.scons(f"huge_pages={switch}", f"build=build{switch}", "cache=off", f"cxx={compiler}")
+        assert ("huge_pages.so" in seen.read_text()) == switch
+    assert project.library(build="build0").read_bytes() == project.library(build="build1").read_bytes()
+
+
 def test_an_instance_or_a_family_is_a_target(project):
     assert project.scons("arch=8.0 9.0a", "fill_2@sm_90a").compiled == 1
     assert project.results("sm_90a") == {"fill_2": 2}

@@ -45,6 +45,15 @@ def test_a_second_build_waits_for_the_first():
     assert pool.step(0, Reading({}, 400, promised_bytes=300, other_jobs=1)) == ([], [])
 
 
+@pytest.mark.parametrize(("peaks", "roomy"), [((300, 300), True), ((400, 400), False), ((300, 900), False)])
+def test_memory_is_spent_on_speed_only_while_it_is_ample(peaks, roomy):
+    pool, _ = make_pool([(1, 20 - index, peak) for index, peak in enumerate(peaks)])
+    first = pool.step(0, Reading({}, PLENTY))[0][0]
+    assert pool.roomy == roomy
+    pool.finish(first, Attempt(Ending.KILLED), 1)
+    assert not pool.roomy
+
+
 def test_one_job_may_always_run():
     pool, _ = make_pool([(1, 10, 5000)] * 2)
     assert len(pool.step(0, Reading({}, PLENTY))[0]) == 1

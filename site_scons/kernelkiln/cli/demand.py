@@ -51,7 +51,9 @@ def _context(call: Call, package: Path, instance: str, arch: str) -> Context:
             raise KilnError(
                 f"the `params` of {family.name}/{MANIFEST} changed after {record.library} was built; build it again"
             )
-    settings = read_settings({"arch": str(_as_built(named(arch), record))}, environ, project.table, root, {"cuda": INSTALLED, **given})
+    settings = read_settings(
+        {"arch": str(_as_built(named(arch), record))}, environ, project.table, root, {"cuda": INSTALLED, **given}
+    )
     folder = demand_folder(settings) / digest(str(package.resolve()))[:16] / digest(instance, arch)[:16]
     # What narrows or spreads a whole build has no bearing on one instance.
     settings = replace(settings, build=folder, only=(), usage=None, shard=None, executor="local", fuse="auto")

@@ -19,6 +19,10 @@ class HostCompiler:
     banner: str
     identity: str
 
+    @property
+    def is_gcc(self) -> bool:
+        return bool(re.match(r"\S*(?:[gc]\+\+|gcc)\S* \(", self.banner))
+
 
 def named_in_nvcc_flags(environ: Mapping[str, str]) -> str | None:
     """The compiler that the environment forces on every nvcc run, as conda's activation does."""

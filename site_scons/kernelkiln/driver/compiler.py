@@ -5,6 +5,7 @@ import os
 import shutil
 from collections import Counter
 from collections.abc import Callable
+from functools import cached_property
 from pathlib import Path
 
 import msgspec
@@ -16,6 +17,7 @@ from kernelkiln.driver.context import check_path_for_nvcc
 from kernelkiln.driver.planning import Planner
 from kernelkiln.driver.reuse import Ready
 from kernelkiln.execute.events import Event, Noted
+from kernelkiln.execute.huge_pages import LEAST_PEAK_BYTES, huge_page_variables
 from kernelkiln.execute.inputs import CHANGED_MEANWHILE
 from kernelkiln.execute.outcome import Attempt, Ending
 from kernelkiln.execute.receipts import FORMAT, Receipt, Stored
@@ -23,6 +25,8 @@ from kernelkiln.execute.worker.order import Order
 from kernelkiln.plan.model import Kind, Unit
 
 OBJECT = "unit.o"
+# gcc collects no garbage below twice this many KiB. That leaves the object as it is, and cicc's peak is higher anyway.
+_RARE_COLLECTIONS = "--param=ggc-min-heapsize=524288"
 
 
 def is_generated(unit: Unit) -> bool:
@@ -44,7 +48,7 @@ class UnitCompiler:
         source = unit.members[0].source
         return f"./{source}" if source.startswith(("-", "@")) else source
 
-    def order(self, unit: Unit, idle_cores: bool, cautious: bool) -> Order:
+    def order(self, unit: Unit, idle_cores: bool, cautious: bool, roomy: bool) -> Order:
         context, recipe = self._context, unit.recipe
         command, name = self._planner.commands[recipe], digest(recipe.arch, unit.names)
         # A job on a lost node may still be writing, so no two attempts share a folder.
@@ -61,14 +65,27 @@ class UnitCompiler:
         if launcher or command.threads > 1:
             return order
         plain = recipe.kind is Kind.LAUNCHER and not recipe.family.template
+        heavy = self._planner.pricing.of_unit(unit).demand(len(unit.members)).peak_bytes >= LEAST_PEAK_BYTES
         return order._replace(
             module_id=f"_{name[:8]}_7_unit_cu_{name[8:16]}",
             shared=context.argument(context.layout.scratch / "front") if plain else "",
             mark=PLAIN_TAIL_MARK,
             overlap=idle_cores and not cautious,
             share_beside=not cautious,
-            prefix_map=maps,
+            host_flags=maps + [_RARE_COLLECTIONS] * context.host.is_gcc,
+            environ=self._allocator | (self._huge_pages if roomy and heavy and context.settings.huge_pages else {}),
         )
+
+    @cached_property
+    def _allocator(self) -> dict[str, str]:
+        """cicc allocates with jemalloc, which otherwise pads each of its many large blocks by a page."""
+        return {} if "MALLOC_CONF" in self._context.environ else {"MALLOC_CONF": "cache_oblivious:false"}
+
+    @cached_property
+    def _huge_pages(self) -> dict[str, str]:
+        context = self._context
+        library = context.argument(context.layout.scratch / "huge_pages.so")
+        return huge_page_variables(context.host.path, library, context.root, context.environ)
 
     def prepare(self, unit: Unit) -> None:
         context = self._context

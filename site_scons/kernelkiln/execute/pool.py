@@ -18,6 +18,7 @@ from kernelkiln.plan.model import Instance, Unit
 ADMIT_SHARE = 0.95
 STOP_SHARE = 0.97
 GROWTH = 1.2
+ROOMY_RATIO = 1.25
 LATE_RATIO = 1.2
 SETBACKS_BEFORE_ALONE = 3
 TRIES_ALONE = 3
@@ -97,7 +98,7 @@ class Pool:
         self._holding = False
         self._paused_until = 0.0
         self._last_company = float("-inf")
-        self._warned = False
+        self._warned = self._ran_short = False
         self.running: dict[int, Job] = {}
         self.halted = False
         self.events: deque[Event] = deque()
@@ -109,6 +110,13 @@ class Pool:
     @property
     def idle_cores(self) -> int:
         return self._capacity.cores - sum(job.demand.cores for job in self.running.values())
+
+    @property
+    def roomy(self) -> bool:
+        """Whether the running jobs may spend memory to save time."""
+        if self._isolated or self._ran_short or (self._queue and self.idle_cores):
+            return False
+        return sum(job.claim_bytes for job in self.running.values()) * ROOMY_RATIO <= self._limit
 
     @property
     def promised_bytes(self) -> int:
@@ -302,6 +310,7 @@ class Pool:
                     self.events.append(
                         Noted(f"a compiler was killed from outside; assuming {show_size(limit)} at most")
                     )
+        self._ran_short = True
         job.setbacks += 1
         job.tries_alone += alone
         if self._can_split(job) and (

@@ -28,7 +28,7 @@ REPREDICT_SECONDS = 1.0
 class Compiler(Protocol):
     """What the runner needs to know about compiling a unit."""
 
-    def order(self, unit: Unit, idle_cores: bool, cautious: bool) -> Order: ...
+    def order(self, unit: Unit, idle_cores: bool, cautious: bool, roomy: bool) -> Order: ...
 
     def prepare(self, unit: Unit) -> None: ...
 
@@ -120,9 +120,9 @@ class Runner:
             self._emit(pool.events.popleft())
         for job in stop:
             self._workers[job.number].stop()
-        idle_cores = pool.idle_cores
+        idle_cores, roomy = pool.idle_cores, pool.roomy
         for position, job in enumerate(start):
-            order = self._compiler.order(job.unit, position < idle_cores, cautious=job.setbacks > 0)
+            order = self._compiler.order(job.unit, position < idle_cores, job.setbacks > 0, roomy)
             self._emit(Started(job.number, now, job.unit, job.demand, tuple(order.command)))
             worker = self._workers[job.number] = Worker()
             threading.Thread(target=self._attempt, args=(job, worker, order), daemon=True).start()

@@ -117,6 +117,7 @@ class Settings:
     cache_readonly: bool = _variable("Read the cache and never write to it.", _switch, False)
     tools: Path = _variable("The folder for fetched toolkits and CUTLASS. Default: in the user's cache.", _path)
     launcher: tuple[str, ...] = _variable("A command put before each compile, such as `ccache`.", _command, ())
+    huge_pages: bool = _variable("Give heavy compiles huge pages when memory is ample. Default: `1`.", _switch, True)
     executor: str = _variable("`local` or `slurm`.", _choice("local", "slurm"), "local")
     partition: str | None = _variable("The Slurm partition.")
     account: str | None = _variable("The Slurm account.")

@@ -10,7 +10,8 @@ class Order(NamedTuple):
 
     With a `module_id`, the command is nvcc's and the worker runs its steps itself. `shared` is then a folder where
     workers leave the host front end's output for the code before `mark`, and `overlap` lets the host and device
-    passes run side by side. With `relay`, the command is a scheduler's client that starts another worker on that text.
+    passes run side by side. Its steps get `environ`, and those of the host compiler `host_flags` too. With `relay`,
+    the command is a scheduler's client that starts another worker on that text.
     """
 
     command: list[str]
@@ -22,7 +23,8 @@ class Order(NamedTuple):
     mark: str = ""
     overlap: bool = False
     share_beside: bool = False
-    prefix_map: list[str] = []  # noqa: RUF012
+    host_flags: list[str] = []  # noqa: RUF012
+    environ: dict[str, str] = {}  # noqa: RUF012
     sample_with: list[str] = []  # noqa: RUF012
     relay: str = ""
 

@@ -1,6 +1,7 @@
 """Running a compile's programs and keeping what they print."""
 
 import os
+import re
 import subprocess
 
 
@@ -21,7 +22,8 @@ class Programs:
             )
         except OSError as error:
             raise StepFailed(127, f"cannot run {command[0]}: {error.strerror}\n") from None
-        output = result.stdout.decode(errors="replace")
+        # An older jemalloc remarks on a setting that it does not know.
+        output = re.sub(r"<jemalloc>: Invalid conf pair.*\n", "", result.stdout.decode(errors="replace"))
         if result.returncode < 0:
             output += f"{os.path.basename(command[0])} died due to signal {-result.returncode}\n"
         if result.returncode:

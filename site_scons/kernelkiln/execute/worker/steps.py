@@ -43,8 +43,8 @@ def _adjust(steps: Steps, order: Order) -> list[str]:
             command[command.index("--orig_src_path_name") + 1] = value_of(command, "--orig_src_file_name")
         if "-E" in command:
             depfiles.append(f"{command[-1]}.d")
-            command[1:1] = ["-MD", "-MF", depfiles[-1], *order.prefix_map]
-    steps.host_compile[1:1] = order.prefix_map
+            command[1:1] = ["-MD", "-MF", depfiles[-1], *order.host_flags]
+    steps.host_compile[1:1] = order.host_flags
     return depfiles
 
 
@@ -55,7 +55,7 @@ def compile_in_steps(order: Order, programs: Programs) -> list[str] | None:
         depfiles = _adjust(steps, order)
     except UnknownListing:
         return None
-    programs.environ = programs.environ | steps.environ
+    programs.environ = programs.environ | steps.environ | order.environ
     shared: list[SharedFrontEnd] = []
 
     def device() -> None:
