@@ -15,6 +15,7 @@ parser.add_argument("--scenarios", nargs="+", default=["cold"], choices=compare.
 parser.add_argument(
     "--sample", type=int, default=0, metavar="N", help="time only N of a peer's files; use whole waves of -j"
 )
+parser.add_argument("--no-sass", action="store_true", help="do not compare the peers' SASS with ours")
 parser.add_argument("--memory", default="16G", help="the cap of the tight scenario")
 parser.add_argument("--results", type=Path, default=Path("build/benchmarks.json"))
 parser.add_argument("--tree", type=Path, help="for flash: the unpacked sdist")

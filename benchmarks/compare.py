@@ -131,7 +131,7 @@ def compare(options: argparse.Namespace) -> None:
             tool = Inspector(workload.plan().context.settings, os.environ, print).tool
             for scenario, result in _run(workload, contender, options.scenarios, parse_size(options.memory)):
                 if name == OURS:
-                    ours = ours or tool.sass(contender.library)
+                    ours = ours if ours or options.no_sass else tool.sass(contender.library)
                     print(result.output, end="")
                 compared = ours and name != OURS and scenario in ("cold", "tight")
                 scale = 1 if scenario in ("noop", "added") else contender.total / contender.timed

@@ -42,6 +42,30 @@ def test_units_that_share_a_front_end_give_the_object_of_one_that_does_not(proje
     assert shared.read_bytes() == own.read_bytes()
 
 
+@pytest.mark.parametrize(("call", "passes"), [("fill<{{ n }} * 2>", 1), ("TWICE({{ n }})", 4)])
+def test_the_host_pass_reads_shared_headers_once_unless_launchers_use_macros(project, tmp_path, call, passes):
+    compiler, log = tmp_path / "g++", tmp_path / "log"
+    compiler.write_text(f'#!/bin/sh\ncase "$*" in *" -E "*.cpp4.ii) echo >> {log};; esac\nexec g++ "$@"\n')
+    compiler.chmod(0o755)
+    host_only = '#ifndef __CUDA_ARCH__\n#include "host.h"\n#endif\n#define TWICE(n) fill<2 * n>\n'
+    project.write({"kernels/fill/fill.cuh": HEADER + host_only, "kernels/fill/host.h": ""})
+    project.edit("kernels/fill/kernel.toml", "fill<{{ n }}>", call)
+    project.scons("fuse=off", f"cxx={compiler}")
+    assert project.results() == {name: 2 * n for name, n in ALL.items()}
+    assert log.read_text().count("\n") == passes
+    assert project.scons(f"cxx={compiler}").compiled == 0
+    assert "4 to compile" in project.write({"kernels/fill/host.h": "// edited"}).scons("-n", f"cxx={compiler}")
+
+
+def test_a_header_edited_between_two_units_reaches_the_second(project, tmp_path):
+    compiler = tmp_path / "g++"
+    edit = "sed -i 's/return N;/return -N;/' kernels/fill/fill.cuh"
+    compiler.write_text(f'#!/bin/sh\ncase "$*" in *fill_1.cudafe1.cpp*) {edit};; esac\nexec g++ "$@"\n')
+    compiler.chmod(0o755)
+    project.write({"kernels/fill/kernel.toml": manifest([1, 2])}).scons("fuse=off", "-j1", f"cxx={compiler}")
+    assert project.results() == {"fill_1": 1, "fill_2": -2}
+
+
 def test_huge_pages_reach_the_compilers_and_leave_the_object_as_it_is(project, tmp_path):
     compiler, seen = tmp_path / "g++", tmp_path / "seen"
     compiler.write_text(f'#!/bin/sh\ncase "$*" in *cudafe1*) cat /proc/$$/maps > {seen};; esac\nexec g++ "$@"\n')

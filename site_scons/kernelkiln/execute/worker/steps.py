@@ -3,7 +3,9 @@
 import os
 import threading
 from collections.abc import Callable
+from functools import partial
 
+from kernelkiln.execute.worker.depfile import read_inputs
 from kernelkiln.execute.worker.dryrun import Steps, UnknownListing, parse_listing, value_of
 from kernelkiln.execute.worker.front_end import SharedFrontEnd
 from kernelkiln.execute.worker.order import Order
@@ -28,7 +30,7 @@ def _beside(first: Callable[[], None], second: Callable[[], None]) -> None:
 
 
 def _adjust(steps: Steps, order: Order) -> list[str]:
-    """Change the commands in place, and return the depfiles that they will write.
+    """Change the commands in place, and return the depfiles that they will write, the host pass's first.
 
     nvcc derives a module id from the source's absolute path, in the host front end, and the device pass waits for it.
     Given our own id, neither waits for the other, and the object is the same from any folder.
@@ -49,54 +51,42 @@ def _adjust(steps: Steps, order: Order) -> list[str]:
 
 
 def compile_in_steps(order: Order, programs: Programs) -> list[str] | None:
-    """The depfiles, or None if this nvcc's listing is not understood and nothing was compiled."""
+    """The files that were read, or None if this nvcc's listing is not understood and nothing was compiled."""
     try:
         steps = parse_listing(programs.output_of([*order.command, "--dryrun", "--keep", "--keep-dir", order.scratch]))
-        depfiles = _adjust(steps, order)
+        host_depfile, *depfiles = _adjust(steps, order)
     except UnknownListing:
         return None
     programs.environ = programs.environ | steps.environ | order.environ
-    shared: list[SharedFrontEnd] = []
+    candidate = SharedFrontEnd(steps, order, programs) if order.shared else None
+    shared = candidate if candidate and candidate.applies else None
 
     def device() -> None:
         for command in steps.device:
             programs.run(command)
 
-    def preprocess() -> None:
+    def own_front_end() -> None:
         programs.run(steps.host_preprocess)
-        if order.shared:
-            candidate = SharedFrontEnd(steps.host_front_end, order.shared, order.mark, order.module_id)
-            shared.extend([candidate] * candidate.applies)
+        programs.run(steps.host_front_end)
+        depfiles.append(host_depfile)
 
-    def front_end() -> None:
-        if shared:
-            shared[0].produce(programs, wait=False)
-        else:
-            programs.run(steps.host_front_end)
-
-    def host() -> None:
-        preprocess()
-        front_end()
-
-    if order.overlap:
+    host = partial(shared.produce, wait=False) if shared else own_front_end
+    if order.overlap or (shared and order.share_beside):
         _beside(device, host)
     else:
-        preprocess()
-        if shared and order.share_beside:
-            _beside(device, front_end)
-        else:
-            front_end()
-            device()
-
+        host()
+        device()
+    borrowed = None
     if shared:
-        shared[0].produce(programs, wait=True)
-        shared[0].splice()
+        shared.produce(wait=True)
+        if (borrowed := shared.splice()) is None:
+            own_front_end()
     try:
         programs.run(steps.host_compile)
     except StepFailed as failure:
-        if not shared or failure.status != 1 or os.path.basename(steps.host_compile[0]) in failure.output[-200:]:
+        if borrowed is None or failure.status != 1 or os.path.basename(steps.host_compile[0]) in failure.output[-200:]:
             raise
         # Only the real front end's output may convict the user's code.
-        programs.run(steps.host_front_end)
+        own_front_end()
         programs.run(steps.host_compile)
-    return depfiles
+    return sorted({*read_inputs(depfiles), *(borrowed or ())})

@@ -11,7 +11,7 @@ import sys
 import threading
 import time
 
-from kernelkiln.execute.worker.depfile import parse_depfile
+from kernelkiln.execute.worker.depfile import read_inputs
 from kernelkiln.execute.worker.order import ANSWER_PREFIX, Answer, Order
 from kernelkiln.execute.worker.shell import Programs, StepFailed
 from kernelkiln.execute.worker.steps import compile_in_steps
@@ -50,15 +50,10 @@ def _sample(order: Order, peak: list[int]) -> None:
 
 
 def _compile(order: Order, programs: Programs) -> list[str]:
-    depfiles = compile_in_steps(order, programs) if order.module_id else None
-    if depfiles is None:
+    inputs = compile_in_steps(order, programs) if order.module_id else None
+    if inputs is None:
         programs.run([*order.command, "-MD", "-MF", order.depfile])
-        depfiles = [order.depfile]
-    inputs = set()
-    for depfile in depfiles:
-        with open(depfile, errors="surrogateescape") as stream:
-            inputs.update(parse_depfile(stream.read()))
-    return sorted(inputs)
+    return read_inputs([order.depfile]) if inputs is None else inputs
 
 
 def _answer(order: Order) -> Answer:
