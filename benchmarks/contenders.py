@@ -72,20 +72,20 @@ class CMake:
     def __init__(self, workload: Workload, batch: int = 0, rule: bool = False, sample: int = 0) -> None:
         self._workload, self._batch, self._rule = workload, batch, rule
         self._folder = workload.root / "cmake"
-        names = [instance.name for instance in workload.plan().wanted]
-        self.total, self.jobs = len(names), 0
-        self.timed = min(sample * (batch or 1) or self.total, self.total)
-        # A sample is whole files, spread evenly over the workload.
-        files = [names[start : start + (batch or 1)] for start in range(0, len(names), batch or 1)]
-        wanted = -(-self.timed // (batch or 1))
-        kept = {
-            name
-            for index in range(wanted)
-            for name in files[index * len(files) // wanted + index % (len(files) // wanted)]
-        }
-        self._left_out = set(names) - kept
+        self._names = [instance.name for instance in workload.plan().wanted]
+        self.total, self.jobs, self._sample = len(self._names), 0, sample
         self._launcher: list[str] = []
         self.library = self._folder / "build/libpeer.so"
+        self._choose(sample)
+
+    def _choose(self, sample: int) -> None:
+        """A sample is whole files, spread evenly over the workload."""
+        size = self._batch or 1
+        files = [self._names[start : start + size] for start in range(0, self.total, size)]
+        wanted = min(sample or len(files), len(files))
+        places = (index * len(files) // wanted + index % (len(files) // wanted) for index in range(wanted))
+        self._left_out = set(self._names).difference(*(files[place] for place in places))
+        self.timed = self.total - len(self._left_out)
 
     def _write(self) -> int:
         """Returns the predicted peak of one compile."""
@@ -142,7 +142,10 @@ class CMake:
                 return result.checked()
             print(f"  ninja -j{self.jobs} was killed after {result.seconds:.0f} s", flush=True)
             self.jobs -= 1
-            tool_output(["ninja", "clean"], cwd=self._folder / "build")
+            # A sample stays whole waves, or its idle tail would be scaled up too.
+            self._choose(self._sample // self.jobs * self.jobs or self._sample)
+            self.clean(keep_cache=True)
+            self._write()
 
     def warm_cache(self) -> None:
         self.clean(keep_cache=False)
