@@ -5,15 +5,16 @@ from __future__ import annotations
 import os
 import shutil
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from benchmarks.workloads import WORKLOADS, Workload
+from benchmarks.workloads import WORKLOADS
 from kernelkiln.base.quantities import show_size
 from kernelkiln.driver.compiler import OBJECT, UnitCompiler
-from kernelkiln.execute.outcome import Ending
+from kernelkiln.execute.outcome import Attempt, Ending
 from kernelkiln.execute.process import LocalExecutor, Worker
 from kernelkiln.package.inspector import Inspector
+from kernelkiln.plan.flags import DEVELOPMENT_FLAG
 from kernelkiln.plan.model import Unit
 from kernelkiln.report.plan import table
 
@@ -26,39 +27,37 @@ WAYS = {
     "host and device passes side by side": ("shared", True, []),
     "host front end shared with an earlier unit": ("shared", False, []),
     "huge pages, front end shared": ("huge", False, []),
-    "profile=dev, front end shared": ("shared", False, ["--Ofast-compile=max", "-Xcompiler", "-O0"]),
+    "profile=dev, front end shared": ("shared", False, [DEVELOPMENT_FLAG]),
+    "--Ofast-compile=max, front end shared": ("shared", False, ["--Ofast-compile=max"]),
 }
+ROUNDS = 3
 
 
-def _rows(workload: Workload) -> list[Sequence[object]]:
-    plan = workload.plan()
+def _round(root: Path) -> Iterator[tuple[Attempt, bool]]:
+    """Each way's compile, and whether its SASS is that of the first."""
+    plan = WORKLOADS["gemm24"](root, None).plan()
     unit, compiler = Unit(plan.wanted[:2]), UnitCompiler(plan.planner, print)
     tool = Inspector(plan.context.settings, os.environ, print).tool
-    rows: list[Sequence[object]] = [("two GEMMs in a unit", "wall s", "CPU s", "largest process", "same SASS")]
     first = None
     plan.context.layout.scratch.mkdir(parents=True)
-    for way, (steps, overlap, flags) in WAYS.items():
+    for steps, overlap, flags in WAYS.values():
         order = compiler.order(unit, overlap, cautious=False, roomy=steps == "huge")
         order = order._replace(command=order.command + flags, module_id=order.module_id * (steps != "nvcc"))
         compiler.prepare(unit)
         attempt = LocalExecutor(os.environ).run(Worker(), order, plan.demand(unit), 0)
         assert attempt.ending is Ending.COMPILED, attempt.log
-        sass = tool.sass(workload.root / order.scratch / OBJECT)
-        shutil.rmtree(workload.root / order.scratch)
+        sass = tool.sass(root / order.scratch / OBJECT)
+        shutil.rmtree(root / order.scratch)
         first = first or sass
-        rows.append(
-            (
-                way,
-                f"{attempt.seconds:.1f}",
-                f"{attempt.cpu_seconds:.1f}",
-                show_size(attempt.peak_bytes),
-                "yes" if all(sass.get(key) == first[key] for key in first) else "no",
-            )
-        )
-    return rows
+        yield attempt, all(sass.get(key) == first[key] for key in first)
 
 
 def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
-        workload = WORKLOADS["gemm24"](Path(folder, "project"), None)
-        print(table(_rows(workload)))
+        rounds = [list(_round(Path(folder, str(number)))) for number in range(ROUNDS)]
+    rows: list[Sequence[object]] = [(f"two GEMMs, best of {ROUNDS}", "wall s", "CPU s", "largest process", "same SASS")]
+    for way, runs in zip(WAYS, zip(*rounds, strict=True), strict=True):
+        best = min((attempt for attempt, _ in runs), key=lambda attempt: attempt.seconds)
+        same = "yes" if all(same for _, same in runs) else "no"
+        rows.append((way, f"{best.seconds:.1f}", f"{best.cpu_seconds:.1f}", show_size(best.peak_bytes), same))
+    print(table(rows))

@@ -106,7 +106,9 @@ class Settings:
     )
     usage: Path | None = _variable("A usage log, or a folder of them: build what it lists.", _path)
     profile: str = _variable(
-        "`release`, or `dev` to compile faster to different, slower code.", _choice("release", "dev"), "release"
+        "`release`, or `dev` to optimise less: light kernels compile faster, to slower code.",
+        _choice("release", "dev"),
+        "release",
     )
     build: Path = _variable("The build folder. Default: `build`.", _path, Path("build"))
     cache: Path | None = _variable(

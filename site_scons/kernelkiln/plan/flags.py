@@ -5,6 +5,8 @@ from collections.abc import Iterator, Sequence
 
 from kernelkiln.plan.model import Kind, Recipe
 
+# The higher levels gain no more on light kernels, and make CUTLASS compile several times slower.
+DEVELOPMENT_FLAG = "--Ofast-compile=min"
 _TAKES_VALUE = re.compile(
     r"-X\w+|--\w+-options|-[IDUt]|-isystem|-include|-std|--std|--threads|-?-maxrregcount|-?-split-compile"
     r"|-?-diag-\w+|-?-Werror|-?-default-stream|-?-rdc|--relocatable-device-code|--pre-include"
@@ -72,7 +74,7 @@ def compile_flags(recipe: Recipe, include: Sequence[str], development: bool = Fa
         *(word for target in recipe.targets for word in target.gencode()),
         *("-Xcompiler", host, "-Xptxas", "-v"),
         *options.flags,
-        *["--Ofast-compile=max", "-Xcompiler", "-O0"] * development,
+        *[DEVELOPMENT_FLAG] * development,
         *(f"-D{_through_nvcc(f'{name}={text}')}" for name, text in options.defines),
         *folders,
     ]

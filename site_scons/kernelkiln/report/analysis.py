@@ -84,7 +84,7 @@ def analyse(journal: Journal) -> Analysis:
         first = f"The cores were {busy:.0%} busy, so more would not help. " + (
             "The next plan uses the measured costs, and balances better."
             if len(longest.members) > 1
-            else "Only lighter code, or profile=dev, makes one instance faster."
+            else "Only lighter code makes one instance faster. profile=dev helps if optimising takes the time."
         )
     else:
         limit = "cores"

@@ -42,7 +42,7 @@ def opening_lines(plan: Plan) -> list[str]:
         *map(_skip, context.expansion.skipped),
     ]
     if settings.profile == "dev":
-        lines.append("profile=dev compiles faster to different, slower SASS; do not ship or time it")
+        lines.append("profile=dev optimises less, and gives different, slower SASS; do not ship or time it")
     if settings.shard:
         lines.append(f"shard {settings.shard[0]}/{settings.shard[1]} compiles into {settings.cache}, and links nothing")
     return lines
