@@ -183,6 +183,9 @@ def test_the_loop_from_demand_to_log_to_build(small, script, tmp_path):
     assert "no longer declared: which_gone" in output
     script(small, "90", code, build="used", KERNELKILN_ON_DEMAND="0")
 
+    small.write({"other.log": '{"format":1,"library":"other","instance":"which_gone"}\n'})
+    assert "names no instance of the library tiny" in small.scons("arch=9.0a", "usage=other.log", "build=used")
+
 
 def test_a_compile_on_demand_keeps_the_builds_ptx(project, script, cuobjdump):
     project.scons("arch=8.0+PTX", "only=fill_1")

@@ -96,6 +96,7 @@ def test_every_mistake_comes_at_once(load):
         ("call = \"{{ 'x' * 10 ** 12 }}\"", "past the limit"),
         ("call = \"{{ ''.__class__.__mro__ }}\"", "unsafe"),
         ("call = ", "not valid TOML"),
+        ('\ncall =\xa0"f"', r"not valid TOML: .*call =\\xa0"),
         ('call = "f"\narch = ["sm_90a"]', r"sm_80: no kernel is left for it \(k: needs sm_90a\)"),
     ],
     ids=lambda value: value[:25],

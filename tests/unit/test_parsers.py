@@ -76,7 +76,12 @@ def test_a_folder_of_logs_merges(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("text", "says"), [("hello\nworld\n", "not a usage log"), (line("a").replace("1", "2"), "upgrade")]
+    ("text", "says"),
+    [
+        ("hello\nworld\n", "not a usage log"),
+        (line("a").replace("1", "2"), "upgrade"),
+        (line("a").replace("1", '"1"'), "no whole number"),
+    ],
 )
 def test_other_files_are_no_usage_log(text, says):
     with pytest.raises(KilnError, match=says):

@@ -66,6 +66,8 @@ class Planner:
         project, settings = self.context.project, self.context.settings
         used = None if settings.usage is None else read_usage(settings.usage, project.library)
         if used is not None:
+            if not used:
+                self._notes.append(f"the usage log names no instance of the library {project.library}")
             declared = {instance_name(family, point) for family in project.families for point in family.space.points()}
             if gone := sorted(used - declared):
                 self._notes.append(

@@ -23,10 +23,14 @@ _TOML_WORDS = {"str": "a string", "int": "an integer", "float": "a float", "bool
 
 
 def read_toml(path: Path, shown: str) -> dict[str, Any]:
+    text = read_text(path, MAX_MANIFEST_BYTES)
     try:
-        return tomllib.loads(read_text(path, MAX_MANIFEST_BYTES))
+        return tomllib.loads(text)
     except (ValueError, RecursionError) as error:
-        raise KilnError(f"{shown}: not valid TOML: {error}") from None
+        # Quoted, the line shows what an editor hides, such as a no-break space.
+        place = re.search(r"at line (\d+)", str(error))
+        line = text.split("\n")[int(place[1]) - 1] if place else ""
+        raise KilnError(f"{shown}: not valid TOML: {error}" + f": {line[:100]!r}" * bool(line)) from None
 
 
 def _in_toml_words(message: str) -> str:
