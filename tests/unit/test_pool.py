@@ -54,6 +54,19 @@ def test_memory_is_spent_on_speed_only_while_it_is_ample(peaks, roomy):
     assert not pool.roomy
 
 
+@pytest.mark.parametrize("ending", [Ending.KILLED, Ending.EXHAUSTED])
+def test_retries_are_bounded_beside_a_build_that_comes_and_goes(ending):
+    pool, _ = make_pool([(1, 10, 100)], budget=None)
+    beside, tries = Reading({}, PLENTY, other_jobs=1), 0
+    while pool.busy and tries < 20:
+        assert tries < 3 or pool.step(tries, beside) == ([], [])
+        (job,) = pool.step(tries, Reading({}, PLENTY))[0]
+        pool.step(tries, beside)
+        pool.finish(job, Attempt(ending, peak_bytes=100), tries)
+        tries += 1
+    assert (tries, [failure.cause for failure in failures(pool)]) == (6, [Cause.MEMORY])
+
+
 def test_one_job_may_always_run():
     pool, _ = make_pool([(1, 10, 5000)] * 2)
     assert len(pool.step(0, Reading({}, PLENTY))[0]) == 1

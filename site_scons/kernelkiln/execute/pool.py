@@ -56,6 +56,10 @@ class Job:
     stopping: bool = False
 
     @property
+    def wants_the_machine(self) -> bool:
+        return self.setbacks >= SETBACKS_BEFORE_ALONE
+
+    @property
     def claim_bytes(self) -> int:
         """A job that has outgrown its prediction is assumed to grow further."""
         return self.demand.peak_bytes if self.peak_bytes <= self.demand.peak_bytes else int(self.peak_bytes * GROWTH)
@@ -144,7 +148,7 @@ class Pool:
         if self.halted:
             return
         seconds, peak_bytes, cores = self._cost_of(job.unit).demand(len(job.unit.members))
-        alone = job.setbacks >= SETBACKS_BEFORE_ALONE and not self._isolated
+        alone = job.wants_the_machine and not self._isolated
         cores = self._capacity.cores if alone else min(cores, self._capacity.cores)
         job.demand = Demand(seconds, max(peak_bytes, job.floor_bytes), cores)
         job.ticket.open_jobs += 1
@@ -206,6 +210,9 @@ class Pool:
         running = self.running.values()
         memory = self._limit - sum(job.claim_bytes for job in running)
         releases = ((max(j.began + j.demand.seconds, now), j.claim_bytes, j.demand.cores) for j in running)
+        # Beside other builds a kill proves nothing, and the job would be killed for as long as they last.
+        if reading.other_jobs and self._queue and self._queue.first().wants_the_machine and not self._isolated:
+            return []
         if self._queue and not running and self._queue.first().demand.peak_bytes > memory:
             taken = self._force(reading)
         else:
@@ -301,7 +308,8 @@ class Pool:
         if self._isolated:
             alone, floor = job.demand.peak_bytes >= room, min(2 * job.demand.peak_bytes, room)
         else:
-            alone, floor = not self.running and now - self._last_company > 0.5, job.peak_bytes * GROWTH
+            alone = not self.running and (job.wants_the_machine or now - self._last_company > 0.5)
+            floor = job.peak_bytes * GROWTH
             self._holding = True
             if attempt.ending is Ending.KILLED:
                 others = sum(other.used_bytes for other in self.running.values())
