@@ -42,6 +42,31 @@ def test_the_report_tells_fused_instances_apart(project, needs):
     assert re.findall(r"<td>(fill_\d+)</td>", shown) == ["fill_2", "fill_64"]
 
 
+def test_the_report_finds_each_instances_kernels_whatever_their_linkage(project):
+    header = """
+        template <int N> static __global__ void fixed(int* p) { *p = N; }
+        namespace { template <int N> __global__ void unnamed(int* p) { *p = N; } }
+        namespace L1::inner {
+          template <int N> __global__ void nested(int* p) { *p = N; }
+          template <int N> static __global__ void nested_fixed(int* p) { *p = N; }
+        }
+        template <int N> int fill(int* out) {
+          fixed<N><<<1, 1>>>(out);
+          unnamed<N><<<1, 1>>>(out);
+          L1::inner::nested<N><<<1, 1>>>(out);
+          if constexpr (N > 1) L1::inner::nested_fixed<N><<<1, 1>>>(out);
+          return 0;
+        }
+    """
+    project.write({"kernels/fill/fill.cuh": header, "kernels/fill/kernel.toml": manifest([1, 2])})
+    project.scons("fuse=2", "-j1")
+    rows = project.json("report")["instances"]
+    assert [(row["name"], row["kernels"], row["of_unit"]) for row in rows] == [
+        ("fill_1", 3, False),
+        ("fill_2", 4, False),
+    ]
+
+
 def test_the_report_names_memory_as_the_limit_and_keeps_text_as_text(fake):
     fake.behave(seconds=0.6, fixed_mib=200).scons("fuse=off", "-j4", "memory=300M")
     fake.edit("build/kiln/state/journal.json", '"unit":"fill_1', '"unit":"<script>fill_1')

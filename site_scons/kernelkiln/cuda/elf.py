@@ -1,5 +1,6 @@
 """The host side of objects and shared libraries."""
 
+import re
 from collections import defaultdict
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
@@ -83,8 +84,13 @@ def kernel_sizes(cubin: Path) -> dict[str, int]:
         }
 
 
-def reachable(path: Path, starts: Iterable[str], goals: Collection[str]) -> dict[str, list[str]]:
-    """For each function in `starts`, the `goals` that it refers to, at any depth. Each function has its own section."""
+def _device_names(stub: str) -> list[str]:
+    """What a host stub's kernel may be called. A static stub's name has an `L` before its last part."""
+    return [stub, *(stub[: mark.start()] + stub[mark.end() :] for mark in re.finditer(r"L(?=\d)", stub))]
+
+
+def launched_kernels(path: Path, starts: Iterable[str], kernels: Collection[str]) -> dict[str, list[str]]:
+    """The `kernels` that each function in `starts` refers to, at any depth. Each function has its own section."""
     with path.open("rb") as stream:
         elf = _open(stream, path)
         symbols = [(s.name, s["st_shndx"]) for table in elf.iter_sections("SHT_SYMTAB") for s in table.iter_symbols()]
@@ -94,7 +100,7 @@ def reachable(path: Path, starts: Iterable[str], goals: Collection[str]) -> dict
         }
     held: dict[object, list[str]] = defaultdict(list)
     for name, section in symbols:
-        held[section] += [name] * (name in goals)
+        held[section] += [kernel for kernel in _device_names(name) if kernel in kernels]
     places, found = dict(symbols), {}
     for start in starts:
         sections = [places.get(start)]
