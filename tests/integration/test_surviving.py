@@ -14,6 +14,12 @@ from kernelkiln.base.quantities import MIB
 from support.projects import manifest, wait_until
 
 MANIFEST = "kernels/fill/kernel.toml"
+SCONS_WITH_OWN_LEDGER = """
+import pathlib, SCons.Script
+from kernelkiln.execute import ledger
+ledger.default_folder = lambda: pathlib.Path("ledger").absolute()
+SCons.Script.main()
+"""
 
 
 def is_gone(pid):
@@ -24,14 +30,14 @@ def is_gone(pid):
 
 
 def capped(project, cap_mib, *words):
-    """The largest process is killed past the cap, which the build is not told."""
+    """The largest process is killed past the cap, which the build is not told. It sees no other test's build."""
     command = [
         "env",
         "-i",
         *(f"{name}={text}" for name, text in project.environ.items()),
         sys.executable,
-        "-m",
-        "SCons",
+        "-c",
+        SCONS_WITH_OWN_LEDGER,
     ]
     return measure([*command, *words], project.root, cap_mib * MIB)
 
@@ -53,9 +59,8 @@ def test_a_stated_budget_gives_no_kill(fake):
 def test_an_instance_that_cannot_fit_says_how_much_it_needs(fake):
     fake.behave(fixed_mib=300, seconds=5).write({MANIFEST: manifest([1])})
     result = capped(fake, 200)
-    assert result.status != 0
-    # The first three kills do not count if another test's build runs beside them.
-    assert 3 <= result.kills <= 6
+    assert (fake.root / "ledger").is_dir()
+    assert (result.status != 0, result.kills) == (True, 3)
     assert "fill_1 (n=1) of kernels/fill/kernel.toml does not fit into memory" in result.output
     assert "It needs about" in result.output
 
