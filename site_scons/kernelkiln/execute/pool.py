@@ -56,10 +56,6 @@ class Job:
     stopping: bool = False
 
     @property
-    def wants_the_machine(self) -> bool:
-        return self.setbacks >= SETBACKS_BEFORE_ALONE
-
-    @property
     def claim_bytes(self) -> int:
         """A job that has outgrown its prediction is assumed to grow further."""
         return self.demand.peak_bytes if self.peak_bytes <= self.demand.peak_bytes else int(self.peak_bytes * GROWTH)
@@ -144,12 +140,14 @@ class Pool:
             job.ticket.open_jobs -= 1
         return jobs
 
+    def _wants_the_machine(self, job: Job) -> bool:
+        return job.setbacks >= SETBACKS_BEFORE_ALONE and not self._isolated
+
     def _enqueue(self, job: Job) -> None:
         if self.halted:
             return
         seconds, peak_bytes, cores = self._cost_of(job.unit).demand(len(job.unit.members))
-        alone = job.wants_the_machine and not self._isolated
-        cores = self._capacity.cores if alone else min(cores, self._capacity.cores)
+        cores = self._capacity.cores if self._wants_the_machine(job) else min(cores, self._capacity.cores)
         job.demand = Demand(seconds, max(peak_bytes, job.floor_bytes), cores)
         job.ticket.open_jobs += 1
         self._queued_seconds += seconds
@@ -207,12 +205,12 @@ class Pool:
         return None
 
     def _admit(self, now: float, reading: Reading) -> list[Job]:
+        # Beside other builds a kill proves nothing, and the job would be killed for as long as they last.
+        if reading.other_jobs and self._queue and self._wants_the_machine(self._queue.first()):
+            return []
         running = self.running.values()
         memory = self._limit - sum(job.claim_bytes for job in running)
         releases = ((max(j.began + j.demand.seconds, now), j.claim_bytes, j.demand.cores) for j in running)
-        # Beside other builds a kill proves nothing, and the job would be killed for as long as they last.
-        if reading.other_jobs and self._queue and self._queue.first().wants_the_machine and not self._isolated:
-            return []
         if self._queue and not running and self._queue.first().demand.peak_bytes > memory:
             taken = self._force(reading)
         else:
@@ -308,7 +306,7 @@ class Pool:
         if self._isolated:
             alone, floor = job.demand.peak_bytes >= room, min(2 * job.demand.peak_bytes, room)
         else:
-            alone = not self.running and (job.wants_the_machine or now - self._last_company > 0.5)
+            alone = not self.running and (self._wants_the_machine(job) or now - self._last_company > 0.5)
             floor = job.peak_bytes * GROWTH
             self._holding = True
             if attempt.ending is Ending.KILLED:

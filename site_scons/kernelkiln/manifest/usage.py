@@ -24,10 +24,11 @@ def parse_usage(text: str, library: str, where: str) -> set[str]:
             continue
         if not isinstance(record.get("instance"), str):
             continue
-        if not isinstance(record.get("format"), int):
+        version = record.get("format")
+        if not isinstance(version, int):
             raise KilnError(f'{where} has a record whose "format" is no whole number; remove it: {candidate[:200]}')
-        if record.get("format") != FORMAT:
-            raise KilnError(f"{where} is in usage format {record.get('format')}; upgrade kernelkiln to read it")
+        if version != FORMAT:
+            raise KilnError(f"{where} is in usage format {version}; upgrade kernelkiln to read it")
         records += 1
         if record.get("library") == library:
             names.add(record["instance"])

@@ -37,10 +37,10 @@ def _rows(stored: Stored, library: str, tool: Cuobjdump | None) -> Iterator[Inst
             for cubin in tool.extract_cubins(stored.object, Path(folder, "cubins")):
                 sizes |= elf.kernel_sizes(cubin)
     fused = len(receipt.members) > 1
-    entries = [f"{library}_{name}" for name in receipt.members]
-    launched = elf.launched_kernels(stored.object, entries, resources) if fused else {}
+    entries = {name: f"{library}_{name}" for name in receipt.members}
+    launched = elf.launched_kernels(stored.object, entries.values(), resources) if fused else {}
     for name in receipt.members:
-        own = launched.get(f"{library}_{name}")
+        own = launched.get(entries[name])
         kernels = {kernel: resources[kernel] for kernel in own or resources}
         yield InstanceRow(
             name=name,
