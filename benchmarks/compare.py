@@ -16,11 +16,11 @@ from benchmarks.contenders import CMake, Contender, Kiln
 from benchmarks.measure import Measurement
 from benchmarks.workloads import WORKLOADS, Workload
 from kernelkiln.base.quantities import parse_size, show_size
-from kernelkiln.cuda.binary import Sass
-from kernelkiln.execute.limits import Machine
-from kernelkiln.package.inspector import Inspector
-from kernelkiln.package.verify import sass_differences
+from kernelkiln.release.inspector import Inspector
+from kernelkiln.release.verify import sass_differences
 from kernelkiln.report.plan import table
+from kernelkiln.schedule.limits import Machine
+from kernelkiln.toolchain.binary import Sass
 
 OURS = "kernelkiln"
 CONTENDERS: dict[str, Callable[[Workload, int], Contender]] = {
@@ -128,7 +128,7 @@ def compare(options: argparse.Namespace) -> None:
         with tempfile.TemporaryDirectory() as folder:
             workload = WORKLOADS[options.workload](Path(folder, "project"), options.tree)
             contender = CONTENDERS[name](workload, options.sample)
-            tool = Inspector(workload.plan().context.settings, os.environ, print).tool
+            tool = Inspector(workload.plan()[0].context.settings, os.environ, print).tool
             for scenario, result in _run(workload, contender, options.scenarios, parse_size(options.memory)):
                 if name == OURS:
                     ours = ours if ours or options.no_sass else tool.sass(contender.library)

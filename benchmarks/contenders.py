@@ -14,10 +14,11 @@ from benchmarks.workloads import Workload
 from kernelkiln.base.files import write_if_changed
 from kernelkiln.base.quantities import GIB
 from kernelkiln.base.tools import tool_output
-from kernelkiln.codegen.unit import unit_source
-from kernelkiln.execute.limits import Machine
-from kernelkiln.package.invoke import scons_command
-from kernelkiln.plan.model import Instance, Unit
+from kernelkiln.engine.compiler import unit_text
+from kernelkiln.library.layout import Layout
+from kernelkiln.plan.model import Item, Unit
+from kernelkiln.release.invoke import scons_command
+from kernelkiln.schedule.limits import Machine
 
 
 class Contender(Protocol):
@@ -37,10 +38,10 @@ class Contender(Protocol):
 
 class Kiln:
     def __init__(self, workload: Workload) -> None:
-        plan = workload.plan()
+        planning, plan = workload.plan()
         self._workload, self._cache = workload, workload.root / "cache"
         self.jobs, self.timed, self.total = Machine().cores()[0], len(plan.wanted), len(plan.wanted)
-        layout, first = plan.context.layout, plan.wanted[0]
+        layout, first = Layout(workload.root / "build", planning.context.project.library), plan.wanted[0]
         self.library = layout.dispatcher if first.source else layout.arch_library(first.recipe.arch)
 
     def clean(self, keep_cache: bool) -> None:
@@ -72,7 +73,7 @@ class CMake:
     def __init__(self, workload: Workload, batch: int = 0, rule: bool = False, sample: int = 0) -> None:
         self._workload, self._batch, self._rule = workload, batch, rule
         self._folder = workload.root / "cmake"
-        self._names = [instance.name for instance in workload.plan().wanted]
+        self._names = [instance.name for instance in workload.plan()[1].wanted]
         self.total, self.jobs, self._sample = len(self._names), 0, sample
         self._launcher: list[str] = []
         self.library = self._folder / "build/libpeer.so"
@@ -89,11 +90,11 @@ class CMake:
 
     def _write(self) -> int:
         """Returns the predicted peak of one compile."""
-        plan, root = self._workload.plan(), self._workload.root
+        (planning, plan), root = self._workload.plan(), self._workload.root
         instances = [instance for instance in plan.wanted if instance.name not in self._left_out]
-        command = plan.planner.commands[instances[0].recipe]
-        flags = [f"-I{root / flag[2:]}" if flag.startswith("-I") else flag for flag in command.flags]
-        sources = self._sources(plan.context.project.library, instances)
+        _, _, _, *words = instances[0].recipe.command
+        flags = [f"-I{root / flag[2:]}" if flag.startswith("-I") else flag for flag in words]
+        sources = self._sources(instances)
         lines = [
             "cmake_minimum_required(VERSION 3.24)",
             "project(peer LANGUAGES CXX CUDA)",
@@ -102,21 +103,21 @@ class CMake:
         ]
         write_if_changed(self._folder / "CMakeLists.txt", "\n".join(lines))
         if not (self._folder / "build").exists():
-            toolkit = plan.context.toolkit
+            toolkit = planning.context.toolkit
             options = [f"-DCMAKE_CUDA_COMPILER={toolkit.bin}/nvcc", "-DCMAKE_CUDA_ARCHITECTURES=OFF"]
             options += [f"-DCMAKE_CUDA_COMPILER_LAUNCHER={';'.join(self._launcher)}"]
             environ = {**os.environ, "LIBRARY_PATH": os.pathsep.join(toolkit.library_dirs)}
             tool_output(["cmake", "-G", "Ninja", "-S", ".", "-B", "build", *options], environ, self._folder)
-        return plan.planner.pricing.of(instances[0]).demand(self._batch or 1).peak_bytes
+        return planning.planner.pricing.of(instances[0]).demand(self._batch or 1).peak_bytes
 
-    def _sources(self, library: str, instances: Sequence[Instance]) -> list[str]:
+    def _sources(self, instances: Sequence[Item]) -> list[str]:
         paths = []
         for instance in instances:
             paths.append(
                 self._workload.root / instance.source if instance.source else self._folder / f"{instance.name}.cu"
             )
             if not instance.source:
-                write_if_changed(paths[-1], unit_source(library, Unit((instance,)), ".", os.path.isfile))
+                write_if_changed(paths[-1], unit_text(Unit((instance,))))
         if self._batch:
             batches = [paths[start : start + self._batch] for start in range(0, len(paths), self._batch)]
             paths = [self._folder / f"unity_{index}.cu" for index in range(len(batches))]

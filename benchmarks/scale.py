@@ -10,7 +10,7 @@ from pathlib import Path
 from benchmarks.measure import Measurement, measure
 from benchmarks.workloads import write_project
 from kernelkiln.base.quantities import show_size
-from kernelkiln.package.invoke import scons_command
+from kernelkiln.release.invoke import scons_command
 from kernelkiln.report.plan import table
 
 

@@ -9,14 +9,16 @@ from dataclasses import dataclass, replace
 from typing import cast
 
 from kernelkiln.base.quantities import GIB, show_seconds, show_size
-from kernelkiln.execute.outcome import Attempt, Ending
-from kernelkiln.execute.pool import ADMIT_SHARE, Pool, Reading, Ticket
-from kernelkiln.execute.slurm import Cluster, Node
+from kernelkiln.executors.slurm import Cluster, Node
 from kernelkiln.plan.admission import Capacity
 from kernelkiln.plan.costs import MAX_UNIT_INSTANCES, Cost, Weight
-from kernelkiln.plan.model import Instance, Recipe
+from kernelkiln.plan.model import Item, Recipe
 from kernelkiln.plan.pack import Group, pack
 from kernelkiln.report.plan import table
+from kernelkiln.schedule.jobs import Ticket
+from kernelkiln.schedule.pool import ADMIT_SHARE, Pool, Reading
+from kernelkiln.settings import UNLIMITED
+from kernelkiln.toolchain.outcome import Attempt, Ending
 
 INSTANCES = 5000
 CUTLASS = replace(Weight.CUTLASS.value, trusted_size=MAX_UNIT_INSTANCES, measured=True)
@@ -40,6 +42,7 @@ class _Family(int):
     """Stands in for a recipe: the packer and the pool only compare recipes and print their architecture."""
 
     arch = "simulated"
+    targets = ()
 
 
 def made_up_groups(families: Sequence[tuple[int, Cost, int]]) -> list[Group]:
@@ -47,8 +50,8 @@ def made_up_groups(families: Sequence[tuple[int, Cost, int]]) -> list[Group]:
     groups, order = [], 0
     for number, (size, cost, limit) in enumerate(families):
         recipe = cast(Recipe, _Family(number))
-        members = tuple(Instance(f"k{index}", recipe, "", index) for index in range(order, order + size))
-        groups.append(Group(members, cost, limit))
+        members = tuple(Item(f"k{index}", recipe, "", index) for index in range(order, order + size))
+        groups.append(Group(members, cost, limit or UNLIMITED))
         order += size
     return groups
 

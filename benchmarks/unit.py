@@ -10,18 +10,19 @@ from pathlib import Path
 
 from benchmarks.workloads import WORKLOADS
 from kernelkiln.base.quantities import show_size
-from kernelkiln.driver.compiler import OBJECT, UnitCompiler
-from kernelkiln.execute.outcome import Attempt, Ending
-from kernelkiln.execute.process import LocalExecutor, Worker
-from kernelkiln.package.inspector import Inspector
-from kernelkiln.plan.flags import DEVELOPMENT_FLAG
+from kernelkiln.engine.compiler import OBJECT, UnitCompiler
+from kernelkiln.executors.process import LocalExecutor, Worker
+from kernelkiln.executors.runner import Allowance
 from kernelkiln.plan.model import Unit
+from kernelkiln.release.inspector import Inspector
 from kernelkiln.report.plan import table
+from kernelkiln.toolchain.outcome import Attempt, Ending
+from kernelkiln.toolchain.profiles import DEVELOPMENT_FLAG
 
 # Whose steps are taken, whether the passes overlap, and more flags. The first "shared" makes the front end.
 WAYS = {
     "plain nvcc": ("nvcc", False, []),
-    "--threads=2 --split-compile=2": ("nvcc", False, ["--threads=2", "--split-compile=2"]),
+    "--split-compile=2": ("nvcc", False, ["--split-compile=2"]),
     "a second architecture in the same run": ("nvcc", False, ["-gencode", "arch=compute_100a,code=sm_100a"]),
     "host compile at -O0": ("nvcc", False, ["-Xcompiler", "-O0"]),
     "host and device passes side by side": ("shared", True, []),
@@ -35,16 +36,16 @@ ROUNDS = 3
 
 def _round(root: Path) -> Iterator[tuple[Attempt, bool]]:
     """Each way's compile, and whether its SASS is that of the first."""
-    plan = WORKLOADS["gemm24"](root, None).plan()
-    unit, compiler = Unit(plan.wanted[:2]), UnitCompiler(plan.planner, print)
-    tool = Inspector(plan.context.settings, os.environ, print).tool
+    planning, plan = WORKLOADS["gemm24"](root, None).plan()
+    unit, compiler = Unit(plan.wanted[:2]), UnitCompiler(planning.planner, print)
+    tool = Inspector(planning.context.settings, os.environ, print).tool
     first = None
-    plan.context.layout.scratch.mkdir(parents=True)
+    planning.context.workspace.folders.scratch.mkdir(parents=True)
     for steps, overlap, flags in WAYS.values():
-        order = compiler.order(unit, overlap, cautious=False, roomy=steps == "huge")
-        order = order._replace(command=order.command + flags, module_id=order.module_id * (steps != "nvcc"))
+        order = compiler.assignment(unit, Allowance(2 if overlap else 1, huge_pages=steps == "huge"))
+        order = order._replace(command=[*order.command, *flags], runs_whole=steps == "nvcc")
         compiler.prepare(unit)
-        attempt = LocalExecutor(os.environ).run(Worker(), order, plan.demand(unit), 0)
+        attempt = LocalExecutor(os.environ).run(Worker(), order, planning.planner.demand(unit), 0)
         assert attempt.ending is Ending.COMPILED, attempt.log
         sass = tool.sass(root / order.scratch / OBJECT)
         shutil.rmtree(root / order.scratch)

@@ -9,13 +9,17 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from kernelkiln.adopt.starter import COMMON_FILES, toml_text
 from kernelkiln.base.tools import tool_output
-from kernelkiln.driver.context import make_locator, resolve
-from kernelkiln.driver.planning import Plan, Planner
-from kernelkiln.manifest import models
-from kernelkiln.manifest.project import load_project
-from kernelkiln.manifest.variables import read_settings
+from kernelkiln.engine.budget import find_budget
+from kernelkiln.engine.planning import Plan
+from kernelkiln.frontends.adopt.starter import COMMON_FILES, toml_text
+from kernelkiln.frontends.manifest import models
+from kernelkiln.frontends.manifest.context import resolve
+from kernelkiln.frontends.manifest.project import load_project
+from kernelkiln.library.planning import LibraryPlanner, selected_instances
+from kernelkiln.schedule.limits import Machine
+from kernelkiln.settings import read_settings
+from kernelkiln.toolchain.compilers import make_locator
 
 REPOSITORY = Path(__file__).parents[1]
 GENERATED_FILES = 16
@@ -31,10 +35,12 @@ class Workload:
     header: str = ""
     one_more: tuple[str, str] | None = None
 
-    def plan(self) -> Plan:
+    def plan(self) -> tuple[LibraryPlanner, Plan]:
         project = load_project(self.root)
         settings = read_settings({**self.variables, "cache": "off"}, os.environ, project.table, self.root)
-        return Planner(resolve(project, settings, os.environ, print)).plan()
+        context = resolve(project, settings, os.environ, print)
+        planning = LibraryPlanner(context, find_budget(settings, os.environ, Machine()))
+        return planning, planning.plan(selected_instances(context))
 
 
 def write_project(root: Path, family: str, manifest: dict[str, object]) -> Path:

@@ -5,7 +5,7 @@ __all__ = ["exists", "generate"]
 
 
 def generate(env: object) -> None:
-    """Add `KernelLibrary` to an SCons environment."""
+    """Add `KernelLibrary` and `KernelObjects` to an SCons environment."""
     from kernelkiln.scons.tool import install
 
     install(env)

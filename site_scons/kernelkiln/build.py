@@ -8,13 +8,13 @@ from pathlib import Path
 from hatchling.builders.wheel import WheelBuilder
 
 from kernelkiln.base.errors import KilnError, explain
-from kernelkiln.manifest.project import Project, load_project
-from kernelkiln.manifest.variables import as_text, read_settings
-from kernelkiln.package.editable import make_editable
-from kernelkiln.package.invoke import run_scons
-from kernelkiln.package.metadata import distribution_config, hatchling_errors
-from kernelkiln.package.sources import make_sdist
-from kernelkiln.package.wheels import make_wheels
+from kernelkiln.frontends.manifest.project import Project, load_project
+from kernelkiln.release.editable import make_editable
+from kernelkiln.release.invoke import run_scons
+from kernelkiln.release.metadata import distribution_config, hatchling_errors
+from kernelkiln.release.sources import make_sdist
+from kernelkiln.release.wheels import make_wheels
+from kernelkiln.settings import as_text, read_settings
 
 __all__ = [
     "build_editable",
@@ -28,7 +28,7 @@ ConfigSettings = Mapping[str, str | list[str]] | None
 
 def _hook(config_settings: ConfigSettings, work: Callable[[Project, Path], Path], compiles: bool = False) -> str:
     try:
-        project = load_project(Path.cwd())
+        project = load_project(Path.cwd(), promised={})
         variables = {name.lstrip("-"): as_text(value) for name, value in (config_settings or {}).items()}
         build = read_settings(variables, os.environ, project.table, project.root).build
         if compiles:

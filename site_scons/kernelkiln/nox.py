@@ -13,18 +13,18 @@ import nox.command
 
 from kernelkiln.base.errors import KilnError, explain
 from kernelkiln.base.quantities import count
-from kernelkiln.cuda.arch import named
-from kernelkiln.cuda.gpus import gpu_numbers
-from kernelkiln.driver.context import make_locator
-from kernelkiln.manifest.project import load_project, load_table
-from kernelkiln.manifest.variables import parse_assignments, read_settings
-from kernelkiln.package import matrix
-from kernelkiln.package.contents import of_build
-from kernelkiln.package.display import audit_text, results_text
-from kernelkiln.package.inspector import Inspector
-from kernelkiln.package.invoke import run_scons
-from kernelkiln.package.results import Result, Verdict, save_results, tests_passed
+from kernelkiln.frontends.manifest.project import load_project, load_table
+from kernelkiln.release import matrix
+from kernelkiln.release.contents import of_build
+from kernelkiln.release.display import audit_text, results_text
+from kernelkiln.release.inspector import Inspector
+from kernelkiln.release.invoke import run_scons
+from kernelkiln.release.results import Result, Verdict, save_results, tests_passed
 from kernelkiln.report.console import Console
+from kernelkiln.settings import parse_assignments, read_settings
+from kernelkiln.toolchain.arch import named
+from kernelkiln.toolchain.compilers import make_locator
+from kernelkiln.toolchain.gpus import gpu_numbers
 
 __all__ = ["register"]
 COMPILE_ONLY = "--compile-only"
@@ -36,7 +36,7 @@ class _Run:
     """One session. After `--`, a `name=value` is a build variable, and anything else goes to pytest."""
 
     def __init__(self, root: Path, session: nox.Session) -> None:
-        self.session, self.console, self.project = session, Console(), load_project(root)
+        self.session, self.console, self.project = session, Console(), load_project(root, promised={})
         is_variable = [word.partition("=")[0].isidentifier() and "=" in word for word in session.posargs]
         words = list(zip(session.posargs, is_variable, strict=True))
         self.variables = parse_assignments([word for word, variable in words if variable])
@@ -90,7 +90,7 @@ class _Run:
         return Verdict.COMPILED_ONLY, f"{NOT_RUN}: no test ran"
 
     def release(self) -> None:
-        from kernelkiln.package.release import release
+        from kernelkiln.release.release import release
 
         table = self.project.table.matrix
         cells = [self.cell(cuda, group) for cuda in matrix.toolkits(table) for group in table.targets]

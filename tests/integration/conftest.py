@@ -7,11 +7,11 @@ from pathlib import Path
 
 import pytest
 
-from kernelkiln.cuda.arch import named
-from kernelkiln.driver.context import make_locator
-from kernelkiln.manifest import models
-from kernelkiln.manifest.variables import read_settings
-from kernelkiln.package.inspector import Inspector
+from kernelkiln.frontends.manifest import models
+from kernelkiln.release.inspector import Inspector
+from kernelkiln.settings import read_settings
+from kernelkiln.toolchain.arch import named
+from kernelkiln.toolchain.compilers import make_locator
 from support.projects import REPOSITORY, Project, clean_environment
 
 SUPPORT = REPOSITORY / "tests/support"

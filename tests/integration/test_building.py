@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from kernelkiln.cuda.elf import dynamic_symbols
+from kernelkiln.toolchain.elf import dynamic_symbols
 from support.projects import DEMO, HEADER, REPOSITORY, manifest
 
 ALL = {f"fill_{n}": n for n in (1, 2, 3, 4)}
@@ -144,7 +144,7 @@ def test_a_terminal_gets_live_progress(fake):
     ours, theirs = pty.openpty()
     environ = fake.behave(seconds=0.7).environ | {"TERM": "xterm"}
     process = subprocess.Popen(
-        [sys.executable, "-m", "SCons"], cwd=fake.root, env=environ, stdout=theirs, stderr=theirs
+        [sys.executable, "-m", "SCons", "-j1", "fuse=2"], cwd=fake.root, env=environ, stdout=theirs, stderr=theirs
     )
     os.close(theirs)
     seen = b""
@@ -184,16 +184,18 @@ def test_the_gpus_present_are_the_default(project, fake_gpus):
 
 def test_ten_thousand_objects_fit_on_a_link_line(project, monkeypatch):
     from benchmarks.workloads import Workload
-    from kernelkiln.driver.build import Build
-    from kernelkiln.driver.link import Linker, libraries
+    from kernelkiln.library.contents import libraries
+    from kernelkiln.library.layout import Layout
+    from kernelkiln.library.link import Linker
 
     project.write({"kernels/fill/kernel.toml": manifest([1])}).scons()
-    plan = Workload(project.root).plan()
-    library, (ready,) = libraries(plan)[1], Build(plan, print).objects(plan.wanted)
+    planning, plan = Workload(project.root).plan()
+    context = planning.context
+    library, (ready,) = libraries(Layout(project.root / "build", "tiny"), context.expansion.instances)[1], plan.ready
     blank = type(ready.stored)(ready.stored.receipt, ready.stored.path.with_name("b" * 240 + ".json"))
     project.run("gcc", "-x", "c", "-c", os.devnull, "-o", blank.object)
     library.path.unlink()
-    Linker(plan).link(library, [ready, *[type(ready)(ready.unit, blank)] * 10_000], print)
+    Linker(context).link(library, [ready, *[type(ready)(ready.unit, blank)] * 10_000])
     assert project.results() == {"fill_1": 1}
 
 
@@ -201,7 +203,7 @@ def test_ten_thousand_objects_fit_on_a_link_line(project, monkeypatch):
 def test_a_fetched_toolkit_builds(project, tmp_path):
     tools = f"tools={tmp_path}"
     assert "offline=1 forbids fetching" in project.scons(tools, "cuda=13.99", "offline=1", fails=True)
-    fetch = "from kernelkiln.cuda import locate; locate.USUAL_PLACES = locate.VARIABLES = ()\n"
+    fetch = "from kernelkiln.toolchain import locate; locate.USUAL_PLACES = locate.VARIABLES = ()\n"
     project.write({"SConstruct": fetch + (project.root / "SConstruct").read_text()})
     programs = tmp_path / "bin"
     programs.mkdir()

@@ -2,7 +2,7 @@ import re
 
 import pytest
 
-from kernelkiln.cuda.gpus import gpu_numbers
+from kernelkiln.toolchain.gpus import gpu_numbers
 from support.projects import REPOSITORY
 
 

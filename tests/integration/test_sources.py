@@ -6,7 +6,7 @@ import shutil
 
 import pytest
 
-from kernelkiln.cuda.elf import dynamic_symbols
+from kernelkiln.toolchain.elf import dynamic_symbols
 from support.projects import REPOSITORY
 
 SHARED = """
@@ -125,9 +125,9 @@ def test_init_adopts_what_cmake_builds(empty, needs, toolkit, cuobjdump):
     empty.run("cmake", "-G", "Ninja", "-B", "out", *options)
     empty.run("cmake", "--build", "out")
     assert "not carried over: link flags" in empty.kiln("init", "out/compile_commands.json")
-    assert "fuse = true" in (empty.root / "kernels/shared/kernel.toml").read_text()
+    assert "fuse = true" in (empty.root / "kernels/src/kernel.toml").read_text()
     empty.scons()
-    ours, theirs = empty.root / "build/lib/libroot.so", empty.root / "out/libold.so"
+    ours, theirs = empty.root / "build/lib/libold.so", empty.root / "out/libold.so"
     assert cuobjdump.sass(ours) == cuobjdump.sass(theirs)
     assert {"fill_1", "fill_2", "_Z3apiv"} <= dynamic_symbols(ours).exported
 

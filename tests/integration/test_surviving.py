@@ -16,7 +16,7 @@ from support.projects import manifest, wait_until
 MANIFEST = "kernels/fill/kernel.toml"
 SCONS_WITH_OWN_LEDGER = """
 import pathlib, SCons.Script
-from kernelkiln.execute import ledger
+from kernelkiln.schedule import ledger
 ledger.default_folder = lambda: pathlib.Path("ledger").absolute()
 SCons.Script.main()
 """

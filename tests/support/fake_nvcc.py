@@ -24,7 +24,12 @@ elif "--help" in words:
     print("'sm_80', 'sm_90', 'sm_90a'")
 elif "-ptx" in words and "refusal" in told:
     sys.exit(told["refusal"])
-elif "-c" in words and "--dryrun" not in words:
+elif "-c" in words and "--dryrun" in words:
+    # Only the preprocessor is listed, so a unit can be checked and the rest is left to this program.
+    folders = " ".join(f'"{word}"' for word in words if word.startswith("-I"))
+    source, scratch = words[words.index("-c") + 1], words[words.index("--keep-dir") + 1]
+    print(f'#$ gcc -E -x c++ {folders} "{source}" -o "{scratch}/unit.cpp4.ii"')
+elif "-c" in words:
     source, output = words[words.index("-c") + 1], words[words.index("-o") + 1]
     with open(source) as stream:
         text = stream.read()

@@ -12,7 +12,7 @@ import textwrap
 import time
 from pathlib import Path
 
-from kernelkiln.adopt.starter import COMMON_FILES
+from kernelkiln.frontends.adopt.starter import COMMON_FILES
 
 REPOSITORY = Path(__file__).parents[2]
 DEMO = REPOSITORY / "examples/demo"

@@ -3,10 +3,10 @@ import subprocess
 
 import pytest
 
-from kernelkiln.cuda import spelling
-from kernelkiln.cuda.version import Version
-from kernelkiln.manifest.project import load_project
-from kernelkiln.plan.expand import expand
+from kernelkiln.frontends.manifest.expand import expand
+from kernelkiln.frontends.manifest.project import load_project
+from kernelkiln.toolchain import spelling
+from kernelkiln.toolchain.version import Version
 from support.projects import write_tree
 
 CUDA_13 = [f"sm_{number}" for number in (75, 80, 86, 87, 88, 89, 90)] + ["sm_90a"]

@@ -2,9 +2,9 @@ import json
 
 import pytest
 
-from kernelkiln.adopt.database import Database
-from kernelkiln.adopt.families import family_tables
 from kernelkiln.base.errors import KilnError
+from kernelkiln.frontends.adopt.database import Database
+from kernelkiln.frontends.adopt.families import family_tables
 from support.projects import write_tree
 
 
@@ -14,7 +14,7 @@ def database(root, commands, files=()):
         for file, command in commands
     ]
     write_tree(root, {"out/compile_commands.json": json.dumps(entries), **dict(files)})
-    return Database(root / "out/compile_commands.json", root)
+    return Database([root / "out/compile_commands.json"], root)
 
 
 def test_files_are_grouped_by_flags_and_shared_header(tmp_path):
@@ -32,13 +32,13 @@ def test_files_are_grouped_by_flags_and_shared_header(tmp_path):
     }
     found = database(tmp_path, commands, files)
     assert family_tables(found.files, tmp_path, "kernels") == {
-        "api": {
+        "C": {
             "sources": ["api.cpp"],
             "torch": True,
             "module": "_C",
             "flags": ["-Xcompiler=-fopenmp", "-Xcompiler=-Wl\\,a"],
         },
-        "mm": {
+        "src": {
             "sources": ["src/mm_*.cu"],
             "arch": ["sm_90a"],
             "fuse": True,
@@ -46,12 +46,12 @@ def test_files_are_grouped_by_flags_and_shared_header(tmp_path):
             "include": ["../../inc"],
             "defines": {"TILE": "4"},
         },
-        "old": {"sources": ["src/old.cu"], "rdc": True},
+        "src_old": {"sources": ["src/old.cu"], "rdc": True},
     }
-    assert [remark[:12] for remark in found.left] == ["the launcher", "--threads, s", "the file is "]
+    assert [remark[:12] for remark in found.left] == ["the launcher", "--threads, s", "the package ", "the file is "]
 
 
 @pytest.mark.parametrize("text", ["", "{}", "[1]", '[{"file": "a.cu"}]', "[]"])
 def test_what_is_no_database_is_refused(tmp_path, text):
     with pytest.raises(KilnError, match=r"db\.json"):
-        Database(write_tree(tmp_path, {"db.json": text}) / "db.json", tmp_path)
+        Database([write_tree(tmp_path, {"db.json": text}) / "db.json"], tmp_path)

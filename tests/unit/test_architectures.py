@@ -4,11 +4,11 @@ from pathlib import Path
 import pytest
 
 from kernelkiln.base.errors import KilnError
-from kernelkiln.cuda import spelling
-from kernelkiln.cuda.arch import Target, adapt, named
-from kernelkiln.cuda.toolkit import Toolkit
-from kernelkiln.cuda.torch import Torch
-from kernelkiln.cuda.version import Version
+from kernelkiln.toolchain import spelling
+from kernelkiln.toolchain.arch import Target, adapt, named
+from kernelkiln.toolchain.toolkit import Toolkit
+from kernelkiln.toolchain.torch import Torch
+from kernelkiln.toolchain.version import Version
 
 ROWS = [
     line.split("\t") for line in (Path(__file__).parent / "data/arch-spellings.tsv").read_text("utf-8").splitlines()[1:]

@@ -2,7 +2,7 @@
 
 import pytest
 
-from kernelkiln.manifest.project import load_project
+from kernelkiln.frontends.manifest.project import load_project
 from support.projects import REPOSITORY
 
 
@@ -54,4 +54,4 @@ def test_blas_precompiles_a_small_part(instances):
 
 @pytest.mark.parametrize(("arch", "hardware"), [("9.0a", False), ("10.0", False), ("10.0a", True), ("12.0f", True)])
 def test_fp4_uses_the_instruction_where_it_exists(instances, arch, hardware):
-    assert ("KILN_HARDWARE_FP4" in dict(instances(arch)["fp4_fp32_16"].recipe.options.defines)) == hardware
+    assert ("KILN_HARDWARE_FP4" in dict(instances(arch)["fp4_fp32_16"].variant.options.defines)) == hardware

@@ -3,13 +3,13 @@
 from pathlib import Path
 
 from kernelkiln.base.quantities import GIB
-from kernelkiln.driver.journal import read_journal
-from kernelkiln.driver.record import read_record
-from kernelkiln.execute.archive import import_cache
-from kernelkiln.execute.cache import Cache
-from kernelkiln.execute.learned import COMMITTED_FILE, COSTS_FILE, Learned
-from kernelkiln.manifest.project import load_project
-from kernelkiln.manifest.usage import read_usage
+from kernelkiln.frontends.manifest.project import load_project
+from kernelkiln.frontends.manifest.usage import read_usage
+from kernelkiln.library.record import read_record
+from kernelkiln.store.archive import import_cache
+from kernelkiln.store.cache import Cache
+from kernelkiln.store.journal import read_journal
+from kernelkiln.store.learned import COMMITTED_FILE, COSTS_FILE, Learned
 
 STORED = Path(__file__).with_name("data") / "format-1"
 NAMES = [f"scale_{mode}_{block}" for mode in ("plain", "relu") for block in (128, 256)]

@@ -4,10 +4,10 @@ import pytest
 
 from kernelkiln.base.errors import KilnError
 from kernelkiln.base.quantities import GIB, MIB
-from kernelkiln.execute.ledger import Ledger, Others
-from kernelkiln.execute.limits import Machine
-from kernelkiln.execute.slurm import Node, SlurmExecutor, parse_sinfo
+from kernelkiln.executors.slurm import Node, SlurmExecutor, parse_sinfo
 from kernelkiln.plan.costs import Demand
+from kernelkiln.schedule.ledger import Ledger, Others
+from kernelkiln.schedule.limits import Machine
 from support.projects import write_tree
 
 HOST = {"proc/meminfo": f"MemTotal: {256 * MIB} kB\nMemAvailable: {200 * MIB} kB\nSwapFree: {900 * MIB} kB\n"}

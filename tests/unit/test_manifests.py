@@ -9,22 +9,22 @@ import pytest
 
 from kernelkiln.base.errors import KilnError
 from kernelkiln.base.quantities import GIB, parse_size
-from kernelkiln.manifest import models
-from kernelkiln.manifest.checking import read_toml
-from kernelkiln.manifest.project import load_project
-from kernelkiln.manifest.variables import VARIABLES, read_settings
-from kernelkiln.plan.select import select
+from kernelkiln.frontends.manifest import models
+from kernelkiln.frontends.manifest.checking import read_toml
+from kernelkiln.frontends.manifest.project import load_project
+from kernelkiln.frontends.manifest.select import select
 from kernelkiln.report import reference
+from kernelkiln.settings import VARIABLES, read_settings
 from support.projects import DEMO, REPOSITORY
 
 
 def test_the_demo_is_pruned_for_each_target(expanded):
     expansion = expanded(load_project(DEMO), "9.0a;10.0a;12.0")
-    counts = Counter((instance.recipe.family.name, instance.recipe.arch) for instance in expansion.instances)
+    counts = Counter((instance.variant.family.name, instance.variant.arch) for instance in expansion.instances)
     assert counts == {("gemm", "sm_90a"): 96, ("fp4", "sm_100a"): 6, ("fp4", "sm_120a"): 4}
     assert expansion.notes == ("fp4 needs a suffix: sm_120 becomes sm_120a for it",)
     assert ("gemm", "sm_120", "needs sm_90a") in {(skip.family, skip.arch, skip.why) for skip in expansion.skipped}
-    flags = {i.recipe.arch: "-maxrregcount=64" in i.recipe.options.flags for i in expansion.instances}
+    flags = {i.variant.arch: "-maxrregcount=64" in i.variant.options.flags for i in expansion.instances}
     assert flags == {"sm_90a": False, "sm_100a": False, "sm_120a": True}
     assert len(select(expansion, ["gemm_fp16_64_*"], None)) == 24
 
@@ -45,7 +45,7 @@ def test_files_as_people_save_them(tmp_path, expanded, save):
     for path in root.rglob("*.toml"):
         path.write_bytes(save(path.read_text()))
     saved, clean = (
-        [(i.node, i.key, i.recipe.options) for i in expanded(load_project(r), "9.0a 12.0").instances]
+        [(i.node, i.key, i.variant.options) for i in expanded(load_project(r), "9.0a 12.0").instances]
         for r in (root, DEMO)
     )
     assert saved == clean

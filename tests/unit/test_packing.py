@@ -10,8 +10,8 @@ from kernelkiln.plan import shard
 from kernelkiln.plan.admission import Capacity
 from kernelkiln.plan.costs import Cost, Sample, Weight, first_guess, fit
 from kernelkiln.plan.cover import cover
-from kernelkiln.plan.flags import threads
 from kernelkiln.plan.pack import pack
+from kernelkiln.toolchain.flags import threads
 
 
 def random_groups(chance):

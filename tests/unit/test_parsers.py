@@ -5,12 +5,12 @@ import shlex
 import pytest
 
 from kernelkiln.base.errors import KilnError
-from kernelkiln.cuda.ptxas import Resources, parse_resources
-from kernelkiln.execute.outcome import Ending, classify
-from kernelkiln.execute.worker.depfile import parse_depfile
-from kernelkiln.execute.worker.dryrun import UnknownListing, split_words
-from kernelkiln.manifest.usage import parse_usage, read_usage
-from kernelkiln.plan.prologue import split_source
+from kernelkiln.frontends.manifest.usage import parse_usage, read_usage
+from kernelkiln.toolchain.fusing.prologue import split_source
+from kernelkiln.toolchain.outcome import Ending, classify
+from kernelkiln.toolchain.ptxas import Resources, parse_resources
+from kernelkiln.toolchain.steps.depfile import parse_depfile
+from kernelkiln.toolchain.steps.listing import UnknownListing, split_words
 
 
 @pytest.mark.parametrize(

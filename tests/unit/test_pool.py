@@ -3,12 +3,13 @@ import random
 import pytest
 
 from benchmarks.simulation import made_up_groups
-from kernelkiln.execute.events import Cause, Failed
-from kernelkiln.execute.outcome import Attempt, Ending
-from kernelkiln.execute.pool import Pool, Reading, Ticket
 from kernelkiln.plan.admission import Capacity
 from kernelkiln.plan.costs import Cost
 from kernelkiln.plan.model import Unit
+from kernelkiln.schedule.events import Cause, Failed
+from kernelkiln.schedule.jobs import Ticket
+from kernelkiln.schedule.pool import Pool, Reading
+from kernelkiln.toolchain.outcome import Attempt, Ending
 
 PLENTY = 10**9
 

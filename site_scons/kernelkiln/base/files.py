@@ -1,6 +1,5 @@
 """Reading files as people save them, and writing files so that no reader sees half of one."""
 
-import codecs
 import contextlib
 import hashlib
 import json
@@ -16,14 +15,13 @@ PARTIAL_SUFFIX = ".partial"
 
 
 def decode(data: bytes) -> str:
-    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        text = data.decode("utf-16", errors="replace")
-    else:
-        try:
-            text = data.decode("utf-8-sig")
-        except UnicodeDecodeError:
-            text = data.removeprefix(codecs.BOM_UTF8).decode("cp1252", errors="replace")
-    return text.replace("\r\n", "\n").replace("\r", "\n")
+    """The text of a file as people save it: UTF-8, UTF-16 or Windows-1252, with any line ends."""
+    from charset_normalizer import from_bytes
+
+    best = from_bytes(data, cp_isolation=["utf_8", "utf_16", "cp1252"], threshold=float("inf")).best()
+    if best is None:
+        raise KilnError("it is not text in UTF-8, UTF-16 or Windows-1252; save it as UTF-8")
+    return str(best).removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
 
 
 def read_text(path: Path, limit_bytes: int) -> str:

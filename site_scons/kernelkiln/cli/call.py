@@ -9,10 +9,10 @@ from functools import cached_property
 from pathlib import Path
 
 from kernelkiln.base.errors import KilnError
-from kernelkiln.manifest import models
-from kernelkiln.manifest.project import Project, find_root, load_project, load_table
-from kernelkiln.manifest.variables import Settings, read_settings
+from kernelkiln.frontends.manifest import models
+from kernelkiln.frontends.manifest.project import Project, find_root, load_project, load_table
 from kernelkiln.report.console import Console
+from kernelkiln.settings import Settings, read_settings
 
 
 @dataclass(frozen=True)

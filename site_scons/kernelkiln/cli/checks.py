@@ -2,15 +2,20 @@
 
 from __future__ import annotations
 
-from dataclasses import asdict
+from dataclasses import asdict, replace
 
+from kernelkiln.base.errors import KilnError
 from kernelkiln.base.quantities import count
 from kernelkiln.cli.call import Call
-from kernelkiln.package.contents import of_build
-from kernelkiln.package.display import MAX_PROBLEMS_SHOWN, audit_text
-from kernelkiln.package.inspector import Inspector
-from kernelkiln.package.invoke import run_scons
-from kernelkiln.package.verify import compare
+from kernelkiln.engine.budget import find_budget
+from kernelkiln.frontends.manifest.context import resolve
+from kernelkiln.library.planning import LibraryPlanner, selected_instances
+from kernelkiln.release.display import MAX_PROBLEMS_SHOWN, audit_text
+from kernelkiln.release.inspector import Inspector
+from kernelkiln.release.invoke import run_scons
+from kernelkiln.release.verify import Verifier
+from kernelkiln.schedule.limits import Machine
+from kernelkiln.settings import read_settings
 
 
 def audit(call: Call) -> int:
@@ -23,22 +28,29 @@ def audit(call: Call) -> int:
 
 
 def verify(call: Call) -> int:
-    root, settings = call.project.root, call.settings
-    # Under `auto`, objects left by the unfused build could be taken for the fused one.
-    fused = str(settings.fuse) if isinstance(settings.fuse, int) and settings.fuse > 1 else "stable"
-    builds = []
-    for name, fuse in (("fused", fused), ("unfused", "off")):
-        folder = settings.build / "verify" / name
-        cache = {"cache": "off"} if fuse not in ("stable", "off") else {}
-        run_scons(root, {**call.variables, **cache, "fuse": fuse, "build": str(folder)}, aside=True)
-        builds.append(of_build(folder))
-    result = compare(builds[0], builds[1], Inspector(settings, call.environ, call.console.say).tool)
-    units = [sum(group.units for library in build.record.libraries for group in library.groups) for build in builds]
+    settings = call.settings
+    # Under `auto`, a small project on many cores would fuse nothing, and so show nothing.
+    fuse = str(settings.fuse) if isinstance(settings.fuse, int) else "stable"
+    variables = {**call.variables, "fuse": fuse, "build": str(settings.build / "verify")}
+    root = call.root or call.project.root
+    run_scons(root, variables, aside=True)
+    settings = read_settings(variables, call.environ, call.table, root)
+    context = resolve(call.project, settings, call.environ, call.console.say)
+    planning = LibraryPlanner(context, find_budget(replace(settings, executor="local"), call.environ, Machine()))
+    plan = planning.plan(selected_instances(context))
+    if plan.has_work:
+        raise KilnError(f"the build in {settings.build} is not current as soon as it ends; run verify again")
+    capacity = planning.budget.capacity
+    heaviest = max((planning.planner.pricing.of(item).demand(1).peak_bytes for item in plan.wanted), default=1)
+    at_once = max(min(capacity.cores, capacity.memory_bytes // heaviest), 1)
+    call.console.say(f"compiling {count(len(plan.wanted), 'instance')} with plain nvcc, one at a time")
+    tool = Inspector(settings, call.environ, call.console.say).tool
+    result = Verifier(context.workspace, tool).compare(plan.ready, at_once)
     verdict = count(len(result.differences), "difference") if result.differences else "the same"
-    compared = f"{count(result.kernels, 'kernel')} and {count(result.symbols, 'exported symbol')}"
+    compared = f"{count(result.kernels, 'kernel')}, {count(result.symbols, 'exported symbol')}, host code and data"
     lines = [
         *result.differences[:MAX_PROBLEMS_SHOWN],
-        f"{verdict}: {compared}, in {count(units[0], 'unit')} against {units[1]}",
+        f"{verdict}: {compared}, in {count(len(plan.ready), 'unit')} against {len(plan.wanted)}",
     ]
-    call.show({**asdict(result), "fused_units": units[0], "unfused_units": units[1]}, "\n".join(lines))
+    call.show({**asdict(result), "fused_units": len(plan.ready), "unfused_units": len(plan.wanted)}, "\n".join(lines))
     return int(bool(result.differences))

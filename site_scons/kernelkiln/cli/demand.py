@@ -2,29 +2,37 @@
 
 from __future__ import annotations
 
+import functools
 import json
 import os
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
 from kernelkiln.base.errors import KilnError
 from kernelkiln.base.files import digest, read_state
 from kernelkiln.cli.call import Call
-from kernelkiln.cuda.arch import Target, named
-from kernelkiln.cuda.locate import INSTALLED
-from kernelkiln.driver import interface
-from kernelkiln.driver.build import Build
-from kernelkiln.driver.context import Context, resolve
-from kernelkiln.driver.layout import RECORD, demand_folder
-from kernelkiln.driver.link import Linker, Role, libraries
-from kernelkiln.driver.lock import lock_folder
-from kernelkiln.driver.planning import Planner
-from kernelkiln.driver.record import Record, read_record
-from kernelkiln.manifest.family import MANIFEST
-from kernelkiln.manifest.project import load_project
-from kernelkiln.manifest.variables import read_settings
+from kernelkiln.engine.build import Build
+from kernelkiln.engine.engine import Engine
+from kernelkiln.frontends.manifest.context import Context, resolve
+from kernelkiln.frontends.manifest.family import MANIFEST
+from kernelkiln.frontends.manifest.instances import Instance
+from kernelkiln.frontends.manifest.project import load_project
+from kernelkiln.library.build import LibraryBuild
+from kernelkiln.library.layout import RECORD, Layout, demand_folder
+from kernelkiln.library.link import Linker
+from kernelkiln.library.planning import LibraryPlanner, Selection
+from kernelkiln.library.products import Products
+from kernelkiln.library.record import Record, read_record
+from kernelkiln.report.console import Console
+from kernelkiln.report.failures import instance_provenance
 from kernelkiln.report.progress import Progress
 from kernelkiln.runtime._demand import ORIGIN
+from kernelkiln.settings import read_settings
+from kernelkiln.store.lock import lock_folder
+from kernelkiln.store.outputs import Outputs
+from kernelkiln.toolchain.arch import Target, named
+from kernelkiln.toolchain.locate import INSTALLED
 
 
 def _as_built(arch: Target, record: Record) -> Target:
@@ -74,24 +82,33 @@ def demand(call: Call) -> int:
     if not focus:
         raise KilnError(f"the manifests in {context.root} no longer give {name} on {arch}; build the library again")
 
-    # Processes that miss at once queue here, and all but the first find the work done.
-    lock_folder(context.layout.internal, call.console.say)
-    plan = Planner(context).plan(focus, alone=True)
-    build = Build(plan, Progress(plan, call.console))
-    library = next(library for library in libraries(plan) if library.role is Role.ARCH)
-    linker = Linker(plan, dispatcher=package / "_lib" / context.layout.dispatcher.name)
-    build.clear_leftovers()
-    try:
-        interface.write_files(interface.header_files(plan))
-        build.start()
-        for unit in plan.units:
-            build.wait(unit)
-        objects = build.objects(focus)
-        if objects is None:
-            return 1
-        if not linker.is_current(library, objects):
-            linker.link(library, objects, lambda _: None)
-    finally:
-        build.close()
-    call.console.data(json.dumps(str(library.path)))
+    path = build_alone(context, focus, call.console, package / "_lib" / f"lib{context.project.library}.so")
+    if path is None:
+        return 1
+    call.console.data(json.dumps(str(path)))
     return 0
+
+
+def build_alone(context: Context, instances: Sequence[Instance], console: Console, dispatcher: Path) -> Path | None:
+    """A shared object with just these launchers of one architecture. None if one does not compile."""
+    folders, layout = context.workspace.folders, Layout(context.settings.build, context.project.library)
+    folders.make()
+    # Processes that miss at once queue here, and all but the first find the work done.
+    lock = lock_folder(folders.internal, console.say)
+    folders.clear_leftovers(layout.lib)
+    engine = Engine(context.settings, context.environ)
+    planning, selection = LibraryPlanner(context, engine.budget), Selection((), tuple(instances), None, ())
+    plan = planning.plan(selection)
+    progress = Progress(console, engine.budget, context.settings.verbose)
+    progress.follow(plan, context.workspace, functools.partial(instance_provenance, context))
+    engine.listeners.append(progress)
+    products = Products(layout, context.root, Outputs(layout.build))
+    linker = Linker(context, dispatcher=dispatcher)
+    build = LibraryBuild(context, selection, Build(engine, planning.planner, plan), products, linker)
+    try:
+        build.start()
+        return build.libraries[1].path if build.link(build.libraries[1], lambda _: None) else None
+    finally:
+        engine.close()
+        build.build.close()
+        lock.release()

@@ -17,25 +17,25 @@ from kernelkiln import __version__
 from kernelkiln.base.errors import KilnError
 from kernelkiln.base.quantities import count, show_size
 from kernelkiln.cli.call import Call
-from kernelkiln.cuda import locate, spelling
-from kernelkiln.cuda.arch import Target, named
-from kernelkiln.cuda.gpus import find_driver
-from kernelkiln.cuda.host import HostCompiler, find_host_compiler, nvcc_command
-from kernelkiln.cuda.toolkit import Toolkit
-from kernelkiln.cuda.torch import find_torch
-from kernelkiln.cuda.version import Version
-from kernelkiln.driver.context import make_locator, requested_targets
-from kernelkiln.driver.preflight import check_toolkit
-from kernelkiln.driver.recipes import RESULT_VARIABLES
-from kernelkiln.driver.smoke import smoke_test
-from kernelkiln.execute.limits import Machine, process_limit_bytes
-from kernelkiln.manifest import models
-from kernelkiln.manifest.family import Family
-from kernelkiln.manifest.variables import read_settings
-from kernelkiln.plan.expand import expand
+from kernelkiln.engine.preflight import check_toolkit
+from kernelkiln.engine.recipes import RESULT_VARIABLES
+from kernelkiln.frontends.manifest import models
+from kernelkiln.frontends.manifest.expand import expand
+from kernelkiln.frontends.manifest.family import Family
 from kernelkiln.report.diagnoses import Situation
 from kernelkiln.report.failures import describe_error
 from kernelkiln.report.plan import table
+from kernelkiln.schedule.limits import Machine, process_limit_bytes
+from kernelkiln.settings import read_settings
+from kernelkiln.toolchain import locate, spelling
+from kernelkiln.toolchain.arch import Target, named
+from kernelkiln.toolchain.compilers import make_locator, requested_targets
+from kernelkiln.toolchain.gpus import find_driver
+from kernelkiln.toolchain.host import HostCompiler, find_host_compiler, nvcc_command
+from kernelkiln.toolchain.smoke import smoke_test
+from kernelkiln.toolchain.toolkit import Toolkit
+from kernelkiln.toolchain.torch import find_torch
+from kernelkiln.toolchain.version import Version
 
 
 @dataclass(frozen=True)
@@ -47,7 +47,7 @@ class Finding:
 
 def _coverage(family: Family, target: Target, toolkit: Toolkit) -> str:
     expansion = expand([family], [target], toolkit.version, toolkit.supported, allow_empty=True)
-    built = Counter(instance.recipe.arch for instance in expansion.instances)
+    built = Counter(instance.variant.arch for instance in expansion.instances)
     parts = [count(number, "instance") + f" as {arch}" * (arch != target.name) for arch, number in built.items()]
     parts += [f"{len(skip.names)} skipped: {skip.why}" if skip.names else skip.why for skip in expansion.skipped]
     return "; ".join(parts)
@@ -103,7 +103,7 @@ class _Doctor:
         groups = self.table.matrix.targets
         if self.settings.arch is None and not find_driver().gpus:
             return spelling.parse(" ".join(groups), groups) if groups else spelling.Request(())
-        return requested_targets(self.settings, self.table.matrix)[0]
+        return requested_targets(self.settings, self.table.matrix.targets)[0]
 
     def toolkit(self) -> tuple[Toolkit, Sequence[Target]]:
         installed = list(self.locator.installed())

@@ -31,8 +31,10 @@ COMMANDS = {
         "reporting", "write the last build's timeline as HTML and as a Perfetto trace", "[FILE.html]", 1
     ),
     "audit": _Command("checks", "check a build folder or wheels before shipping", "[FOLDER | WHEEL ...]", 1000),
-    "verify": _Command("checks", "build fused and unfused, and compare SASS and exported symbols"),
-    "init": _Command("init", "start a project, or write manifests for an existing tree", "[compile_commands.json]", 1),
+    "verify": _Command("checks", "compare a fused build with plain nvcc, one member at a time"),
+    "init": _Command(
+        "init", "start a project, or write manifests for an existing tree", "[DATABASE ... | last-run]", 1000
+    ),
     "cache": _Command(
         "store", "show, prune, export or import the cache", "[show | prune | clear | export FILE | import FILE]", 2
     ),

@@ -6,17 +6,25 @@ import json
 
 from kernelkiln.base.errors import KilnError, suggest
 from kernelkiln.cli.call import Call
-from kernelkiln.driver.context import resolve
-from kernelkiln.driver.planning import Planner
-from kernelkiln.manifest.variables import VARIABLES
-from kernelkiln.package.matrix import cells, for_ci
+from kernelkiln.engine.budget import find_budget
+from kernelkiln.frontends.manifest.context import resolve
+from kernelkiln.library.planning import LibraryPlanner, selected_instances
+from kernelkiln.release.matrix import cells, for_ci
 from kernelkiln.report import reference
 from kernelkiln.report.plan import plan_json, plan_text, table
+from kernelkiln.schedule.limits import Machine
+from kernelkiln.settings import VARIABLES
 
 
 def plan(call: Call) -> int:
-    made = Planner(resolve(call.project, call.settings, call.environ, call.console.say)).plan(fetch=False)
-    call.console.data(json.dumps(plan_json(made)) if call.as_json else plan_text(made))
+    context = resolve(call.project, call.settings, call.environ, call.console.say)
+    planning = LibraryPlanner(context, find_budget(call.settings, call.environ, Machine()))
+    selection = selected_instances(context)
+    made = planning.plan(selection, fetch=False)
+    if call.as_json:
+        call.console.data(json.dumps(plan_json(planning, selection, made)))
+    else:
+        call.console.data(plan_text(planning, selection, made))
     return 0
 
 

@@ -10,24 +10,24 @@ import msgspec
 from kernelkiln.base.errors import KilnError
 from kernelkiln.base.files import write_atomic
 from kernelkiln.cli.call import Call
-from kernelkiln.driver.journal import read_journal
-from kernelkiln.driver.layout import Layout
-from kernelkiln.package.inspector import Inspector
+from kernelkiln.release.inspector import Inspector
 from kernelkiln.report.analysis import analyse
 from kernelkiln.report.instances import instance_rows
 from kernelkiln.report.page import render_page
 from kernelkiln.report.trace import perfetto_trace
+from kernelkiln.store.folders import Folders
+from kernelkiln.store.journal import read_journal
 
 
 def report(call: Call) -> int:
     build = call.settings.build
-    journal = read_journal(Layout(build, "").journal)
+    journal = read_journal(Folders(build).journal)
     try:
         tool = Inspector(call.settings, call.environ, call.console.say).tool
     except KilnError as error:
         tool = None
         call.console.say(f"leaving out the sizes of kernels: {error}")
-    analysis, rows = analyse(journal), instance_rows(Layout(build, journal.library), tool)
+    analysis, rows = analyse(journal), instance_rows(Folders(build), journal.library, tool)
     page = call.cwd / call.operands[0] if call.operands else build / "report.html"
     if page.suffix not in (".html", ".htm"):
         raise KilnError(f"name the page FILE.html, not {page.name}")

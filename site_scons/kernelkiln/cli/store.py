@@ -8,11 +8,11 @@ from dataclasses import asdict
 from kernelkiln.base.errors import KilnError, suggest
 from kernelkiln.base.quantities import count, show_size
 from kernelkiln.cli.call import Call
-from kernelkiln.driver.layout import Layout, demand_folder
-from kernelkiln.driver.pricing import read_learned
-from kernelkiln.execute.archive import export_cache, import_cache
-from kernelkiln.execute.cache import Cache
-from kernelkiln.execute.learned import COMMITTED_FILE, COSTS_FILE, Learned
+from kernelkiln.library.layout import demand_folder
+from kernelkiln.store.archive import export_cache, import_cache
+from kernelkiln.store.cache import Cache
+from kernelkiln.store.folders import Folders
+from kernelkiln.store.learned import COMMITTED_FILE, COSTS_FILE, Learned, read_learned
 
 _FILES_TAKEN = {"show": 0, "prune": 0, "clear": 0, "export": 1, "import": 1}
 
@@ -49,14 +49,15 @@ def cache(call: Call) -> int:
 
 def costs(call: Call) -> int:
     project, settings = call.project, call.settings
-    own = [Layout(settings.build, project.library).state / COSTS_FILE]
+    own = [Folders(settings.build).state / COSTS_FILE]
     known = read_learned(project.root, own + ([settings.cache / COSTS_FILE] if settings.cache else []))
     scopes = tuple(f"{project.library}/{family.name}{mark}" for family in project.families for mark in "@:")
     samples = {key: found for key, found in known.samples.items() if key.startswith(scopes)}
     if not samples:
         raise KilnError(f"nothing is learned about {project.library} yet; run scons first")
     # The cache's cohorts are those of every project on this machine.
-    Learned(samples, read_learned(project.root, own).cohorts).write(project.root / COMMITTED_FILE)
+    own_shares = {key: share for key, share in known.own_shares.items() if key in samples}
+    Learned(samples, read_learned(project.root, own).cohorts, own_shares).write(project.root / COMMITTED_FILE)
     text = (
         f"wrote {COMMITTED_FILE} with {count(len(samples), 'cost')}; commit it, so that first builds are planned right"
     )

@@ -1,1 +1,1 @@
-"""Pure planning: expand families, predict costs and pack instances into units."""
+"""Pure planning: costs, packing and shards."""

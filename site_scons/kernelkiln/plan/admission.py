@@ -10,13 +10,15 @@ from typing import Generic, TypeVar
 from kernelkiln.plan.costs import Demand
 
 T = TypeVar("T")
+# Only so many kinds of job are tried behind a blocked one, which keeps planning linear.
+MAX_PASSED = 64
 Release = tuple[float, int, int]
 """When a running job is expected to end, and the bytes and cores that it gives back."""
 
 
 @dataclass(frozen=True)
 class Capacity:
-    """`unit_bytes` bounds one unit where that differs from the whole, as on a cluster or under `ulimit -v`."""
+    """The cores and memory to fill. `unit_bytes` bounds one unit, as on a cluster or under `ulimit -v`."""
 
     cores: int
     memory_bytes: int
@@ -74,7 +76,7 @@ class Queue(Generic[T]):
                 break
             turn, spare_cores, spare_memory = end, spare_cores + freed_cores, spare_memory + freed_bytes
         position = 1
-        while position < len(self._order) and cores > 0:
+        while position < min(len(self._order), MAX_PASSED) and cores > 0:
             demand = self._order[position][2]
             ends_in_time = now + demand.seconds <= turn
             leaves_room = demand.cores <= spare_cores and demand.peak_bytes <= spare_memory
@@ -90,13 +92,15 @@ class Queue(Generic[T]):
 
 @dataclass(frozen=True)
 class Forecast:
+    """How long some jobs take together, and the most memory that they hold at once."""
+
     seconds: float
     peak_bytes: int
 
 
-def _timeline(queue: Queue[int], capacity: Capacity) -> Iterator[tuple[float, int]]:
-    running: list[Release] = []
-    now, cores, used = 0.0, capacity.cores, 0
+def _timeline(queue: Queue[int], capacity: Capacity, started: Iterable[Demand]) -> Iterator[tuple[float, int]]:
+    running: list[Release] = sorted(started)
+    now, cores, used = 0.0, capacity.cores - sum(job[2] for job in running), sum(job[1] for job in running)
     while queue or running:
         taken = queue.admit(now, cores, capacity.memory_bytes - used, running)
         for _, demand in taken if taken or running else [queue.pop()]:
@@ -109,11 +113,11 @@ def _timeline(queue: Queue[int], capacity: Capacity) -> Iterator[tuple[float, in
             cores, used = cores + freed_cores, used - freed_bytes
 
 
-def forecast(demands: Iterable[tuple[Demand, int]], capacity: Capacity) -> Forecast:
+def forecast(demands: Iterable[tuple[Demand, int]], capacity: Capacity, running: Iterable[Demand] = ()) -> Forecast:
     """How so many jobs of each demand run if every prediction is right."""
     queue: Queue[int] = Queue()
     for demand, times in demands:
         if times:
             queue.add(range(times), demand)
-    moments = [(0.0, 0), *_timeline(queue, capacity)]
+    moments = [(0.0, 0), *_timeline(queue, capacity, running)]
     return Forecast(moments[-1][0], max(used for _, used in moments))

@@ -5,16 +5,20 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from kernelkiln.cuda.arch import Target
+from kernelkiln.toolchain.arch import Target
 
 # One more Blackwell instance costs this many Hopper ones. The fixed part is about the same.
 BLACKWELL_RATIO = 2.5
+# Besides optimising them, a member spends this much again on instantiating its kernels and on their host code.
+OWN_WORK_RATIO = 1.15
 MAX_SAMPLES = 12
 MAX_SAMPLES_OF_A_SIZE = 3
 MAX_UNIT_INSTANCES = 256
 
 
 class Demand(NamedTuple):
+    """What one compile is predicted to need."""
+
     seconds: float
     peak_bytes: int
     cores: int = 1
@@ -30,7 +34,7 @@ class Sample(NamedTuple):
 
 @dataclass(frozen=True)
 class Cost:
-    """`trusted_size` is the largest unit that the figures can be stretched to."""
+    """The time and memory of a group's units. `trusted_size` is the largest that the figures can be stretched to."""
 
     fixed_seconds: float
     instance_seconds: float
@@ -90,10 +94,14 @@ def remember(samples: Sequence[Sample], new: Sequence[Sample]) -> list[Sample]:
     return kept[:MAX_SAMPLES][::-1]
 
 
+def _shows_slope(sizes: Sequence[int]) -> bool:
+    return max(sizes) >= 2 * min(sizes) and max(sizes) - min(sizes) >= 3
+
+
 def _line(sizes: Sequence[int], values: Sequence[float], fixed: float, each: float) -> tuple[float, float]:
     """Least squares where the sizes differ enough to show a slope; otherwise the guess, scaled to fit."""
     mean_size, mean = sum(sizes) / len(sizes), sum(values) / len(values)
-    if max(sizes) >= 2 * min(sizes) and max(sizes) - min(sizes) >= 3:
+    if _shows_slope(sizes):
         spread = sum((size - mean_size) ** 2 for size in sizes)
         slope = sum((size - mean_size) * value for size, value in zip(sizes, values, strict=True)) / spread
         slope = min(max(slope, mean * 0.001), 0.95 * mean / mean_size)
@@ -102,11 +110,17 @@ def _line(sizes: Sequence[int], values: Sequence[float], fixed: float, each: flo
     return fixed * ratio, each * ratio
 
 
-def fit(samples: Sequence[Sample], guess: Cost) -> Cost:
+def fit(samples: Sequence[Sample], guess: Cost, own_share: float | None = None) -> Cost:
+    """The cost that the samples show. `own_share` is the part of the last one that went into its members' kernels."""
     if not samples:
         return guess
     sizes = [sample.instances for sample in samples]
     seconds = _line(sizes, [sample.seconds for sample in samples], guess.fixed_seconds, guess.instance_seconds)
+    if own_share is not None and not _shows_slope(sizes):
+        size = sum(sizes) / len(sizes)
+        total = seconds[0] + seconds[1] * size
+        each_seconds = max(min(own_share * OWN_WORK_RATIO, 0.95) * total / size, seconds[1] / 2)
+        seconds = (total - each_seconds * size, each_seconds)
     fixed, each = _line(sizes, [sample.peak_bytes for sample in samples], guess.fixed_bytes, guess.instance_bytes)
     # Too little memory kills and too much only waits, so the line lies on the highest sample.
     fixed += max(sample.peak_bytes - fixed - each * sample.instances for sample in samples)

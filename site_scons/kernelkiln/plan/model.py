@@ -1,75 +1,105 @@
-"""Instances, and the units that compile them."""
+"""What the engine works on: items, the recipes that compile them, and the units that they are compiled in."""
 
 import enum
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple
 
 from kernelkiln.base.files import digest
-from kernelkiln.cuda.arch import Target
-from kernelkiln.manifest.axes import Value
-from kernelkiln.manifest.family import Family
-from kernelkiln.manifest.options import Options
+from kernelkiln.toolchain.arch import Target
 
 HOST = "host"
 MAX_LABEL_CHARACTERS = 120
 
 
 class Kind(enum.Enum):
-    LAUNCHER = "launcher"
-    CUDA_FILE = "cuda"
+    """What an item is. A `COMMAND` is another build tool's, which runs as it stands and leaves no receipt."""
+
+    GENERATED = "generated"
+    CUDA_FILE = "cu"
     CXX_FILE = "c++"
     C_FILE = "c"
+    COMMAND = "command"
 
     @property
-    def uses_nvcc(self) -> bool:
-        return self in (Kind.LAUNCHER, Kind.CUDA_FILE)
+    def is_cuda(self) -> bool:
+        return self in (Kind.GENERATED, Kind.CUDA_FILE)
+
+
+def arch_name(targets: tuple[Target, ...]) -> str:
+    return "+".join(target.name for target in targets) or HOST
 
 
 @dataclass(frozen=True, eq=False)
 class Recipe:
-    """All that instances must share to be compiled together. Equal recipes are one object.
+    """How items are compiled. Items share a unit only if they share a recipe, and equal recipes are one object."""
 
-    `prologue` holds the directives hoisted from fused files, and `folder` is where those files lie.
-    `limit` is the most instances in a unit, or 0 for no limit.
-    """
-
-    family: Family
+    # The items' name in reports, and the start of their keys among the learned costs.
+    group: str
+    cost_key: str
     kind: Kind
     targets: tuple[Target, ...]
-    options: Options
-    limit: int
-    prologue: str = ""
-    folder: str = ""
+    # The compiler and its flags in order, without the source and the output.
+    command: tuple[str, ...]
+    # The most members of a unit.
+    limit: int = 1
+    # What generated code starts with.
+    preamble: str = ""
+    # Digests of all that decides the result besides files, each named for what its change means.
+    parts: Mapping[str, str] = field(default_factory=dict)
+    # Where headers are looked for, in order, and those that flags include.
+    search_folders: tuple[str, ...] = ()
+    forced_includes: tuple[str, ...] = ()
+    # Other files that flags name.
+    named_files: tuple[str, ...] = ()
+    records_folders: bool = False
+    # Whether nvcc must run its steps itself.
+    runs_whole: bool = False
+    threads: int = 1
+    memory_hint_bytes: int | None = None
 
     @cached_property
     def arch(self) -> str:
-        return "+".join(target.name for target in self.targets) or HOST
+        return arch_name(self.targets)
+
+    @cached_property
+    def key(self) -> str:
+        return digest(sorted(self.parts.items()))
 
 
-class Instance(NamedTuple):
-    """One (instance, architecture). `key` changes with its own code: a launcher's `call` and `body`, or a file."""
+class Item(NamedTuple):
+    """One thing to compile: the file `source`, or generated `text`.
+
+    `key` changes with its name, its path or its text. `order` numbers the items of one build.
+    """
 
     name: str
     recipe: Recipe
     key: str
     order: int
-    point: tuple[Value, ...] = ()
-    call: str = ""
-    body: str = ""
     source: str = ""
-    precompiled: bool = True
+    text: str = ""
 
     @property
     def node(self) -> str:
         return f"{self.name}@{self.recipe.arch}"
 
+    @property
+    def place(self) -> str:
+        """What the compiler's messages call it."""
+        return self.source or generated_place(self.name)
+
+
+def generated_place(name: str) -> str:
+    return f"<instance {name}>"
+
 
 @dataclass(frozen=True, eq=False)
 class Unit:
-    """One compiler run."""
+    """Items that share one compile."""
 
-    members: tuple[Instance, ...]
+    members: tuple[Item, ...]
 
     @property
     def recipe(self) -> Recipe:
@@ -96,24 +126,3 @@ class Unit:
         size, longer = divmod(len(self.members), parts)
         cuts = [index * size + min(index, longer) for index in range(parts + 1)]
         return [Unit(self.members[cuts[index] : cuts[index + 1]]) for index in range(parts)]
-
-
-@dataclass(frozen=True)
-class Skip:
-    """Code that is not compiled for an architecture. `names` is empty when that is the whole family."""
-
-    family: str
-    arch: str
-    why: str
-    names: tuple[str, ...] = ()
-
-
-@dataclass(frozen=True)
-class Expansion:
-    """`launcher_targets` gives, for each family with launchers, the targets that it is compiled for."""
-
-    targets: tuple[Target, ...]
-    instances: tuple[Instance, ...]
-    skipped: tuple[Skip, ...]
-    notes: tuple[str, ...]
-    launcher_targets: dict[str, tuple[Target, ...]]

@@ -7,12 +7,19 @@ from functools import cached_property
 
 from kernelkiln.plan.admission import Capacity, forecast
 from kernelkiln.plan.costs import Cost, Demand
-from kernelkiln.plan.model import Instance, Unit
+from kernelkiln.plan.model import Item, Unit
+from kernelkiln.settings import UNLIMITED
 
 # An interruption loses a whole unit, and past this length the fixed cost is already small beside the rest.
 LONGEST_UNIT_SECONDS = 300
 LONGEST_UNIT_IN_FIXED_COSTS = 12
 STABLE_UNIT_INSTANCES = 8
+# Files that were never measured may share nothing, so no unit of them is larger than this.
+UNMEASURED_UNIT_FILES = 8
+# A file that is guessed to take less is not worth a core of its own while there is much else to do.
+LIGHT_SECONDS = 3
+# Past this many groups, they are sized alike and not one by one.
+MAX_GROUPS_TUNED = 24
 # The search is bounded in simulated jobs, so planning stays linear in the number of instances.
 SEARCH_JOBS = 40_000
 MAX_SIMULATIONS = 240
@@ -21,18 +28,23 @@ Counts = tuple[int, ...]
 
 @dataclass(frozen=True)
 class Group:
-    """Instances that may share a unit, with neighbours side by side. `limit` is 0 for none."""
+    """Items that may share a unit, with neighbours side by side."""
 
-    members: tuple[Instance, ...]
+    members: tuple[Item, ...]
     cost: Cost
-    limit: int = 0
+    limit: int = UNLIMITED
 
     @cached_property
     def largest(self) -> int:
         cost = self.cost
         longest = max(LONGEST_UNIT_SECONDS, LONGEST_UNIT_IN_FIXED_COSTS * cost.fixed_seconds)
         by_time = int((longest - cost.fixed_seconds) / max(cost.instance_seconds, 1e-6))
-        return max(min(len(self.members), self.limit or cost.trusted_size, cost.trusted_size, by_time), 1)
+        return max(min(len(self.members), self.limit, cost.trusted_size, by_time), 1)
+
+    @property
+    def is_unknown(self) -> bool:
+        """Files whose cost is only guessed. A guess from the headers holds for generated code, and not for files."""
+        return bool(self.members[0].source) and not self.cost.measured
 
     def units_for(self, size: int) -> int:
         return -(-len(self.members) // max(min(size, self.largest), 1))
@@ -42,13 +54,17 @@ class Group:
         return [(self.cost.demand(size + 1), longer), (self.cost.demand(size), units - longer)]
 
 
-def chunks(members: Sequence[Instance], size: int) -> list[Unit]:
+def chunks(members: Sequence[Item], size: int) -> list[Unit]:
     return [Unit(tuple(members[start : start + size])) for start in range(0, len(members), size)]
 
 
 class _Search:
-    def __init__(self, groups: Sequence[Group], others: Sequence[Demand], capacity: Capacity) -> None:
-        self.groups, self.capacity = groups, capacity
+    """Looks for the number of units of each group, beside `others` that are fixed and those that are `running`."""
+
+    def __init__(
+        self, groups: Sequence[Group], others: Sequence[Demand], capacity: Capacity, running: Sequence[Demand]
+    ) -> None:
+        self.groups, self.capacity, self.running = groups, capacity, running
         self.others = list(Counter(others).items())
         self.other_jobs = len(others)
         self.fewest = tuple(group.units_for(group.cost.most_within(capacity.largest_unit_bytes)) for group in groups)
@@ -71,9 +87,10 @@ class _Search:
         shortest = min(group.cost.demand(1).seconds for group in groups)
         longest = max(group.cost.demand(group.largest).seconds for group in groups)
         lengths = [shortest * (longest / shortest) ** (step / 24) * 1.0001 for step in range(25)]
-        for width in {max(round(widest * 0.93**step), 1) for step in range(24)}:
+        stride = 1 if len(groups) <= MAX_GROUPS_TUNED else 6
+        for width in {max(round(widest * 0.93**step), 1) for step in range(0, 24, stride)}:
             by_memory = [group.cost.most_within(capacity.memory_bytes / width) for group in groups]
-            for seconds in lengths:
+            for seconds in lengths[:: min(stride, 3)]:
                 by_time = [int((seconds - g.cost.fixed_seconds) / max(g.cost.instance_seconds, 1e-6)) for g in groups]
                 yield self.allowed(list(map(Group.units_for, groups, map(min, by_memory, by_time)))), width
 
@@ -91,7 +108,7 @@ class _Search:
 
     def rough_seconds(self, counts: Counts) -> float:
         cores, memory = self.capacity.cores, self.capacity.memory_bytes
-        demands = self.demands(counts)
+        demands = self.demands(counts) + self.others + [(demand, 1) for demand in self.running]
         shared = sum(d.seconds * n / max(min(cores // d.cores, memory // max(d.peak_bytes, 1)), 1) for d, n in demands)
         return max(shared, *(demand.seconds for demand, _ in demands))
 
@@ -100,7 +117,7 @@ class _Search:
         if counts not in self.scores:
             demands = self.demands(counts)
             work = sum(demand.seconds * times for demand, times in demands) / self.capacity.cores
-            self.scores[counts] = forecast(demands + self.others, self.capacity).seconds + 0.05 * work
+            self.scores[counts] = forecast(demands + self.others, self.capacity, self.running).seconds + 0.05 * work
             self.jobs_simulated += sum(counts) + self.other_jobs
         return self.scores[counts]
 
@@ -116,7 +133,7 @@ class _Search:
                 break
             self.score(counts)
         best, before = min(self.scores, key=self.score), None
-        while best != before:
+        while best != before and len(best) <= MAX_GROUPS_TUNED and self.may_go_on(1):
             before = best
             for index in range(len(best)):
                 for change in (1, -1, 2, -2, best[index], -best[index] // 2):
@@ -126,14 +143,41 @@ class _Search:
         return best
 
 
-def pack(groups: Sequence[Group], capacity: Capacity) -> list[Unit]:
-    """Every instance lands in one unit, and a unit of several is never predicted to pass the memory."""
-    lone = [group for group in groups if group.largest == 1]
-    free = [group for group in groups if group.largest > 1]
-    units = [unit for group in lone for unit in chunks(group.members, 1)]
+def _unknown_units(group: Group, capacity: Capacity, other_seconds: float) -> list[Unit]:
+    """Units that do no harm whatever the files cost: small, and as many as the cores.
+
+    If other work can keep the cores busy meanwhile, one file goes first, so that the rest are packed on its measure.
+    """
+    members, one = group.members, group.cost.demand(1)
+    width = max(min(capacity.cores, capacity.memory_bytes // max(one.peak_bytes, 1)), 1)
+    probes = int(other_seconds >= one.seconds * (width - 1) and len(members) > 2 and width > 2)
+    rest = len(members) - probes
+    size = max(min(UNMEASURED_UNIT_FILES, group.largest, group.cost.most_within(capacity.memory_bytes / width)), 1)
+    spread = width if other_seconds < group.cost.demand(rest).seconds * width or one.seconds > LIGHT_SECONDS else 1
+    parts = min(-(-rest // (size * spread)) * spread, rest)
+    return [*chunks(members[:probes], 1), *Unit(members[probes:]).divided(parts)]
+
+
+def pack(
+    groups: Sequence[Group], capacity: Capacity, others: Sequence[Demand] = (), running: Sequence[Demand] = ()
+) -> list[Unit]:
+    """Every item lands in one unit, and a unit of several is never predicted to pass the memory.
+
+    `others` are jobs that wait too, and `running` is what is left of those that have started.
+    """
+    group_seconds = [group.cost.demand(len(group.members)).seconds for group in groups]
+    all_seconds = sum(group_seconds) + sum(demand.seconds for demand in (*others, *running))
+    units, free, fixed = [], [], list(others)
+    for group, seconds in zip(groups, group_seconds, strict=True):
+        if group.largest > 1 and not group.is_unknown:
+            free.append(group)
+            continue
+        alone = group.largest == 1
+        own = chunks(group.members, 1) if alone else _unknown_units(group, capacity, all_seconds - seconds)
+        units += own
+        fixed += [group.cost.demand(len(unit.members)) for unit in own]
     if free:
-        others = [group.cost.demand(1) for group in lone for _ in group.members]
-        for group, parts in zip(free, _Search(free, others, capacity).best(), strict=True):
+        for group, parts in zip(free, _Search(free, fixed, capacity, running).best(), strict=True):
             units += Unit(group.members).divided(parts)
     return units
 
@@ -143,5 +187,5 @@ def pack_fixed(groups: Sequence[Group], size: int, capacity: Capacity | None) ->
     units = []
     for group in groups:
         by_memory = group.cost.most_within(capacity.largest_unit_bytes) if capacity else size
-        units += chunks(group.members, max(min(size, group.limit or size, by_memory), 1))
+        units += chunks(group.members, max(min(size, group.limit, by_memory), 1))
     return units

@@ -2,15 +2,15 @@
 
 from collections.abc import Sequence
 
-from kernelkiln.plan.model import Instance
+from kernelkiln.plan.model import Item
 from kernelkiln.plan.pack import Group
 
 # Runners pack for their own cores, so shares are priced as if every unit had this many instances.
 ASSUMED_UNIT_INSTANCES = 8
 
 
-def _fill(priced: Sequence[tuple[Instance, float]], seconds: float) -> list[list[Instance]]:
-    shares: list[list[Instance]] = [[]]
+def _fill(priced: Sequence[tuple[Item, float]], seconds: float) -> list[list[Item]]:
+    shares: list[list[Item]] = [[]]
     load = 0.0
     for instance, price in priced:
         if shares[-1] and load + price > seconds:
@@ -21,7 +21,7 @@ def _fill(priced: Sequence[tuple[Instance, float]], seconds: float) -> list[list
     return shares
 
 
-def divide(groups: Sequence[Group], shards: int) -> list[list[Instance]]:
+def divide(groups: Sequence[Group], shards: int) -> list[list[Item]]:
     """Runs of neighbours, with the longest share as short as it can be. It depends on the arguments alone."""
     priced = []
     for group in groups:

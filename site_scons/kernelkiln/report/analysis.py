@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from kernelkiln.base.quantities import count, show_seconds, show_size
-from kernelkiln.driver.journal import JobEntry, Journal
+from kernelkiln.store.journal import JobEntry, Journal
 
 NOTABLE_SHARE = 0.15
 COMPILED = "compiled"

@@ -5,9 +5,9 @@ import re
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
 
-from kernelkiln.cuda import catalog
-from kernelkiln.cuda.arch import Target, named
-from kernelkiln.cuda.version import Version
+from kernelkiln.toolchain import catalog
+from kernelkiln.toolchain.arch import Target, named
+from kernelkiln.toolchain.version import Version
 
 _ALL_BLACKWELL = ("sm_100f", "sm_101f", "sm_110f", "sm_120f")
 # Instructions that only suffixed targets have, by the words of ptxas's complaint. The first match wins.

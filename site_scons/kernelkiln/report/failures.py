@@ -2,23 +2,38 @@
 
 import shlex
 import textwrap
-from dataclasses import replace
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 
 from kernelkiln.base.errors import KilnError, ToolFailed, explain
 from kernelkiln.base.quantities import count, show_size, some
-from kernelkiln.driver.context import Context
-from kernelkiln.execute.events import Cause, Failed
-from kernelkiln.manifest.expressions import as_cxx
-from kernelkiln.manifest.variables import COMMAND_LINE
-from kernelkiln.plan.model import Instance
+from kernelkiln.engine.workspace import Workspace
+from kernelkiln.frontends.manifest.context import Context
+from kernelkiln.frontends.manifest.expressions import as_cxx
+from kernelkiln.plan.model import Item
 from kernelkiln.report.condense import condensed_errors
 from kernelkiln.report.diagnoses import Situation, advise
+from kernelkiln.schedule.events import Cause, Failed
+from kernelkiln.settings import COMMAND_LINE
+from kernelkiln.toolchain.toolkit import Toolkit
 
 _NOT_FOR_ONE_INSTANCE = ("only", "usage", "shard", "fuse", "jobs")
 
 
-def situation_of(context: Context) -> Situation:
-    return Situation(context.toolkit.version, context.toolkit.supported)
+@dataclass(frozen=True)
+class Provenance:
+    """An item as its user knows it: what it is, the `manifest` that declares it, and a command that builds it alone."""
+
+    description: str
+    manifest: str = ""
+    command: str = ""
+
+
+Describe = Callable[[Item], Provenance]
+
+
+def situation_of(toolkit: Toolkit) -> Situation:
+    return Situation(toolkit.version, toolkit.supported)
 
 
 def _said(log: str, situation: Situation | None) -> list[str]:
@@ -31,55 +46,55 @@ def describe_error(error: KilnError | OSError, situation: Situation | None = Non
     return explain(error)
 
 
-def _who(instance: Instance) -> str:
-    family = instance.recipe.family
+def instance_provenance(context: Context, item: Item) -> Provenance:
+    instance = context.expansion.instances[item.order]
+    family = instance.variant.family
     values = ", ".join(f"{axis}={as_cxx(v.label)}" for axis, v in zip(family.space.axes, instance.point, strict=False))
-    return f"{instance.name} ({instance.source or values or 'no axes'}) of {family.manifest}"
-
-
-def rebuild_command(context: Context, instance: Instance) -> str:
-    given = context.settings.given.items()
     words = [
         f"{name}={text}"
-        for name, (text, origin) in given
+        for name, (text, origin) in context.settings.given.items()
         if origin == COMMAND_LINE and name not in _NOT_FOR_ONE_INSTANCE
     ]
-    return shlex.join(["scons", *words, instance.node if len(context.targets) > 1 else instance.name])
-
-
-def _out_of_memory(failure: Failed) -> str:
-    first = failure.culprits[0]
-    who, way_out = _who(first), "drop it with [[exclude]]"
-    if len(failure.culprits) > 1:
-        who, way_out = f"the stable unit {failure.unit}", f"set a smaller `fuse` in {first.recipe.family.manifest}"
-    return (
-        f"{who} does not fit into memory for {first.recipe.arch}, even alone.\n"
-        f"  It needs about {show_size(failure.needed_bytes)} or more, "
-        f"and ran out at {show_size(failure.available_bytes)}.\n"
-        f"  Free memory, raise the container's or job's limit (`kernelkiln doctor` shows them), or {way_out}."
+    return Provenance(
+        f"{instance.name} ({instance.source or values or 'no axes'}) of {family.manifest}",
+        family.manifest,
+        shlex.join(["scons", *words, instance.node if len(context.targets) > 1 else instance.name]),
     )
 
 
-def describe_failure(failure: Failed, context: Context) -> str:
-    first, others = failure.culprits[0], [culprit.name for culprit in failure.culprits[1:]]
-    arch, manifest = first.recipe.arch, first.recipe.family.manifest
+def out_of_memory(failure: Failed, first: Provenance) -> str:
+    who, way_out = first.description, ", or drop it with [[exclude]]" if first.manifest else ""
+    if len(failure.culprits) > 1:
+        who, way_out = f"the stable unit {failure.unit}", f", or set a smaller `fuse` in {first.manifest}"
+    return (
+        f"{who} does not fit into memory for {failure.unit.recipe.arch}, even alone.\n"
+        f"  It needs about {show_size(failure.needed_bytes)} or more, "
+        f"and ran out at {show_size(failure.available_bytes)}.\n"
+        f"  Free memory, raise the container's or job's limit (`kernelkiln doctor` shows them){way_out}."
+    )
+
+
+def describe_failure(failure: Failed, workspace: Workspace, describe: Describe) -> str:
+    first, others = describe(failure.culprits[0]), [culprit.name for culprit in failure.culprits[1:]]
+    arch = failure.unit.recipe.arch
     if failure.cause is Cause.MEMORY:
-        return _out_of_memory(failure)
+        return out_of_memory(failure, first)
     if failure.cause is Cause.DISK:
         advice = "Free some space, or move build=, and run again; finished units are kept."
-        return f"the disk is full in {context.layout.build}. {advice}"
+        return f"the disk is full in {workspace.folders.build}. {advice}"
     if failure.cause is Cause.EXECUTOR:
-        return "\n  ".join([f"the compile of {first.name} could not be run:", *_said(failure.log, None)])
+        return "\n  ".join([f"the compile of {failure.culprits[0].name} could not be run:", *_said(failure.log, None)])
     if failure.shared and others:
-        lines = [
-            f"code that {count(len(failure.culprits), 'instance')} of {manifest} share does not compile for {arch}:"
-        ]
+        instances = count(len(failure.culprits), "instance")
+        lines = [f"code that {instances} of {first.manifest} share does not compile for {arch}:"]
     else:
         verb = "crashes the compiler" if failure.cause is Cause.CRASH else "does not compile"
-        lines = [f"{_who(first)} {verb} for {arch}" + (f"; nor do {some(others)}:" if others else ":")]
-    lines += "\n".join(_said(failure.log, replace(situation_of(context), manifest=manifest))).splitlines()
+        lines = [f"{first.description} {verb} for {arch}" + (f"; nor do {some(others)}:" if others else ":")]
+    situation = replace(situation_of(workspace.toolkit), manifest=first.manifest) if first.manifest else None
+    lines += "\n".join(_said(failure.log, situation)).splitlines()
     if failure.cause is Cause.CRASH:
         lines.append("This is a fault of the compiler, not a lack of memory. Try another toolkit with cuda=.")
-    lines.append(f"Rebuild it alone: {rebuild_command(context, first)}")
-    lines.append(f"Full log: {context.argument(context.layout.failure_log(failure.unit))}")
+    if first.command:
+        lines.append(f"Rebuild it alone: {first.command}")
+    lines.append(f"Full log: {workspace.argument(workspace.folders.failure_log(failure.unit))}")
     return "\n  ".join(lines)

@@ -7,11 +7,12 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from kernelkiln.cuda import elf
-from kernelkiln.cuda.binary import Cuobjdump
-from kernelkiln.cuda.ptxas import parse_resources
-from kernelkiln.driver.layout import Layout
-from kernelkiln.execute.receipts import Stored, read_receipts
+from kernelkiln.frontends.manifest.launchers import entry_symbol
+from kernelkiln.store.folders import Folders
+from kernelkiln.store.receipts import Stored
+from kernelkiln.toolchain import elf
+from kernelkiln.toolchain.binary import Cuobjdump
+from kernelkiln.toolchain.ptxas import parse_resources
 
 
 @dataclass(frozen=True)
@@ -37,7 +38,7 @@ def _rows(stored: Stored, library: str, tool: Cuobjdump | None) -> Iterator[Inst
             for cubin in tool.extract_cubins(stored.object, Path(folder, "cubins")):
                 sizes |= elf.kernel_sizes(cubin)
     fused = len(receipt.members) > 1
-    entries = {name: f"{library}_{name}" for name in receipt.members}
+    entries = {name: entry_symbol(library, name) for name in receipt.members}
     launched = elf.launched_kernels(stored.object, entries.values(), resources) if fused else {}
     for name in receipt.members:
         own = launched.get(entries[name])
@@ -55,14 +56,9 @@ def _rows(stored: Stored, library: str, tool: Cuobjdump | None) -> Iterator[Inst
         )
 
 
-def instance_rows(layout: Layout, tool: Cuobjdump | None) -> list[InstanceRow]:
+def instance_rows(folders: Folders, library: str, tool: Cuobjdump | None) -> list[InstanceRow]:
     """Those that spill or serialise come first. An instance that is in several objects shows its newest."""
-    units = [
-        stored
-        for folder in layout.build.glob("obj/*")
-        for stored in read_receipts(folder)
-        if stored.object_is_untouched()
-    ]
+    units = [stored for stored in folders.all_stored() if stored.object_is_untouched()]
     units.sort(key=lambda stored: stored.receipt.mtime_ns)
-    rows = {(row.name, row.arch): row for stored in units for row in _rows(stored, layout.library, tool)}
+    rows = {(row.name, row.arch): row for stored in units for row in _rows(stored, library, tool)}
     return sorted(rows.values(), key=lambda row: (not row.wgmma_serialised, -row.spill_bytes, row.name, row.arch))

@@ -8,9 +8,9 @@ from importlib import resources
 import jinja2
 
 from kernelkiln.base.quantities import count, show_seconds, show_size, some
-from kernelkiln.driver.journal import Journal
 from kernelkiln.report.analysis import Analysis, lanes
 from kernelkiln.report.instances import InstanceRow
+from kernelkiln.store.journal import Journal
 
 WIDTH = 1000
 LEFT_MARGIN = 70

@@ -7,7 +7,7 @@ from typing import Any
 import msgspec
 from msgspec import inspect
 
-from kernelkiln.manifest import models
+from kernelkiln.frontends.manifest import models
 
 SCHEMAS = {"kernel": models.Kernel, "project": models.Project}
 _TABLES = (models.Project, models.Matrix, models.Release, models.Kernel, models.Exclude, models.Rule)

@@ -6,8 +6,8 @@ from typing import Any
 
 import msgspec
 
-from kernelkiln.driver.journal import Journal
 from kernelkiln.report.analysis import lanes
+from kernelkiln.store.journal import Journal
 
 
 def _microseconds(seconds: float) -> int:

@@ -5,25 +5,26 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from kernelkiln.driver.planning import Planner
-from kernelkiln.plan.model import Instance
+from kernelkiln.frontends.manifest.context import Context
+from kernelkiln.frontends.manifest.instances import Instance
+from kernelkiln.library.layout import Layout
 
 
 @dataclass(frozen=True)
 class Goals:
-    """`named` goes from each of our targets to its instances. They are the `focus` if nothing else is asked for."""
+    """The instances of each target that is ours, and whether nothing else is asked for."""
 
     named: dict[str, list[Instance]]
-    focus: list[Instance] | None
+    only_ours: bool
 
     @property
     def instances(self) -> list[Instance]:
         return [instance for instances in self.named.values() for instance in instances]
 
 
-def read_goals(targets: Sequence[str], planner: Planner) -> Goals:
+def read_goals(targets: Sequence[str], context: Context, selected: Sequence[Instance], layout: Layout) -> Goals:
     """An instance is built whether or not it is precompiled. A family, or a library's file, means what is selected."""
-    context, asked = planner.context, set(targets)
+    asked = set(targets)
     named: dict[str, list[Instance]] = defaultdict(list)
     if asked:
         for instance in context.expansion.instances:
@@ -31,10 +32,9 @@ def read_goals(targets: Sequence[str], planner: Planner) -> Goals:
                 named[name].append(instance)
         exact = set(named)
         files = {os.path.normpath(context.root / target): target for target in asked}
-        for instance in planner.selected:
-            family, arch = instance.recipe.family.name, instance.recipe.arch
-            file = None if instance.source else files.get(str(context.layout.arch_library(arch)))
+        for instance in selected:
+            family, arch = instance.variant.family.name, instance.variant.arch
+            file = None if instance.source else files.get(str(layout.arch_library(arch)))
             for name in asked.intersection((family, f"{family}@{arch}", file)) - exact:
                 named[name].append(instance)
-    only_ours = bool(asked) and asked == set(named)
-    return Goals(dict(named), [i for instances in named.values() for i in instances] if only_ours else None)
+    return Goals(dict(named), bool(asked) and asked == set(named))

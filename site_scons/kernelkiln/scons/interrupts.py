@@ -1,7 +1,6 @@
 """Noticing Ctrl-C: SCons handles the signals itself, and tells no action that is running."""
 
 import contextlib
-import functools
 import os
 import signal
 
@@ -9,6 +8,8 @@ _SIGNALS = {signal.SIGINT, signal.SIGTERM, signal.SIGHUP}
 
 
 class Interrupts:
+    """Tells whether a signal came. A process has one wake-up descriptor, and so one of these."""
+
     def __init__(self) -> None:
         self._seen = False
         self._reader, writer = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
@@ -20,9 +21,3 @@ class Interrupts:
             if _SIGNALS & set(os.read(self._reader, 256)):
                 self._seen = True
         return self._seen
-
-
-@functools.cache
-def interrupts() -> Interrupts:
-    """A process has one wake-up descriptor, so every library shares this."""
-    return Interrupts()

@@ -1,1 +1,0 @@
-"""Pure generation of units, the dispatcher, bindings and packages."""

@@ -1,1 +1,0 @@
-"""Architectures, toolkits and binaries."""

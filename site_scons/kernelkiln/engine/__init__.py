@@ -1,0 +1,1 @@
+"""From items to objects. It knows nothing of manifests, SCons or other build tools."""

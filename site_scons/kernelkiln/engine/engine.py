@@ -1,0 +1,131 @@
+"""The one pool of a process, which every build in it shares."""
+
+import contextlib
+import threading
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING
+
+from kernelkiln.engine.budget import find_budget
+from kernelkiln.plan.model import Recipe, Unit
+from kernelkiln.schedule import ledger
+from kernelkiln.schedule.events import Event
+from kernelkiln.schedule.jobs import Ticket
+from kernelkiln.schedule.limits import Machine
+from kernelkiln.schedule.pool import Pool
+from kernelkiln.settings import Settings
+
+if TYPE_CHECKING:
+    from kernelkiln.executors.runner import Compiler, Runner
+
+# The variables that belong to the pool, and so are one for a process.
+POOL_VARIABLES = ("memory", "jobs", "executor", "partition", "account", "slots")
+Submission = tuple[Ticket, Sequence[Unit], int]
+"""A ticket, its first units, and their priority."""
+
+
+class Engine:
+    """Runs the compiles of any number of builds within one budget. Every event goes to each of the `listeners`.
+
+    No thread or process starts until there is something to compile.
+    """
+
+    def __init__(
+        self,
+        settings: Settings,
+        environ: Mapping[str, str],
+        keep_going: bool = False,
+        interrupted: Callable[[], bool] = bool,
+        foreign_bytes: Callable[[], int] = int,
+    ) -> None:
+        self.settings, self._environ, self._keep_going = settings, environ, keep_going
+        self.interrupted, self._foreign_bytes = interrupted, foreign_bytes
+        self.machine = Machine()
+        self.budget = find_budget(settings, environ, self.machine)
+        self.listeners: list[Callable[[Event], None]] = []
+        self._compilers: dict[Recipe, Compiler] = {}
+        self._lock = threading.Lock()
+        self._emitting = threading.RLock()
+        self._runner: Runner | None = None
+        self._foreign_cores = 0
+
+    def emit(self, event: Event) -> None:
+        with self._emitting:
+            for listener in self.listeners:
+                listener(event)
+
+    def _compiler_of(self, unit: Unit) -> "Compiler":
+        return self._compilers[unit.recipe]
+
+    def _start(self) -> "Runner":
+        from kernelkiln.executors.meter import CompileServer
+        from kernelkiln.executors.process import Executor, LocalExecutor
+        from kernelkiln.executors.runner import Machinery, Runner
+        from kernelkiln.executors.slurm import SlurmExecutor
+
+        settings, cluster, capacity = self.settings, self.budget.cluster, self.budget.capacity
+        executor: Executor = LocalExecutor(self._environ)
+        server = None
+        if cluster:
+            executor = SlurmExecutor(cluster, settings.partition, settings.account, self._environ)
+        elif CompileServer.is_used_by(settings.launcher):
+            server = CompileServer(settings.launcher, self._environ)
+        budget_bytes = None if cluster else settings.memory
+        pool = Pool(capacity, budget_bytes, lambda u: self._compiler_of(u).cost(u), self._keep_going, executor.isolated)
+        shared = ledger.Ledger(ledger.default_folder())
+        machinery = Machinery(
+            executor, self.machine, shared, capacity.cores, server, self.interrupted, self._foreign_bytes
+        )
+        self._pool, runner = pool, Runner(pool, self._compiler_of, machinery, self.emit)
+        runner.foreign_cores = self._foreign_cores
+        return runner
+
+    def submit(self, compiler: "Compiler", submissions: Sequence[Submission]) -> None:
+        with self._lock:
+            self._compilers.update((ticket.unit.recipe, compiler) for ticket, _, _ in submissions)
+            self._runner = self._runner or self._start()
+        with self._runner.pool() as pool:
+            for ticket, units, priority in submissions:
+                pool.submit(ticket, units, priority)
+
+    def wait_until(self, condition: Callable[[], object]) -> None:
+        """The condition is tried again whenever a job ends."""
+        if self._runner:
+            self._runner.wait_until(condition)
+
+    def cancel(self, tickets: Iterable[Ticket]) -> None:
+        if self._runner:
+            with self._runner.pool() as pool:
+                pool.cancel(tickets)
+
+    def halt(self) -> None:
+        """Start nothing more. What runs goes on."""
+        if self._runner:
+            with self._runner.pool() as pool:
+                pool.halt()
+
+    def _count_foreign(self, change: int) -> None:
+        with self._lock:
+            self._foreign_cores += change
+            if self._runner:
+                self._runner.foreign_cores = self._foreign_cores
+
+    @contextlib.contextmanager
+    def core(self, of_jobs: int) -> Iterator[None]:
+        """Hold a core for a job that is not a compile of ours, once all jobs together are no more than `of_jobs`."""
+        self._count_foreign(1)
+        try:
+            if not self.budget.cluster:
+                self.wait_until(
+                    lambda: not self._pool.running or self._pool.busy_cores + self._foreign_cores <= of_jobs
+                )
+            yield
+        finally:
+            self._count_foreign(-1)
+            if self._runner:
+                with self._runner.pool():
+                    pass
+
+    def close(self) -> None:
+        """Stop what still runs."""
+        if self._runner:
+            self._runner.close()

@@ -1,0 +1,175 @@
+"""What items include, as far as their text shows it without a preprocessor."""
+
+import os
+import re
+import stat
+from collections.abc import Collection, Iterable, Iterator
+from dataclasses import dataclass
+
+from kernelkiln.base.files import stamp
+from kernelkiln.engine.workspace import Workspace
+from kernelkiln.plan.costs import Weight
+from kernelkiln.plan.model import Item, Kind, Recipe
+from kernelkiln.toolchain.fusing.prologue import read_source, split_source
+from kernelkiln.toolchain.lookups import SYSTEM_FOLDERS, Directives, Lookup, Searched, read_directives, retrace
+
+MAX_FILES = 2000
+MAX_FUSED_FILE_BYTES = 2**20
+HEADER_SUFFIXES = (".h", ".hh", ".hpp", ".hxx", ".cuh", ".inl", ".inc", ".ipp", ".def")
+_LIBRARIES = (
+    (Weight.CUTLASS, re.compile(r"cutlass/(?:gemm|conv|epilogue)/.*(?:\.hpp|sm90|sm100)|cute/(?:tensor|atom|algo)")),
+    (Weight.TORCH, re.compile(r"torch/(?!library)|ATen/ATen\.h")),
+    (Weight.CUTLASS_2, re.compile(r"(?:cutlass|cute)/")),
+    (Weight.CCCL, re.compile(r"(?:cub|thrust|pybind11|ATen|c10|torch)/")),
+)
+_directives: dict[str, tuple[list[int] | None, Directives]] = {}
+
+
+def directives_of(path: str) -> Directives:
+    """Each file is read once in a process, unless it changes."""
+    now = stamp(path)
+    if path not in _directives or _directives[path][0] != now:
+        try:
+            _directives[path] = now, read_directives(read_source(path))
+        except OSError:
+            return Directives()
+    return _directives[path][1]
+
+
+@dataclass(frozen=True)
+class HeaderSurvey:
+    """How heavy an item's headers are. Conditionals are not evaluated, so an `unfound` header is only a suspect."""
+
+    weight: Weight
+    may_use_cutlass: bool
+    unfound: tuple[str, ...]
+
+
+class Includes:
+    """A quick look at a workspace's items. The `promised` files count as there, though they are yet to be built."""
+
+    def __init__(self, workspace: Workspace, promised: Collection[str] = ()) -> None:
+        self._workspace, self._absolute, self._promised = workspace, workspace.places.absolute, promised
+        self._found: dict[tuple[str, str | None, tuple[str, ...]], str | None] = {}
+        self._surveys: dict[object, HeaderSurvey] = {}
+        self._prologues: dict[str, str | None] = {}
+
+    def prologue(self, item: Item) -> str | None:
+        """What the item starts with, or None if it is compiled alone in any case."""
+        if item.recipe.limit == 1 or not item.recipe.kind.is_cuda:
+            return None
+        if not item.source:
+            return item.recipe.preamble
+        if item.recipe.runs_whole:
+            return None
+        if item.source not in self._prologues:
+            path, split = self._absolute(item.source), None
+            if os.path.isfile(path) and os.path.getsize(path) <= MAX_FUSED_FILE_BYTES:
+                split = split_source(read_source(path), item.source)
+            self._prologues[item.source] = split.prologue if split else None
+        return self._prologues[item.source]
+
+    def likeness(self, item: Item) -> tuple[Recipe, str | None, str]:
+        """Equal for items that may share a unit."""
+        prologue = self.prologue(item)
+        return item.recipe, prologue, item.source if prologue is None else os.path.dirname(item.source)
+
+    def _find(self, name: str, beside: str | None, folders: tuple[str, ...]) -> str | None:
+        if (name, beside, folders) not in self._found:
+            places = folders if beside is None else (beside, *folders)
+            paths = (os.path.normpath(os.path.join(self._absolute(place), name)) for place in places)
+            there = (path for path in paths if path in self._promised or os.path.isfile(path))
+            self._found[name, beside, folders] = next(there, None)
+        return self._found[name, beside, folders]
+
+    def _starts(self, item: Item) -> list[tuple[str | None, Directives]]:
+        recipe = item.recipe
+        forced = Directives(tuple(Lookup(name, quoted=True) for name in recipe.forced_includes))
+        if item.source:
+            return [("", forced), (os.path.dirname(item.source), directives_of(self._absolute(item.source)))]
+        return [("", forced), (None, read_directives(recipe.preamble + item.text))]
+
+    def _walk(self, items: Iterable[Item], visited: set[str]) -> Iterator[tuple[str, str | None]]:
+        """Each name that the project's own files look for, and where it is. A name that a macro computes is empty."""
+        workspace = self._workspace
+        foreign = (*workspace.toolkit.include_dirs, *SYSTEM_FOLDERS, workspace.places.folders.get("@python", "@"))
+        for item in items:
+            pending = self._starts(item)
+            while pending:
+                beside, directives = pending.pop()
+                if directives.computes_include:
+                    yield "", None
+                for name, quoted, probe, _ in directives.lookups:
+                    path = self._find(name, beside if quoted else None, item.recipe.search_folders)
+                    if path or not probe:
+                        yield name, path
+                    is_own = path and not path.startswith(foreign) and not _library_of(name)
+                    if path and is_own and path not in visited:
+                        visited.add(path)
+                        pending.append((os.path.dirname(path), directives_of(path)))
+
+    def survey(self, item: Item) -> HeaderSurvey:
+        likeness = self.likeness(item)
+        if likeness not in self._surveys:
+            visited, weights, unfound, unsure = set[str](), set[Weight | None](), dict[str, None](), False
+            for name, path in self._walk([item], visited):
+                weights.add(_library_of(name))
+                unsure = unsure or not name or len(visited) > MAX_FILES
+                if path is None and "." in name:
+                    unfound[name] = None
+                if len(visited) > MAX_FILES:
+                    break
+            kind = item.recipe.kind
+            weight = next((w for w, _ in _LIBRARIES if w in weights), Weight.LIGHT if kind.is_cuda else Weight.HOST)
+            if kind is Kind.C_FILE:
+                weight = Weight.HOST
+            elif kind is Kind.CXX_FILE and weight is Weight.CUTLASS:
+                weight = Weight.TORCH
+            cutlass = unsure or bool(unfound) or not weights.isdisjoint({Weight.CUTLASS, Weight.CUTLASS_2})
+            self._surveys[likeness] = HeaderSurvey(weight, cutlass, tuple(unfound))
+        return self._surveys[likeness]
+
+    def promised_to(self, items: Iterable[Item]) -> set[str]:
+        """The promised files that the items are, name or include. A computed name may be any header on their path."""
+        by_recipe: dict[Recipe, list[Item]] = {}
+        for item in items:
+            if item.source or item.recipe not in by_recipe or "include" in item.text:
+                by_recipe.setdefault(item.recipe, []).append(item)
+        needed: set[str] = set()
+        for recipe, alike in by_recipe.items():
+            needed.update(os.path.normpath(self._absolute(item.source)) for item in alike)
+            found = dict(self._walk(alike, visited := set[str]()))
+            needed.update(visited, filter(None, found.values()))
+            if "" in found:
+                places = {*recipe.search_folders, *(os.path.dirname(item.source) for item in alike if item.source)}
+                folders = tuple(os.path.normpath(self._absolute(place)) + "/" for place in places)
+                needed.update(p for p in self._promised if p.startswith(folders) and p.endswith(HEADER_SUFFIXES))
+        return needed.intersection(self._promised)
+
+    def searched(self, items: Iterable[Item], read: Collection[str]) -> tuple[Searched, bool]:
+        """What a compile looked for on the way to the files that it read, and whether it read the clock."""
+        kinds: dict[str, str | None] = {}
+
+        def kind_of(path: str) -> str | None:
+            if path not in kinds:
+                try:
+                    kinds[path] = "folder" if stat.S_ISDIR(os.stat(self._absolute(path)).st_mode) else "file"
+                except (OSError, ValueError):
+                    kinds[path] = None
+            return kinds[path]
+
+        items = list(items)
+        starts = {start for item in items for start in self._starts(item)}
+        files = {path: (os.path.dirname(path), directives_of(self._absolute(path))) for path in read}
+        foreign = (*SYSTEM_FOLDERS, "/usr/lib", self._workspace.toolkit.root + "/")
+        own = [*starts, *(found for path, found in files.items() if not path.startswith(foreign))]
+        # The libraries' own wrappers of `__has_include` carry that name, so they need no guessing.
+        theirs = [
+            (beside, d._replace(computes_probe=False)) for p, (beside, d) in files.items() if p.startswith(foreign)
+        ]
+        searched = retrace(read, own + theirs, items[0].recipe.search_folders, kind_of)
+        return searched, any(directives.reads_clock for _, directives in own)
+
+
+def _library_of(name: str) -> Weight | None:
+    return next((weight for weight, pattern in _LIBRARIES if pattern.match(name)), None)

@@ -1,0 +1,119 @@
+"""A compiler and its flags as a recipe, with a key that covers all that they mean on this machine."""
+
+import os
+import re
+import shlex
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from kernelkiln.base.files import digest, read_text
+from kernelkiln.base.quantities import MIB
+from kernelkiln.engine.workspace import Workspace
+from kernelkiln.plan.model import Kind, Recipe
+from kernelkiln.toolchain import flags
+from kernelkiln.toolchain.gpus import gpu_numbers
+from kernelkiln.toolchain.host import NVCC_FLAG_VARIABLES
+from kernelkiln.toolchain.lookups import SYSTEM_FOLDERS
+
+# Objects that an earlier way of compiling or checking made are not reused, so any change of that raises this.
+REVISION = 2
+MAX_OPTIONS_FILE_BYTES = 16 * MIB
+_HEADER_PATHS = ("CPATH", "CPLUS_INCLUDE_PATH", "C_INCLUDE_PATH")
+_NVCC_PROFILE = ("CUDAFE_FLAGS", "PTXAS_FLAGS", "NVVM_FLAGS", "CICC_FLAGS", "INCLUDES", "SYSTEM_INCLUDES")
+RESULT_VARIABLES = (
+    *(*NVCC_FLAG_VARIABLES, *_HEADER_PATHS, *_NVCC_PROFILE),
+    *("GCC_EXEC_PREFIX", "COMPILER_PATH", "CUDA_NVCC_FLAGS", "SOURCE_DATE_EPOCH"),
+)
+
+
+def with_options_files(workspace: Workspace, words: Sequence[str]) -> tuple[list[str], list[str]]:
+    """nvcc's arguments with options files opened, and the texts of those files."""
+    texts: list[str] = []
+
+    def read(name: str) -> str:
+        texts.append(read_text(workspace.root / name, MAX_OPTIONS_FILE_BYTES))
+        return texts[-1]
+
+    return flags.with_response_files(words, read), texts
+
+
+def _host_words(workspace: Workspace, words: Sequence[str]) -> list[str]:
+    """The host compiler's arguments with `@FILE` opened, for finding the folders that they name."""
+    opened = []
+    for word in words:
+        file = workspace.root / word[1:]
+        is_file = word.startswith("@") and os.path.isfile(file)
+        opened += shlex.split(read_text(file, MAX_OPTIONS_FILE_BYTES)) if is_file else [word]
+    return opened
+
+
+def _search_folders(workspace: Workspace, host_words: Sequence[str], kind: Kind) -> tuple[str, ...]:
+    """In the compiler's order. A folder that is also a system folder is searched only as that."""
+    parsed = flags.parse_host(host_words)
+
+    def given(name: str) -> list[str]:
+        return [flag.value.rstrip("/") or "/" for flag in parsed if flag.name == name and flag.value]
+
+    def inherited(name: str) -> list[str]:
+        text = workspace.environ.get(name, "")
+        return [folder or "." for folder in text.split(os.pathsep)] if text else []
+
+    by_language = inherited("C_INCLUDE_PATH" if kind is Kind.C_FILE else "CPLUS_INCLUDE_PATH")
+    system = [*given("-isystem"), *by_language, *SYSTEM_FOLDERS, *given("-idirafter")]
+    toolkit = workspace.toolkit.include_dirs if kind.is_cuda else ()
+    ordinary = [folder for folder in (*given("-I"), *inherited("CPATH")) if folder not in system]
+    return tuple(dict.fromkeys([*given("-iquote"), *ordinary, *given("-isystem"), *toolkit, *system]))
+
+
+def _this_machine() -> str:
+    processor = Path("/proc/cpuinfo").read_text(errors="replace").partition("\n\n")[0]
+    facts = re.findall(r"^(?:model name|flags|Features|CPU part|cache size)\b.*", processor, re.MULTILINE)
+    return digest(facts, gpu_numbers())
+
+
+def complete(recipe: Recipe, workspace: Workspace, program_words: int, cores: int) -> Recipe:
+    """Fill in what follows from the command, of which the first `program_words` name the compilers."""
+    places, environ, settings = workspace.places, workspace.environ, workspace.settings
+    words, texts = list(recipe.command[program_words:]), list[str]()
+    if recipe.kind.is_cuda:
+        before, after = (environ.get(name, "").split() for name in NVCC_FLAG_VARIABLES)
+        words, texts = with_options_files(workspace, [*before, *words, *after])
+        host_words = _host_words(workspace, flags.host_flags(words))
+    else:
+        host_words = _host_words(workspace, words)
+    # A macro's value is code, so a folder in it stays as it is.
+    macros = [word for word in host_words if word.startswith("-D")]
+    parts = {
+        "the toolkit": workspace.toolkit.identity,
+        "the host compiler": digest(workspace.host.identity, os.uname().machine),
+        "its flags": digest([places.portable_text(word) for word in (*words, *texts)], macros),
+        "the compiler's environment variables": digest(
+            [(name, places.portable_text(environ[name])) for name in RESULT_VARIABLES if environ.get(name)]
+        ),
+        "the headers that its generated code starts with": digest(recipe.kind.value, recipe.preamble),
+        # nvcc alone writes the source's absolute path into an object, so a release takes only our own steps' work.
+        "the way of compiling": digest(REVISION, settings.stable, workspace.maps_paths),
+        **recipe.parts,
+    }
+    if flags.names_this_machine(words):
+        parts["the machine that `native` means"] = _this_machine()
+    if any(folder in macro for macro in macros for folder in places.movable):
+        parts["the folder that a macro names"] = places.location
+    forced = flags.forced_includes(host_words)
+    named = {name for name in flags.possible_files([*words, *host_words]) if name not in forced}
+    launcher = () if settings.stable else settings.launcher
+    own_steps = recipe.kind.is_cuda and not launcher and not flags.has_side_products(words)
+    command = tuple(flags.without_threads(recipe.command)) if own_steps else recipe.command
+    busy_words = flags.without_threads(words) if own_steps else words
+    return replace(
+        recipe,
+        command=command,
+        parts=parts,
+        search_folders=_search_folders(workspace, host_words, recipe.kind),
+        forced_includes=(*forced, "cuda_runtime.h") if recipe.kind.is_cuda else tuple(forced),
+        named_files=tuple(sorted(name for name in named if os.path.isfile(places.absolute(name)))),
+        records_folders=flags.records_folders(words if recipe.kind.is_cuda else [], host_words),
+        runs_whole=not own_steps,
+        threads=flags.threads(busy_words, len(recipe.targets), cores) if recipe.kind.is_cuda else 1,
+    )

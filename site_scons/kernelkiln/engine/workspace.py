@@ -1,0 +1,62 @@
+"""Where, and with which compilers, a set of items is built."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+from kernelkiln.base.errors import KilnError
+from kernelkiln.base.tools import Probes
+from kernelkiln.settings import Settings
+from kernelkiln.store.cache import Cache
+from kernelkiln.store.folders import Folders
+from kernelkiln.store.inputs import Digests, Places
+from kernelkiln.store.receipts import InputSets
+from kernelkiln.toolchain.host import HostCompiler
+from kernelkiln.toolchain.toolkit import Toolkit
+
+
+@dataclass(frozen=True, eq=False)
+class Workspace:
+    """The surroundings of some items. Compilers run in `root`, with `environ`.
+
+    With `maps_paths`, `__FILE__` and debug information name no folder of this machine.
+    """
+
+    root: Path
+    folders: Folders
+    places: Places
+    settings: Settings
+    environ: Mapping[str, str]
+    toolkit: Toolkit
+    host: HostCompiler
+    probes: Probes
+    maps_paths: bool = False
+
+    @cached_property
+    def cache(self) -> Cache | None:
+        return Cache(self.settings.cache, self.settings.cache_readonly) if self.settings.cache else None
+
+    @cached_property
+    def digests(self) -> Digests:
+        return Digests(self.places, self.folders.state / "files.json")
+
+    @cached_property
+    def input_sets(self) -> InputSets:
+        return InputSets(self.folders.state / "inputs")
+
+    def argument(self, path: Path) -> str:
+        """A path as a command that runs in the root names it."""
+        return str(path).removeprefix(f"{self.root}/")
+
+
+def toolkit_place(toolkit: Toolkit) -> dict[str, str]:
+    """A toolkit that a distribution spreads over /usr must not claim the host compiler's headers."""
+    return {} if toolkit.root == "/usr" else {"@cuda": toolkit.root}
+
+
+def check_path_for_nvcc(path: str) -> str:
+    if found := re.search(r'["$`,\\\n]', path):
+        raise KilnError(f"nvcc hands paths to a shell, and cannot take the {found[0]!r} in {path}; rename or move it")
+    return path

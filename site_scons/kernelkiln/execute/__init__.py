@@ -1,1 +1,0 @@
-"""Machine limits, the pool, processes, receipts and the cache."""

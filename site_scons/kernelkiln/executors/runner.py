@@ -1,0 +1,207 @@
+"""The thread that drives the pool with real processes and a real clock."""
+
+import contextlib
+import errno
+import queue
+import threading
+import time
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple, Protocol
+
+from kernelkiln.base.errors import KilnError, explain
+from kernelkiln.executors.meter import CompileServer, Meter
+from kernelkiln.executors.process import Executor, Worker
+from kernelkiln.plan.costs import Cost
+from kernelkiln.plan.model import Unit
+from kernelkiln.schedule.events import Event, Started
+from kernelkiln.schedule.jobs import Job
+from kernelkiln.schedule.ledger import Ledger
+from kernelkiln.schedule.limits import Machine
+from kernelkiln.schedule.pool import Pool, Reading
+from kernelkiln.toolchain.outcome import Attempt, Ending
+from kernelkiln.toolchain.steps.assignment import Assignment
+
+TICK_SECONDS = 0.05
+REPORT_SECONDS = 0.25
+REPACK_SECONDS = 1.0
+# Packing again takes at most this share of the time.
+REPACK_SHARE = 0.03
+
+
+class Allowance(NamedTuple):
+    """What an attempt may spend to save time. With `beside`, a step that other units wait for needs no core."""
+
+    cores: int = 1
+    beside: bool = False
+    huge_pages: bool = False
+
+
+class Compiler(Protocol):
+    """What the runner needs to know about compiling a unit."""
+
+    def cost(self, unit: Unit) -> Cost: ...
+    def assignment(self, unit: Unit, allowance: Allowance) -> Assignment: ...
+    def prepare(self, unit: Unit) -> None: ...
+    def collect(self, unit: Unit, attempt: Attempt) -> None: ...
+    def learn(self, unit: Unit, attempt: Attempt) -> None: ...
+
+
+@dataclass(frozen=True)
+class Machinery:
+    """The runner's ways to start and to watch processes. `foreign_bytes` measures the build's other processes."""
+
+    executor: Executor
+    machine: Machine
+    ledger: Ledger
+    cores: int
+    server: CompileServer | None = None
+    interrupted: Callable[[], bool] = bool
+    foreign_bytes: Callable[[], int] = int
+
+
+class Runner:
+    def __init__(
+        self, pool: Pool, compiler_of: Callable[[Unit], Compiler], machinery: Machinery, emit: Callable[[Event], None]
+    ) -> None:
+        self._pool, self._compiler_of, self._machinery, self._emit = pool, compiler_of, machinery, emit
+        self._meter = Meter()
+        self._workers: dict[int, Worker] = {}
+        self._inbox: queue.SimpleQueue[tuple[Job, Attempt] | None] = queue.SimpleQueue()
+        self._changed = threading.Condition()
+        self._thread = threading.Thread(target=self._run, daemon=True)
+        self._began = time.monotonic()
+        self._closing = self._learned = self._behind_launcher = False
+        self._reported = self._next_repack = float("-inf")
+        self._fault: BaseException | None = None
+        self.foreign_cores = 0
+        self._thread.start()
+
+    @contextlib.contextmanager
+    def pool(self) -> Iterator[Pool]:
+        """The pool, with no step taken meanwhile: jobs that enter together start longest first."""
+        with self._changed:
+            yield self._pool
+            self._changed.notify_all()
+        self._inbox.put(None)
+
+    def wait_until(self, condition: Callable[[], object]) -> None:
+        with self._changed:
+            self._changed.wait_for(lambda: self._fault or condition())
+            if self._fault:
+                raise self._fault
+
+    def close(self) -> None:
+        """End what still runs, and return when its processes are gone."""
+        self._closing = True
+        self._inbox.put(None)
+        self._thread.join()
+        self._machinery.ledger.close()
+
+    def _run(self) -> None:
+        try:
+            while not (self._closing and not self._pool.busy):
+                ended = []
+                with contextlib.suppress(queue.Empty):
+                    ended.append(self._inbox.get(timeout=TICK_SECONDS))
+                    while True:
+                        ended.append(self._inbox.get_nowait())
+                with self._changed:
+                    self._turn(time.monotonic() - self._began, list(filter(None, ended)))
+                    if ended or self._pool.halted:
+                        self._changed.notify_all()
+        except BaseException as fault:
+            for worker in self._workers.values():
+                worker.stop()
+            with self._changed:
+                self._fault = fault
+                self._changed.notify_all()
+
+    def _turn(self, now: float, ended: list[tuple[Job, Attempt]]) -> None:
+        pool = self._pool
+        if self._machinery.interrupted() or self._closing:
+            pool.halt()
+            for worker in self._workers.values():
+                worker.stop()
+        for job, attempt in ended:
+            del self._workers[job.number]
+            self._compiler_of(job.unit).learn(job.unit, attempt)
+            self._learned = True
+            pool.finish(job, attempt, now)
+        if self._learned and now >= self._next_repack:
+            began = time.monotonic()
+            pool.repack(now)
+            self._learned = False
+            self._next_repack = now + max((time.monotonic() - began) / REPACK_SHARE, REPACK_SECONDS)
+        start, stop = self._step(now) if pool.busy or ended else ([], [])
+        while pool.events:
+            self._emit(pool.events.popleft())
+        for job in stop:
+            self._workers[job.number].stop()
+        for number, worker in self._workers.items():
+            if not self._machinery.executor.isolated:
+                worker.grant(1 + pool.running[number].extra_cores)
+        self._start(start, now)
+        if pool.busy and now - self._reported >= REPORT_SECONDS:
+            self._reported = now
+            self._emit(pool.tick(now))
+
+    def _start(self, jobs: Sequence[Job], now: float) -> None:
+        roomy = bool(jobs) and self._pool.roomy
+        for job in jobs:
+            compiler = self._compiler_of(job.unit)
+            beside = self._machinery.cores > 1 and not job.setbacks
+            assignment = compiler.assignment(job.unit, Allowance(1 + job.extra_cores, beside, roomy))
+            self._behind_launcher |= bool(assignment.launcher)
+            shown = (*assignment.launcher, *assignment.command, *(source.label for source in assignment.sources))
+            self._emit(Started(job.number, now, job.unit, job.demand, shown, compiler.cost(job.unit).fixed_seconds))
+            worker = self._workers[job.number] = Worker()
+            threading.Thread(target=self._attempt, args=(job, worker, assignment), daemon=True).start()
+
+    def _step(self, now: float) -> tuple[list[Job], list[Job]]:
+        pool, machinery = self._pool, self._machinery
+        if machinery.executor.isolated:
+            return pool.step(now, Reading({}, 2**62))
+        sessions = {worker.session: number for number, worker in self._workers.items() if worker.session}
+        by_session = self._meter.resident_bytes(sessions, watch_names=self._behind_launcher)
+        used = {sessions[session]: size for session, size in by_session.items()}
+        if machinery.server and used:
+            served, predicted = machinery.server.resident_bytes(), {n: pool.running[n].demand.peak_bytes for n in used}
+            used = {n: used[n] + served * predicted[n] // max(sum(predicted.values()), 1) for n in used}
+        past_peak = {number for number, worker in self._workers.items() if worker.past_peak}
+        foreign_bytes = machinery.foreign_bytes()
+        with machinery.ledger.turn() as others:
+            memory = machinery.machine.memory()
+            reading = Reading(
+                used_bytes=used,
+                spare_bytes=memory.spare_bytes,
+                reserve_bytes=memory.reserve_bytes,
+                promised_bytes=others.promised_bytes,
+                other_jobs=others.jobs,
+                past_peak=past_peak,
+                foreign_bytes=foreign_bytes,
+                foreign_cores=self.foreign_cores,
+            )
+            decision = pool.step(now, reading)
+            machinery.ledger.publish(pool.promised_bytes, len(pool.running))
+        return decision
+
+    def _attempt(self, job: Job, worker: Worker, assignment: Assignment) -> None:
+        compiler = self._compiler_of(job.unit)
+        attempt = Attempt(Ending.REFUSED, "kernelkiln failed; the traceback above says where")
+        try:
+            compiler.prepare(job.unit)
+            ran = self._machinery.executor.run(worker, assignment, job.demand, job.resubmissions)
+            # A cache hit, or a compile on a server, says nothing of what compiling costs.
+            seen = not assignment.launcher or worker.session in self._meter.compiled_in
+            # Steps that ran side by side held more together than any holds alone.
+            sampled = 0 if job.extra_cores and ran.peak_bytes else job.peak_bytes
+            ran = replace(ran, peak_bytes=max(ran.peak_bytes, sampled), measured=ran.measured and seen)
+            compiler.collect(job.unit, ran)
+            attempt = ran
+        except (KilnError, OSError) as error:
+            number = getattr(error, "errno", None)
+            endings = {errno.ENOSPC: Ending.DISK_FULL, errno.EDQUOT: Ending.DISK_FULL, errno.ENOMEM: Ending.EXHAUSTED}
+            attempt = Attempt(endings.get(number or 0, Ending.REFUSED), explain(error))
+        finally:
+            self._inbox.put((job, attempt))

@@ -1,0 +1,1 @@
+"""Manifests, SCons' sources and others' compile commands, each into items."""

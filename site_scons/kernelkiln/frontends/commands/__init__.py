@@ -1,0 +1,1 @@
+"""Other build tools' compile commands, and the graphs that they come from."""

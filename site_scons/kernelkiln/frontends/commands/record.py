@@ -1,0 +1,32 @@
+"""The compiles and links that one `kernelkiln run` saw."""
+
+from pathlib import Path
+from typing import Literal
+
+import msgspec
+
+from kernelkiln.base.files import digest
+from kernelkiln.settings import Settings
+
+RECORD_FILE = "commands.json"
+
+
+def run_folder(settings: Settings, cwd: Path) -> Path:
+    """Where the last run from a folder left its record and journal. Nothing is written into the tree."""
+    return settings.build if "build" in settings.given else settings.tools / "runs" / digest(str(cwd))[:16]
+
+
+class Command(msgspec.Struct, omit_defaults=True):
+    """An entry of a compilation database. A link has no `file`."""
+
+    directory: str
+    file: str
+    command: str = ""
+    arguments: list[str] = []
+    output: str = ""
+
+
+class RunRecord(msgspec.Struct):
+    format: Literal[1]
+    compiles: list[Command]
+    links: list[Command]

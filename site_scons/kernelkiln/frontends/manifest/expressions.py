@@ -1,0 +1,103 @@
+"""`when` expressions and templates, in Jinja's sandbox."""
+
+from collections.abc import Collection, Mapping
+
+import jinja2
+from jinja2 import meta
+
+from kernelkiln.base.errors import KilnError, suggest
+from kernelkiln.frontends.manifest.sandbox import MAX_OUTPUT_CHARACTERS, Sandbox, begin
+
+BUILT_IN_NAMES = ("sm", "arch", "cuda")
+
+
+class Labelled:
+    """An axis value that compares as its label and renders as its C++ text."""
+
+    text: str
+
+    def __str__(self) -> str:
+        return self.text
+
+
+class _LabelledWord(Labelled, str):
+    @property
+    def label(self) -> str:
+        return str.__str__(self)
+
+
+class _LabelledNumber(Labelled, int):
+    @property
+    def label(self) -> int:
+        return int(self)
+
+
+def labelled(label: str | int, text: str) -> Labelled:
+    value = _LabelledWord(label) if isinstance(label, str) else _LabelledNumber(label)
+    value.text = text
+    return value
+
+
+def as_cxx(value: object) -> str:
+    return ("true" if value else "false") if isinstance(value, bool) else str(value)
+
+
+_SANDBOX = Sandbox(undefined=jinja2.StrictUndefined, finalize=as_cxx, trim_blocks=True, lstrip_blocks=True)
+
+
+def _names_in(source: str, known: Collection[str]) -> tuple[str, ...]:
+    names = sorted(meta.find_undeclared_variables(_SANDBOX.parse(source)))
+    if unknown := [name for name in names if name not in known]:
+        raise KilnError(" and ".join(f"undefined name '{name}'{suggest(name, known)}" for name in unknown))
+    return tuple(names)
+
+
+class Condition:
+    """A `when`. It is evaluated once for each combination of the values that it reads."""
+
+    def __init__(self, source: str, known: Collection[str], where: str) -> None:
+        self.where = where
+        self._answers: dict[tuple[object, ...], bool] = {}
+        try:
+            self._evaluate = _SANDBOX.compile_expression(source, undefined_to_none=False)
+            self._names = _names_in("{{ (" + source + ") }}", known)
+        except (jinja2.TemplateSyntaxError, RecursionError, SyntaxError) as error:
+            hint = "; write `and`, `or` and `not`" if any(word in source for word in ("&&", "||", "!(")) else ""
+            raise KilnError(f"not a valid expression: {error}{hint}") from None
+
+    def __call__(self, variables: Mapping[str, object]) -> bool:
+        key = tuple([variables[name] for name in self._names])
+        answer = self._answers.get(key)
+        if answer is None:
+            begin()
+            try:
+                answer = self._answers[key] = bool(self._evaluate(**dict(zip(self._names, key, strict=True))))
+            except Exception as error:
+                raise KilnError(f"{self.where}: {error}") from None
+        return answer
+
+
+class Template:
+    """A `call`, or the text of a `template` file."""
+
+    def __init__(self, source: str, known: Collection[str], where: str) -> None:
+        self.where = where
+        try:
+            _names_in(source, known)
+            self._template = _SANDBOX.from_string(source)
+        except (jinja2.TemplateSyntaxError, RecursionError, SyntaxError) as error:
+            line = f" at line {error.lineno}" if isinstance(error, jinja2.TemplateSyntaxError) else ""
+            raise KilnError(f"not a valid template{line}: {error}") from None
+
+    def render(self, variables: Mapping[str, object], instance: str) -> str:
+        begin()
+        pieces, size = [], 0
+        try:
+            for piece in self._template.generate(variables):
+                pieces.append(piece)
+                size += len(piece)
+                if size > MAX_OUTPUT_CHARACTERS:
+                    raise KilnError(f"the output passes the limit of {MAX_OUTPUT_CHARACTERS} characters")
+        except Exception as error:
+            raise KilnError(f"{self.where}: for {instance}: {error}") from None
+        return "".join(pieces)

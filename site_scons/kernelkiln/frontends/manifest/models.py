@@ -1,0 +1,122 @@
+"""The keys of `[tool.kernelkiln]` and `kernel.toml`. The checks, the JSON Schema and the reference come from here."""
+
+from typing import Annotated
+
+from msgspec import Meta, Struct
+
+Scalar = str | int | float | bool
+Words = tuple[str, ...]
+Defines = dict[str, Scalar]
+
+
+def _doc(text: str) -> Meta:
+    return Meta(description=text)
+
+
+class Table(Struct, frozen=True, kw_only=True, rename="kebab", forbid_unknown_fields=True):
+    pass
+
+
+class Matrix(Table, frozen=True):
+    """`[tool.kernelkiln.matrix]`"""
+
+    cuda: Annotated[Words, _doc("Toolkit versions for the nox sessions. Default: the one that `scons` picks.")] = ()
+    targets: Annotated[dict[str, Words], _doc("Named lists of architectures. `arch=NAME` accepts each name.")] = {}
+    tests: Annotated[Words, _doc("Arguments that `test-<group>` gives pytest.")] = ()
+
+
+class Release(Table, frozen=True):
+    """`[tool.kernelkiln.release]`"""
+
+    max_size: Annotated[str, _doc("The audit fails for a wheel that is larger.")] = "100M"
+    split: Annotated[bool, _doc("Make one wheel for each architecture, beside a small base wheel.")] = False
+    allow_empty: Annotated[Words, _doc("Globs of mangled kernel names that are meant to do nothing.")] = ()
+    external: Annotated[Words, _doc("Globs of shared libraries that users install themselves.")] = ()
+
+
+class Compilation(Table, frozen=True):
+    flags: Annotated[Words, _doc("nvcc flags, one word each. A `.cpp` file gets those that apply to it.")] = ()
+    defines: Annotated[Defines, _doc("Macros. `true` and `false` become 1 and 0.")] = {}
+
+
+class Shared(Compilation, frozen=True):
+    include: Annotated[Words, _doc("Include folders, from this file's folder. `@cutlass/` is CUTLASS's root.")] = ()
+    link: Annotated[Words, _doc("Libraries (`cublas`), files or linker flags.")] = ()
+    torch: Annotated[bool, _doc("Compile and link against the installed PyTorch.")] = False
+
+
+class Project(Shared, frozen=True):
+    """`[tool.kernelkiln]`"""
+
+    library: Annotated[str, _doc("Name of the library and of its Python package. Default: the project's name.")] = ""
+    version: Annotated[str, _doc("The version of wheels, where pyproject.toml has no `[project]`.")] = ""
+    kernels: Annotated[str, _doc("The folder that holds a folder for each family.")] = "kernels"
+    cutlass: Annotated[str, _doc("A CUTLASS version to fetch, or a folder. `CUTLASS_DIR` overrides it.")] = ""
+    arch: Annotated[str | Words | None, _doc("Default for the variable.")] = None
+    cuda: Annotated[str | None, _doc("Default for the variable.")] = None
+    memory: Annotated[str | None, _doc("Default for the variable.")] = None
+    jobs: Annotated[int | str | None, _doc("Default for the variable.")] = None
+    fuse: Annotated[int | str | bool | None, _doc("Default for the variable.")] = None
+    build: Annotated[str | None, _doc("Default for the variable.")] = None
+    cache: Annotated[str | None, _doc("Default for the variable.")] = None
+    launcher: Annotated[str | None, _doc("Default for the variable.")] = None
+    executor: Annotated[str | None, _doc("Default for the variable.")] = None
+    partition: Annotated[str | None, _doc("Default for the variable.")] = None
+    account: Annotated[str | None, _doc("Default for the variable.")] = None
+    slots: Annotated[int | None, _doc("Default for the variable.")] = None
+    matrix: Annotated[Matrix, _doc("See below.")] = Matrix()
+    release: Annotated[Release, _doc("See below.")] = Release()
+
+
+class Exclude(Table, frozen=True):
+    """`[[exclude]]`"""
+
+    when: Annotated[str, _doc("Expression that picks the instances or files to drop.")]
+    why: Annotated[str, _doc("The reason that the plan and the dispatcher give.")] = "excluded by its manifest"
+
+
+class Rule(Compilation, frozen=True):
+    """`[[rule]]`"""
+
+    when: Annotated[str, _doc("Expression that picks instances or files. Default: all.")] = "true"
+    files: Annotated[Words, _doc("Globs that pick `sources`, by name or by path from the project's root.")] = ()
+    min_cuda: Annotated[str, _doc("Oldest toolkit for what is picked.")] = ""
+    call: Annotated[str, _doc("Replaces the family's `call`.")] = ""
+    let: Annotated[dict[str, Scalar], _doc("More variables for `call` and `template`.")] = {}
+    arch: Annotated[str | Words, _doc("With `files`: replaces the family's needs for them.")] = ()
+    fuse: Annotated[bool | None, _doc("Replaces the family's `fuse`.")] = None
+
+
+class Kernel(Shared, frozen=True):
+    """`kernel.toml`"""
+
+    arch: Annotated[str | Words, _doc("What the code needs, as alternatives. Default: any architecture.")] = ()
+    min_cuda: Annotated[str, _doc("Oldest toolkit that can compile the family.")] = ""
+    headers: Annotated[Words, _doc("Included once at the top of each unit.")] = ()
+    params: Annotated[Words, _doc("C parameters of the launcher, which returns `int`: 0 for success.")] = ()
+    call: Annotated[str, _doc("Jinja template that names the C++ function of one instance.")] = ""
+    template: Annotated[str, _doc("Jinja file with more code, rendered into each instance's own namespace.")] = ""
+    axes: Annotated[
+        dict[str, tuple[Scalar, ...] | dict[str, Scalar]],
+        _doc("For each axis a list of values, or a table from label to C++ text. Instances are their product."),
+    ] = {}
+    instance: Annotated[
+        tuple[dict[str, Scalar | dict[str, Scalar]], ...],
+        _doc('Single points, added to the product. Each gives every axis a value, a label or `{ label = "C++" }`.'),
+    ] = ()
+    precompile: Annotated[
+        str | Words | None, _doc("Expression or globs: the instances built by default. The rest compile on demand.")
+    ] = None
+    exclude: Annotated[tuple[Exclude, ...], _doc("See below.")] = ()
+    rule: Annotated[tuple[Rule, ...], _doc("See below. Rules apply in order.")] = ()
+    fuse: Annotated[
+        bool | int | str | None,
+        _doc("`true`, `false` or the most instances in a unit. Default: `true` for axes, `false` for `sources`."),
+    ] = None
+    memory: Annotated[str, _doc("A first guess at one instance's peak memory, until one is measured.")] = ""
+    sources: Annotated[Words, _doc("Globs of existing `.cu`, `.cpp`, `.cc`, `.cxx` and `.c` files.")] = ()
+    rdc: Annotated[bool, _doc("Compile relocatable device code, and link it.")] = False
+    shared_library: Annotated[
+        str, _doc("Link `sources` into `lib<name>.so` instead of the dispatcher. Other families name it in `link`.")
+    ] = ""
+    module: Annotated[str, _doc("Link `sources` into this Python extension module, such as `mylib._C`.")] = ""

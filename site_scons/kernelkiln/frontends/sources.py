@@ -1,0 +1,62 @@
+"""CUDA files with nvcc's flags, as the engine's items."""
+
+import os
+import re
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
+
+from kernelkiln.base.errors import KilnError
+from kernelkiln.base.files import digest
+from kernelkiln.engine.recipes import complete
+from kernelkiln.engine.workspace import Workspace
+from kernelkiln.plan.model import Item, Kind, Recipe
+from kernelkiln.settings import UNLIMITED
+from kernelkiln.toolchain import flags
+from kernelkiln.toolchain.arch import Target
+from kernelkiln.toolchain.host import nvcc_command
+from kernelkiln.toolchain.profiles import profile_flags
+
+_OWNED_FLAGS = ("-o", "-c", "-ccbin", *flags.TARGET_FLAGS, *flags.DEPFILE_FLAGS, *flags.OTHER_PRODUCT_FLAGS)
+
+
+@dataclass(frozen=True)
+class SourceFile:
+    """A file, the object that it becomes, and its flags. `links` stands for what the object feeds, if that is known."""
+
+    path: str
+    target: str
+    flags: tuple[str, ...]
+    links: Hashable | None
+
+
+def file_item(recipe: Recipe, order: int, source: str, identity: str) -> Item:
+    """`identity` tells apart files of one name, and is the same in every checkout."""
+    stem = re.sub(r"[^\w-]+", "_", os.path.basename(source).partition(".")[0], flags=re.ASCII)[:80]
+    return Item(f"{stem}.{digest(identity)[:6]}", recipe, digest(identity)[:24], order, source)
+
+
+def file_items(files: Sequence[SourceFile], workspace: Workspace, targets: Sequence[Target], cores: int) -> list[Item]:
+    nvcc = nvcc_command(workspace.toolkit.nvcc, workspace.host, workspace.environ)
+    before = [*(word for target in targets for word in target.gencode()), "-Xcompiler", "-fPIC"]
+    after = profile_flags(workspace.settings.profile, workspace.toolkit.version)
+    recipes: dict[object, Recipe] = {}
+    items = []
+    for order, file in enumerate(files):
+        is_cu = file.path.endswith(".cu")
+        identity = (file.flags, file.links, is_cu)
+        if identity not in recipes:
+            parsed = flags.parse(file.flags)
+            if owned := [flag for flag in parsed if flag.name in _OWNED_FLAGS]:
+                advice = "arch= names the targets, CXX the host compiler, and SCons the files"
+                raise KilnError(f"remove {' '.join(owned[0].words)} from NVCCFLAGS: {advice}")
+            if flags.language_of(file.path, file.flags) != "cu":
+                raise KilnError(
+                    f"{file.path} is no CUDA file; give it to SCons' own builders, or add -x cu to NVCCFLAGS"
+                )
+            group = os.path.basename(os.path.dirname(workspace.places.absolute(file.path)))
+            command = (*nvcc, *before, *file.flags, *after)
+            limit = 1 if file.links is None else UNLIMITED
+            recipe = Recipe(group, f"objects/{workspace.root.name}", Kind.CUDA_FILE, tuple(targets), command, limit)
+            recipes[identity] = complete(recipe, workspace, len(nvcc), cores)
+        items.append(file_item(recipes[identity], order, file.path, f"{file.path} {file.target}"))
+    return items

@@ -1,0 +1,1 @@
+"""Objects into libraries: linking, the dispatcher, headers and the Python package."""

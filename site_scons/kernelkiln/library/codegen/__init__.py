@@ -1,0 +1,1 @@
+"""Pure generation of the dispatcher, its headers and the Python package."""

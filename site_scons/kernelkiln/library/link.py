@@ -1,0 +1,225 @@
+"""Objects into shared and static libraries."""
+
+import os
+import shutil
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from functools import cached_property
+from pathlib import Path
+
+from kernelkiln.base.errors import ToolFailed
+from kernelkiln.base.files import digest, read_state, replacing, stamp, write_if_changed, write_state
+from kernelkiln.base.tools import Notify, run_tool
+from kernelkiln.engine.recipes import with_options_files
+from kernelkiln.engine.reuse import Ready
+from kernelkiln.frontends.manifest.context import Context
+from kernelkiln.frontends.manifest.instances import Variant
+from kernelkiln.frontends.manifest.launchers import entry_symbol
+from kernelkiln.library.codegen.dispatcher import dispatcher_source
+from kernelkiln.library.contents import Library, Role, libraries
+from kernelkiln.library.layout import Layout
+from kernelkiln.toolchain import flags
+from kernelkiln.toolchain.arch import merge
+from kernelkiln.toolchain.host import nvcc_command
+from kernelkiln.toolchain.linking import device_link_inputs, library_candidates, parse_link_depfile, response_file
+
+FORMAT = 1
+_LINK_VARIABLES = ("LIBRARY_PATH", "LD_RUN_PATH")
+
+
+def link_entries(context: Context, variants: Iterable[Variant]) -> list[str]:
+    """What the manifests' `link` keys add."""
+    lists = dict.fromkeys(variant.options.link for variant in variants)
+    return [context.places.argument(entry) for entries in lists for entry in entries]
+
+
+class Linker:
+    """Links a project's libraries. `dispatcher` has the `sources` that they may call, if it is another build's."""
+
+    def __init__(self, context: Context, echo: Notify = lambda _: None, dispatcher: Path | None = None) -> None:
+        self._context, self._workspace, self._echo = context, context.workspace, echo
+        self._layout = Layout(context.settings.build, context.project.library)
+        self._dispatcher = dispatcher or self._layout.dispatcher
+        self._has_sources = bool(dispatcher) or any(f.sources and not f.destination for f in context.project.families)
+
+    @cached_property
+    def _dispatcher_source(self) -> str:
+        context, project = self._context, self._context.project
+        return dispatcher_source(project.library, project.families, context.expansion, context.toolkit.version)
+
+    def needs_dispatcher(self, library: Library) -> bool:
+        return library.role is Role.MODULE or (library.role is not Role.DISPATCHER and self._has_sources)
+
+    def siblings(self, library: Library) -> list[Path]:
+        """The project's separate libraries that this one names in `link`."""
+        named = link_entries(self._context, dict.fromkeys(instance.variant for instance in library.instances))
+        return [path for name, path in self._separate.items() if f"-l{name}" in named and path != library.path]
+
+    @cached_property
+    def _separate(self) -> dict[str, Path]:
+        own = (i for i in self._context.expansion.instances if i.source and i.variant.family.shared_library)
+        return {lib.instances[0].variant.family.shared_library: lib.path for lib in libraries(self._layout, own)[1:]}
+
+    def _nvcc_flags(self, variant: Variant) -> list[str]:
+        return with_options_files(self._workspace, variant.options.flags)[0]
+
+    def _variant(self, ready: Ready) -> Variant:
+        return self._context.expansion.instances[ready.unit.members[0].order].variant
+
+    def _dependencies(self, library: Library) -> list[str]:
+        """The libraries of others, and where they are."""
+        context, variants = self._context, dict.fromkeys(instance.variant for instance in library.instances)
+        nvcc_flags = [self._nvcc_flags(variant) for variant in variants]
+        words = [word for word in link_entries(context, variants) if word.removeprefix("-l") not in self._separate]
+        words += [word for own in dict.fromkeys(tuple(flags.link_flags(own)) for own in nvcc_flags) for word in own]
+        if context.torch and any(variant.family.torch for variant in variants):
+            words += context.torch.link_flags(python_module=library.role is Role.MODULE)
+        words += [f"-L{folder}{stubs}" for stubs in ("", "/stubs") for folder in context.toolkit.library_dirs]
+        if any(map(flags.is_relocatable, nvcc_flags)):
+            words.append("-lcudadevrt")
+        runtimes = {flags.last_value(flags.parse(own), "-cudart") or "static" for own in nvcc_flags}
+        if runtimes - {"none"}:
+            words.append("-lcudart" if "shared" in runtimes else "-lcudart_static")
+        return [*words, "-lrt", "-lpthread", "-ldl"]
+
+    def _flags(self, library: Library) -> list[str]:
+        words = ["-Wl,--as-needed", "-Wl,--exclude-libs,libcudart_static.a"]
+        if library.role is not Role.MODULE:
+            # A module leaves Python's own functions to the interpreter.
+            words += ["-Wl,--no-undefined", f"-Wl,-soname,{library.path.name}"]
+        own = [*self.siblings(library), *([self._dispatcher] if self.needs_dispatcher(library) else [])]
+        if own:
+            beside = "$ORIGIN"
+            if library.role is Role.MODULE:
+                beside += "/" + os.path.relpath(self._layout.package / "_lib", library.path.parent)
+            words += [*map(self._workspace.argument, own), "-Xlinker", f"-rpath={beside}"]
+        return words + self._dependencies(library)
+
+    def _fingerprint(self, library: Library, objects: Sequence[Ready]) -> str:
+        context = self._context
+        source = self._dispatcher_source if library.role is Role.DISPATCHER else ""
+        contents = [ready.stored.receipt.sha256 for ready in objects]
+        variables = [context.environ.get(name) for name in _LINK_VARIABLES]
+        return digest(
+            context.toolkit.identity, context.host.identity, self._flags(library), variables, source, contents
+        )
+
+    def _receipt(self, path: Path) -> Path:
+        return self._workspace.folders.state / "links" / f"{digest(path.relative_to(self._layout.build).parts)}.json"
+
+    def why_stale(self, library: Library, objects: Sequence[Ready] | None) -> str | None:
+        receipt, now = read_state(self._receipt(library.path), FORMAT), stamp(library.path)
+        if now is None:
+            return "it does not exist"
+        if objects is None:
+            return "an object of it is to be compiled"
+        if receipt.get("file") != now[1:3] or not isinstance(receipt.get("inputs"), dict):
+            return "it is not the file that was last linked, or what that link read is not known"
+        if receipt.get("fingerprint") != self._fingerprint(library, objects):
+            return "its objects or link flags changed"
+        changed = (path for path, seen in receipt["inputs"].items() if stamp(self._context.root / path) != seen)
+        return next((f"{path} changed" for path in changed), None)
+
+    def _run(self, command: Sequence[str], library: Library) -> None:
+        workspace = self._workspace
+        self._echo(" ".join(command))
+        environ = {**workspace.environ, "TMPDIR": workspace.argument(workspace.folders.scratch)}
+        result = run_tool(command, environ, workspace.root)
+        if result.returncode:
+            raise ToolFailed(f"linking {workspace.argument(library.path)} failed", result.stdout)
+
+    def _with_device_link(self, library: Library, objects: Sequence[Ready], output: str) -> list[str]:
+        """The objects' paths, and after them the result of their device link if they need one."""
+        context, paths = self._context, [self._workspace.argument(ready.stored.object) for ready in objects]
+        variants = dict.fromkeys(map(self._variant, objects))
+        relocatable = [v for v in variants if v.targets and flags.is_relocatable(self._nvcc_flags(v))]
+        if not relocatable:
+            return paths
+        command = [*nvcc_command(context.toolkit.nvcc, context.host, context.environ), "-dlink", "-Xcompiler", "-fPIC"]
+        command += [word for target in merge(t for v in relocatable for t in v.targets) for word in target.gencode()]
+        command += flags.device_link_flags([word for variant in relocatable for word in self._nvcc_flags(variant)])
+        command += ["--keep", "--keep-dir", os.path.dirname(output), "-o", output]
+        command += [path for path, ready in zip(paths, objects, strict=True) if self._variant(ready) in relocatable]
+        self._run(command + device_link_inputs(self._dependencies(library)), library)
+        return [*paths, output]
+
+    def _objects(self, library: Library, objects: Sequence[Ready], scratch: str) -> list[str]:
+        """Launchers of different families or flags are first linked apart, with all but their entries made local.
+
+        One template has the same weak symbol in each, and a single link would keep only one of them.
+        """
+        by_variant: dict[object, list[Ready]] = defaultdict(list)
+        for ready in objects:
+            variant = self._variant(ready)
+            by_variant[variant.family.name, variant.options].append(ready)
+        if library.role is not Role.ARCH or len(by_variant) == 1:
+            return self._with_device_link(library, objects, f"{scratch}/device.o")
+        paths = []
+        for number, alike in enumerate(by_variant.values()):
+            part, root = f"{scratch}/part{number}", self._context.root
+            inputs = self._with_device_link(library, alike, f"{part}-device.o")
+            (root / f"{part}.objects").write_text(response_file(inputs))
+            entries = (entry_symbol(self._layout.library, name) for ready in alike for name in ready.unit.names)
+            (root / f"{part}.entries").write_text("\n".join([*entries, "__cudaRegisterLinkedBinary*", ""]))
+            command = [self._context.host.path, "-r", "-nostdlib", "-Wl,--force-group-allocation", "-o", f"{part}.o"]
+            self._run([*command, f"@{part}.objects"], library)
+            self._run(["objcopy", "--wildcard", f"--keep-global-symbols={part}.entries", f"{part}.o"], library)
+            paths.append(f"{part}.o")
+        return paths
+
+    def _own_inputs(self, library: Library, scratch: str) -> list[str]:
+        if library.role is Role.DISPATCHER:
+            source = self._workspace.folders.sources / "dispatcher.c"
+            write_if_changed(source, self._dispatcher_source)
+            return ["-O1", "-fPIC", "-fvisibility=hidden", "-x", "c", self._workspace.argument(source), "-x", "none"]
+        if library.role is not Role.ARCH:
+            return []
+        # Weak template symbols are the same in every architecture's library, and must not bind across them.
+        exported = "".join(f"  {entry_symbol(self._layout.library, i.name)};\n" for i in library.instances)
+        (self._context.root / scratch / "exports.map").write_text(f"{{\nglobal:\n{exported}local: *;\n}};\n")
+        return ["-Xlinker", f"--version-script={scratch}/exports.map"]
+
+    @cached_property
+    def _writes_depfile(self) -> bool:
+        """GNU ld does since 2.35. With an older one, nothing shows that a library is current."""
+        context = self._context
+
+        def ask() -> tuple[bool, list[str]]:
+            said = run_tool([context.host.path, "-Wl,--help"], context.environ).stdout
+            return "--dependency-file" in said, [shutil.which("ld") or "ld"]
+
+        return self._workspace.probes.recall(("linker depfile", context.host.identity), bool, ask)
+
+    def _stamps(self, paths: Iterable[str], began_ns: int) -> dict[str, list[int] | None]:
+        """A file that changed during the link gets a stamp that no file has."""
+        root, workspace = self._context.root, self._workspace
+        ours = (str(workspace.folders.internal), str(workspace.folders.object_root), str(self._dispatcher))
+        stamps = {path: stamp(root / path) for path in paths if not str(root / path).startswith(ours)}
+        return {path: [] if seen and seen[0] >= began_ns else seen for path, seen in stamps.items()}
+
+    def link(self, library: Library, objects: Sequence[Ready]) -> None:
+        workspace = self._workspace
+        folder = workspace.folders.scratch / f"link-{digest(str(library.path.relative_to(self._layout.build)))[:8]}"
+        folder.mkdir(parents=True, exist_ok=True)
+        scratch, fingerprint = workspace.argument(folder), self._fingerprint(library, objects)
+        began_ns, is_static = folder.stat().st_ctime_ns, library.path.suffix == ".a"
+        (folder / "objects").write_text(response_file(self._objects(library, objects, scratch)))
+        words = self._flags(library)
+        with replacing(library.path) as partial:
+            output = workspace.argument(partial)
+            if is_static:
+                command = ["ar", "qcsD", output, f"@{scratch}/objects"]
+            else:
+                command = [self._context.host.path, "-shared", "-o", output, *self._own_inputs(library, scratch)]
+                command += [f"@{scratch}/objects", *words]
+                if self._writes_depfile:
+                    command += ["-Xlinker", f"--dependency-file={scratch}/link.d"]
+            self._run(command, library)
+        inputs = None
+        if is_static or self._writes_depfile:
+            read = [] if is_static else parse_link_depfile(os.fsdecode((folder / "link.d").read_bytes()))
+            searched = library_candidates(words, workspace.environ.get("LIBRARY_PATH", "").split(os.pathsep))
+            inputs = self._stamps([*read, *searched], began_ns)
+        shutil.rmtree(folder)
+        file = (stamp(library.path) or [])[1:3]
+        write_state(self._receipt(library.path), FORMAT, fingerprint=fingerprint, file=file, inputs=inputs)

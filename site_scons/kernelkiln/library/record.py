@@ -1,0 +1,129 @@
+"""What a build holds. The Python package, the audit and a release all read this one record."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Literal
+
+import msgspec
+
+from kernelkiln import __version__
+from kernelkiln.base.errors import KilnError
+from kernelkiln.engine.reuse import Ready
+from kernelkiln.frontends.manifest.context import Context
+from kernelkiln.frontends.manifest.family import Family
+from kernelkiln.frontends.manifest.models import Scalar
+from kernelkiln.library.codegen.signature import axes, passings
+from kernelkiln.library.contents import Library, Role
+from kernelkiln.library.layout import Layout
+from kernelkiln.plan.model import Recipe
+
+
+class AxisRecord(msgspec.Struct):
+    """Each value is a label and its word in an instance's name."""
+
+    name: str
+    values: list[tuple[Scalar, str]]
+    in_product: int
+
+
+class FamilyRecord(msgspec.Struct):
+    """`arguments` are what Python passes, or None if it cannot."""
+
+    params: list[str]
+    arguments: list[str] | None
+    axes: list[AxisRecord]
+    product: bool
+    singles: list[list[Scalar]]
+
+
+class GroupRecord(msgspec.Struct):
+    """Instances that were compiled alike."""
+
+    family: str
+    targets: list[str]
+    flags: list[str]
+    instances: list[str]
+    units: int = 0
+    size_bytes: int = 0
+
+
+class LibraryRecord(msgspec.Struct):
+    """A module's `file` is its path in the Python tree. `arch` and `instances` are set for launchers."""
+
+    file: str
+    role: Role
+    arch: str
+    instances: list[str]
+    groups: list[GroupRecord]
+
+
+class Record(msgspec.Struct):
+    """With `split`, each architecture's library is in a wheel of its own."""
+
+    format: Literal[1]
+    kernelkiln: str
+    library: str
+    cuda: str
+    host_compiler: str
+    profile: str
+    torch: str | None
+    targets: list[str]
+    families: dict[str, FamilyRecord]
+    libraries: list[LibraryRecord]
+    split: bool = False
+
+
+def family_record(family: Family) -> FamilyRecord:
+    found = passings(family)
+    return FamilyRecord(
+        params=[param.declaration for param in family.params],
+        arguments=None if found is None else [passing.param.name for passing in found if passing.kind != "stream"],
+        axes=[
+            AxisRecord(a.name, [(value.label, value.word) for value in a.values], a.in_product) for a in axes(family)
+        ],
+        product=family.space.product is not None,
+        singles=[[value.label for value in point] for point in family.space.singles],
+    )
+
+
+def _library_record(context: Context, layout: Layout, library: Library, objects: Sequence[Ready]) -> LibraryRecord:
+    groups: dict[Recipe, GroupRecord] = {}
+    for ready in objects:
+        recipe = ready.unit.recipe
+        if recipe not in groups:
+            words = recipe.command[3 if recipe.command[1] == "-ccbin" else 1 :]
+            build = f"-I{context.places.argument('@build/include')}"
+            flags = ["-I@build/include" if word == build else context.places.portable_text(word) for word in words]
+            groups[recipe] = GroupRecord(recipe.group, list(map(str, recipe.targets)), flags, [])
+        groups[recipe].instances += ready.unit.names
+        groups[recipe].units += 1
+        groups[recipe].size_bytes += ready.stored.receipt.size_bytes
+    file = library.path.relative_to(layout.python if library.role is Role.MODULE else layout.lib).as_posix()
+    names = [instance.name for instance in library.instances if not instance.source]
+    return LibraryRecord(file, library.role, library.arch, names, list(groups.values()))
+
+
+def make_record(context: Context, layout: Layout, libraries: Mapping[Library, Sequence[Ready]]) -> Record:
+    return Record(
+        format=1,
+        kernelkiln=__version__,
+        library=context.project.library,
+        cuda=context.toolkit.nvcc_version,
+        host_compiler=context.host.banner,
+        profile=context.settings.profile,
+        torch=context.torch.version if context.torch else None,
+        targets=list(map(str, context.targets)),
+        families={family.name: family_record(family) for family in context.project.families if len(family.space)},
+        libraries=[_library_record(context, layout, library, objects) for library, objects in libraries.items()],
+    )
+
+
+def read_record(path: Path) -> Record:
+    try:
+        return msgspec.json.decode(path.read_bytes(), type=Record)
+    except FileNotFoundError:
+        raise KilnError(
+            f"there is no finished build here: {path} is missing. Run scons, or name one with build="
+        ) from None
+    except msgspec.DecodeError as error:
+        raise KilnError(f"{path} is damaged, or from a newer kernelkiln ({error}); build again") from None

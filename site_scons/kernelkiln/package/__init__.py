@@ -1,1 +1,0 @@
-"""Wheels, audits and releases."""

@@ -1,0 +1,1 @@
+"""Wheels, the audit and the matrix."""

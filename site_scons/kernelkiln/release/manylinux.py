@@ -1,0 +1,45 @@
+"""The platform tag that a set of libraries deserves, by auditwheel's own policies."""
+
+import functools
+import json
+import os
+from collections.abc import Iterable
+from fnmatch import fnmatchcase
+from importlib import resources
+from typing import Any
+
+from kernelkiln.toolchain.elf import Needs
+
+OLDEST_TAG = "manylinux_2_17"
+_ALWAYS_THERE = ("ld-linux*", "libcuda.so.1")
+TORCH_LIBRARIES = ("libtorch*.so", "libc10*.so")
+
+
+@functools.cache
+def _policies() -> list[dict[str, Any]]:
+    """Oldest first."""
+    text = resources.files("auditwheel").joinpath("policy").joinpath("manylinux-policy.json").read_text()
+    policies = sorted(json.loads(text), key=lambda policy: -policy["priority"])
+    names = [policy["name"] for policy in policies]
+    return [policy for policy in policies[names.index(OLDEST_TAG) :] if policy["name"] != "linux"]
+
+
+def plain_tag() -> str:
+    return f"linux_{os.uname().machine}"
+
+
+def is_system_library(name: str) -> bool:
+    return name in _policies()[-1]["lib_whitelist"] or any(fnmatchcase(name, glob) for glob in _ALWAYS_THERE)
+
+
+def honest_tags(needs: Iterable[Needs]) -> list[str]:
+    """Every tag whose systems have the symbol versions that are needed, the most widely usable first."""
+    machine = os.uname().machine
+    versions = [version.partition("_")[::2] for need in needs for version in need.versions]
+    tags = [
+        f"{policy['name']}_{machine}"
+        for policy in _policies()
+        if (allowed := policy["symbol_versions"].get(machine))
+        and all(number in allowed[library] for library, number in versions if library in allowed)
+    ]
+    return [*tags, plain_tag()]

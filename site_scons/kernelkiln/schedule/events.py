@@ -1,0 +1,89 @@
+"""What happens during a build. The report layer decides how it looks."""
+
+import enum
+from dataclasses import dataclass
+
+from kernelkiln.plan.costs import Demand
+from kernelkiln.plan.model import Item, Unit
+from kernelkiln.toolchain.outcome import Attempt
+
+
+class Cause(enum.Enum):
+    ERROR = "error"
+    CRASH = "crash"
+    MEMORY = "memory"
+    DISK = "disk"
+    EXECUTOR = "executor"
+
+
+@dataclass(frozen=True)
+class Queued:
+    """So many more items are to be compiled."""
+
+    items: int
+
+
+@dataclass(frozen=True)
+class Started:
+    """An attempt at a unit began."""
+
+    job: int
+    time: float
+    unit: Unit
+    demand: Demand
+    command: tuple[str, ...] = ()
+    fixed_seconds: float = 0.0
+
+
+@dataclass(frozen=True)
+class Ended:
+    """An attempt ended. `next_step` says what the pool does if it neither succeeded nor failed for good."""
+
+    job: int
+    time: float
+    unit: Unit
+    attempt: Attempt
+    next_step: str = ""
+
+
+@dataclass(frozen=True)
+class Failed:
+    """Items will get no object. `shared` means that the error lies in code that all the culprits include."""
+
+    unit: Unit
+    culprits: tuple[Item, ...]
+    cause: Cause
+    log: str
+    shared: bool = False
+    needed_bytes: int = 0
+    available_bytes: int = 0
+    status: int = 1
+
+
+@dataclass(frozen=True)
+class Tick:
+    """The pool now. `seconds_left` is None while it would be only a guess."""
+
+    time: float
+    used_bytes: int
+    limit_bytes: int
+    running: int
+    seconds_left: float | None
+    waiting_for_memory: bool
+
+
+@dataclass(frozen=True)
+class Noted:
+    """Something that the user should know."""
+
+    text: str
+
+
+@dataclass(frozen=True)
+class Restored:
+    """A unit came from the cache."""
+
+    unit: Unit
+
+
+Event = Queued | Started | Ended | Failed | Tick | Noted | Restored

@@ -1,0 +1,88 @@
+"""A job, its states, and the ticket that it serves."""
+
+import enum
+from dataclasses import dataclass, field
+
+from kernelkiln.plan.costs import Demand
+from kernelkiln.plan.model import Unit
+
+GROWTH = 1.2
+# What the optimiser and the host compiler take at most, as a share of the front end's peak.
+LATER_STEPS_SHARE = 0.6
+# What the host's front end takes beside cicc's, as a share of that.
+HOST_PASS_SHARE = 0.4
+
+
+class State(enum.Enum):
+    """WAITING -> RUNNING -> PAST_PEAK -> ENDED. A job that is stopped goes through STOPPING, and may wait again."""
+
+    WAITING = "waiting"
+    RUNNING = "running"
+    PAST_PEAK = "past its memory peak"
+    STOPPING = "stopping"
+    ENDED = "ended"
+
+
+@dataclass(eq=False)
+class Ticket:
+    """The fate of items that may share units, however they are split.
+
+    While its jobs wait, a `flexible` ticket may be packed again. The units of a `rigid` one are never split to save
+    memory or time, because the bytes of a release must not depend on the machine.
+    """
+
+    unit: Unit
+    flexible: bool = False
+    rigid: bool = False
+    open_jobs: int = 0
+    cancelled: bool = False
+    compiled: list[Unit] = field(default_factory=list)
+    split_by_error: bool = False
+
+
+@dataclass(eq=False)
+class Job:
+    """One unit on its way through the pool. It is `fresh` until a failure or a check has decided its members."""
+
+    unit: Unit
+    ticket: Ticket
+    priority: int = 0
+    fresh: bool = True
+    state: State = State.WAITING
+    floor_bytes: int = 0
+    setbacks: int = 0
+    tries_alone: int = 0
+    resubmissions: int = 0
+    # The rest describes the current attempt.
+    number: int = 0
+    demand: Demand = field(default_factory=lambda: Demand(0, 0))
+    began: float = 0.0
+    peak_passed: float | None = None
+    extra_cores: int = 0
+    used_bytes: int = 0
+    peak_bytes: int = 0
+    # Set when it is stopped in order to be split into so many parts.
+    split_into: int = 0
+
+    @property
+    def can_split(self) -> bool:
+        return len(self.unit.members) > 1 and not self.ticket.rigid
+
+    def bytes_for_extra_core(self, ordinal: int) -> int:
+        """The first runs the host's pass beside the device's, and the next ones each run another architecture."""
+        if self.state is State.PAST_PEAK or ordinal > max(len(self.unit.recipe.targets), 1):
+            return 0
+        return int(self.demand.peak_bytes * (HOST_PASS_SHARE if ordinal == 1 else 1))
+
+    @property
+    def claim_bytes(self) -> int:
+        """The memory that is kept for it. A job that has outgrown its prediction is assumed to grow further."""
+        if self.state is State.PAST_PEAK:
+            return max(int(self.used_bytes * GROWTH), int(self.peak_bytes * LATER_STEPS_SHARE))
+        predicted = self.demand.peak_bytes + sum(map(self.bytes_for_extra_core, range(1, self.extra_cores + 1)))
+        return predicted if self.peak_bytes <= predicted else int(self.peak_bytes * GROWTH)
+
+    def seconds_left(self, now: float) -> float:
+        """A job that is late is taken to need half as long again as it has run."""
+        elapsed = now - self.began
+        return max(self.demand.seconds - elapsed, (elapsed - self.demand.seconds * 0.8) / 2)

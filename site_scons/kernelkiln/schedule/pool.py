@@ -1,0 +1,393 @@
+"""The memory-weighted pool, as a state machine with no process and no clock."""
+
+import itertools
+from collections import defaultdict, deque
+from collections.abc import Callable, Collection, Iterable, Mapping
+from dataclasses import dataclass, replace
+
+from kernelkiln.base.quantities import count, show_size
+from kernelkiln.plan.admission import Capacity, Queue
+from kernelkiln.plan.costs import Cost, Demand
+from kernelkiln.plan.model import Unit
+from kernelkiln.plan.pack import Group, pack
+from kernelkiln.schedule.events import Cause, Ended, Event, Failed, Noted, Tick
+from kernelkiln.schedule.hidden_limit import HiddenLimit
+from kernelkiln.schedule.jobs import GROWTH, Job, State, Ticket
+from kernelkiln.schedule.setbacks import after_error, pick
+from kernelkiln.toolchain.logs import blame
+from kernelkiln.toolchain.outcome import Attempt, Ending
+
+# Predictions are packed into this share of a limit. Jobs are stopped only past the larger share.
+ADMIT_SHARE = 0.95
+STOP_SHARE = 0.97
+ROOMY_RATIO = 1.25
+SETBACKS_BEFORE_ALONE = 3
+TRIES_ALONE = 3
+MAX_RESUBMISSIONS = 5
+PAUSE_SECONDS = 2.0
+MAX_EXTRA_CORES = 7
+# A unit is split for time only when it is this late, and has run this long.
+LATE_RATIO = 2.5
+LEAST_SPLIT_SECONDS = 20
+_FINAL = {Ending.DISK_FULL: Cause.DISK, Ending.REFUSED: Cause.EXECUTOR, Ending.LOST: Cause.EXECUTOR}
+
+
+@dataclass(frozen=True)
+class Reading:
+    """The machine now. `spare_bytes` is free memory less the reserve, and `promised_bytes` is other builds' due.
+
+    The `foreign` figures are those of this build's own processes that are not the pool's.
+    """
+
+    used_bytes: Mapping[int, int]
+    spare_bytes: int
+    reserve_bytes: int = 0
+    promised_bytes: int = 0
+    other_jobs: int = 0
+    past_peak: Collection[int] = ()
+    foreign_bytes: int = 0
+    foreign_cores: int = 0
+
+
+class Pool:
+    """Decides which jobs run. `budget_bytes` is None where only free memory counts.
+
+    On a cluster, jobs are `isolated`: each has memory of its own.
+    """
+
+    def __init__(
+        self,
+        capacity: Capacity,
+        budget_bytes: int | None,
+        cost_of: Callable[[Unit], Cost],
+        keep_going: bool = False,
+        isolated: bool = False,
+    ) -> None:
+        self._capacity, self._budget, self._cost_of = capacity, budget_bytes, cost_of
+        self._keep_going, self._isolated = keep_going, isolated
+        self._queue: Queue[Job] = Queue()
+        self._numbers = itertools.count(1)
+        self._hidden_limit = HiddenLimit()
+        self._limit = capacity.memory_bytes
+        self._foreign_cores = self._foreign_bytes = 0
+        self._queued_seconds = self._queued_byte_seconds = 0.0
+        # After a setback nothing starts until a job ends by itself, so every retry follows some progress.
+        self._holding = False
+        self._paused_until = 0.0
+        self._last_company = float("-inf")
+        self._warned = self._ran_short = self._has_measure = False
+        self.running: dict[int, Job] = {}
+        self.halted = False
+        self.events: deque[Event] = deque()
+
+    @property
+    def busy(self) -> bool:
+        return bool(self.running or self._queue)
+
+    @property
+    def busy_cores(self) -> int:
+        return sum(job.demand.cores for job in self.running.values())
+
+    @property
+    def idle_cores(self) -> int:
+        return max(self._capacity.cores - self._foreign_cores - self.busy_cores, 0)
+
+    @property
+    def _claimed_bytes(self) -> int:
+        return sum(job.claim_bytes for job in self.running.values())
+
+    @property
+    def roomy(self) -> bool:
+        """Whether the running jobs may spend memory to save time."""
+        if self._isolated or self._ran_short or (self._queue and self.idle_cores):
+            return False
+        return sum(job.demand.peak_bytes for job in self.running.values()) * ROOMY_RATIO <= self._limit
+
+    @property
+    def promised_bytes(self) -> int:
+        return sum(max(job.claim_bytes - job.used_bytes, 0) for job in self.running.values())
+
+    def submit(self, ticket: Ticket, units: Iterable[Unit] | None = None, priority: int = 0) -> None:
+        """Queue the ticket's items, as these units or as one."""
+        units = [ticket.unit] if units is None else list(units)
+        self._has_measure |= self._cost_of(ticket.unit).measured
+        for unit, rank in zip(units, self._ranks(units), strict=True):
+            self._enqueue(Job(unit, ticket, priority + rank))
+
+    def _ranks(self, units: list[Unit]) -> list[int]:
+        """Of unmeasured files, one that is alone goes early and the rest late, to be packed on its measure."""
+        first = units[0]
+        if units[1:] and len(first.members) == 1 and first.members[0].source and not self._cost_of(first).measured:
+            return [1] + [-1] * (len(units) - 1)
+        return [0] * len(units)
+
+    def halt(self) -> None:
+        """Start nothing more."""
+        self.halted = True
+        self._drain()
+
+    def cancel(self, tickets: Iterable[Ticket]) -> None:
+        """Drop their waiting jobs. The next step stops those that run."""
+        for ticket in tickets:
+            ticket.cancelled = True
+        for job in self._drain():
+            self._enqueue(job)
+
+    def repack(self, now: float) -> None:
+        """Predict every waiting job again, and pack again those that may be."""
+        loose: dict[Ticket, list[Job]] = defaultdict(list)
+        fixed = []
+        for job in self._drain():
+            if job.fresh and job.ticket.flexible and self._cost_of(job.unit).measured:
+                loose[job.ticket].append(job)
+            else:
+                self._enqueue(job)
+                fixed.append(job.demand)
+        tickets, groups = {}, []
+        for ticket, jobs in loose.items():
+            members = tuple(sorted((member for job in jobs for member in job.unit.members), key=lambda m: m.order))
+            tickets.update(dict.fromkeys((id(member) for member in members), ticket))
+            groups.append(Group(members, self._cost_of(ticket.unit), members[0].recipe.limit))
+        memory_bytes = min(self._capacity.memory_bytes, int(self._fixed_limit * ADMIT_SHARE))
+        running = [Demand(j.seconds_left(now), j.claim_bytes, j.demand.cores) for j in self.running.values()]
+        for unit in pack(groups, replace(self._capacity, memory_bytes=memory_bytes), fixed, running) if groups else ():
+            self._enqueue(Job(unit, tickets[id(unit.members[0])]))
+
+    def _drain(self) -> list[Job]:
+        jobs, self._queued_seconds, self._queued_byte_seconds = self._queue.drain(), 0.0, 0.0
+        for job in jobs:
+            job.ticket.open_jobs -= 1
+        return jobs
+
+    def _count_queued(self, job: Job, sign: int) -> None:
+        self._queued_seconds += sign * job.demand.seconds
+        self._queued_byte_seconds += sign * job.demand.seconds * job.demand.peak_bytes
+
+    def _wants_the_machine(self, job: Job) -> bool:
+        return job.setbacks >= SETBACKS_BEFORE_ALONE and not self._isolated
+
+    def _enqueue(self, job: Job) -> None:
+        if self.halted or job.ticket.cancelled:
+            return
+        seconds, peak_bytes, cores = self._cost_of(job.unit).demand(len(job.unit.members))
+        cores = self._capacity.cores if self._wants_the_machine(job) else min(cores, self._capacity.cores)
+        job.demand, job.state = Demand(seconds, max(peak_bytes, job.floor_bytes), cores), State.WAITING
+        job.ticket.open_jobs += 1
+        self._count_queued(job, 1)
+        self._queue.add([job], job.demand, job.priority)
+
+    def _replace(self, job: Job, parts: Iterable[Unit], priority: int) -> str:
+        units = list(parts)
+        for unit in units:
+            self._enqueue(Job(unit, job.ticket, priority, fresh=False))
+        return count(len(units), "smaller unit")
+
+    def _parts_within(self, unit: Unit, memory_bytes: float) -> int:
+        return -(-len(unit.members) // max(self._cost_of(unit).most_within(memory_bytes), 1))
+
+    @property
+    def _fixed_limit(self) -> int:
+        """What the pool's own jobs may hold, whatever is free."""
+        budget = None if self._budget is None else max(self._budget - self._foreign_bytes, 1)
+        return min(filter(None, (budget, self._hidden_limit.limit_bytes)), default=2**62)
+
+    def step(self, now: float, reading: Reading) -> tuple[list[Job], list[Job]]:
+        """The jobs to start and the jobs to stop."""
+        self._foreign_cores, self._foreign_bytes = reading.foreign_cores, reading.foreign_bytes
+        for job in self.running.values():
+            job.used_bytes = reading.used_bytes.get(job.number, 0)
+            job.peak_bytes = max(job.peak_bytes, job.used_bytes)
+            if job.state is State.RUNNING and job.number in reading.past_peak:
+                job.state, job.peak_passed = State.PAST_PEAK, now
+        used = sum(job.used_bytes for job in self.running.values())
+        if len(self.running) > 1 or reading.other_jobs:
+            self._last_company = now
+        self._hidden_limit.observe(now, used)
+        self._limit = min(int(self._fixed_limit * ADMIT_SHARE), used + reading.spare_bytes - reading.promised_bytes)
+        going = [job for job in self.running.values() if job.state is not State.STOPPING]
+        stop = [job for job in going if job.ticket.cancelled]
+        if not stop and (victim := self._victim(going, used, reading)):
+            stop, self._holding = [victim], True
+        elif not stop and (late := self._late_unit(going, now)):
+            stop = [late]
+        for job in stop:
+            job.state = State.STOPPING
+        if stop or now < self._paused_until or (self._holding and self.running):
+            return [], stop
+        self._holding = False
+        started = self._admit(now, reading)
+        self._share_idle_cores(now)
+        return started, []
+
+    def _victim(self, going: list[Job], used: int, reading: Reading) -> Job | None:
+        leaving = used - sum(job.used_bytes for job in going)
+        short = reading.spare_bytes + leaving < -reading.reserve_bytes / 2
+        if len(going) > 1:
+            return going[-1] if short or used - leaving > self._fixed_limit * STOP_SHARE else None
+        if not going or leaving:
+            return None
+        # The oldest job gives way only when it is alone and would otherwise take the machine or the budget down.
+        over_budget = self._budget is not None and used > self._budget * STOP_SHARE
+        if reading.spare_bytes < -reading.reserve_bytes * 0.75 or (over_budget and going[0].can_split):
+            return going[0]
+        if over_budget and self._budget is not None and used > self._budget and not self._warned:
+            self._warned = True
+            self.events.append(
+                Noted(f"{going[0].unit} alone takes more than the budget; it runs with nothing beside it")
+            )
+        return None
+
+    def _late_unit(self, going: list[Job], now: float) -> Job | None:
+        """A unit that would end sooner if it began again in parts on the idle cores.
+
+        Its kernels are taken to need as long again as they have had, and each part repeats the front end.
+        """
+        if self._queue or self._isolated or len(going) < len(self.running):
+            return None
+        for job in going:
+            elapsed = now - job.began
+            if not job.can_split or elapsed < max(job.demand.seconds * LATE_RATIO, LEAST_SPLIT_SECONDS):
+                continue
+            room = self._limit - self._claimed_bytes + job.claim_bytes
+            parts = min(len(job.unit.members), self.idle_cores + 1, room // max(job.peak_bytes, 1))
+            shared = job.demand.seconds * LATE_RATIO if job.peak_passed is None else job.peak_passed - job.began
+            own = elapsed - shared
+            if parts > 2 and shared + 2 * own / parts < own:
+                job.split_into = parts
+                return job
+        return None
+
+    def _admit(self, now: float, reading: Reading) -> list[Job]:
+        # Beside other builds a kill proves nothing, and the job would be killed for as long as they last.
+        if reading.other_jobs and self._queue and self._wants_the_machine(self._queue.first()):
+            return []
+        running = self.running.values()
+        memory = self._limit - self._claimed_bytes
+        releases = ((now + job.seconds_left(now), job.claim_bytes, job.demand.cores) for job in running)
+        if self._queue and not running and self.idle_cores and self._queue.first().demand.peak_bytes > memory:
+            taken = self._force(reading)
+        else:
+            taken = [job for job, _ in self._queue.admit(now, self.idle_cores, memory, releases)]
+        for job in taken:
+            job.number, job.began, job.state = next(self._numbers), now, State.RUNNING
+            job.used_bytes = job.peak_bytes = job.extra_cores = job.split_into = 0
+            job.peak_passed = None
+            self._count_queued(job, -1)
+            self.running[job.number] = job
+        return taken
+
+    def _share_idle_cores(self, now: float) -> None:
+        """Cores that no waiting job can use go to the jobs with the most left to do, as far as memory allows."""
+        jobs = [job for job in self.running.values() if job.unit.recipe.targets and not job.setbacks]
+        jobs.sort(key=lambda job: -job.seconds_left(now))
+        idle = 0 if self._isolated else self.idle_cores
+        for job in jobs:
+            job.extra_cores = min(job.extra_cores, idle)
+            idle -= job.extra_cores
+        memory = self._limit - self._claimed_bytes
+        for ordinal in range(1, MAX_EXTRA_CORES + 1):
+            for job in jobs:
+                needed = job.bytes_for_extra_core(ordinal)
+                if idle and job.extra_cores == ordinal - 1 and (not needed or (needed <= memory and not self._queue)):
+                    job.extra_cores, idle, memory = ordinal, idle - 1, memory - needed
+
+    def _force(self, reading: Reading) -> list[Job]:
+        """Nothing runs and the next job does not fit. Split it if that helps; otherwise one job may always run."""
+        job = self._queue.first()
+        within_budget = self._budget is None or job.demand.peak_bytes <= self._budget * ADMIT_SHARE
+        if reading.other_jobs and within_budget:
+            return []
+        self._queue.pop()
+        parts = self._parts_within(job.unit, self._limit)
+        if parts == 1 or not job.can_split or not self._cost_of(job.unit).most_within(self._limit):
+            return [job]
+        job.ticket.open_jobs -= 1
+        self._count_queued(job, -1)
+        smaller = self._replace(job, job.unit.divided(parts), job.priority)
+        self.events.append(Noted(f"{job.unit} does not fit into {show_size(self._limit)}; it becomes {smaller}"))
+        return []
+
+    def tick(self, now: float) -> Tick:
+        running = list(self.running.values())
+        left = [job.seconds_left(now) for job in running]
+        by_cores = (sum(left) + self._queued_seconds) / self._capacity.cores
+        by_memory = self._queued_byte_seconds / max(self._limit, 1)
+        longest_waiting = self._queue.first().demand.seconds if self._queue else 0
+        seconds_left = max(by_cores, min(by_memory, self._queued_seconds), longest_waiting, *left)
+        used, waiting = sum(job.used_bytes for job in running), bool(self._queue and self.idle_cores)
+        return Tick(now, used, max(self._limit, 0), len(running), seconds_left if self._has_measure else None, waiting)
+
+    def finish(self, job: Job, attempt: Attempt, now: float) -> None:
+        del self.running[job.number]
+        job.peak_bytes, job.state = max(job.peak_bytes, attempt.peak_bytes), State.ENDED
+        ending, failure, next_step = attempt.ending, None, ""
+        if ending is Ending.COMPILED:
+            job.ticket.compiled.append(job.unit)
+            self._hidden_limit.survived(job.peak_bytes)
+            self._holding, self._has_measure = False, True
+        elif attempt.refusal:
+            parts = [pick(job.unit, positions) for positions in attempt.refusal.parts]
+            next_step = f"splitting it into {self._replace(job, parts, job.priority)}: {attempt.refusal.reason}"
+        elif ending in (Ending.ERROR, Ending.CRASHED):
+            failure, next_step = self._after_error(job, attempt)
+            self._holding = False
+        elif ending is Ending.LOST and job.resubmissions < MAX_RESUBMISSIONS:
+            job.resubmissions += 1
+            self._enqueue(job)
+            next_step = "resubmitting it"
+        elif ending in _FINAL:
+            failure = Failed(job.unit, job.unit.members, _FINAL[ending], attempt.log, shared=True)
+        elif job.split_into and ending is Ending.STOPPED:
+            smaller = self._replace(job, job.unit.divided(job.split_into), job.priority)
+            next_step = f"it ran far past its estimate while cores were idle; retrying as {smaller}"
+        elif not self.halted and not job.ticket.cancelled:
+            failure, next_step = self._after_shortage(job, attempt, now)
+        self.events.append(Ended(job.number, now, job.unit, replace(attempt, peak_bytes=job.peak_bytes), next_step))
+        if failure:
+            self.events.append(replace(failure, status=attempt.status))
+            if not self._keep_going or failure.cause in (Cause.DISK, Cause.EXECUTOR):
+                self.halt()
+        job.ticket.open_jobs -= 1
+
+    def _after_error(self, job: Job, attempt: Attempt) -> tuple[Failed | None, str]:
+        found = blame([member.place for member in job.unit.members], attempt.log)
+        retry = after_error(job.unit, found, job.ticket.split_by_error)
+        self._replace(job, retry.units[:1], job.priority + 2)
+        self._replace(job, retry.units[1:], job.priority + 1)
+        if retry.failed:
+            cause = Cause.CRASH if attempt.ending is Ending.CRASHED else Cause.ERROR
+            return Failed(job.unit, retry.failed, cause, attempt.log, found.shared), ""
+        job.ticket.split_by_error = True
+        return None, "" if self.halted else "splitting it to find the cause"
+
+    def _after_shortage(self, job: Job, attempt: Attempt, now: float) -> tuple[Failed | None, str]:
+        room = float(min(self._limit, self._capacity.unit_bytes or self._limit))
+        if self._isolated:
+            alone, floor = job.demand.peak_bytes >= room, min(2 * job.demand.peak_bytes, room)
+        else:
+            alone = not self.running and (self._wants_the_machine(job) or now - self._last_company > 0.5)
+            floor = job.peak_bytes * GROWTH
+            self._holding = True
+            if attempt.ending is Ending.KILLED:
+                others = sum(other.used_bytes for other in self.running.values())
+                if self._hidden_limit.killed(others + job.peak_bytes) and (limit := self._hidden_limit.limit_bytes):
+                    room = min(room, limit * ADMIT_SHARE)
+                    self.events.append(
+                        Noted(f"a compiler was killed from outside; assuming {show_size(limit)} at most")
+                    )
+        self._ran_short = True
+        job.setbacks += 1
+        job.tries_alone += alone
+        if job.can_split and (alone or attempt.ending is Ending.EXHAUSTED or (self._isolated and job.setbacks > 1)):
+            # After a first kill the limit is known only roughly, so the parts are at least halves and not all singles.
+            parts = max(self._parts_within(job.unit, room) if self._cost_of(job.unit).most_within(room) else 2, 2)
+            return None, "retrying as " + self._replace(job, job.unit.divided(parts), job.priority)
+        if job.tries_alone >= TRIES_ALONE:
+            needed = max(int(job.peak_bytes * GROWTH), job.demand.peak_bytes)
+            had = job.demand.peak_bytes if self._isolated else job.peak_bytes
+            return Failed(job.unit, job.unit.members, Cause.MEMORY, attempt.log, False, needed, had), ""
+        if alone and attempt.ending is Ending.STOPPED:
+            self._paused_until = now + PAUSE_SECONDS * job.tries_alone
+        job.floor_bytes, job.fresh = max(job.floor_bytes, int(floor)), False
+        self._enqueue(job)
+        return None, "retrying with " + ("more memory" if self._isolated else "less beside it")

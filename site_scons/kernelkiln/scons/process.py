@@ -1,0 +1,189 @@
+"""What all the libraries and objects of one `scons` run share: the engine, the locks, and SCons' own jobs."""
+
+import atexit
+import functools
+import os
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import SCons.Script
+import SCons.Script.Main
+
+from kernelkiln.base.errors import KilnError
+from kernelkiln.engine.build import Build
+from kernelkiln.engine.engine import POOL_VARIABLES, Engine
+from kernelkiln.engine.workspace import Workspace
+from kernelkiln.report.console import Console
+from kernelkiln.report.failures import describe_error, situation_of
+from kernelkiln.report.progress import Progress
+from kernelkiln.schedule.limits import Machine
+from kernelkiln.scons.interrupts import Interrupts
+from kernelkiln.scons.nodes import is_ours
+from kernelkiln.settings import COMMAND_LINE, Settings, read_settings
+from kernelkiln.store.folders import Folders
+from kernelkiln.store.journal import Journal, JournalKeeper
+from kernelkiln.store.lock import lock_folder
+from kernelkiln.store.outputs import Outputs
+from kernelkiln.toolchain.compilers import Compilers
+
+
+def option(name: str) -> Any:
+    """None where SCons runs as a library, without its command line."""
+    try:
+        return SCons.Script.GetOption(name)
+    except AttributeError:
+        return None
+
+
+def _with_scons_jobs(settings: Settings) -> Settings:
+    """`-j N`, or else `SetOption("num_jobs")`, beats every variable but a lower `jobs=` on the command line."""
+    given = vars(SCons.Script.Main.OptionsParser.values)
+    jobs, origin = given.get("num_jobs"), "-j"
+    if jobs is None:
+        jobs, origin = given.get("__SConscript_settings__", {}).get("num_jobs"), "SetOption"
+    if not jobs or getattr(jobs, "auto", False):
+        return settings
+    if settings.origin("jobs") == COMMAND_LINE and (settings.jobs or jobs) < jobs:
+        return settings
+    return replace(settings, jobs=int(jobs), given={**settings.given, "jobs": (str(jobs), origin)})
+
+
+class Process:
+    """One `scons` run."""
+
+    def __init__(self) -> None:
+        self.console = Console(quiet=bool(option("silent")))
+        self.dry_run = bool(option("no_exec") or option("question"))
+        self.cleaning = bool(option("clean"))
+        self.declared: dict[Path, set[Path]] = {}
+        self._slots: dict[Path, list[str]] = {}
+        self._outputs: dict[Path, Outputs] = {}
+        self._locks: dict[Path, object] = {}
+        self._pool_settings: Settings | None = None
+        self._engine: Engine | None = None
+        self._journal: JournalKeeper | None = None
+        self._builds: list[Build] = []
+        self._started: list[Workspace] = []
+        self._interrupts = Interrupts()
+        self._said: set[str] = set()
+        self._share_jobs()
+        atexit.register(self._close)
+
+    def settings(
+        self, table: object, root: Path, variant: Path, own_variables: Sequence[str], defaults: Mapping[str, object]
+    ) -> Settings:
+        arguments = {name: value for name, value in SCons.Script.ARGUMENTS.items() if name not in own_variables}
+        settings = read_settings(arguments, os.environ, table, root, defaults, variant)
+        first = self._pool_settings = self._pool_settings or settings
+        for name in POOL_VARIABLES:
+            if name in settings.given and getattr(settings, name) != getattr(first, name):
+                text, origin = settings.given[name]
+                self.say_once(f"{name}={text} (from {origin}) is not used: one pool serves this run, as first declared")
+        # As SCons' default, this gives way to `-j` and to the user's SetOption.
+        if defaults_of_scons := vars(SCons.Script.Main.OptionsParser.values).get("__defaults__"):
+            cores = Machine().cores()[0]
+            defaults_of_scons.num_jobs = max(first.jobs or cores, 1) if first.origin("jobs") == COMMAND_LINE else cores
+        return settings
+
+    def say_once(self, *lines: str) -> None:
+        for line in lines:
+            if line not in self._said:
+                self._said.add(line)
+                self.console.say(line)
+
+    def slot(self, build: Path, library: str) -> str:
+        """The first library in a build folder has no slot, and so the plain names."""
+        names = self._slots.setdefault(build.resolve(), [])
+        if library in names:
+            raise KilnError(f"two libraries named {library} would be built in {build}; give one another build=")
+        names.append(library)
+        return library if len(names) > 1 else ""
+
+    def open(self, folders: Folders, *product_folders: Path) -> Outputs:
+        """Take the build folder for this process, and clear what a killed build left in it."""
+        build = folders.build.resolve()
+        if not self.dry_run and not (self.cleaning and not Folders(build).state.is_dir()):
+            if build not in self._locks and not (self.cleaning and not folders.is_ours):
+                folders.make()
+                self._locks[build] = lock_folder(Folders(build).internal, self.console.say)
+            if build in self._locks:
+                folders.clear_leftovers(*product_folders)
+        if build not in self._outputs:
+            self._outputs[build] = Outputs(folders.build)
+        return self._outputs[build]
+
+    @property
+    def engine(self) -> Engine:
+        """Made when the SConscripts have been read, and SCons' options are final."""
+        if self._engine is None:
+            assert self._pool_settings
+            settings = _with_scons_jobs(self._pool_settings)
+            engine = self._engine = Engine(settings, os.environ, bool(option("keep_going")), self._interrupts)
+            self.progress = Progress(self.console, engine.budget, settings.verbose)
+            engine.listeners.append(self.progress)
+        return self._engine
+
+    def adopt(self, build: Build) -> None:
+        self._builds.append(build)
+
+    def note_start(self, name: str, workspace: Workspace, compilers: Compilers) -> None:
+        self._started.append(workspace)
+        if self._journal is None:
+            budget, targets = self.engine.budget, list(map(str, compilers.targets))
+            journal = Journal(
+                1, name, compilers.toolkit.nvcc_version, targets, budget.capacity.cores, budget.memory_bytes
+            )
+            self._journal = JournalKeeper(journal)
+            self.engine.listeners.append(self._journal.record)
+
+    def guarded(self, work: Callable[[], object], compilers: Compilers | None = None) -> int:
+        """The exit status of some work, which fails by returning False or by raising."""
+        try:
+            return int(work() is False)
+        except (KilnError, OSError) as error:
+            self.console.error(describe_error(error, situation_of(compilers.toolkit) if compilers else None))
+            return 1
+
+    def _share_jobs(self) -> None:
+        """Make each of the user's jobs hold a core of the pool, so that `-j` bounds them and our compiles together.
+
+        SCons has no hook for that, so its task's method is wrapped.
+        """
+        execute = SCons.Script.Main.BuildTask.execute
+
+        def execute_on_a_core(task: Any) -> None:
+            try:
+                if (
+                    is_ours(task.targets[0])
+                    or self._pool_settings is None
+                    or self.dry_run
+                    or not task.targets[0].has_explicit_builder()
+                ):
+                    execute(task)
+                else:
+                    with self.engine.core(of_jobs=option("num_jobs") or 1):
+                        execute(task)
+            except BaseException:
+                if self._engine and not (option("keep_going") or option("ignore_errors")):
+                    self._engine.halt()
+                raise
+
+        SCons.Script.Main.BuildTask.execute = execute_on_a_core
+
+    def _close(self) -> None:
+        if self._engine is None or self.dry_run:
+            return
+        self._engine.close()
+        for build in self._builds:
+            self.guarded(build.close)
+        if self._journal:
+            for path in {workspace.folders.journal for workspace in self._started}:
+                self._journal.save(path)
+            self.progress.finish(self._interrupts())
+
+
+@functools.cache
+def process() -> Process:
+    return Process()

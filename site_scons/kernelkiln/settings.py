@@ -1,0 +1,203 @@
+"""Build variables: their names, their values and where each value came from."""
+
+import os
+import re
+import shlex
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, fields
+from pathlib import Path
+from typing import Any
+
+import platformdirs
+
+from kernelkiln.base.errors import KilnError, Problems, suggest
+from kernelkiln.base.quantities import GIB, parse_size
+
+COMMAND_LINE = "the command line"
+DEFAULT = "the default"
+MAX_JOBS = 100_000
+# The most members of a unit, where nothing limits them.
+UNLIMITED = 10**9
+_NO, _YES = ("0", "no", "off", "false", "none"), ("1", "yes", "on", "true")
+
+
+def _switch(text: str) -> bool:
+    if text.lower() not in _NO + _YES:
+        raise KilnError("write 1 or 0")
+    return text.lower() in _YES
+
+
+def _number(text: str) -> int | None:
+    if text.lower() == "auto":
+        return None
+    if not re.fullmatch("[0-9]{1,9}", text) or not 0 < int(text) <= MAX_JOBS:
+        raise KilnError(f"write auto, or a number from 1 to {MAX_JOBS}")
+    return int(text)
+
+
+def _choice(*words: str) -> Callable[[str], str]:
+    def parse(text: str) -> str:
+        if text.lower() not in words:
+            raise KilnError("unknown value" + suggest(text, words))
+        return text.lower()
+
+    return parse
+
+
+def _fuse(text: str) -> str | int:
+    if re.fullmatch("0*[1-9][0-9]{0,8}", text):
+        return int(text)
+    if text.lower() not in (*_NO, *_YES, "auto", "stable"):
+        raise KilnError("write auto, off, stable or a number of instances")
+    return 1 if text.lower() in _NO else "stable" if text.lower() == "stable" else "auto"
+
+
+def _shard(text: str) -> tuple[int, int]:
+    match = re.fullmatch(r"([0-9]{1,4}) */ *([0-9]{1,4})", text)
+    if not match or not 1 <= int(match[1]) <= int(match[2]):
+        raise KilnError("write it like 2/8, from 1/8 to 8/8")
+    return int(match[1]), int(match[2])
+
+
+def _command(text: str) -> tuple[str, ...]:
+    try:
+        return () if text.lower() in _NO else (text,) if os.path.isfile(text) else tuple(shlex.split(text))
+    except ValueError as error:
+        raise KilnError(str(error).lower()) from None
+
+
+def _path(text: str) -> Path:
+    return Path(os.path.expanduser(text))
+
+
+def _variable(meaning: str, parse: Callable[[str], Any] = str, default: Any = None, also: tuple[str, ...] = ()) -> Any:
+    return field(default=default, metadata={"meaning": meaning, "parse": parse, "also": also})
+
+
+@dataclass(frozen=True)
+class Settings:
+    """Each field with a meaning is a variable. Paths are absolute. `cache` is None when it is off."""
+
+    arch: str | None = _variable(
+        "Targets, in any common spelling. Default: the GPUs present.", also=("TORCH_CUDA_ARCH_LIST", "CUDAARCHS")
+    )
+    cuda: str | None = _variable(
+        "A toolkit's folder, a version to find or fetch, or `installed` to fetch none. "
+        "Default: `CUDACXX`, `CUDA_HOME`, `CUDA_PATH`, then `PATH`."
+    )
+    cxx: str | None = _variable("The host compiler. Default: `g++`.", also=("CUDAHOSTCXX", "NVCC_CCBIN", "CXX"))
+    memory: int | None = _variable(
+        "Budget for all compiles together, such as `12G`. Default: what is free, less a reserve.",
+        lambda text: None if text.lower() == "auto" else parse_size(text),
+    )
+    jobs: int | None = _variable(
+        "As `-j`: the most compiles at once. Default: the usable cores.",
+        _number,
+        also=("MAX_JOBS", "CMAKE_BUILD_PARALLEL_LEVEL", "BUILD_PARALLELISM"),
+    )
+    fuse: str | int = _variable(
+        "`auto`, `off`, the most instances in a unit, or `stable` for units that depend on the sources alone.",
+        _fuse,
+        "auto",
+    )
+    only: tuple[str, ...] = _variable(
+        "Globs of instance or family names, separated by commas.",
+        lambda text: tuple(re.findall(r"[^\s,;'\"]+", text)),
+        (),
+    )
+    usage: Path | None = _variable("A usage log, or a folder of them: build what it lists.", _path)
+    profile: str = _variable(
+        "`release`, or `dev` to optimise less: light kernels compile faster, to slower code.",
+        _choice("release", "dev"),
+        "release",
+    )
+    build: Path = _variable("The build folder. Default: `build`.", _path, Path("build"))
+    cache: Path | None = _variable(
+        "The folder for cached units and learned costs, or `off`. Default: in the user's cache.",
+        lambda text: None if text.lower() in _NO else _path(text),
+    )
+    cache_size: int = _variable("The cache is pruned to this size. Default: `20G`.", parse_size, 20 * GIB)
+    cache_readonly: bool = _variable("Read the cache and never write to it.", _switch, False)
+    tools: Path = _variable("The folder for fetched toolkits and CUTLASS. Default: in the user's cache.", _path)
+    paths: str | None = _variable(
+        "For `kernelkiln run`: `any` reuses an object from a copy of the tree although `__FILE__` in it names that "
+        "copy, and `exact` does not. Default: `any` when pip, uv or `build` makes a wheel.",
+        _choice("exact", "any"),
+    )
+    launcher: tuple[str, ...] = _variable("A command put before each compile, such as `ccache`.", _command, ())
+    huge_pages: bool = _variable("Give heavy compiles huge pages when memory is ample. Default: `1`.", _switch, True)
+    executor: str = _variable("`local` or `slurm`.", _choice("local", "slurm"), "local")
+    partition: str | None = _variable("The Slurm partition.")
+    account: str | None = _variable("The Slurm account.")
+    slots: int | None = _variable("The most Slurm jobs in flight. Default: the partition's CPUs, up to 256.", _number)
+    shard: tuple[int, int] | None = _variable("Compile one share, such as `2/8`, into the cache.", _shard)
+    offline: bool = _variable("Fetch nothing.", _switch, False)
+    verbose: bool = _variable("Print each command, and why each instance is compiled.", _switch, False)
+    given: Mapping[str, tuple[str, str]] = field(default_factory=dict)
+
+    @property
+    def most_members(self) -> int:
+        return self.fuse if isinstance(self.fuse, int) else UNLIMITED
+
+    @property
+    def stable(self) -> bool:
+        """Whether units depend on the sources alone, as a release needs."""
+        return self.fuse == "stable"
+
+    def origin(self, name: str) -> str:
+        return self.given[name][1] if name in self.given else DEFAULT
+
+
+VARIABLES = {variable.name: variable.metadata for variable in fields(Settings) if variable.metadata}
+
+
+def as_text(value: object) -> str:
+    return ";".join(map(str, value)) if isinstance(value, list | tuple) else str(value)
+
+
+def read_settings(
+    arguments: Mapping[str, str],
+    environ: Mapping[str, str],
+    table: object,
+    root: Path,
+    defaults: Mapping[str, object] | None = None,
+    variant: Path | None = None,
+) -> Settings:
+    """The command line beats the environment, which beats the SConstruct's `defaults`, which beat `table`.
+
+    Paths start from `root`. The build folder starts from `variant`, if SCons builds the root in such a folder.
+    """
+    problems = Problems()
+    typed = {name.lower().replace("-", "_"): text for name, text in arguments.items()}
+    for origin, names in ((COMMAND_LINE, typed), ("KernelLibrary()", defaults or {})):
+        for name in names:
+            if name not in VARIABLES:
+                problems.add(origin, f"unknown variable '{name}'" + suggest(name, VARIABLES))
+
+    home = _path(environ.get("XDG_CACHE_HOME") or platformdirs.user_cache_dir()) / "kernelkiln"
+    values: dict[str, Any] = {"build": Path("build"), "cache": home / "cache", "tools": home / "tools"}
+    given = {}
+    for name, variable in VARIABLES.items():
+        offers: list[tuple[object, str]] = [(typed.get(name), COMMAND_LINE)]
+        offers += [(environ.get(key), key) for key in (f"KERNELKILN_{name.upper()}", *variable["also"])]
+        offers += [((defaults or {}).get(name), "SConstruct"), (getattr(table, name, None), "pyproject.toml")]
+        for offer, origin in offers:
+            if offer is not None and (text := as_text(offer).strip()):
+                given[name] = (text, origin)
+                try:
+                    values[name] = variable["parse"](text)
+                except KilnError as error:
+                    problems.add(f"{name}={text} (from {origin})", str(error))
+                break
+    problems.raise_any()
+    values["build"] = (variant or root) / values["build"]
+    values |= {name: Path(os.path.abspath(root / path)) for name, path in values.items() if isinstance(path, Path)}
+    return Settings(**values, given=given)
+
+
+def parse_assignments(words: list[str]) -> dict[str, str]:
+    """`name=value` words, as SCons takes them."""
+    for word in words:
+        if "=" not in word:
+            raise KilnError(f"'{word}' is not a variable; write name=value, such as arch=sm_90a")
+    return {name: value for name, _, value in (word.partition("=") for word in words)}

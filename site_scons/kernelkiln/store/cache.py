@@ -1,0 +1,107 @@
+"""The content-addressed cache of units.
+
+Every file appears by rename, the receipt last, and every object is checked on read. So builds on any number of machines
+can share the folder without locks.
+"""
+
+import contextlib
+import os
+import shutil
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+from kernelkiln.base.files import PARTIAL_SUFFIX, file_digest, replacing
+from kernelkiln.store.inputs import Inputs
+from kernelkiln.store.receipts import InputSets, Stored, read_receipts
+
+LAYOUT = "v1"
+ABANDONED_SECONDS = 3600
+
+
+@dataclass(frozen=True)
+class CacheSize:
+    """What a cache holds."""
+
+    units: int = 0
+    instances: int = 0
+    size_bytes: int = 0
+
+
+class Cache:
+    def __init__(self, folder: Path, readonly: bool = False) -> None:
+        self.folder, self.readonly = folder, readonly
+        self.store = folder / LAYOUT
+        self.input_sets = InputSets(self.store / "inputs")
+
+    def entries(self, recipe: str) -> list[Stored]:
+        return [entry for entry in read_receipts(self.store / "units" / recipe) if entry.receipt.recipe == recipe]
+
+    def all_entries(self) -> list[Stored]:
+        return [entry for folder in sorted(self.store.glob("units/*")) for entry in read_receipts(folder)]
+
+    def put(self, built: Stored, inputs: Inputs, log: str) -> None:
+        receipt = built.receipt
+        entry = Stored(receipt, self.store / "units" / receipt.recipe / f"{receipt.identity}.json")
+        self.input_sets.put(inputs)
+        with replacing(entry.object) as partial:
+            shutil.copyfile(built.object, partial)
+        entry.write(log)
+
+    def take(self, entry: Stored, destination: Path) -> bool:
+        """Copy the object out. False if it is gone or damaged."""
+        try:
+            shutil.copyfile(entry.object, destination)
+            sound = file_digest(destination) == entry.receipt.sha256
+        except (FileNotFoundError, PermissionError):
+            sound = False
+        if not self.readonly:
+            with contextlib.suppress(OSError):
+                if sound:
+                    os.utime(entry.path)
+                else:
+                    entry.remove()
+        return sound
+
+    def _files(self) -> dict[Path, os.stat_result]:
+        files = {}
+        for folder, _, names in os.walk(self.store):
+            for name in names:
+                with contextlib.suppress(OSError):
+                    files[Path(folder, name)] = os.stat(os.path.join(folder, name))
+        return files
+
+    def size_bytes(self) -> int:
+        return sum(status.st_size for status in self._files().values())
+
+    def usage(self) -> CacheSize:
+        entries = self.all_entries()
+        return CacheSize(len(entries), sum(len(entry.receipt.members) for entry in entries), self.size_bytes())
+
+    def keep_within(self, limit_bytes: int) -> None:
+        with contextlib.suppress(OSError):
+            if not self.readonly and self.size_bytes() > limit_bytes:
+                self.prune(limit_bytes)
+
+    def prune(self, limit_bytes: int) -> int:
+        """Remove the least recently used units until the rest fit, and what dead builds left. Returns the units."""
+        files = self._files()
+        entries = sorted((e for e in self.all_entries() if e.path in files), key=lambda e: -files[e.path].st_mtime)
+        wanted: set[Path] = set()
+        total = removed = 0
+        for entry in entries:
+            parts = {entry.path, entry.object, entry.log, self.input_sets.folder / f"{entry.receipt.inputs}.json"}
+            total += sum(files[path].st_size for path in parts - wanted if path in files)
+            if total <= limit_bytes:
+                wanted |= parts
+            else:
+                entry.remove()
+                removed += 1
+                if len(parts - wanted) == len(parts):
+                    (self.input_sets.folder / f"{entry.receipt.inputs}.json").unlink(missing_ok=True)
+        for path, status in files.items():
+            # A young stray file may be another build's entry in the making.
+            stray = path.suffix in (".o", ".log", ".json", PARTIAL_SUFFIX) and path not in wanted
+            if stray and (time.time() - status.st_mtime > ABANDONED_SECONDS or not limit_bytes):
+                path.unlink(missing_ok=True)
+        return removed

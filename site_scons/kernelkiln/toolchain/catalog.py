@@ -1,0 +1,63 @@
+"""What is known of toolkits and GPUs without asking one. It is for advice: a toolkit's own answer always wins."""
+
+from kernelkiln.toolchain.arch import Target
+from kernelkiln.toolchain.version import Version
+
+DEFAULT_TOOLKIT = Version("13.0")
+LAST_OF_12 = Version("12.9")
+RENAMED_IN_13 = {101: 110}
+_ADDED_IN = {
+    **dict.fromkeys((50, 52, 53, 60, 61, 62, 70, 72, 75, 80, 86, 87), "11.4"),
+    **dict.fromkeys((89, 90), "11.8"),
+    **dict.fromkeys((100, 101, 120), "12.8"),
+    **dict.fromkeys((103, 121), "12.9"),
+    **dict.fromkeys((88, 110), "13.0"),
+    107: "13.4",
+}
+_SUFFIX_ADDED_IN = {"": "0", "a": "12.0", "f": "12.9"}
+_NEWEST_GCC = (("11.8", 11), ("12.0", 12), ("12.4", 13), ("12.8", 14), ("13.0", 15), ("13.4", 16))
+
+GPUS = {
+    70: ("V100",),
+    75: ("T4", "RTX 2060", "RTX 2070", "RTX 2080"),
+    80: ("A100", "A30", "A800"),
+    86: ("A10", "A10G", "A40", "RTX 3060", "RTX 3070", "RTX 3080", "RTX 3090", "RTX A6000"),
+    87: ("Orin",),
+    89: ("L40S", "L40", "L4", "L20", "RTX 4060", "RTX 4070", "RTX 4080", "RTX 4090", "RTX 6000 Ada"),
+    90: ("H100", "H200", "GH200", "H800", "H20"),
+    100: ("B200", "GB200", "B100"),
+    103: ("B300", "GB300"),
+    110: ("Thor",),
+    120: ("RTX 5090", "RTX 5080", "RTX 5070", "RTX 5060", "RTX PRO 6000"),
+    121: ("GB10", "DGX Spark"),
+}
+GENERATIONS = {"volta": (70,), "turing": (75,), "ampere": (80, 86), "ada": (89,), "hopper": (90,)}
+
+
+def best_target(gpu: int) -> Target:
+    """The target that has every instruction of this GPU."""
+    return Target(gpu, "a" if gpu >= 90 else "")
+
+
+def first_toolkit(target: Target) -> Version | None:
+    """The oldest toolkit with this target, or None if no known one has it."""
+    if target.number not in _ADDED_IN:
+        return None
+    return max(Version(_ADDED_IN[target.number]), Version(_SUFFIX_ADDED_IN[target.suffix]))
+
+
+def is_dropped(target: Target, toolkit: Version) -> bool:
+    return toolkit >= "13" and target.number < 75
+
+
+def may_support(toolkit: Version, target: Target) -> bool:
+    first = first_toolkit(target)
+    return first is not None and first <= toolkit and not is_dropped(target, toolkit)
+
+
+def newest_gcc(toolkit: Version) -> int:
+    return max((gcc for since, gcc in _NEWEST_GCC if toolkit >= since), default=_NEWEST_GCC[0][1])
+
+
+def toolkit_for_gcc(gcc: int) -> str | None:
+    return next((since for since, newest in _NEWEST_GCC if newest >= gcc), None)

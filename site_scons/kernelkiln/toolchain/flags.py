@@ -1,0 +1,291 @@
+"""The one grammar of compiler flags: nvcc's, and as much of the host compiler's as telling words apart takes."""
+
+import os
+import re
+import shlex
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import NamedTuple
+
+from kernelkiln.base.errors import KilnError
+
+OPERAND = ""
+MAX_RESPONSE_FILE_DEPTH = 15
+
+# Each entry is `short` or `short:long`, as `nvcc --help` lists them.
+_SWITCHES = """
+    cuda cubin fatbin ptx optix-ir ltoir E:preprocess M:generate-dependencies MM:generate-nonsystem-dependencies
+    MD:generate-dependencies-with-compile MMD:generate-nonsystem-dependencies-with-compile
+    MP:generate-dependency-targets c:compile dc:device-c dw:device-w dlink:device-link link lib run
+    objtemp:objdir-as-tempdir allow-unsupported-compiler use-local-env force-cl-env-setup pg:profile g:debug
+    G:device-debug lineinfo:generate-line-info dlto:dlink-time-opt lto gen-opt-lto noeh:no-exceptions shared
+    nohdinitlist:no-host-device-initializer-list nohdmoveforward:no-host-device-move-forward expt-relaxed-constexpr
+    extended-lambda expt-extended-lambda m64 forward-unknown-to-host-compiler forward-unknown-to-host-linker
+    forward-unknown-opts noprof:dont-use-profile dryrun v:verbose fdevice-syntax-only keep save-temps
+    clean:clean-targets no-align-double nodlink:no-device-link use_fast_math extra-device-vectorization
+    w:disable-warnings keep-device-functions src-in-ptx:source-in-ptx restrict Wreorder Wdefault-stream-launch
+    Wmissing-launch-bounds Wext-lambda-captures-this Wno-deprecated-declarations Wno-deprecated-gpu-targets
+    res-usage:resource-usage ewp:extensible-whole-program no-compress qpp-config astoolspatch:compile-as-tools-patch
+    code-ls:list-gpu-code arch-ls:list-gpu-arch err-no:display-error-number no-err-no:no-display-error-number
+    aug-hls:augment-host-linker-script r:relocatable-link reloc-ptx:relocatable-ptx jobserver h:help V:version
+"""
+_WITH_VALUE = """
+    MF:dependency-output MT:dependency-target-name o:output-file odir:output-directory ccbin:compiler-bindir
+    arbin:archiver-binary cudart cudadevrt ldir:libdevice-directory target-dir:target-directory O:optimize
+    Ofc:Ofast-compile dopt ftemplate-backtrace-limit ftemplate-depth x std m:machine static-global-template-stub
+    device-entity-has-hidden-visibility t:threads split-compile split-compile-extended fdevice-time-trace keep-dir
+    time idp:input-drive-prefix ddp:dependency-drive-prefix dp:drive-prefix arch:gpu-architecture
+    code:gpu-code gencode:generate-code rdc:relocatable-device-code maxrregcount ftz prec-div prec-sqrt fmad
+    default-stream hls:host-linker-script brief-diag:brief-diagnostics jtd:jump-table-density device-stack-protector
+    compress-mode frandom-seed sanitize Xcudafe:cudafe-options Xcicc:cicc-options Xfatbin:fatbin-options
+    Xcompiler:compiler-options Xlinker:linker-options Xarchive:archive-options Xptxas:ptxas-options
+    Xnvlink:nvlink-options opt-info:optimization-info run-args e:entries Werror diag-error diag-suppress diag-warn
+"""
+_WITH_LIST = """
+    include:pre-include l:library D:define-macro U:undefine-macro I:include-path isystem:system-include
+    L:library-path optf:options-file
+"""
+_HOST_JOINED = ("-isystem", "-iquote", "-idirafter", "-I", "-D", "-U", "-L", "-l", "-x", "-MF", "-MT", "-MQ", "-o")
+_HOST_SEPARATE = (
+    *(*_HOST_JOINED, "-include", "-imacros", "-isysroot", "--sysroot", "--param", "-target", "-B", "-z", "-u"),
+    *("-Xlinker", "-Xclang", "-Xpreprocessor", "-Xassembler"),
+)
+
+FOLDER_FLAGS = ("-I", "-isystem", "-iquote", "-idirafter")
+FORCED_INCLUDE_FLAGS = ("-include", "-imacros")
+TARGET_FLAGS = ("-gencode", "-arch", "-code")
+DEPFILE_FLAGS = ("-MD", "-MMD", "-MF", "-MT", "-MQ", "-MP")
+FORWARDING_FLAGS = ("-forward-unknown-to-host-compiler", "-forward-unknown-opts")
+# With one of these, nvcc writes something other than one object, or more than that.
+OTHER_PRODUCT_FLAGS = (
+    *("-cuda", "-cubin", "-fatbin", "-ptx", "-optix-ir", "-ltoir", "-E", "-M", "-MM", "-dlink", "-link", "-lib"),
+    *("-run", "-shared", "-dryrun", "-clean", "-odir", "-fdevice-syntax-only", "-h", "-V", "-code-ls", "-arch-ls"),
+)
+_ALSO_WHEN_LINKING = re.compile(r"-f(?:openmp|sanitize=.*|lto.*|profile-(?:arcs|generate.*))|--coverage|-pthread|-pg")
+
+
+class Flag(NamedTuple):
+    """One flag under its short name, or an operand. `words` spell it as it was given, and `known` is false for a
+    word that nvcc does not have."""
+
+    name: str
+    value: str | None
+    words: tuple[str, ...]
+    known: bool = True
+
+
+def _spellings(table: str) -> dict[str, str]:
+    names = {}
+    for entry in table.split():
+        short, _, long = entry.partition(":")
+        names[f"-{short}"] = names[f"--{long or short}"] = f"-{short}"
+    return names
+
+
+_SWITCH_NAMES, _LIST_NAMES = _spellings(_SWITCHES), _spellings(_WITH_LIST)
+_VALUE_NAMES = _spellings(_WITH_VALUE) | _LIST_NAMES
+
+
+def _list_items(text: str) -> list[str]:
+    """nvcc splits a list at commas outside double quotes, and removes one level of backslashes."""
+    items = re.findall(r'(?:\\.|"(?:\\.|[^"\\])*"|[^,\\])+', text, re.DOTALL)
+    return [re.sub(r"\\(.)", r"\1", item) for item in items]
+
+
+def escaped(text: str) -> str:
+    """A macro or a path, written so that it reaches the compiler unchanged through nvcc's lists and its shell."""
+    return re.sub(r'([\\,"])', r"\\\1", re.sub(r"([\\$`])", r"\\\1", text))
+
+
+def unescaped(item: str) -> str:
+    """What nvcc's shell makes of a list's item, which it is given in double quotes."""
+    return re.sub(r"\\([\\$`])", r"\1", item)
+
+
+def parse(words: Iterable[str]) -> list[Flag]:
+    """nvcc's arguments."""
+    flags, rest = [], iter(words)
+    for word in rest:
+        spelling, equals, value = word.partition("=")
+        if not word.startswith("-") or word == "-":
+            flags.append(Flag(OPERAND, word, (word,)))
+        elif word in _SWITCH_NAMES:
+            flags.append(Flag(_SWITCH_NAMES[word], None, (word,)))
+        elif spelling in _VALUE_NAMES and equals:
+            flags.append(Flag(_VALUE_NAMES[spelling], value, (word,)))
+        elif spelling in _VALUE_NAMES:
+            value = next(rest, "")
+            flags.append(Flag(_VALUE_NAMES[spelling], value, (word, value)))
+        elif re.fullmatch(r"-[IDULl].+|-[Otm]\d+", word, re.DOTALL):
+            flags.append(Flag(word[:2], word[2:], (word,)))
+        else:
+            flags.append(Flag(word, None, (word,), known=False))
+    return flags
+
+
+def parse_host(words: Iterable[str]) -> list[Flag]:
+    """The arguments of gcc or clang."""
+    flags, rest = [], iter(words)
+    for word in rest:
+        if not word.startswith("-") or word == "-":
+            flags.append(Flag(OPERAND, word, (word,)))
+        elif word in _HOST_SEPARATE:
+            value = next(rest, "")
+            flags.append(Flag(word, value, (word, value)))
+        elif name := next((name for name in _HOST_JOINED if word.startswith(name)), None):
+            flags.append(Flag(name, word[len(name) :], (word,)))
+        else:
+            flags.append(Flag(word, None, (word,)))
+    return flags
+
+
+def words_of(flags: Iterable[Flag]) -> list[str]:
+    return [word for flag in flags for word in flag.words]
+
+
+def values(flags: Iterable[Flag], *names: str) -> list[str]:
+    """The values of nvcc's flags of these names, in order, with lists taken apart."""
+    found: list[str] = []
+    for flag in flags:
+        if flag.name in names and flag.value is not None:
+            found += map(unescaped, _list_items(flag.value)) if flag.name in _LIST_NAMES else [flag.value]
+    return found
+
+
+def last_value(flags: Iterable[Flag], name: str) -> str | None:
+    return next(reversed(values(flags, name)), None)
+
+
+def has(flags: Iterable[Flag], *names: str) -> bool:
+    return any(flag.name in names for flag in flags)
+
+
+def split_response_file(text: str) -> list[str]:
+    """The words of an options file. nvcc drops double quotes and one level of backslashes, and keeps single quotes."""
+    words = re.findall(r'(?:\\.|"(?:\\.|[^"\\])*"|[^\s"\\])+', text, re.DOTALL)
+    return [re.sub(r"\\(.)", r"\1", word).replace('"', "") for word in words]
+
+
+def with_response_files(words: Sequence[str], read: Callable[[str], str], depth: int = 0) -> list[str]:
+    """nvcc's arguments, with what each `--options-file` holds in its place."""
+    if depth > MAX_RESPONSE_FILE_DEPTH:
+        raise KilnError(f"options files are nested more than {MAX_RESPONSE_FILE_DEPTH} deep; one may name itself")
+    result: list[str] = []
+    for flag in parse(words):
+        if flag.name != "-optf":
+            result += flag.words
+        for name in values([flag], "-optf"):
+            result += with_response_files(split_response_file(read(name)), read, depth + 1)
+    return result
+
+
+def _tool_words(text: str) -> list[str]:
+    """What a program gets from `-Xcompiler` and its like: nvcc pastes the list's items into a shell command."""
+    try:
+        return shlex.split(" ".join(_list_items(text)))
+    except ValueError:
+        raise KilnError(f"the quotes in {text} do not close; close them, or put the text in `defines`") from None
+
+
+def host_flags(words: Iterable[str], is_c: bool = False) -> list[str]:
+    """What nvcc gives the host compiler for a C or C++ file, in nvcc's order."""
+    flags = parse(words)
+    result = []
+    if (standard := last_value(flags, "-std")) and not is_c:
+        result.append(f"-std={standard}")
+    if has(flags, "-noeh"):
+        result.append("-fno-exceptions")
+    result += [word for text in values(flags, "-Xcompiler") for word in _tool_words(text)]
+    if has(flags, *FORWARDING_FLAGS):
+        result += words_of(flag for flag in flags if not flag.known)
+    if level := last_value(flags, "-O"):
+        result.append(f"-O{level}")
+    if has(flags, "-w"):
+        result.append("-w")
+    result += [f"-I{folder}" for folder in values(flags, "-I")]
+    result += [word for folder in values(flags, "-isystem") for word in ("-isystem", folder)]
+    result += [flag.name + macro for flag in flags for macro in values([flag], "-D", "-U")]
+    if last_value(flags, "-default-stream") == "per-thread":
+        result.append("-DCUDA_API_PER_THREAD_DEFAULT_STREAM=1")
+    result += [word for file in values(flags, "-include") for word in ("-include", file)]
+    kinds = ",".join(values(flags, "-Werror")).split(",")
+    if "all-warnings" in kinds:
+        result.append("-Werror")
+    elif "deprecated-declarations" in kinds:
+        result.append("-Werror=deprecated-declarations")
+    if (depth := last_value(flags, "-ftemplate-depth")) and not is_c:
+        result.append(f"-ftemplate-depth-{depth}")
+    return result + [name for name in ("-g", "-pg") if has(flags, name)]
+
+
+def link_flags(words: Sequence[str]) -> list[str]:
+    """The part of nvcc's arguments that matters when the host compiler links."""
+    flags = parse(words)
+    result = list(dict.fromkeys(filter(_ALSO_WHEN_LINKING.fullmatch, host_flags(words))))
+    for flag in flags:
+        if flag.name == "-Xlinker":
+            result += [word for part in _tool_words(flag.value or "") for word in ("-Xlinker", part)]
+        elif flag.name in ("-L", "-l"):
+            result += [flag.name + value for value in values([flag], flag.name)]
+        elif flag.name.startswith("-Wl,") and has(flags, "-forward-unknown-to-host-linker", "-forward-unknown-opts"):
+            result.append(flag.name)
+    return result
+
+
+def device_link_flags(words: Sequence[str]) -> list[str]:
+    """The part of nvcc's arguments that matters when it links device code."""
+    names = ("-Xnvlink", "-dlto", "-G", "-lineinfo", "-maxrregcount", "-cudadevrt", "-compress-mode", "-Xfatbin")
+    return words_of(dict.fromkeys(flag for flag in parse(words) if flag.name in names))
+
+
+def has_side_products(words: Sequence[str]) -> bool:
+    """Whether a flag asks nvcc itself for files or messages besides the object, so that it must run its own steps."""
+    return has(parse(words), "-keep", "-keep-dir", "-save-temps", "-time", "-v", "-fdevice-time-trace")
+
+
+def without_threads(words: Sequence[str]) -> list[str]:
+    """`--threads` only says how nvcc runs its steps, which a worker decides itself."""
+    return words_of(flag for flag in parse(words) if flag.name != "-t")
+
+
+def threads(words: Sequence[str], targets: int, cores: int) -> int:
+    """How many cores one nvcc run keeps busy."""
+    busy = 1
+    for name, value, _, _ in parse(words):
+        if value and value.isdecimal() and name == "-t":
+            busy = max(busy, min(int(value) or cores, targets))
+        elif value and value.isdecimal() and name in ("-split-compile", "-split-compile-extended"):
+            busy = max(busy, int(value) or cores)
+    return max(min(busy, cores), 1)
+
+
+def is_relocatable(words: Sequence[str]) -> bool:
+    flags = parse(words)
+    return has(flags, "-dc") or last_value(flags, "-rdc") == "true"
+
+
+def language_of(path: str, words: Sequence[str]) -> str:
+    """What nvcc takes a file for: "cu", "c++" or "c"."""
+    by_suffix = {".cu": "cu", ".c": "c"}.get(os.path.splitext(path)[1], "c++")
+    return last_value(parse(words), "-x") or by_suffix
+
+
+def forced_includes(host_words: Sequence[str]) -> list[str]:
+    return [flag.value for flag in parse_host(host_words) if flag.name in FORCED_INCLUDE_FLAGS and flag.value]
+
+
+def possible_files(words: Iterable[str]) -> Iterator[str]:
+    """Every piece of the arguments that could name a file, as in `-specs=FILE`, `@FILE` or `-Xptxas -optf,FILE`."""
+    for word in words:
+        if not word.startswith(("-D", "-I")):
+            yield from (piece for piece in {word, *re.split(r"[=,@ ]", word)} if piece and piece[0] != "-")
+
+
+def names_this_machine(words: Iterable[str]) -> bool:
+    """Whether a flag such as `-march=native` makes the result depend on the processor or the GPU."""
+    return any(re.search(r"(?:^|=)native\b", word) for word in words)
+
+
+def records_folders(words: Sequence[str], host_words: Sequence[str]) -> bool:
+    """Whether the object gets debug information, which names the folder that it was compiled in."""
+    levels = [word for word in host_words if re.match(r"-g(?!no-)|--coverage|-fprofile-|-ftest-cov", word)]
+    return has(parse(words), "-G", "-lineinfo") or levels[-1:] not in ([], ["-g0"])

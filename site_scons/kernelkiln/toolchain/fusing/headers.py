@@ -1,0 +1,107 @@
+"""The preprocessed text that the members of a unit share."""
+
+import functools
+import re
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+
+from kernelkiln.toolchain.fusing.declarations import Declaration, Form, read_outline
+from kernelkiln.toolchain.fusing.state import holds_own_state, is_internal, runs_at_start
+
+# The compiler's, the toolkit's, CUTLASS's, PyTorch's and Python's own headers are megabytes long, and are not parsed.
+# State in them is found in the object instead.
+_LIBRARY_PATH = re.compile(
+    r"^/usr/(?:include|lib\w*)/|/sysroot/usr/include/|/lib\w*/(?:gcc|clang)/|/torch/include/"
+    r"|/include/(?:c\+\+|cutlass|cute|python3[\w.]*)/"
+)
+_LINE_MARKER = re.compile(r'\n# \d+ "((?:\\.|[^"\\\n])*)"[^\n]*')
+_OPENED_NAMESPACE = re.compile(r"namespace(?:\s|#[^\n]*\n)+([\w: ]+)")
+
+
+def is_library_path(path: str) -> bool:
+    return bool(_LIBRARY_PATH.search(path))
+
+
+class Headers:
+    """The project's own headers as declarations, and the libraries' as text."""
+
+    def __init__(self, text: str, library_folders: Sequence[str]) -> None:
+        @functools.cache
+        def is_own_file(path: str) -> bool:
+            return not (path.startswith(tuple(library_folders)) or is_library_path(path))
+
+        pieces = _LINE_MARKER.split("\n" + text)
+        parts = list(zip(pieces[1::2], pieces[2::2], strict=True))
+        self._own_parts = [(path, part) for path, part in parts if is_own_file(path)]
+        self._library_text = "".join(part for path, part in parts if not is_own_file(path))
+        self.outline = read_outline(pieces[0] + "".join(part for _, part in self._own_parts))
+        self._by_name: dict[str, list[Declaration]] = defaultdict(list)
+        for declaration in self.outline.declarations:
+            for name in declaration.names:
+                self._by_name[name].append(declaration)
+
+    def named(self, name: str) -> Sequence[Declaration]:
+        return self._by_name.get(name, ())
+
+    def reached(
+        self, names: Iterable[str], follow: Callable[[Declaration], bool] = lambda _: True
+    ) -> tuple[set[str], list[Declaration]]:
+        """All the names and declarations that code with these names can lead to."""
+        seen, pending = set(names), list(names)
+        declarations: dict[int, Declaration] = {}
+        while pending:
+            for declaration in self.named(pending.pop()):
+                if id(declaration) not in declarations:
+                    declarations[id(declaration)] = declaration
+                    new = declaration.mentions - seen if follow(declaration) else set()
+                    seen |= new
+                    pending += new
+        return seen, list(declarations.values())
+
+    @functools.cached_property
+    def nameless(self) -> list[Declaration]:
+        """What code can reach without naming it."""
+        return [d for d in self.outline.declarations if d.form in (Form.OPERATOR, Form.UNKNOWN) or self._extends(d)]
+
+    def _extends(self, declaration: Declaration) -> bool:
+        """A library's template may use the project's specialisation of it, or find its overload."""
+        if declaration.is_specialisation:
+            return all(other.is_specialisation for name in declaration.names for other in self.named(name))
+        return declaration.form is Form.FUNCTION and declaration.names[0] in ("swap", "begin", "end", "get")
+
+    @functools.cached_property
+    def state(self) -> dict[int, Declaration]:
+        """The declarations that hold state of which each file has its own copy, by their identity."""
+
+        def has_mutable_member(variable: Declaration) -> bool:
+            names, _ = self.reached(variable.mentions, lambda other: other.form in (Form.TYPE, Form.ALIAS))
+            return "mutable" in names
+
+        return {
+            id(declaration): declaration
+            for declaration in self.outline.declarations
+            if holds_own_state(declaration)
+            or (declaration.form is Form.VARIABLE and is_internal(declaration) and has_mutable_member(declaration))
+        }
+
+    @functools.cached_property
+    def run_at_start(self) -> list[Declaration]:
+        """What runs once for each file that includes it."""
+        each_file = (d for d in self.outline.declarations if is_internal(d) or d.form is not Form.VARIABLE)
+        return [declaration for declaration in each_file if runs_at_start(declaration, self.named)]
+
+    @functools.cached_property
+    def namespace_names(self) -> set[str]:
+        in_libraries = re.findall(r"\w+", " ".join(_OPENED_NAMESPACE.findall(self._library_text)))
+        return {*in_libraries, *(name for path in self.outline.namespaces for name in path)}
+
+    def library_calls(self, name: str) -> bool:
+        """Whether a library calls this name without qualifying it, so that a later overload could be chosen."""
+        if name not in self._library_text:
+            return False
+        return bool(re.search(rf"{re.escape(name)}(?<![\w.>:]{re.escape(name)})\s*[(<]", self._library_text))
+
+    def file_of(self, declaration: Declaration) -> str:
+        """The first of the project's headers that has the declaration's name."""
+        word = re.compile(rf"\b{re.escape((declaration.names or declaration.tokens)[0])}\b")
+        return next((path for path, part in self._own_parts if word.search(part)), "")

@@ -1,0 +1,102 @@
+"""Preprocessed C++ as tokens, nested by their brackets."""
+
+import re
+from collections.abc import Iterable, Iterator
+
+_TOKEN = re.compile(
+    r"""^[ \t]*\#[^\n]*
+    |(?:u8|[uUL])?R"([^\s()\\]{0,16})\((?s:.*?)\)\1"
+    |(?:u8|[uUL])?(?:"(?:\\.|[^"\\\n])*"|'(?:\\.|[^'\\\n])*')
+    |[A-Za-z_$\\\x80-\xff][\w$\\\x80-\xff]*
+    |\.?\d(?:[eEpP][+-]|'\w|[\w.])*
+    |::|->|\+\+|--|<<(?!<)|<%|%>|<:(?!:)|:>|[<>=!]=|\S""",
+    re.MULTILINE | re.VERBOSE | re.ASCII,
+)
+_LINE_MARKER = re.compile(r"\s*#\s*(?:\d|line\b)")
+_DIGRAPHS = {"<%": "{", "%>": "}", "<:": "[", ":>": "]"}
+_CLOSERS = {"(": ")", "[": "]", "{": "}"}
+
+
+class Unreadable(Exception):
+    """The text's brackets do not match."""
+
+
+class Group(list["str | Group"]):
+    """The tokens between two brackets."""
+
+    def __init__(self, opener: str, pieces: Iterable["str | Group"] = ()) -> None:
+        super().__init__(pieces)
+        self.opener = opener
+
+
+Piece = str | Group
+
+
+def read_tokens(text: str) -> Group:
+    """A pragma is one token, and line markers are left out."""
+    open_groups = [Group("")]
+    for match in _TOKEN.finditer(text):
+        token = _DIGRAPHS.get(match[0], match[0])
+        if token in _CLOSERS:
+            group = Group(token)
+            open_groups[-1].append(group)
+            open_groups.append(group)
+        elif token in (")", "]", "}"):
+            if _CLOSERS.get(open_groups.pop().opener) != token:
+                raise Unreadable
+        elif token[0] not in "# \t":
+            open_groups[-1].append(token)
+        elif not _LINE_MARKER.match(token):
+            open_groups[-1].append(token.strip())
+    if len(open_groups) != 1:
+        raise Unreadable
+    return open_groups[0]
+
+
+def flat(pieces: Iterable[Piece]) -> Iterator[str]:
+    """Every token, at any depth. A group gives its opening bracket first."""
+    pending = [iter(pieces)]
+    while pending:
+        for piece in pending[-1]:
+            if isinstance(piece, Group):
+                yield piece.opener
+                pending.append(iter(piece))
+                break
+            yield piece
+        else:
+            pending.pop()
+
+
+def is_name(piece: Piece) -> bool:
+    if isinstance(piece, Group):
+        return False
+    return (piece[0].isalpha() or piece[0] in "_$\\" or piece[0] > "\x7f") and piece[-1] not in "\"'"
+
+
+def is_group(piece: Piece, opener: str) -> bool:
+    return isinstance(piece, Group) and piece.opener == opener
+
+
+def with_template_arguments(pieces: Iterable[Piece]) -> list[Piece]:
+    """The pieces, with each `<...>` after a name as a group. A `<` that never closes stays a token."""
+    result: list[Piece] = []
+    starts: list[int] = []
+    for piece in pieces:
+        if piece == "<" and result and is_name(result[-1]) and result[-1] != "operator":
+            starts.append(len(result))
+        elif piece == ">" and starts:
+            start = starts.pop()
+            result[start:] = [Group("<", result[start + 1 :])]
+            continue
+        result.append(piece)
+    return result
+
+
+def split_at(pieces: Iterable[Piece], separator: str) -> list[list[Piece]]:
+    parts: list[list[Piece]] = [[]]
+    for piece in pieces:
+        if piece == separator:
+            parts.append([])
+        else:
+            parts[-1].append(piece)
+    return parts
