@@ -11,6 +11,15 @@ def generate(env: object) -> None:
     install(env)
 
 
+def __getattr__(name: str) -> object:
+    """`kernelkiln.torch` imports PyTorch, so it is loaded only when it is named."""
+    if name == "torch":
+        import importlib
+
+        return importlib.import_module("kernelkiln.torch")
+    raise AttributeError(f"module 'kernelkiln' has no attribute '{name}'")
+
+
 def exists(env: object) -> bool:
     """The tool is always available: it finds or fetches a toolkit when it needs one."""
     return True

@@ -92,7 +92,7 @@ class Project:
     def run(self, *command, fails=False, **environ):
         process = self.start(*command, **environ)
         try:
-            output = process.communicate(timeout=900)[0]
+            output = process.communicate(timeout=int(os.environ.get("TEST_COMMAND_SECONDS", 900)))[0]
         finally:
             process.kill()
         assert "Traceback" not in output, output

@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import importlib
 import os
+import sys
 from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -25,6 +26,9 @@ class _Command(NamedTuple):
 
 
 COMMANDS = {
+    "run": _Command("running", "run any build, with its nvcc compiles pooled, cached and fused", "-- COMMAND ..."),
+    "launch": _Command("running", "the same from inside a build, as CMake's compiler launcher", "COMPILER ..."),
+    "serve": _Command("running", "", "FOLDER PID", 2),
     "plan": _Command("planning", "what will be built and skipped, in what time and memory"),
     "doctor": _Command("doctor", "check this machine, and print what a bug report needs"),
     "report": _Command(
@@ -62,7 +66,7 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
-def _run(options: argparse.Namespace, console: Console) -> int:
+def _run(options: argparse.Namespace, other_command: Sequence[str], console: Console) -> int:
     name, *words = options.words
     if name not in COMMANDS:
         raise KilnError(f"unknown command '{name}'" + suggest(name, [key for key, c in COMMANDS.items() if c.summary]))
@@ -75,23 +79,41 @@ def _run(options: argparse.Namespace, console: Console) -> int:
             variables[key] = value
         else:
             operands.append(word)
+    if name == "run" and operands:
+        raise KilnError(f"put -- before the command: kernelkiln run [name=value ...] -- {operands[0]} ...")
+    if name not in ("run", "launch"):
+        operands += other_command
     if len(operands) > command.most_operands:
         usage = " ".join(filter(None, ["kernelkiln", name, command.operands, "[name=value ...]"]))
         raise KilnError(f"'{operands[-1]}' is not a variable such as arch=sm_90a; the usage is: {usage}")
-    call = Call(operands, variables, os.environ, Path.cwd(), console, options.json, options.markdown)
+    call = Call(operands or other_command, variables, os.environ, Path.cwd(), console, options.json, options.markdown)
     return int(getattr(importlib.import_module(f"kernelkiln.cli.{command.module}"), name)(call))
+
+
+def _split(arguments: list[str]) -> tuple[list[str], list[str]]:
+    """Our own words, and those of the command that `run` or `launch` starts."""
+    if arguments[:1] == ["launch"]:
+        return arguments[:1], arguments[2:] if arguments[1:2] == ["--"] else arguments[1:]
+    if "--" in arguments:
+        return arguments[: arguments.index("--")], arguments[arguments.index("--") + 1 :]
+    if arguments[:1] == ["run"]:
+        # Without `--`, the command's options would be taken for ours.
+        end = next((n for n, word in enumerate(arguments) if n and "=" not in word and word[:1] != "-"), len(arguments))
+        return arguments[: end + 1], []
+    return arguments, []
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
     """0 for success, 1 for a check that failed, 2 for a mistake in the input."""
     parser = _parser()
-    options = parser.parse_intermixed_args(arguments)
-    console = Console(aside=True)
+    own, other_command = _split(sys.argv[1:] if arguments is None else list(arguments))
+    options = parser.parse_intermixed_args(own)
+    console = Console(aside=True, plain=bool(other_command))
     if not options.words:
         console.data(parser.format_help())
         return 2
     try:
-        return _run(options, console)
+        return _run(options, other_command, console)
     except (KilnError, OSError) as error:
         from kernelkiln.report.failures import describe_error
 

@@ -8,8 +8,9 @@ from dataclasses import asdict
 import msgspec
 
 from kernelkiln.base.errors import KilnError
-from kernelkiln.base.files import write_atomic
+from kernelkiln.base.files import stamp, write_atomic
 from kernelkiln.cli.call import Call
+from kernelkiln.frontends.commands.record import run_folder
 from kernelkiln.release.inspector import Inspector
 from kernelkiln.report.analysis import analyse
 from kernelkiln.report.instances import instance_rows
@@ -20,10 +21,13 @@ from kernelkiln.store.journal import read_journal
 
 
 def report(call: Call) -> int:
-    build = call.settings.build
+    journals = {
+        folder: Folders(folder).journal for folder in (call.settings.build, run_folder(call.settings, call.cwd))
+    }
+    build = max(journals, key=lambda folder: (stamp(journals[folder]) or [0])[0])
     journal = read_journal(Folders(build).journal)
     try:
-        tool = Inspector(call.settings, call.environ, call.console.say).tool
+        tool = Inspector(call.settings, call.environ, call.console.say).tool if Folders(build).all_stored() else None
     except KilnError as error:
         tool = None
         call.console.say(f"leaving out the sizes of kernels: {error}")

@@ -29,6 +29,7 @@ from kernelkiln.toolchain.steps.assignment import PLAIN_TAIL_MARK, Assignment, S
 OBJECT = "unit.o"
 # gcc collects no garbage below twice this many KiB. That leaves the object as it is, and cicc's peak is higher anyway.
 _RARE_COLLECTIONS = "--param=ggc-min-heapsize=524288"
+_attempts: Counter[str] = Counter()
 
 
 def unit_text(unit: Unit) -> str:
@@ -48,7 +49,6 @@ class UnitCompiler:
 
     def __init__(self, planner: Planner, emit: Callable[[Event], None]) -> None:
         self._planner, self._workspace, self._emit = planner, planner.workspace, emit
-        self._attempts: Counter[str] = Counter()
         self._scratch: dict[Unit, Path] = {}
         self._cache_works = True
         self.stored: dict[Unit, Stored] = {}
@@ -68,8 +68,8 @@ class UnitCompiler:
         workspace, recipe, settings = self._workspace, unit.recipe, self._workspace.settings
         name = digest(recipe.cost_key, recipe.arch, [(member.name, member.key) for member in unit.members])
         # A job on a lost node may still be writing, so no two attempts share a folder.
-        self._scratch[unit] = workspace.folders.scratch / f"{name[:12]}{self._attempts[name] or ''}"
-        self._attempts[name] += 1
+        self._scratch[unit] = workspace.folders.scratch / f"{name[:12]}{_attempts[name] or ''}"
+        _attempts[name] += 1
         scratch, maps = workspace.argument(self._scratch[unit]), prefix_maps(workspace)
         assignment = Assignment(
             command=recipe.command,

@@ -2,7 +2,7 @@
 
 import contextlib
 import threading
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING
 
 from kernelkiln.engine.budget import find_budget
@@ -35,7 +35,7 @@ class Engine:
         environ: Mapping[str, str],
         keep_going: bool = False,
         interrupted: Callable[[], bool] = bool,
-        foreign_bytes: Callable[[], int] = int,
+        foreign_bytes: Callable[[Collection[int]], int] = lambda _: 0,
     ) -> None:
         self.settings, self._environ, self._keep_going = settings, environ, keep_going
         self.interrupted, self._foreign_bytes = interrupted, foreign_bytes

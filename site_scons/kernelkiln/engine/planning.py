@@ -99,9 +99,16 @@ class Planner:
         return shard.divide(groups, shards)[number - 1]
 
     def plan(
-        self, items: Sequence[Item], needed: Collection[int] | None = None, about_to_change: Collection[str] = ()
+        self,
+        items: Sequence[Item],
+        needed: Collection[int] | None = None,
+        about_to_change: Collection[str] = (),
+        edited: Callable[[Item], bool] | None = None,
     ) -> Plan:
-        """With `needed`, only the items of those orders are compiled, and the others are kept if they are current."""
+        """With `needed`, only the items of those orders are compiled, and the others are kept if they are current.
+
+        `edited` tells which items are being worked on, where the build folder's receipts cannot.
+        """
         settings, existing = self.workspace.settings, ExistingObjects(self.workspace, about_to_change)
         stable = None
         if settings.stable and needed is None:
@@ -116,7 +123,7 @@ class Planner:
                 if rest := tuple(member for member in unit.members if member.order not in have):
                     by_group[number].append(Unit(rest))
         elif missing:
-            groups = self._groups(missing, self.pricing, existing.was_edited)
+            groups = self._groups(missing, self.pricing, edited or existing.was_edited)
             numbers = {member.order: number for number, group in enumerate(groups) for member in group.members}
             for unit in self._pack(groups, self.capacity):
                 by_group[numbers[unit.members[0].order]].append(unit)

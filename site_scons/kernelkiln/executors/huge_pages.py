@@ -15,9 +15,12 @@ def huge_page_variables(compiler: str, library: str, root: Path, environ: Mappin
     if re.search(r"[\s:$]", library):
         return {}
     source = Path(__file__).with_suffix(".c")
-    if run_tool(
-        [compiler, "-pipe", "-x", "c", "-O1", "-shared", "-fPIC", source, "-o", library], environ, root
-    ).returncode:
+    if (
+        not (root / library).exists()
+        and run_tool(
+            [compiler, "-pipe", "-x", "c", "-O1", "-shared", "-fPIC", source, "-o", library], environ, root
+        ).returncode
+    ):
         return {}
     added = {"LD_PRELOAD": library, "GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"}
     variables = {name: ":".join(filter(None, [text, environ.get(name)])) for name, text in added.items()}

@@ -5,7 +5,7 @@ import errno
 import queue
 import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple, Protocol
 
@@ -49,7 +49,10 @@ class Compiler(Protocol):
 
 @dataclass(frozen=True)
 class Machinery:
-    """The runner's ways to start and to watch processes. `foreign_bytes` measures the build's other processes."""
+    """The runner's ways to start and to watch processes.
+
+    `foreign_bytes` measures the build's processes outside the workers' sessions.
+    """
 
     executor: Executor
     machine: Machine
@@ -57,7 +60,7 @@ class Machinery:
     cores: int
     server: CompileServer | None = None
     interrupted: Callable[[], bool] = bool
-    foreign_bytes: Callable[[], int] = int
+    foreign_bytes: Callable[[Collection[int]], int] = lambda _: 0
 
 
 class Runner:
@@ -107,8 +110,9 @@ class Runner:
                     while True:
                         ended.append(self._inbox.get_nowait())
                 with self._changed:
+                    reported = self._reported
                     self._turn(time.monotonic() - self._began, list(filter(None, ended)))
-                    if ended or self._pool.halted:
+                    if ended or self._pool.halted or self._reported != reported:
                         self._changed.notify_all()
         except BaseException as fault:
             for worker in self._workers.values():
@@ -169,7 +173,7 @@ class Runner:
             served, predicted = machinery.server.resident_bytes(), {n: pool.running[n].demand.peak_bytes for n in used}
             used = {n: used[n] + served * predicted[n] // max(sum(predicted.values()), 1) for n in used}
         past_peak = {number for number, worker in self._workers.items() if worker.past_peak}
-        foreign_bytes = machinery.foreign_bytes()
+        foreign_bytes = machinery.foreign_bytes(sessions)
         with machinery.ledger.turn() as others:
             memory = machinery.machine.memory()
             reading = Reading(

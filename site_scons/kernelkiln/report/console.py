@@ -12,10 +12,13 @@ PREFIX = "kernelkiln: "
 
 
 class Console:
-    """With `aside`, everything goes to standard error and leaves standard output to the caller's data."""
+    """Where lines go. With `aside`, that is standard error, which leaves standard output to the caller's data.
 
-    def __init__(self, quiet: bool = False, aside: bool = False) -> None:
-        self._quiet, self._aside = quiet, aside
+    A `plain` one draws no live block, since another program writes to the terminal too.
+    """
+
+    def __init__(self, quiet: bool = False, aside: bool = False, plain: bool = False) -> None:
+        self._quiet, self._aside, self._plain = quiet, aside, plain
         self._lock = threading.RLock()
         self._live: Live | None = None
 
@@ -25,7 +28,7 @@ class Console:
 
     @property
     def is_terminal(self) -> bool:
-        return not self._quiet and self._stream.isatty()
+        return not self._quiet and not self._plain and self._stream.isatty()
 
     def _write(self, stream: TextIO, text: str) -> None:
         with self._lock, contextlib.suppress(OSError):

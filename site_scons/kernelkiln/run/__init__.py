@@ -1,0 +1,1 @@
+"""`kernelkiln run`: serving the compiles of a build that another tool is in charge of."""

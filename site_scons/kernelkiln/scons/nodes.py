@@ -60,6 +60,7 @@ class _Step(SCons.Node.Alias.Alias):  # type: ignore[misc]
 
     def make_ready(self) -> None:
         """An alias would sign its children here."""
+        self.get_ninfo()
 
     def get_csig(self) -> str:
         return str(self.name)

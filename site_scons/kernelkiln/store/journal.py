@@ -96,5 +96,6 @@ def read_journal(path: Path) -> Journal:
         return msgspec.json.decode(path.read_bytes(), type=Journal)
     except (FileNotFoundError, msgspec.DecodeError):
         raise KilnError(
-            f"no compile is recorded in {path.parents[2]}; run scons first, or name a folder with build="
+            f"no compile is recorded in {path.parents[2]}; run scons first, or `kernelkiln run`, "
+            "or name a folder with build="
         ) from None

@@ -46,7 +46,8 @@ class Database:
         if not self.files:
             why = "".join(f"\n  {remark}: {files[0]}" for remark, files in self.left.items())
             raise KilnError(
-                f"{paths[0]} compiles no C, C++ or CUDA file that is here; run init in the tree that it was made for{why}"
+                f"{paths[0]} compiles no C, C++ or CUDA file that is here; "
+                f"run init in the tree that it was made for{why}"
             )
 
     def _read(self, path: Path, named: bool) -> None:
