@@ -96,3 +96,18 @@ def fake(project):
         (home / "bin" / name).chmod(0o755)
     own = {"KERNELKILN_CUDA": str(home), "KERNELKILN_TOOLS": str(home / "tools")}
     return FakeProject(project.root, project.environ | own).behave()
+
+
+@pytest.fixture
+def unchecked(tmp_path):
+    """Makes a project use a copy of kernelkiln whose check lets everything fuse."""
+    package = tmp_path / "unchecked" / "kernelkiln"
+    shutil.copytree(REPOSITORY / "site_scons/kernelkiln", package)
+    with (package / "toolchain/fusing/check.py").open("a") as check:
+        check.write("\nALONE_CHECKS.clear()\nPAIR_CHECKS.clear()\n")
+
+    def use(project):
+        project.environ["PYTHONPATH"] = str(package.parent)
+        return project
+
+    return use

@@ -204,7 +204,7 @@ def test_a_compile_on_demand_that_fails_says_why(small, script):
 
 
 def test_our_copy_of_the_ffi_abi_agrees_with_its_headers(empty):
-    ours = REPOSITORY / "site_scons/kernelkiln/codegen/c"
+    ours = REPOSITORY / "site_scons/kernelkiln/library/codegen/c"
     names = {"NONE": "None", "INT": "Int", "BOOL": "Bool", "FLOAT": "Float", "OPAQUE": "OpaquePtr"}
     names |= {"TENSOR_POINTER": "DLTensorPtr", "FUNCTION": "Function", "TENSOR": "Tensor"}
     pairs = [(f"KILN_FFI_{name}", f"kTVMFFI{theirs}") for name, theirs in names.items()]

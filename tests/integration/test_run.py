@@ -100,7 +100,8 @@ def test_generated_headers_shared_files_archives_and_relocatable_code(tree, gene
         "src/caller.cu": '#include "fill.cuh"\nextern "C" int k3();\nextern "C" int caller() { return k3(); }\n',
         "rdc/far.cuh": "__device__ int far(int);\n",
         "rdc/a.cu": '#include "far.cuh"\n__device__ int far(int x) { return x + 1; }\n',
-        "rdc/b.cu": '#include "far.cuh"\n__global__ void b(int* p) { *p = far(1); }\nextern "C" int go() { return 5; }\n',
+        "rdc/b.cu": '#include "far.cuh"\n__global__ void b(int* p) { *p = far(1); }\n'
+        'extern "C" int go() { return 5; }\n',
         "rdc/c.cu": '#include "far.cuh"\n__global__ void c(int* p) { *p = far(2); }\n',
     }
     configure(tree.write(files), generator)

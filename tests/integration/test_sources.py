@@ -53,13 +53,13 @@ def test_fused_files_keep_their_macros_symbols_and_sass(tree):
     assert [call(tree, name) for name in ("fill_2", "fill_4", "api")] == [2, 40, 3]
 
 
-def test_verify_sees_code_that_fusing_changes(tree):
+def test_verify_sees_code_that_fusing_changes(tree, unchecked):
     tree.write({"src/shared.cuh": "template <class T> __device__ int pick(T) { return 1; }\n"})
     for n, own in ((1, "static __device__ int pick(int) { return 2; }"), (2, ""), (3, "")):
         tree.write(
             {f"src/k{n}.cu": f'#include "shared.cuh"\n{own}\n__global__ void k{n}(int* out) {{ *out = pick(0); }}\n'}
         )
-    assert "has different SASS" in tree.kiln("verify", fails=True)
+    assert "has different SASS" in unchecked(tree).kiln("verify", fails=True)
 
 
 def test_files_that_clash_fall_apart_and_that_is_remembered(tree):

@@ -2,7 +2,7 @@
 
 FAKE_NVCC holds JSON that says how a compile behaves: `seconds`, `fixed_mib`, `each_mib`, the chances of being `killed`
 or finding the disk `full` (with a `seed`), an instance that `crashes` it, and a `gate` file that holds back the
-instances in `gated` until it exists. Each compile appends a line to `log`.
+instances in `gated` until it exists. Each compile appends a line to `log`, and its start and end to `steps`.
 """
 
 import json
@@ -48,7 +48,10 @@ elif "-c" in words:
             )
 
     held = b"x" * ((told.get("fixed_mib", 0) + told.get("each_mib", 0) * len(names)) * 2**20)
-    time.sleep(told.get("seconds", 0))
+    for step, seconds in ((1, told.get("seconds", 0)), (-1, 0)):
+        with open(told.get("steps", os.devnull), "a") as steps:
+            steps.write(f"{time.time()} {step}\n")
+        time.sleep(seconds)
     while set(told.get("gated", ())) & set(names) and not os.path.exists(told["gate"]):
         time.sleep(0.02)
     chance = random.Random(f"{told.get('seed')} {output}")

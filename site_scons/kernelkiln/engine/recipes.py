@@ -87,10 +87,10 @@ def complete(recipe: Recipe, workspace: Workspace, program_words: int, cores: in
     parts = {
         "the toolkit": workspace.toolkit.identity,
         "the host compiler": digest(workspace.host.identity, os.uname().machine),
-        "its flags": digest([places.portable_text(word) for word in (*words, *texts)], macros),
         "the compiler's environment variables": digest(
             [(name, places.portable_text(environ[name])) for name in RESULT_VARIABLES if environ.get(name)]
         ),
+        "its flags": digest([places.portable_text(word) for word in (*words, *texts)], macros),
         "the headers that its generated code starts with": digest(recipe.kind.value, recipe.preamble),
         # nvcc alone writes the source's absolute path into an object, so a release takes only our own steps' work.
         "the way of compiling": digest(REVISION, settings.stable, workspace.maps_paths),

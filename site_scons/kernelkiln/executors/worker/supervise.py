@@ -21,6 +21,7 @@ from kernelkiln.toolchain.steps.programs import Cores, Programs, StepFailed
 
 MAX_LOG_CHARACTERS = 8 * 2**20
 RELAY_GRACE_SECONDS = 20
+THREAD_STACK_BYTES = 2**19
 _abandoned = threading.Event()
 
 
@@ -111,6 +112,8 @@ def main() -> None:
     if os.getpgid(0) != os.getpid():
         os.setpgid(0, 0)
     os.chdir(assignment.cwd)
+    # Threads only wait for programs, and their stacks count against `ulimit -d`.
+    threading.stack_size(THREAD_STACK_BYTES)
     # A handler, unlike SIG_IGN, is not inherited: the compilers still die of the signal, and we live to clean up.
     signal.signal(signal.SIGTERM, lambda *_: None if _abandoned.is_set() else os.killpg(0, signal.SIGKILL))
     relay = subprocess.Popen(assignment.command, stdin=subprocess.PIPE) if assignment.relay else None

@@ -58,7 +58,10 @@ class Cores:
         def start_lanes() -> None:
             for lane in lanes:
                 self.take()
-                threading.Thread(target=run, args=(lane, True), daemon=True).start()
+                try:
+                    threading.Thread(target=run, args=(lane, True), daemon=True).start()
+                except RuntimeError:
+                    endings.put(MemoryError())
 
         for lane in beside:
             threading.Thread(target=run, args=(lane, False), daemon=True).start()

@@ -1,0 +1,292 @@
+"""A build gives what plain nvcc gives."""
+
+import re
+import shlex
+import shutil
+
+import pytest
+
+from kernelkiln.toolchain import flags
+from kernelkiln.toolchain.host_code import read_host_code
+from support import differential, hazards
+from support.foreign import returned
+from support.projects import manifest
+
+MANIFEST = "kernels/k/kernel.toml"
+ONE_LAUNCHER = 'headers = ["k.cuh"]\ncall = "f"\n'
+
+
+@pytest.fixture
+def tree(empty):
+    return empty.create(families=False)
+
+
+def launcher_result(project):
+    return returned(project.library(), "tiny_k")[0]
+
+
+def rebuilt_results(project):
+    """After a build, and after one in a fresh folder, which the cache serves."""
+    project.scons()
+    first = launcher_result(project)
+    shutil.rmtree(project.root / "build")
+    project.scons()
+    return first, launcher_result(project)
+
+
+def plain(project, toolkit, *words):
+    folders = (f"-L{folder}" for folder in toolkit.library_dirs)
+    project.run(toolkit.nvcc, "-arch=sm_80", "-shared", "-Xcompiler", "-fPIC", *folders, *words, "-o", "plain.so")
+    return project.root / "plain.so"
+
+
+def test_a_random_history_always_agrees_with_plain_nvcc(toolkit, monkeypatch):
+    monkeypatch.setenv("LIBRARY_PATH", ":".join(toolkit.library_dirs))
+    counts = differential.walk(seed=1, steps=8, nvcc=toolkit.nvcc)
+    assert counts["compiled a fused unit"] and counts["refused a unit"]
+
+
+@pytest.mark.parametrize(
+    ("declarations", "expressions", "fuses"),
+    [
+        (["define", "pushed macro", "spliced undef"], ["macro", "counter"], True),
+        ([], ["counter"], True),
+        ([], ["template of a local type"], False),
+        ([], ["static constant"], False),
+        (["pragma in a macro"], ["layout"], False),
+        (["overload"], ["overloaded"], False),
+    ],
+    ids=["macros", "counter", "object-check", "state", "pragma", "overload"],
+)
+def test_a_neighbour_changes_nothing(tree, toolkit, declarations, expressions, fuses):
+    expression = " + ".join(["where() + sizeof(__FILE__) * __LINE__", *map(hazards.EXPRESSIONS.get, expressions)])
+    files = {
+        MANIFEST: 'sources = ["src/*.cu"]\nfuse = true\n',
+        "src/common.h": hazards.HEADER,
+        "src/config.h": "",
+        "src/s1.cu": hazards.source(1, "\n".join(map(hazards.DECLARATIONS.get, declarations)), expression),
+        "src/s2.cu": hazards.source(2, "", expression),
+    }
+    output = tree.write(files).scons("fuse=2")
+    assert returned(tree.library(""), "f1", "f2") == returned(
+        plain(tree, toolkit, "src/s1.cu", "src/s2.cu"), "f1", "f2"
+    )
+    assert ("compiled 2 instances in 1 unit" in output, "is not safe to fuse" in output) == (fuses, not fuses)
+
+
+def test_a_header_that_asks_which_file_is_compiled_parts_the_unit(tree):
+    files = {
+        f"src/{name}.cu": f'#include "c.h"\nextern "C" int {name}() {{ return size(); }}\n' for name in ("a", "bcd")
+    }
+    files["src/c.h"] = "static int size() { return sizeof(__BASE_FILE__); }\n"
+    output = tree.write(files | {MANIFEST: 'sources = ["src/*.cu"]\nfuse = true\n'}).scons("fuse=2")
+    assert ("the headers read differently" in output, returned(tree.library(""), "a", "bcd")) == (True, [9, 11])
+
+
+def test_launchers_that_share_state_fall_apart_until_the_header_is_mended(project):
+    stateful = "static int first;\ntemplate <int N> int fill(int*) { if (!first) first = N; return first; }\n"
+    project.write({"kernels/fill/kernel.toml": manifest([1, 2]), "kernels/fill/fill.cuh": stateful})
+    assert "fill_1 and fill_2 would share the state of 'first'" in project.scons("fuse=2")
+    assert project.results() == {"fill_1": 1, "fill_2": 2}
+    assert "in 2 units" in project.scons("-n", "fuse=2", NVCC_APPEND_FLAGS="-DNEW")
+    project.write({"kernels/fill/fill.cuh": "template <int N> int fill(int*) { return N; }\n"})
+    assert "compiled 2 instances in 1 unit" in project.scons("fuse=2")
+
+
+def test_families_and_rules_keep_their_own_templates(tree):
+    rule = 'defines.V = 2\naxes.mode = ["a", "b"]\n[[rule]]\nwhen = "mode == \'b\'"\ndefines.V = 4\n'
+    body = "template <int N> int run() { static int n = %s; return n; }\n"
+    files = {f"kernels/{name}/kernel.toml": 'headers = ["k.cuh"]\ncall = "run<1>"\n' for name in ("k", "other")}
+    files[MANIFEST] += rule
+    tree.write(files | {"kernels/k/k.cuh": body % "V", "kernels/other/k.cuh": body % "9"}).scons("static")
+    assert tree.results() == {"k_a": 2, "k_b": 4, "other": 9}
+    tree.run(
+        "g++",
+        "-shared",
+        "-Wl,--whole-archive",
+        "build/lib/libtiny_sm_80.a",
+        "-Wl,--no-whole-archive",
+        "build/lib/libcudart_static.a",
+        "-o",
+        "s.so",
+    )
+    assert returned(tree.root / "s.so", "tiny_k_a", "tiny_k_b", "tiny_other") == [2, 4, 9]
+
+
+def test_the_shared_front_end_gives_the_host_code_of_the_real_one(project, tmp_path):
+    compiler, log = tmp_path / "g++", tmp_path / "log"
+    keep = f"for word; do case $word in *.cudafe1.cpp) tail -n 30 $word >> {log};; esac; done"
+    compiler.write_text(f'#!/bin/sh\n{keep}\nexec g++ "$@"\n')
+    compiler.chmod(0o755)
+    project.scons("fuse=off", "-j1", f"cxx={compiler}")
+    # cudafe++ sets its own spaces and parentheses, so these came from the splice.
+    assert [f"  return fill<{n}>(out);" in log.read_text() for n in (1, 2, 3, 4)] == [False, True, True, True]
+    project.scons("fuse=off", "launcher=env", "build=plain", "cache=off")
+    for n in (2, 3, 4):
+        ours, real = (read_host_code(project.root / build / f"obj/sm_80/fill_{n}.o") for build in ("build", "plain"))
+        assert f"tiny_fill_{n}" in real.contents
+        assert ours.contents == real.contents
+
+
+def test_a_launcher_that_names_a_managed_variable_gets_the_real_front_end(tree):
+    header = "__managed__ int state[100];\nstruct Run { long n; int operator()() const { return n; } };\n"
+    text = 'headers = ["k.cuh"]\ncall = "Run{ {{ size }} }"\naxes.size = { plain = "7", managed = "sizeof(state)" }\n'
+    tree.write({MANIFEST: text, "kernels/k/k.cuh": header}).scons("fuse=off", "-j1")
+    assert tree.results() == {"k_plain": 7, "k_managed": 400}
+
+
+@pytest.mark.parametrize(
+    ("header", "new"),
+    [
+        ('#include "config.h"', "kernels/k/config.h"),
+        ("#include <deep/config.h>", "near/deep/config.h"),
+        ('#define NAME "config.h"\n#include NAME', "near/config.h"),
+        ('#define HAS(x) __has_include(x)\n#if HAS("new.h")\n#define V 2\n#else\n#define V 1\n#endif', "far/new.h"),
+    ],
+    ids=["beside", "earlier-folder", "computed", "probed"],
+)
+def test_a_header_that_appears_counts_here_and_in_the_cache(tree, header, new):
+    files = {MANIFEST: ONE_LAUNCHER + 'include = ["../../near", "../../far"]\n', "far/deep/config.h": "#define V 1"}
+    tree.write(files | {"far/config.h": "#define V 1", "kernels/k/k.cuh": header + "\ninline int f() { return V; }"})
+    tree.scons()
+    assert rebuilt_results(tree.write({new: "#define V 2"})) == (2, 2)
+
+
+def test_a_file_that_a_flag_names_counts(tree):
+    named = 'flags = ["--options-file", "a.rsp", "-Xcompiler", "@b.rsp"]\n'
+    files = {MANIFEST: ONE_LAUNCHER + named, "kernels/k/k.cuh": "inline int f() { return A + B; }"}
+    tree.write(files | {"a.rsp": "-DA=1", "b.rsp": "-DB=10"}).scons()
+    assert rebuilt_results(tree.write({"a.rsp": "-DA=2"})) == (12, 12)
+    assert rebuilt_results(tree.write({"b.rsp": "-DB=20"})) == (22, 22)
+
+
+def test_an_absolute_path_into_one_checkout_is_not_taken_for_anothers(tree, tmp_path):
+    files = {MANIFEST: f'{ONE_LAUNCHER}include = ["{tree.root}/common"]\n', "common/v.h": "#define V 1"}
+    tree.write(files | {"kernels/k/k.cuh": "#include <v.h>\ninline int f() { return V; }"}).scons()
+    copy = tree.copy_to(tmp_path / "copy")
+    tree.write({"common/v.h": "#define V 2"})
+    copy.scons()
+    assert launcher_result(copy) == 2
+
+
+@pytest.mark.parametrize("switch", ["ln -sfn v2 dep", "mv v1 v0; mv v2 v1"])
+def test_a_folder_that_is_switched_during_a_compile_poisons_nothing(tree, tmp_path, switch):
+    compiler = tmp_path / "g++"
+    compiler.write_text(
+        f'#!/bin/sh\ncase "$*" in *cudafe1.cpp*) test -e done || {{ {switch}; }}; touch done;; esac\nexec g++ "$@"\n'
+    )
+    compiler.chmod(0o755)
+    files = {MANIFEST: ONE_LAUNCHER + 'flags = ["-isystem", "dep"]\n', "v1/v.h": "#define V 1", "v2/v.h": "#define V 2"}
+    tree.write(files | {"kernels/k/k.cuh": "#include <v.h>\ninline int f() { return V; }"})
+    (tree.root / "dep").symlink_to("v1")
+    tree.environ["KERNELKILN_CXX"] = str(compiler)
+    tree.scons()
+    assert (launcher_result(tree), *rebuilt_results(tree)) == (1, 2, 2)
+
+
+def test_native_and_the_clock_are_not_taken_from_the_cache(fake, fake_gpus):
+    fake.write({"kernels/fill/kernel.toml": manifest([1], 'flags = ["-Xcompiler=-march=native"]')}).scons()
+    assert "the machine that `native` means changed" in fake.scons("-n", **fake_gpus("90"))
+    fake.write({"kernels/fill/fill.cuh": "static const char* built = __TIME__;"}).scons()
+    assert fake.scons("build=other").compiled == 1
+
+
+def test_a_link_follows_what_the_linker_read_and_looked_for(tree):
+    def archive(folder, value):
+        tree.write({f"{folder}/h.c": f"int helper(void) {{ return {value}; }}"})
+        tree.run("gcc", "-fPIC", "-c", f"{folder}/h.c", "-o", "h.o")
+        tree.run("ar", "rcs", f"{folder}/libhelper.a", "h.o")
+        tree.scons()
+        return returned(tree.library(""), "f")
+
+    code = "int helper(void); int f(void) { return helper(); }"
+    tree.write({MANIFEST: 'sources = ["a.c"]\nlink = ["-Lnear", "-Lfar", "helper"]\n', "kernels/k/a.c": code})
+    assert [archive("far", 1), archive("far", 2), archive("near", 3)] == [[1], [2], [3]]
+
+
+def test_the_device_link_gets_the_libraries_of_link(tree, toolkit):
+    code = '__device__ int g(); __global__ void k(int* x) { *x = g(); } extern "C" int f() { return 5; }'
+    files = {MANIFEST: 'sources = ["a.cu"]\nrdc = true\nlink = ["../../libdev.a"]\n', "kernels/k/a.cu": code}
+    tree.write(files | {"g.cu": "__device__ int g() { return 2; }"})
+    tree.run(toolkit.nvcc, "-arch=sm_80", "-rdc=true", "-Xcompiler", "-fPIC", "-lib", "g.cu", "-o", "libdev.a")
+    tree.scons()
+    assert returned(tree.library(""), "f") == [5]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "--define-macro A=1,B -UA --default-stream per-thread -isystem s --include-path=i,j -O2 -Xcompiler -O1,-DZ -g",
+        "-forward-unknown-to-host-compiler -g3 -Wall -ftemplate-depth=9 -Wmissing-launch-bounds -std=c++20 -w",
+        "--pre-include f.h -Werror all-warnings -noeh -pg '--compiler-options=-DQ=1 -Wextra' --use_fast_math",
+    ],
+)
+def test_the_host_compiler_gets_what_nvcc_would_give_it(empty, toolkit, text):
+    def listed(words):
+        lines = empty.run(toolkit.nvcc, *words, "--dryrun", "-c", "a.cpp").splitlines()
+        return flags.parse_host(shlex.split(next(line for line in lines if " -c " in line))[2:])
+
+    always = {flag[:2] for flag in listed([])}
+    theirs = [flag[:2] for flag in listed(shlex.split(text)) if flag[:2] not in always]
+    assert sorted(theirs, key=str) == sorted(
+        (flag[:2] for flag in flags.parse_host(flags.host_flags(shlex.split(text)))), key=str
+    )
+    assert [f for f in theirs if f[0] in ("-D", "-U", "-I", "-O1", "-O2")] == [
+        flag[:2]
+        for flag in flags.parse_host(flags.host_flags(shlex.split(text)))
+        if flag.name in ("-D", "-U", "-I", "-O1", "-O2")
+    ]
+
+
+def test_our_grammar_has_every_flag_of_nvcc(empty, toolkit):
+    listed = re.findall(
+        r"^(--[\w-]+)( [^(\n ][^(\n]*)?\s*\((-[\w-]+)\)", empty.run(toolkit.nvcc, "--help"), re.MULTILINE
+    )
+    assert len(listed) > 100
+    for long, value, short in listed if toolkit.version <= "13.0" else ():
+        words = [long, "1"] if value else [long]
+        assert flags.parse(words)[0][:2] == (short, "1" if value else None), long
+
+
+def test_a_flag_changes_the_language_or_is_refused_by_name(tree):
+    code = '#if defined __CUDACC__ && !defined GONE\nextern "C" int f() { return 1; }\n#endif\n'
+    own = 'sources = ["a.cpp"]\nflags = ["-x", "cu"]\ndefines.GONE = 1\n[[rule]]\nflags = ["-UGONE"]\n'
+    tree.write({MANIFEST: own, "kernels/k/a.cpp": code}).scons()
+    assert returned(tree.library(""), "f") == [1]
+    for flag, says in (("-Wall", "nvcc has no -Wall"), ("-ptx", "remove '-ptx'"), ("b.cu", "'b.cu' is no flag")):
+        assert says in tree.write({MANIFEST: f'sources = ["a.cpp"]\nflags = ["{flag}"]\n'}).scons(fails=True)
+
+
+def test_init_keeps_the_order_of_flags(empty):
+    code = '#include <v.h>\n#ifndef NDEBUG\nextern "C" int f() { return V; }\n#endif\n'
+    entry = f'[{{"directory": "{empty.root}", "file": "a.cpp", "command": "g++ -DNDEBUG -UNDEBUG -isystem s -Ii -c a.cpp"}}]'
+    empty.write({"s/v.h": "#define V 1", "i/v.h": "#define V 2", "a.cpp": code, "db.json": entry}).kiln(
+        "init", "db.json"
+    )
+    empty.scons("arch=sm_80")
+    assert returned(empty.root / "build/lib/libroot.so", "f") == [2]
+
+
+def test_a_module_that_would_lack_a_family_is_left_out(project):
+    files = {"kernels/bind/kernel.toml": 'sources = ["b.c"]\nmodule = "tiny._hopper"\n', "kernels/bind/b.c": "int b;"}
+    files["kernels/hopper/kernel.toml"] = 'sources = ["h.cu"]\nmodule = "tiny._hopper"\narch = ["sm_90a"]\n'
+    output = project.write(files | {"kernels/hopper/h.cu": ""}).scons()
+    assert "left out tiny._hopper: its family hopper is skipped" in output
+    assert not list(project.root.glob("build/python/tiny/_hopper*"))
+
+
+def test_a_path_stays_text_behind_a_launcher(project, tmp_path):
+    moved = project.write({"kernels/fill/kernel.toml": manifest([7])}).copy_to(tmp_path / "kernels $1 `x`")
+    moved.scons("launcher=env")
+    assert moved.results() == {"fill_7": 7}
+
+
+def test_verify_names_the_member_whose_host_code_or_state_differs(tree, unchecked):
+    header = "static int n;\ntemplate <class T> int pick(T) { return 1; }\n"
+    files = {MANIFEST: 'sources = ["src/*.cu"]\nfuse = true\n', "src/c.h": header}
+    files["src/a.cu"] = '#include "c.h"\nstatic int pick(int) { return 2; }\nint a() { return ++n + pick(0); }\n'
+    files["src/b.cu"] = '#include "c.h"\nint b() { return ++n + pick(0); }\n'
+    output = unchecked(tree.write(files)).kiln("verify", fails=True)
+    assert "k_b (src/b.cu): _Z1bv has different host code" in output
+    assert "k_a, k_b: each has its own _ZL1n alone" in output
+    assert "k_a (src/a.cu)" not in output

@@ -1,0 +1,127 @@
+"""Flags, and other build tools' files."""
+
+import random
+import shlex
+import struct
+
+import pytest
+
+from kernelkiln.frontends.adopt.compilation import read_command
+from kernelkiln.frontends.commands import ninja
+from kernelkiln.frontends.commands.command import is_heavy, read_compile
+from kernelkiln.frontends.commands.lookahead import simple_command
+from kernelkiln.frontends.commands.trees import movable_folders
+from kernelkiln.toolchain import flags
+from kernelkiln.toolchain.lookups import read_directives, retrace
+
+CHARACTERS = "ab ,$`\\\"'=-é"
+
+
+@pytest.mark.parametrize("seed", range(50))
+def test_any_macro_reaches_the_host_compiler_as_it_is(seed):
+    chance = random.Random(seed)
+    macros = ["A=" + "".join(chance.choices(CHARACTERS, k=8)) for _ in range(3)]
+    spelled = [
+        [f"-D{text}"] if chance.random() < 0.5 else ["--define-macro", text] for text in map(flags.escaped, macros)
+    ]
+    words = [word for flag in spelled for word in flag]
+    assert flags.host_flags(words) == [f"-D{macro}" for macro in macros]
+    assert flags.words_of(flags.parse(words)) == words
+
+
+@pytest.mark.parametrize("seed", range(50))
+def test_init_keeps_any_word_of_a_host_command(seed):
+    word = "-fodd=" + "".join(random.Random(seed).choices(CHARACTERS.replace("$", "").replace("`", ""), k=8))
+    compilation = read_command(["g++", word, "-c", "a.cpp"], "a.cpp", str, print)
+    assert flags.host_flags(compilation.flags) == [word]
+
+
+def test_init_reads_nvccs_forms():
+    command = "nvcc -forward-unknown-to-host-compiler -g3 -ftemplate-depth=9 -Wmissing-launch-bounds -x cu -DA,B=2 -UA"
+    command += " --include-path=i,j -isystem s -arch=compute_80 -code=sm_80,sm_86 -c a.cpp"
+    found = read_command(command.split(), "a.cpp", str, print)
+    own = ("-ftemplate-depth=9", "-Wmissing-launch-bounds", "-x", "cu", "-isystem", "s")
+    assert found.flags == (*own, "-Xcompiler=-g3", "-UA")
+    assert (found.defines, found.include, list(map(str, found.targets))) == (
+        (("B", "2"),),
+        ("i", "j"),
+        ["sm_80", "sm_86"],
+    )
+
+
+def test_a_compile_command_is_taken_apart():
+    words = ["nvcc", "-O3", "--generate-dependencies-with-compile", "-MF", "o.d", "-dc", "a.cu", "-o", "x/a.o", "-t4"]
+    found = read_compile("/b", words, words[1:])
+    assert (found.flags, found.object_path, found.depfile) == (("-O3", "-t4", "-rdc=true"), "/b/x/a.o", "o.d")
+
+
+@pytest.mark.parametrize("more", ["b.cu", "--keep", "-ptx", "-Xcompiler=-gsplit-dwarf", "-o /dev/null", "-x c++"])
+def test_what_is_not_one_object_is_not_taken_apart(more):
+    words = ["nvcc", "-c", "a.cu", *more.split()]
+    assert read_compile("/b", words, words[1:]) is None
+
+
+@pytest.mark.parametrize(
+    ("command", "heavy"),
+    [
+        ("g++ -c a.cpp", True),
+        ("nvcc a.cu -o a", True),
+        ("gcc -c a.c", False),
+        ("nvcc -E a.cu", False),
+        ("g++ -c - ", False),
+    ],
+)
+def test_only_heavy_compiles_wait_for_the_pool(command, heavy):
+    assert is_heavy("/b", command.split()) == heavy
+    assert not is_heavy("/b/CMakeFiles/CMakeScratch", command.split())
+
+
+def test_only_commands_that_need_no_shell_are_compiled_ahead():
+    assert simple_command("cd ../x && /c/nvcc '-DA=$b' \"-Ia b\"", "/o/p") == ("/o/x", ("/c/nvcc", "-DA=$b", "-Ia b"))
+    for line in ("nvcc $FLAGS", "nvcc `f`", "nvcc a && cp a b", "ccache nvcc a", "nvcc *.cu", "nvcc a > log"):
+        assert simple_command(line, "/o") is None
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_any_path_and_scope_in_a_ninja_file(seed):
+    chance = random.Random(seed)
+    source, output = ("x" + "".join(chance.choices("a :$'é", k=6)) for _ in range(2))
+    first, second = (text.replace("$", "$$").replace(" ", "$ ").replace(":", "$:") for text in (source, output))
+    files = {
+        "build.ninja": "# a comment $\nlevel = 1\ninclude rules\nsubninja sub\nbuild all: phony ./z\ndefault all\n",
+        "rules": "rule cc\n  command = nvcc -O$level ${own} $\n      -c $in -o $out\n",
+        "sub": f"level = 2\nbuild {second} | also: cc {first} | dep || order |@ check\n  own = -D$level\n",
+    }
+    graph = ninja.read_graph("build.ninja", files.__getitem__)
+    edge = graph.edges[0]
+    assert shlex.split(edge.variable("command")) == ["nvcc", "-O2", "-D2", "-c", source, "-o", output]
+    assert (edge.implicit, edge.order_only, graph.edges[1].inputs, graph.defaults) == (
+        ["dep"],
+        ["order"],
+        ["z"],
+        ["all"],
+    )
+
+
+def test_a_deps_log_that_is_cut_anywhere():
+    def path(name, number):
+        return struct.pack("<I4si", 8, name, ~number)
+
+    log = b"# ninjadeps\n\4\0\0\0" + path(b"a.o", 0) + path(b"a.h", 1) + struct.pack("<5I", 2**31 + 16, 0, 5, 0, 1)
+    assert ninja.read_deps_log(log) == {"a.o": ["a.h"]}
+    assert all(ninja.read_deps_log(log[:cut]) == {} for cut in range(len(log)))
+
+
+def test_an_installers_temporary_folders_are_movable(tmp_path):
+    (tmp_path / "setup.py").touch()
+    found = movable_folders(["/tmp/tmpx/build", str(tmp_path), "/"], ["-I/tmp/pip-build-env-k_3/overlay/include"])
+    assert found == {"@tree": str(tmp_path), "@out": "/tmp/tmpx/build", "@environment0": "/tmp/pip-build-env-k_3"}
+
+
+def test_the_search_for_headers_is_retraced():
+    text = '#include "a.h"\n#include <lib/b.h>\n#include <unused.h>\n#if __has_include(<opt.h>)\n#endif\n'
+    kinds = dict.fromkeys(["src", "i", "j", "j/lib"], "folder") | dict.fromkeys(
+        ["i/a.h", "j/lib/b.h", "j/opt.h"], "file"
+    )
+    found = retrace(["i/a.h", "j/lib/b.h"], [("src", read_directives(text))], ["i", "j"], kinds.get)
+    assert found[:3] == ({"i/a.h", "j/lib/b.h"}, {"j/opt.h"}, {"src/a.h", "i/lib", "i/opt.h"})
