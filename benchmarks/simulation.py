@@ -42,7 +42,7 @@ class _Family(int):
     """Stands in for a recipe: the packer and the pool only compare recipes and print their architecture."""
 
     arch = "simulated"
-    targets = ()
+    targets = fallback = ()
 
 
 def made_up_groups(families: Sequence[tuple[int, Cost, int]]) -> list[Group]:

@@ -1,4 +1,5 @@
 # One job for each possible cell of [tool.kernelkiln.matrix]. On runners with a GPU, drop --compile-only.
+# The image is named, because CUDA before 13.2 cannot compile with the glibc of a newer one.
 name: matrix
 on: [push, pull_request]
 
@@ -7,7 +8,7 @@ permissions:
 
 jobs:
   cells:
-    runs-on: ubuntu-latest
+    runs-on: ubuntu-24.04
     outputs:
       matrix: ${{ steps.list.outputs.matrix }}
     steps:
@@ -22,7 +23,7 @@ jobs:
   cell:
     needs: cells
     name: ${{ matrix.session }}
-    runs-on: ubuntu-latest
+    runs-on: ubuntu-24.04
     strategy:
       fail-fast: false
       matrix:

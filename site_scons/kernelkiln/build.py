@@ -1,5 +1,7 @@
 """The PEP 517 and PEP 660 back end. Config settings are build variables: `pip install . -C arch=sm_90a`."""
 
+import importlib.metadata
+import importlib.util
 import os
 import sys
 from collections.abc import Callable, Mapping
@@ -9,12 +11,15 @@ from hatchling.builders.wheel import WheelBuilder
 
 from kernelkiln.base.errors import KilnError, explain
 from kernelkiln.frontends.manifest.project import Project, load_project
+from kernelkiln.library.layout import Layout
+from kernelkiln.library.record import read_record
 from kernelkiln.release.editable import make_editable
 from kernelkiln.release.invoke import run_scons
-from kernelkiln.release.metadata import distribution_config, hatchling_errors
+from kernelkiln.release.metadata import add_requirements, distribution_config, hatchling_errors, torch_requirement
 from kernelkiln.release.sources import make_sdist
-from kernelkiln.release.wheels import make_wheels
+from kernelkiln.release.wheels import make_wheels, requirements
 from kernelkiln.settings import as_text, read_settings
+from kernelkiln.toolchain.libraries import WHEELS
 
 __all__ = [
     "build_editable",
@@ -56,11 +61,19 @@ def build_sdist(sdist_directory: str, config_settings: ConfigSettings = None) ->
 
 
 def prepare_metadata_for_build_wheel(metadata_directory: str, config_settings: ConfigSettings = None) -> str:
-    """Installers resolve dependencies from this, before anything is compiled."""
+    """Installers resolve dependencies from this, as a rule before anything is compiled."""
 
     def write(project: Project, build: Path) -> Path:
+        config = distribution_config(project)
+        if any(entry[2:] in WHEELS for family in project.families for entry in family.options.link):
+            # Only the binaries can tell which of CUDA's libraries they need.
+            _hook(config_settings, lambda _, folder: folder, compiles=True)
+            layout = Layout(build, project.library)
+            add_requirements(config, requirements(project, layout, read_record(layout.record)))
+        elif any(family.torch for family in project.families) and importlib.util.find_spec("torch"):
+            add_requirements(config, [torch_requirement(importlib.metadata.version("torch"))])
         with hatchling_errors():
-            builder = WheelBuilder(str(project.root), config=distribution_config(project))
+            builder = WheelBuilder(str(project.root), config=config)
             folder = Path(metadata_directory, f"{builder.artifact_project_id}.dist-info")
             folder.mkdir(parents=True, exist_ok=True)
             (folder / "METADATA").write_text(

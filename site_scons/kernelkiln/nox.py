@@ -23,7 +23,7 @@ from kernelkiln.release.results import Result, Verdict, save_results, tests_pass
 from kernelkiln.report.console import Console
 from kernelkiln.settings import parse_assignments, read_settings
 from kernelkiln.toolchain.arch import named
-from kernelkiln.toolchain.compilers import make_locator
+from kernelkiln.toolchain.compilers import host_compiler, make_locator, requirements
 from kernelkiln.toolchain.gpus import gpu_numbers
 
 __all__ = ["register"]
@@ -45,12 +45,14 @@ class _Run:
         self.inspector = Inspector(self.settings, os.environ, self.console.say)
 
     def cell(self, cuda: str, group: str) -> matrix.Cell:
-        installed = None
-        if self.settings.offline:
-            installed = [
-                found.toolkit.version for found in make_locator(self.settings, os.environ, self.console.say).installed()
-            ]
-        return matrix.make_cell(self.project, cuda, group, installed)
+        locator = make_locator(self.settings, os.environ, self.console.say)
+        installed = [found.toolkit.version for found in locator.installed()]
+        needs = None
+        # A toolkit that is installed may have been patched, so the build tries it.
+        if not any(version == cuda for version in installed):
+            flags = [flag for family in self.project.families for flag in family.options.flags]
+            needs = requirements(host_compiler(self.settings, os.environ, locator.probes)[0], (), flags, None)
+        return matrix.make_cell(self.project, cuda, group, installed if self.settings.offline else None, needs)
 
     def folder(self, cell: matrix.Cell) -> Path:
         return self.settings.build / "matrix" / cell.name

@@ -1,4 +1,6 @@
-"""pytest fixtures for testing a built library. Every pytest run loads this, so it stays light."""
+"""pytest fixtures for a built library. Every pytest run loads this, so it stays light and works with pytest 6."""
+
+from __future__ import annotations
 
 import importlib
 import os
@@ -10,7 +12,6 @@ from typing import Any
 import pytest
 
 NO_BUILD = "no kernel library is built; run scons, or name a build folder with --kiln-build"
-_PACKAGE = pytest.StashKey[str | None]()
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -24,20 +25,20 @@ def pytest_configure(config: pytest.Config) -> None:
         "markers",
         "kiln_family(name, **values): run once for each built instance of a family that has these axis values",
     )
-    config.stash[_PACKAGE] = config.getoption("kiln_package")
     named = config.getoption("kiln_build")
-    if not config.stash[_PACKAGE]:
-        build = Path(named).resolve() if named else config.rootpath / os.environ.get("KERNELKILN_BUILD", "build")
+    if not config.option.kiln_package:
+        root = Path(str(config.rootdir))  # type: ignore[attr-defined]
+        build = Path(named).resolve() if named else root / os.environ.get("KERNELKILN_BUILD", "build")
         records = sorted(build.glob("python/*/kernels/record.json"))
         if named and not records:
             raise pytest.UsageError(f"--kiln-build: {build} holds no finished build; run scons first")
         if records:
-            config.stash[_PACKAGE] = records[0].parents[1].name
+            config.option.kiln_package = records[0].parents[1].name
             sys.path.insert(0 if named else len(sys.path), str(build / "python"))
 
 
 def _library(config: pytest.Config) -> ModuleType | None:
-    name = config.stash[_PACKAGE]
+    name = config.option.kiln_package
     return importlib.import_module(f"{name}.kernels") if name else None
 
 

@@ -107,8 +107,9 @@ class Settings:
     )
     usage: Path | None = _variable("A usage log, or a folder of them: build what it lists.", _path)
     profile: str = _variable(
-        "`release`, or `dev` to optimise less: light kernels compile faster, to slower code.",
-        _choice("release", "dev"),
+        "`release`; `dev` to optimise less, so that light kernels compile faster, to slower code; "
+        "or `debug` for `-G` and `-g`, in `build/debug`.",
+        _choice("release", "dev", "debug"),
         "release",
     )
     build: Path = _variable("The build folder. Default: `build`.", _path, Path("build"))
@@ -133,7 +134,9 @@ class Settings:
     shard: tuple[int, int] | None = _variable("Compile one share, such as `2/8`, into the cache.", _shard)
     offline: bool = _variable("Fetch nothing.", _switch, False)
     verbose: bool = _variable("Print each command, and why each instance is compiled.", _switch, False)
+    # Each variable's text and origin, and those in the environment that another source beat.
     given: Mapping[str, tuple[str, str]] = field(default_factory=dict)
+    overridden: tuple[tuple[str, str, str], ...] = ()
 
     @property
     def most_members(self) -> int:
@@ -176,7 +179,7 @@ def read_settings(
 
     home = _path(environ.get("XDG_CACHE_HOME") or platformdirs.user_cache_dir()) / "kernelkiln"
     values: dict[str, Any] = {"build": Path("build"), "cache": home / "cache", "tools": home / "tools"}
-    given = {}
+    given, overridden = {}, []
     for name, variable in VARIABLES.items():
         offers: list[tuple[object, str]] = [(typed.get(name), COMMAND_LINE)]
         offers += [(environ.get(key), key) for key in (f"KERNELKILN_{name.upper()}", *variable["also"])]
@@ -189,10 +192,15 @@ def read_settings(
                 except KilnError as error:
                     problems.add(f"{name}={text} (from {origin})", str(error))
                 break
+        for key in (f"KERNELKILN_{name.upper()}", *variable["also"]):
+            if environ.get(key, "").strip() not in ("", given.get(name, ("",))[0]):
+                overridden.append((name, environ[key], key))
     problems.raise_any()
+    if values.get("profile") == "debug" and given.get("build", ("", ""))[1] != COMMAND_LINE:
+        values["build"] /= "debug"
     values["build"] = (variant or root) / values["build"]
     values |= {name: Path(os.path.abspath(root / path)) for name, path in values.items() if isinstance(path, Path)}
-    return Settings(**values, given=given)
+    return Settings(**values, given=given, overridden=tuple(overridden))
 
 
 def parse_assignments(words: list[str]) -> dict[str, str]:

@@ -12,6 +12,7 @@ from kernelkiln.release.inspector import Inspector
 from kernelkiln.settings import read_settings
 from kernelkiln.toolchain.arch import named
 from kernelkiln.toolchain.compilers import make_locator
+from kernelkiln.toolchain.fit import Requirements
 from support.projects import REPOSITORY, Project, clean_environment
 
 SUPPORT = REPOSITORY / "tests/support"
@@ -46,7 +47,7 @@ def settings():
 
 @pytest.fixture(scope="session")
 def toolkit(settings):
-    return make_locator(settings, os.environ, print).choose(None, "", [named("sm_100f")]).toolkit
+    return make_locator(settings, os.environ, print).choose(None, "", Requirements([named("sm_100f")])).toolkit
 
 
 @pytest.fixture(scope="session")

@@ -120,7 +120,7 @@ def test_the_shared_front_end_gives_the_host_code_of_the_real_one(project, tmp_p
     compiler.chmod(0o755)
     project.scons("fuse=off", "-j1", f"cxx={compiler}")
     # cudafe++ sets its own spaces and parentheses, so these came from the splice.
-    assert [f"  return fill<{n}>(out);" in log.read_text() for n in (1, 2, 3, 4)] == [False, True, True, True]
+    assert [f"try {{ return fill<{n}>(out); }}" in log.read_text() for n in (1, 2, 3, 4)] == [False, True, True, True]
     project.scons("fuse=off", "launcher=env", "build=plain", "cache=off")
     for n in (2, 3, 4):
         ours, real = (read_host_code(project.root / build / f"obj/sm_80/fill_{n}.o") for build in ("build", "plain"))
@@ -244,6 +244,7 @@ def test_our_grammar_has_every_flag_of_nvcc(empty, toolkit):
     )
     assert len(listed) > 100
     for long, value, short in listed if toolkit.version <= "13.0" else ():
+        value = value or long == "--dependency-output"  # The help leaves its value out.
         words = [long, "1"] if value else [long]
         assert flags.parse(words)[0][:2] == (short, "1" if value else None), long
 
@@ -259,7 +260,8 @@ def test_a_flag_changes_the_language_or_is_refused_by_name(tree):
 
 def test_init_keeps_the_order_of_flags(empty):
     code = '#include <v.h>\n#ifndef NDEBUG\nextern "C" int f() { return V; }\n#endif\n'
-    entry = f'[{{"directory": "{empty.root}", "file": "a.cpp", "command": "g++ -DNDEBUG -UNDEBUG -isystem s -Ii -c a.cpp"}}]'
+    command = "g++ -DNDEBUG -UNDEBUG -isystem s -Ii -c a.cpp"
+    entry = f'[{{"directory": "{empty.root}", "file": "a.cpp", "command": "{command}"}}]'
     empty.write({"s/v.h": "#define V 1", "i/v.h": "#define V 2", "a.cpp": code, "db.json": entry}).kiln(
         "init", "db.json"
     )

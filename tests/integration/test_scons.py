@@ -79,7 +79,8 @@ env.Append(CPPPATH=["include"], NVCCFLAGS=["-O2"])
 shared = env.KernelObjects(["src/k1.cu", "src/k2.cu", "src/k3.cu"], CPPDEFINES={"BASE": 10, "TEXT": '\\\\"a,b\\\\"'})
 env.SharedLibrary("first", shared[:2])
 env.SharedLibrary("last", shared[2:])
-archive = env.StaticLibrary("rest", env.KernelObjects(["src/k4.cu", env.Command("k5.cu", "k5.in", "cp $SOURCE $TARGET")]))
+generated = env.Command("k5.cu", "k5.in", "cp $SOURCE $TARGET")
+archive = env.StaticLibrary("rest", env.KernelObjects(["src/k4.cu", generated]))
 env.Program("main.c", LIBS=archive)
 """
     files = cuda_files() | {"src/k2.cu": source("k2", "sizeof(TEXT)"), "k5.in": source("k5", 5)}
@@ -101,7 +102,8 @@ env.Program("main.c", LIBS=archive)
 def test_relocatable_objects_under_a_variant_folder(empty):
     files = {
         "SConstruct": START + 'SConscript("src/SConscript", variant_dir="out", exports="env")',
-        "src/SConscript": 'Import("env")\nenv.SharedLibrary("k", env.KernelObjects(Glob("*.cu"), NVCCFLAGS="-rdc=true"))',
+        "src/SConscript": 'Import("env")\n'
+        'env.SharedLibrary("k", env.KernelObjects(Glob("*.cu"), NVCCFLAGS="-rdc=true"))',
         "src/far.h": "__device__ int far(int);\n",
         "src/a.cu": '#include "far.h"\n__device__ int far(int x) { return x; }\n',
         "src/b.cu": '#include "far.h"\n__global__ void k(int* p) { *p = far(1); }\nextern "C" int go() { return 5; }',
@@ -148,7 +150,8 @@ def test_a_variant_folder_gets_the_build_and_may_hold_generated_headers(empty, d
     files = C_FAMILY | {
         "pyproject.toml": '[tool.kernelkiln]\nlibrary = "tiny"\narch = "sm_80"',
         "kernels/k/a.c": '#include "v.h"\nint f(void) { return V; }',
-        "SConscript": 'Import("env")\nenv.Command("kernels/k/v.h", [], "echo \\\\#define V 3 > $TARGET")\nDefault(env.KernelLibrary())',
+        "SConscript": 'Import("env")\nenv.Command("kernels/k/v.h", [], "echo \\\\#define V 3 > $TARGET")\n'
+        "Default(env.KernelLibrary())",
     }
     empty.write({f"src/{path}": text for path, text in files.items()})
     sconstruct = f'SConscript("src/SConscript", variant_dir="out/debug", duplicate={duplicate}, exports="env")'

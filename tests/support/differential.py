@@ -40,7 +40,8 @@ class Walk:
         self.project.write(
             {
                 "kernels/files/kernel.toml": 'sources = ["src/*.cu"]\nfuse = true\ninclude = ["near", "far"]\n',
-                "kernels/k/kernel.toml": 'headers = ["k.cuh"]\ncall = "run<{{ n }}>"\ninclude = ["far"]\naxes.n = [1, 2]\n',
+                "kernels/k/kernel.toml": 'headers = ["k.cuh"]\ncall = "run<{{ n }}>"\n'
+                'include = ["far"]\naxes.n = [1, 2]\n',
                 "src/common.h": hazards.HEADER,
                 "kernels/k/k.cuh": LAUNCHERS % LAUNCHER_BODIES[0],
                 "far/config.h": "#define CONFIG 1\n",

@@ -33,7 +33,7 @@ elif "-c" in words:
     source, output = words[words.index("-c") + 1], words[words.index("-o") + 1]
     with open(source) as stream:
         text = stream.read()
-    launchers = re.findall(r"int (\w+)\(.*\) \{\n  return (.*);", text)
+    launchers = re.findall(r"int (\w+)\(.*\) \{\n  try \{ return (.*?);", text)
     names = [name.partition("_")[2] for name, _ in launchers]
     folder = next(word[2:] for word in words if word.startswith("-I"))
     headers = [os.path.join(folder, name) for name in re.findall(r'#include "(.*)"', text)]

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import json
 import os
+import tempfile
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -28,7 +30,7 @@ from kernelkiln.report.console import Console
 from kernelkiln.report.failures import instance_provenance
 from kernelkiln.report.progress import Progress
 from kernelkiln.runtime._demand import ORIGIN
-from kernelkiln.settings import read_settings
+from kernelkiln.settings import Settings, read_settings
 from kernelkiln.store.lock import lock_folder
 from kernelkiln.store.outputs import Outputs
 from kernelkiln.toolchain.arch import Target, named
@@ -39,6 +41,29 @@ def _as_built(arch: Target, record: Record) -> Target:
     """With PTX if the build has it: the dispatcher offers this architecture to every GPU that its PTX runs on."""
     asked = [target for target in map(named, record.targets) if target.number == arch.number]
     return replace(arch, ptx=arch.ptx or any(target.ptx and target.suffix in ("", arch.suffix) for target in asked))
+
+
+def _is_writable(folder: Path) -> bool:
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError:
+        return False
+    return os.access(folder, os.W_OK)
+
+
+def with_writable_folders(settings: Settings) -> Settings:
+    """Containers often have no home that can be written. The user's own temporary folder then stands in."""
+    if _is_writable(demand_folder(settings)):
+        return settings
+    own = Path(tempfile.gettempdir(), f"kernelkiln-cache-{os.getuid()}")
+    with contextlib.suppress(OSError):
+        own.mkdir(mode=0o700, exist_ok=True)
+        # What lies here is loaded as code, so nobody else may have written it.
+        if own.lstat().st_uid == os.getuid() and not own.lstat().st_mode & 0o022:
+            return replace(settings, cache=own, cache_readonly=False)
+    raise KilnError(
+        f"neither {demand_folder(settings)} nor {own} can be written; set KERNELKILN_CACHE to a folder that can"
+    )
 
 
 def _context(call: Call, package: Path, instance: str, arch: str) -> Context:
@@ -62,9 +87,12 @@ def _context(call: Call, package: Path, instance: str, arch: str) -> Context:
     settings = read_settings(
         {"arch": str(_as_built(named(arch), record))}, environ, project.table, root, {"cuda": INSTALLED, **given}
     )
+    settings = with_writable_folders(settings)
     folder = demand_folder(settings) / digest(str(package.resolve()))[:16] / digest(instance, arch)[:16]
     # What narrows or spreads a whole build has no bearing on one instance.
-    settings = replace(settings, build=folder, only=(), usage=None, shard=None, executor="local", fuse="auto")
+    settings = replace(
+        settings, build=folder, only=(), usage=None, shard=None, executor="local", fuse="auto", profile=record.profile
+    )
     return resolve(
         replace(project, families=tuple(replace(f, sources=()) for f in project.families)),
         settings,
@@ -106,6 +134,8 @@ def build_alone(context: Context, instances: Sequence[Instance], console: Consol
     linker = Linker(context, dispatcher=dispatcher)
     build = LibraryBuild(context, selection, Build(engine, planning.planner, plan), products, linker)
     try:
+        for link, folder in linker.cuda_folders.items():
+            products.link(link, folder)
         build.start()
         return build.libraries[1].path if build.link(build.libraries[1], lambda _: None) else None
     finally:

@@ -17,7 +17,6 @@ from kernelkiln import __version__
 from kernelkiln.base.errors import KilnError
 from kernelkiln.base.quantities import count, show_size
 from kernelkiln.cli.call import Call
-from kernelkiln.engine.preflight import check_toolkit
 from kernelkiln.engine.recipes import RESULT_VARIABLES
 from kernelkiln.frontends.manifest import models
 from kernelkiln.frontends.manifest.expand import expand
@@ -29,9 +28,11 @@ from kernelkiln.schedule.limits import Machine, process_limit_bytes
 from kernelkiln.settings import read_settings
 from kernelkiln.toolchain import locate, spelling
 from kernelkiln.toolchain.arch import Target, named
-from kernelkiln.toolchain.compilers import make_locator, requested_targets
+from kernelkiln.toolchain.compilers import host_compiler, make_locator, requested_targets
+from kernelkiln.toolchain.fit import Requirements
 from kernelkiln.toolchain.gpus import find_driver
-from kernelkiln.toolchain.host import HostCompiler, find_host_compiler, nvcc_command
+from kernelkiln.toolchain.health import check_toolkit
+from kernelkiln.toolchain.host import HostCompiler, nvcc_command
 from kernelkiln.toolchain.smoke import smoke_test
 from kernelkiln.toolchain.toolkit import Toolkit
 from kernelkiln.toolchain.torch import find_torch
@@ -48,7 +49,9 @@ class Finding:
 def _coverage(family: Family, target: Target, toolkit: Toolkit) -> str:
     expansion = expand([family], [target], toolkit.version, toolkit.supported, allow_empty=True)
     built = Counter(instance.variant.arch for instance in expansion.instances)
-    parts = [count(number, "instance") + f" as {arch}" * (arch != target.name) for arch, number in built.items()]
+    parts = [
+        count(number, "instance") + ("" if arch == target.name else f" as {arch}") for arch, number in built.items()
+    ]
     parts += [f"{len(skip.names)} skipped: {skip.why}" if skip.names else skip.why for skip in expansion.skipped]
     return "; ".join(parts)
 
@@ -96,6 +99,8 @@ class _Doctor:
                 self.note("variable", f"{name}={self.environ[name]}")
         driver = find_driver()
         self.note("driver", f"supports CUDA {driver.cuda}" if driver.cuda else "none")
+        if driver.error:
+            self.note("driver", driver.error, ok=False)
         self.note("GPUs", ", ".join(f"{number} x {gpu}" for gpu, number in Counter(driver.gpus).items()) or "none")
 
     def request(self) -> spelling.Request:
@@ -112,7 +117,9 @@ class _Doctor:
         if not installed and not self.settings.cuda:
             raise KilnError("no CUDA toolkit is installed; `scons` fetches one, or name one with cuda=FOLDER")
         request = self.request()
-        toolkit = self.locator.choose(self.settings.cuda, self.settings.origin("cuda"), request.targets).toolkit
+        toolkit = self.locator.choose(
+            self.settings.cuda, self.settings.origin("cuda"), Requirements(request.targets)
+        ).toolkit
         self.note("in use", f"CUDA {toolkit.nvcc_version}, for {' '.join(toolkit.supported)}")
         self.situation = Situation(toolkit.version, toolkit.supported)
         return toolkit, toolkit.resolve(request)[0] or [named(toolkit.supported[0])]
@@ -120,7 +127,7 @@ class _Doctor:
     def compilers(self, toolkit: Toolkit, host: HostCompiler, targets: Sequence[Target]) -> None:
         nvcc, driver = nvcc_command(toolkit.nvcc, host, self.environ), find_driver()
         flags = [flag for family in self.families for flag in family.options.flags]
-        check_toolkit(nvcc, flags, toolkit, host, self.environ, self.locator.probes)
+        check_toolkit(flags, toolkit, host, self.environ, self.locator.probes)
         if driver.cuda and Version(driver.cuda).major < toolkit.version.major:
             self.note(
                 "driver",
@@ -137,7 +144,7 @@ class _Doctor:
         self.machine()
         host, toolkit, targets = None, None, list[Target]()
         with self.check("host compiler"):
-            host = find_host_compiler(self.settings.cxx, self.environ, self.locator.probes)
+            host, self.environ = host_compiler(self.settings, self.environ, self.locator.probes)
             self.note("host compiler", f"{host.banner} at {host.path}")
         with self.check("toolkit"):
             toolkit, targets[:] = self.toolkit()

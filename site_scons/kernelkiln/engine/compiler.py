@@ -73,6 +73,8 @@ class UnitCompiler:
         scratch, maps = workspace.argument(self._scratch[unit]), prefix_maps(workspace)
         assignment = Assignment(
             command=recipe.command,
+            fallback=recipe.fallback if len(unit.members) == 1 else (),
+            fallback_warning=recipe.fallback_warning,
             cwd=str(workspace.root),
             scratch=scratch,
             output=f"{scratch}/{OBJECT}",
@@ -82,7 +84,9 @@ class UnitCompiler:
             environ=None if workspace.environ is os.environ else dict(workspace.environ),
         )
         if not recipe.kind.is_cuda:
-            return assignment._replace(command=[*recipe.command, *([] if assignment.launcher else maps)])
+            more = [] if assignment.launcher else maps
+            fallback = [*assignment.fallback, *more] if assignment.fallback else []
+            return assignment._replace(command=[*recipe.command, *more], fallback=fallback)
         # The id names the unit's unnamed namespaces, so two units of one program must differ in it.
         name = digest(name, recipe.parts["its flags"])
         heavy = self._planner.demand(unit).peak_bytes >= LEAST_PEAK_BYTES
@@ -94,11 +98,12 @@ class UnitCompiler:
             unit_file=self._generated_path(unit) if recipe.kind is Kind.GENERATED else "",
             module_id=f"_{name[:8]}_7_unit_cu_{name[8:16]}",
             shared_folder=workspace.argument(workspace.folders.scratch / "front") if is_plain else "",
-            share_beside=allowance.beside,
+            share_beside=allowance.beside and not recipe.fallback,
             cores=allowance.cores,
             may_split_ptxas=not settings.stable,
             host_is_gcc=workspace.host.is_gcc,
             host_flags=[*maps, _RARE_COLLECTIONS] if workspace.host.is_gcc else maps,
+            nm=workspace.host.programs["nm"],
             library_folders=self._library_folders,
             step_environ=self._allocator | huge_pages,
         )
@@ -106,8 +111,9 @@ class UnitCompiler:
     @cached_property
     def _library_folders(self) -> list[str]:
         """The toolkit's headers, as nvcc's profile and as flags spell them."""
-        toolkit = self._workspace.toolkit
-        spellings = {spelling for folder in toolkit.include_dirs for spelling in (folder, os.path.realpath(folder))}
+        toolkit, places = self._workspace.toolkit, self._workspace.places.folders
+        folders = [*toolkit.include_dirs, *(path for name, path in places.items() if name.startswith("@nvidia"))]
+        spellings = {spelling for folder in folders for spelling in (folder, os.path.realpath(folder))}
         return sorted(f"{folder}/" for folder in (*spellings, f"{toolkit.bin}/.."))
 
     @cached_property

@@ -3,53 +3,21 @@
 import os
 import re
 import shutil
-import tempfile
-from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 from kernelkiln.base.errors import KilnError, ToolFailed
 from kernelkiln.base.files import write_atomic
 from kernelkiln.base.quantities import MIB, show_size
-from kernelkiln.base.tools import Probes, run_tool
+from kernelkiln.base.tools import run_tool
 from kernelkiln.engine.planning import Plan, Planner
 from kernelkiln.engine.workspace import Workspace, check_path_for_nvcc
 from kernelkiln.plan.model import Item
-from kernelkiln.toolchain.host import NVCC_FLAG_VARIABLES, HostCompiler, nvcc_command
-from kernelkiln.toolchain.toolkit import Toolkit, parse_release
-from kernelkiln.toolchain.version import Version
+from kernelkiln.toolchain.health import check_toolkit
 
 # Measured on CUTLASS: a compile's temporary files and its object, as shares of its peak memory.
 SCRATCH_SHARE = 0.03
 OBJECT_SHARE = 0.0005
 MAX_PREPROCESSED = 64
-
-
-def check_toolkit(
-    nvcc: Sequence[str], flags: Sequence[str], toolkit: Toolkit, host: HostCompiler, environ: Mapping[str, str],
-    probes: Probes,
-) -> None:  # fmt: skip
-    """That nvcc accepts the host compiler, and that its programs are of one release."""
-    lenient = [flag for flag in flags if flag.endswith("-allow-unsupported-compiler")][:1]
-
-    def ask() -> tuple[bool, list[str]]:
-        with tempfile.TemporaryDirectory() as folder:
-            Path(folder, "empty.cu").touch()
-            result = run_tool([*nvcc, *lenient, "-ptx", "empty.cu"], {**environ, "TMPDIR": "."}, Path(folder))
-            if result.returncode:
-                raise ToolFailed(f"{toolkit.nvcc} cannot compile an empty file with {host.banner}", result.stdout)
-            ptx = "".join(path.read_text(errors="replace") for path in Path(folder).glob("*.ptx"))
-        versions = {"nvcc": toolkit.nvcc_version, "cicc": parse_release(ptx), "ptxas": toolkit.ptxas_version}
-        if len({Version(version).release for version in versions.values() if version}) > 1:
-            found = ", ".join(f"{name} {version}" for name, version in versions.items() if version)
-            raise KilnError(
-                f"the toolkit in {toolkit.root} is a mix of versions: {found}. Reinstall it in one version, as with "
-                f"pip install 'cuda-toolkit[nvcc,cccl,cudart,crt,nvvm]=={toolkit.version.release}.*'"
-            )
-        return True, []
-
-    question = ("toolkit works", toolkit.identity, host.identity, lenient, [*map(environ.get, NVCC_FLAG_VARIABLES)])
-    probes.recall(question, bool, ask)
 
 
 class MissingHeader(ToolFailed):
@@ -101,8 +69,7 @@ def preflight(planner: Planner, plan: Plan) -> None:
     if recipes := {unit.recipe for unit in plan.units if unit.recipe.kind.is_cuda}:
         check_path_for_nvcc(workspace.argument(workspace.folders.scratch))
         flags = [flag for recipe in recipes for flag in recipe.command]
-        nvcc = nvcc_command(workspace.toolkit.nvcc, workspace.host, environ)
-        check_toolkit(nvcc, flags, workspace.toolkit, workspace.host, environ, workspace.probes)
+        check_toolkit(flags, workspace.toolkit, workspace.host, environ, workspace.probes)
     firsts = (unit.members[0] for unit in plan.units)
     suspects = {
         (item.recipe.group, unfound): item for item in firsts if (unfound := planner.includes.survey(item).unfound)

@@ -13,16 +13,15 @@ from kernelkiln.engine.workspace import Workspace
 from kernelkiln.plan.model import Kind, Recipe
 from kernelkiln.toolchain import flags
 from kernelkiln.toolchain.gpus import gpu_numbers
-from kernelkiln.toolchain.host import NVCC_FLAG_VARIABLES
+from kernelkiln.toolchain.host import HEADER_PATH_VARIABLES, NVCC_FLAG_VARIABLES
 from kernelkiln.toolchain.lookups import SYSTEM_FOLDERS
 
 # Objects that an earlier way of compiling or checking made are not reused, so any change of that raises this.
 REVISION = 2
 MAX_OPTIONS_FILE_BYTES = 16 * MIB
-_HEADER_PATHS = ("CPATH", "CPLUS_INCLUDE_PATH", "C_INCLUDE_PATH")
 _NVCC_PROFILE = ("CUDAFE_FLAGS", "PTXAS_FLAGS", "NVVM_FLAGS", "CICC_FLAGS", "INCLUDES", "SYSTEM_INCLUDES")
 RESULT_VARIABLES = (
-    *(*NVCC_FLAG_VARIABLES, *_HEADER_PATHS, *_NVCC_PROFILE),
+    *(*NVCC_FLAG_VARIABLES, *HEADER_PATH_VARIABLES, *_NVCC_PROFILE),
     *("GCC_EXEC_PREFIX", "COMPILER_PATH", "CUDA_NVCC_FLAGS", "SOURCE_DATE_EPOCH"),
 )
 
@@ -109,6 +108,7 @@ def complete(recipe: Recipe, workspace: Workspace, program_words: int, cores: in
     return replace(
         recipe,
         command=command,
+        fallback=tuple(flags.without_threads(recipe.fallback)) if own_steps else recipe.fallback,
         parts=parts,
         search_folders=_search_folders(workspace, host_words, recipe.kind),
         forced_includes=(*forced, "cuda_runtime.h") if recipe.kind.is_cuda else tuple(forced),

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import socket
 import time
 from collections.abc import Collection, Mapping, Sequence
 
@@ -11,6 +12,7 @@ from kernelkiln.base.tools import run_tool
 
 COMPILERS_PROPER = ("cicc", "ptxas")
 SERVER_SEARCH_SECONDS = 2
+SCCACHE_PORT = 4226
 
 
 class Meter:
@@ -36,11 +38,16 @@ class CompileServer:
     """sccache compiles in a server outside our process tree. Its memory is ours all the same."""
 
     def __init__(self, launcher: Sequence[str], environ: Mapping[str, str]) -> None:
-        self._port = environ.get("SCCACHE_SERVER_PORT")
+        # sccache writes an abstract socket's first byte as an escape.
+        path = environ.get("SCCACHE_SERVER_UDS", "").replace("\\x00", "\0")
+        self._address = path or ("127.0.0.1", int(environ.get("SCCACHE_SERVER_PORT") or SCCACHE_PORT))
         self._servers: list[psutil.Process] = []
         self._searched = float("-inf")
-        # Started by a job, the server would be ended with that job.
-        run_tool([launcher[0], "--start-server"], environ)
+        with socket.socket(socket.AF_UNIX if path else socket.AF_INET) as probe:
+            is_running = probe.connect_ex(self._address) == 0
+        if not is_running:
+            # Started by a job, the server would be ended with that job.
+            run_tool([launcher[0], "--start-server"], environ)
 
     @staticmethod
     def is_used_by(launcher: Sequence[str]) -> bool:
@@ -49,8 +56,9 @@ class CompileServer:
     def _is_ours(self, process: psutil.Process) -> bool:
         with contextlib.suppress(psutil.Error):
             if process.name() == "sccache":
-                told = process.environ()
-                return "SCCACHE_START_SERVER" in told and told.get("SCCACHE_SERVER_PORT") == self._port
+                listening: list[object] = [connection.laddr for connection in process.net_connections("all")]
+                shown = self._address.replace("\0", "@") if isinstance(self._address, str) else self._address
+                return shown in listening
         return False
 
     def resident_bytes(self) -> int:

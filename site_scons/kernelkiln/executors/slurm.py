@@ -24,6 +24,11 @@ DEFAULT_MAX_SLOTS = 256
 # Slurm kills at the very figure that was asked for.
 MEMORY_MARGIN = 1.15
 SUBMISSIONS_PER_SECOND = 20
+# An allocation's or a step's own figures would otherwise become each of our steps'.
+_INHERITED = (
+    *("SLURM_MEM_PER_", "SLURM_CPUS_PER_", "SRUN_CPUS_PER_", "SLURM_NTASKS", "SLURM_NPROCS", "SLURM_CPU_BIND"),
+    *("SLURM_GPUS", "SLURM_GPU_", "SLURM_GRES", "SLURM_TRES_", "SLURM_PTY_", "SLURM_DISTRIBUTION"),
+)
 _OUT_OF_MEMORY = re.compile(r"Exceeded (?:job|step) memory limit|exceeded memory limit|oom.kill|Out Of Memory", re.I)
 _REFUSED = re.compile(
     r"Invalid (?:partition|account|qos|generic)|specification can ?not be satisfied|configuration is not available"
@@ -64,6 +69,8 @@ def parse_sinfo(text: str, partition: str | None, environ: Mapping[str, str]) ->
     partition = environ.get("SLURM_JOB_PARTITION") or partition
     if partition and not set(partition.split(",")) <= set(names):
         raise KilnError(f"Slurm has no partition '{partition}'{suggest(partition, names)}")
+    if rows and not partition and not any("*" in row[0] for row in rows):
+        raise KilnError(f"this Slurm cluster has no default partition; name one of {', '.join(names)} with partition=")
     rows = [row for row in rows if (row[0].rstrip("*") in partition.split(",") if partition else "*" in row[0])]
     rows = [row for row in rows if not re.match("down|drain|drng|fail|inval|maint", row[3])]
     if not rows:
@@ -89,14 +96,16 @@ class SlurmExecutor:
 
     def __init__(self, cluster: Cluster, partition: str | None, account: str | None, environ: Mapping[str, str]):
         self._cluster = cluster
-        # An allocation's own figures would otherwise become each step's, and clash with --mem.
-        inherited = ("SLURM_MEM_PER_", "SLURM_CPUS_PER_TASK", "SLURM_NTASKS", "SLURM_NPROCS", "SLURM_CPU_BIND")
-        self._environ = {name: value for name, value in environ.items() if not name.startswith(inherited)}
+        self._environ = {name: value for name, value in environ.items() if not name.startswith(_INHERITED)}
         self._placement = [
             f"--{key}={value}" for key, value in (("partition", partition), ("account", account)) if value
         ]
         if "SLURM_JOB_ID" in environ:
-            self._placement = ["--exact"]
+            # A step would otherwise take the allocation's GPUs, and the next would wait for them.
+            self._placement = ["--exact", "--gres=none"]
+            if "SLURM_STEP_ID" in environ:
+                # The step that we run in, such as `srun --pty bash`, holds the allocation's cores already.
+                self._placement.append("--overlap")
         self._next_submission = 0.0
 
     def command(self, demand: Demand, resubmissions: int) -> list[str]:

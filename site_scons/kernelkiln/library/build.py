@@ -45,6 +45,8 @@ class LibraryBuild:
                 raise ToolFailed(
                     f"{family.manifest}: the header {missing.name} is missing{hint}", missing.log
                 ) from None
+            for library in self.libraries:
+                self._linker.check_dependencies(library)
         self.build.start()
 
     @cached_property
@@ -83,7 +85,12 @@ class LibraryBuild:
         """What an earlier build made and this one does not. A static library is kept while it is current."""
         layout, listed = self._layout, self._products.listed()
         declared = {*package_files, *of_others, *layout.headers, *(library.path for library in self.libraries)}
-        declared |= {layout.package / "_lib", layout.lib / STATIC_RUNTIME, self._context.root / "compile_commands.json"}
+        declared |= {
+            *self._linker.cuda_folders,
+            layout.package / "_lib",
+            layout.lib / STATIC_RUNTIME,
+            self._context.root / "compile_commands.json",
+        }
         statics = (library.static for library in self.libraries if library.static.path in listed)
         declared |= {static.path for static in statics if not self.why_stale(static)}
         return [path for path in listed if path not in declared and os.path.lexists(path)]
@@ -94,7 +101,8 @@ class LibraryBuild:
         if self.build.plan.has_work:
             return "its libraries change"
         files = self._package_files()
-        if not are_current(files) or not (self._layout.package / "_lib").exists():
+        moved = any(link.resolve() != folder.resolve() for link, folder in self._linker.cuda_folders.items())
+        if moved or not are_current(files) or not (self._layout.package / "_lib").exists():
             return "its generated files changed"
         return next((f"{path} is no longer declared" for path in self._undeclared(files, of_others)), None)
 
@@ -105,6 +113,8 @@ class LibraryBuild:
         layout, files = self._layout, self._package_files()
         self._products.remove(self._undeclared(files, of_others))
         self._products.link(layout.package / "_lib", os.path.relpath(layout.lib, layout.package))
+        for link, folder in self._linker.cuda_folders.items():
+            self._products.link(link, folder)
         self._products.write(files)
         self.build.remove_unused(self._is_outdated)
 

@@ -1,6 +1,7 @@
 """Objects into shared and static libraries."""
 
 import os
+import re
 import shutil
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
@@ -8,8 +9,8 @@ from functools import cached_property
 from pathlib import Path
 
 from kernelkiln.base.errors import ToolFailed
-from kernelkiln.base.files import digest, read_state, replacing, stamp, write_if_changed, write_state
-from kernelkiln.base.tools import Notify, run_tool
+from kernelkiln.base.files import digest, holds, read_state, replacing, stamp, write_if_changed, write_state
+from kernelkiln.base.tools import Notify, run_tool, tool_output
 from kernelkiln.engine.recipes import with_options_files
 from kernelkiln.engine.reuse import Ready
 from kernelkiln.frontends.manifest.context import Context
@@ -20,7 +21,9 @@ from kernelkiln.library.contents import Library, Role, libraries
 from kernelkiln.library.layout import Layout
 from kernelkiln.toolchain import flags
 from kernelkiln.toolchain.arch import merge
+from kernelkiln.toolchain.elf import keep_search_paths
 from kernelkiln.toolchain.host import nvcc_command
+from kernelkiln.toolchain.libraries import driver_stub_source, site_folder
 from kernelkiln.toolchain.linking import device_link_inputs, library_candidates, parse_link_depfile, response_file
 
 FORMAT = 1
@@ -71,16 +74,66 @@ class Linker:
         context, variants = self._context, dict.fromkeys(instance.variant for instance in library.instances)
         nvcc_flags = [self._nvcc_flags(variant) for variant in variants]
         words = [word for word in link_entries(context, variants) if word.removeprefix("-l") not in self._separate]
+        found = context.cuda_libraries
+        words = [str(found[word[2:]].path) if word[:2] == "-l" and word[2:] in found else word for word in words]
         words += [word for own in dict.fromkeys(tuple(flags.link_flags(own)) for own in nvcc_flags) for word in own]
         if context.torch and any(variant.family.torch for variant in variants):
-            words += context.torch.link_flags(python_module=library.role is Role.MODULE)
+            words += context.torch.link_flags(
+                library.role is Role.MODULE and not library.path.name.endswith(".abi3.so")
+            )
         words += [f"-L{folder}{stubs}" for stubs in ("", "/stubs") for folder in context.toolkit.library_dirs]
         if any(map(flags.is_relocatable, nvcc_flags)):
             words.append("-lcudadevrt")
         runtimes = {flags.last_value(flags.parse(own), "-cudart") or "static" for own in nvcc_flags}
         if runtimes - {"none"}:
             words.append("-lcudart" if "shared" in runtimes else "-lcudart_static")
+        if "-lcuda" in words:
+            words.append(f"-L{self._workspace.argument(self._stub_folder)}")
         return [*words, "-lrt", "-lpthread", "-ldl"]
+
+    @property
+    def _stub_folder(self) -> Path:
+        return self._workspace.folders.state / "stubs"
+
+    def _write_driver_stub(self) -> None:
+        """A toolkit from pip has no stub of the driver. This one is searched last."""
+        stub, context = self._stub_folder / "libcuda.so", self._context
+        source = stub.with_suffix(".c")
+        if not holds(source, text := driver_stub_source(context.toolkit)) or not stub.exists():
+            write_if_changed(source, text)
+            with replacing(stub) as partial:
+                words = ["-x", "c", "-shared", "-fPIC", "-nostdlib", "-Wl,-soname,libcuda.so.1", source, "-o", partial]
+                tool_output([context.host.path, *map(str, words)], context.environ)
+
+    @cached_property
+    def cuda_folders(self) -> dict[Path, Path]:
+        """Links beside the libraries, by which they find CUDA's in a build folder without naming an absolute path."""
+        folders = dict.fromkeys(library.path.parent for library in self._context.cuda_libraries.values())
+        return {self._layout.lib / f"{self._layout.library}-cuda{n}": folder for n, folder in enumerate(folders)}
+
+    def _search_paths(self, library: Library, own: bool) -> list[str]:
+        """From the library's folder: to ours, and to CUDA's, both in a build folder and in site-packages."""
+        layout, context = self._layout, self._context
+        here = library.path.parent if library.role is Role.MODULE else layout.package / "_lib"
+        folders = [layout.package / "_lib"] if own else []
+        named = link_entries(context, dict.fromkeys(instance.variant for instance in library.instances))
+        if used := [name for name in context.cuda_libraries if f"-l{name}" in named]:
+            folders += [layout.python / site_folder(name, context.toolkit.version.major) for name in used]
+            folders += [layout.package / "_lib" / link.name for link in self.cuda_folders]
+        return [f"$ORIGIN/{os.path.relpath(f, here)}".removesuffix("/.") for f in dict.fromkeys(folders)]
+
+    def check_dependencies(self, library: Library) -> None:
+        """Link nothing with the library's flags, so that a missing library shows before the compiles."""
+        words, workspace = self._dependencies(library), self._workspace
+        if link_entries(self._context, dict.fromkeys(instance.variant for instance in library.instances)):
+            if "-lcuda" in words:
+                self._write_driver_stub()
+            output = workspace.argument(workspace.folders.scratch / "dependencies.so")
+            result = run_tool(
+                [self._context.host.path, "-shared", "-o", output, *words], workspace.environ, workspace.root
+            )
+            if result.returncode and re.search("cannot find|unable to find|No such file", result.stdout):
+                raise ToolFailed(f"{workspace.argument(library.path)} could not be linked", result.stdout)
 
     def _flags(self, library: Library) -> list[str]:
         words = ["-Wl,--as-needed", "-Wl,--exclude-libs,libcudart_static.a"]
@@ -88,11 +141,8 @@ class Linker:
             # A module leaves Python's own functions to the interpreter.
             words += ["-Wl,--no-undefined", f"-Wl,-soname,{library.path.name}"]
         own = [*self.siblings(library), *([self._dispatcher] if self.needs_dispatcher(library) else [])]
-        if own:
-            beside = "$ORIGIN"
-            if library.role is Role.MODULE:
-                beside += "/" + os.path.relpath(self._layout.package / "_lib", library.path.parent)
-            words += [*map(self._workspace.argument, own), "-Xlinker", f"-rpath={beside}"]
+        words += map(self._workspace.argument, own)
+        words += [word for path in self._search_paths(library, bool(own)) for word in ("-Xlinker", f"-rpath={path}")]
         return words + self._dependencies(library)
 
     def _fingerprint(self, library: Library, objects: Sequence[Ready]) -> str:
@@ -163,7 +213,15 @@ class Linker:
             (root / f"{part}.entries").write_text("\n".join([*entries, "__cudaRegisterLinkedBinary*", ""]))
             command = [self._context.host.path, "-r", "-nostdlib", "-Wl,--force-group-allocation", "-o", f"{part}.o"]
             self._run([*command, f"@{part}.objects"], library)
-            self._run(["objcopy", "--wildcard", f"--keep-global-symbols={part}.entries", f"{part}.o"], library)
+            self._run(
+                [
+                    self._context.host.programs["objcopy"],
+                    "--wildcard",
+                    f"--keep-global-symbols={part}.entries",
+                    f"{part}.o",
+                ],
+                library,
+            )
             paths.append(f"{part}.o")
         return paths
 
@@ -205,16 +263,22 @@ class Linker:
         began_ns, is_static = folder.stat().st_ctime_ns, library.path.suffix == ".a"
         (folder / "objects").write_text(response_file(self._objects(library, objects, scratch)))
         words = self._flags(library)
+        if "-lcuda" in words:
+            self._write_driver_stub()
         with replacing(library.path) as partial:
             output = workspace.argument(partial)
             if is_static:
-                command = ["ar", "qcsD", output, f"@{scratch}/objects"]
+                command = [self._context.host.programs["ar"], "qcsD", output, f"@{scratch}/objects"]
             else:
                 command = [self._context.host.path, "-shared", "-o", output, *self._own_inputs(library, scratch)]
                 command += [f"@{scratch}/objects", *words]
                 if self._writes_depfile:
                     command += ["-Xlinker", f"--dependency-file={scratch}/link.d"]
             self._run(command, library)
+            if not is_static:
+                # conda's compilers add their environment's folder to every link.
+                asked = re.split("[ ,:=]", " ".join([*words, workspace.environ.get("LD_RUN_PATH", "")]))
+                keep_search_paths(partial, lambda folder: folder.split()[0] in asked or f"-R{folder}" in asked)
         inputs = None
         if is_static or self._writes_depfile:
             read = [] if is_static else parse_link_depfile(os.fsdecode((folder / "link.d").read_bytes()))

@@ -34,6 +34,7 @@ class FamilyRecord(msgspec.Struct):
     axes: list[AxisRecord]
     product: bool
     singles: list[list[Scalar]]
+    uint64: list[str] = []
 
 
 class GroupRecord(msgspec.Struct):
@@ -58,7 +59,10 @@ class LibraryRecord(msgspec.Struct):
 
 
 class Record(msgspec.Struct):
-    """With `split`, each architecture's library is in a wheel of its own."""
+    """One build. With `split`, each architecture's library is in a wheel of its own.
+
+    `fetched` has the exact versions of the packages that kernelkiln fetched for it.
+    """
 
     format: Literal[1]
     kernelkiln: str
@@ -71,6 +75,7 @@ class Record(msgspec.Struct):
     families: dict[str, FamilyRecord]
     libraries: list[LibraryRecord]
     split: bool = False
+    fetched: list[str] = []
 
 
 def family_record(family: Family) -> FamilyRecord:
@@ -82,6 +87,7 @@ def family_record(family: Family) -> FamilyRecord:
             AxisRecord(a.name, [(value.label, value.word) for value in a.values], a.in_product) for a in axes(family)
         ],
         product=family.space.product is not None,
+        uint64=[passing.param.name for passing in found or () if passing.is_uint64],
         singles=[[value.label for value in point] for point in family.space.singles],
     )
 
@@ -104,12 +110,15 @@ def _library_record(context: Context, layout: Layout, library: Library, objects:
 
 
 def make_record(context: Context, layout: Layout, libraries: Mapping[Library, Sequence[Ready]]) -> Record:
+    used = [Path(context.toolkit.nvcc), *(library.path for library in context.cuda_libraries.values())]
+    used += [context.cutlass.root] if context.cutlass else []
     return Record(
         format=1,
         kernelkiln=__version__,
         library=context.project.library,
         cuda=context.toolkit.nvcc_version,
         host_compiler=context.host.banner,
+        fetched=sorted({name for path in used for name in context.compilers.locator.fetcher.packages_behind(path)}),
         profile=context.settings.profile,
         torch=context.torch.version if context.torch else None,
         targets=list(map(str, context.targets)),

@@ -44,6 +44,9 @@ class Recipe:
     command: tuple[str, ...]
     # The most members of a unit.
     limit: int = 1
+    # A command to try if an item does not compile with the first, and what to tell the user then.
+    fallback: tuple[str, ...] = ()
+    fallback_warning: str = ""
     # What generated code starts with.
     preamble: str = ""
     # Digests of all that decides the result besides files, each named for what its change means.

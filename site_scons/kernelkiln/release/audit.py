@@ -2,6 +2,7 @@
 
 import importlib.util
 import re
+import sys
 import tempfile
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
@@ -21,6 +22,8 @@ from kernelkiln.toolchain import catalog, elf
 from kernelkiln.toolchain.arch import Target, named
 from kernelkiln.toolchain.binary import Cuobjdump
 from kernelkiln.toolchain.flags import is_relocatable
+from kernelkiln.toolchain.libraries import requirement
+from kernelkiln.toolchain.version import Version
 
 _SOURCE_PATH = re.compile(
     rb"(?<=[\0 ])/(?!usr/|dvs/)(?:[\w.+@ -]{1,255}/){1,40}[\w.+-]{1,255}\.(?:cuh?|h|hpp|inl|cpp|cc)\b"
@@ -89,6 +92,7 @@ def _symbol_problems(record: Record, library: LibraryRecord, symbols: elf.Symbol
 def _find_external(name: str, folders: Sequence[str]) -> Path | None:
     torch = importlib.util.find_spec("torch")
     places = [*map(Path, folders), *([Path(torch.origin).with_name("lib")] if torch and torch.origin else [])]
+    places += [folder for site in sys.path for folder in Path(site).glob("nvidia/*/lib")]
     places += [*Path("/usr/lib").glob("*-linux-gnu"), Path("/usr/lib64")]
     return next((place / name for place in places if (place / name).exists()), None)
 
@@ -111,7 +115,12 @@ class _Auditor:
             name for name in symbols.unversioned if not (library.role is Role.MODULE and re.match("_?Py", name))
         }
         for name in needs.libraries:
-            if not manylinux.is_system_library(name) and not any(fnmatchcase(name, glob) for glob in external):
+            is_required = requirement(name, Version(record.cuda).major) is not None
+            if (
+                not manylinux.is_system_library(name)
+                and not is_required
+                and not any(fnmatchcase(name, glob) for glob in external)
+            ):
                 yield f"it needs {name}, which manylinux systems lack. If users install it, list it in release.external"
             if undefined and (found := self.own.get(name) or _find_external(name, self.library_dirs)):
                 undefined -= elf.dynamic_symbols(found).exported
@@ -164,6 +173,8 @@ def audit(contents: Contents, tool: Cuobjdump, rules: Release, library_dirs: Seq
         result.problems += dict.fromkeys(f"{library.file}: {text}" for text in auditor.library_problems(library, path))
     result.problems += auditor.wheel_problems(parse_size(rules.max_size))
     if contents.record.profile != "release":
-        (result.problems if contents.wheel_bytes else result.notes).append("it was built with profile=dev")
+        (result.problems if contents.wheel_bytes else result.notes).append(
+            f"it was built with profile={contents.record.profile}"
+        )
     auditor.tabulate()
     return result

@@ -8,6 +8,7 @@ from kernelkiln.frontends.manifest.models import Matrix
 from kernelkiln.frontends.manifest.project import Project
 from kernelkiln.toolchain import catalog, spelling
 from kernelkiln.toolchain.arch import FIRST_WITH_SUFFIX, Target
+from kernelkiln.toolchain.fit import Requirements, host_clashes
 from kernelkiln.toolchain.gpus import gpu_numbers
 from kernelkiln.toolchain.version import Version
 
@@ -53,13 +54,24 @@ def _why_not(project: Project, target: Target, cuda: Version) -> str | None:
     return None if expansion.instances else f"no kernel is left for {target.name} ({reasons})"
 
 
-def make_cell(project: Project, cuda: str, group: str, installed: Collection[Version] | None = None) -> Cell:
-    """With `installed`, nothing may be fetched, and a cell whose toolkit is not among them is impossible."""
+def make_cell(
+    project: Project,
+    cuda: str,
+    group: str,
+    installed: Collection[Version] | None = None,
+    needs: Requirements | None = None,
+) -> Cell:
+    """With `installed`, nothing may be fetched, and a cell whose toolkit is not among them is impossible.
+
+    So is one whose toolkit clashes with the `needs` of this machine.
+    """
     request = spelling.parse(group, project.table.matrix.targets, gpu_numbers)
     if cuda == ANY_TOOLKIT:
         return Cell(cuda, group, tuple(map(str, request.targets)), ())
     if installed is not None and not any(version == cuda for version in installed):
         return Cell(cuda, group, (), (f"CUDA {cuda} is not installed, and offline=1 forbids fetching it",))
+    if needs and (clashes := tuple(host_clashes(Version(cuda), needs))):
+        return Cell(cuda, group, (), clashes)
     reasons = {str(target): _why_not(project, target, Version(cuda)) for target in request.targets}
     return Cell(
         cuda, group, tuple(name for name, why in reasons.items() if not why), tuple(filter(None, reasons.values()))

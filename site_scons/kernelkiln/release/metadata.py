@@ -2,7 +2,7 @@
 
 import contextlib
 import copy
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from hatchling.metadata.core import ProjectMetadata
@@ -70,6 +70,20 @@ def distribution_config(project: Project, local: str = "") -> Config:
         packages = _own_packages(project) if own else []
         wheel |= {"packages": packages} if packages else {"bypass-selection": True}
     return config
+
+
+def add_requirements(config: Config, requirements: Sequence[str]) -> None:
+    table = config["project"]
+    new = [entry for entry in requirements if entry not in table.get("dependencies", ())]
+    if new and "dependencies" in table.get("dynamic", ()):
+        raise KilnError(f"the wheel must require {', '.join(new)}, and `dependencies` is dynamic; list them statically")
+    if new:
+        table["dependencies"] = [*table.get("dependencies", ()), *new]
+
+
+def torch_requirement(version: str) -> str:
+    """PyTorch's C++ interface changes with each minor release. A nightly or a vendor's build counts as its release."""
+    return "torch=={}.{}.*".format(*version.split(".")[:2])
 
 
 def companion_config(base: Config, arch: str) -> Config:

@@ -7,6 +7,7 @@ import sys
 import tempfile
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import msgspec
 
@@ -41,7 +42,8 @@ def release(
     show: Callable[[Audit], None],
 ) -> list[Path]:
     """Nothing reaches `dist/` unless every wheel passes its audit."""
-    rules, dist, builds = project.table.release, project.root / "dist", []
+    rules, dist = project.table.release, project.root / "dist"
+    builds: list[dict[str, Any]] = []
     if not any(cell.possible for cell in cells):
         raise KilnError(
             "no cell of the matrix can be built: " + "; ".join(why for cell in cells for why in cell.why_not)
@@ -56,6 +58,8 @@ def release(
                 project.root, {**own[0].variables, "arch": arch, **variables, **FIXED_VARIABLES, "build": str(build)}
             )
             wheels = make_wheels(project, build, out, split=rules.split)
+            if wheels[0].name in [name for earlier in builds for name in earlier["wheels"]]:
+                raise KilnError(f"two toolkits would both give {wheels[0].name}; keep one of each major in matrix.cuda")
             for wheel in wheels:
                 show(result := inspector.audit(wheel, rules))
                 if result.problems:

@@ -91,8 +91,10 @@ class Verifier:
             maps = [f'-Xcompiler="{flag}"' for flag in maps if not re.search(r'[",$`\\]', flag)]
         with tempfile.TemporaryDirectory() as folder:
             output = Path(folder, "plain.o")
-            command = [*item.recipe.command, *maps, "-c", os.path.join(".", source) if source[0] in "-@" else source]
-            result = run_tool([*command, "-o", output], workspace.environ, workspace.root)
+            rest = [*maps, "-c", os.path.join(".", source) if source[0] in "-@" else source, "-o", str(output)]
+            result = run_tool([*item.recipe.command, *rest], workspace.environ, workspace.root)
+            if result.returncode and item.recipe.fallback:
+                result = run_tool([*item.recipe.fallback, *rest], workspace.environ, workspace.root)
             if result.returncode:
                 raise ToolFailed(f"{item.name} does not compile alone", result.stdout)
             return self._read(output, item)

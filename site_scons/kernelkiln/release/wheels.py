@@ -1,9 +1,11 @@
 """A finished build into wheels."""
 
 import os
+import re
 import sys
 import tempfile
 from collections.abc import Iterable, Iterator, Mapping
+from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
@@ -20,10 +22,18 @@ from kernelkiln.library.products import is_marked
 from kernelkiln.library.record import Record, read_record
 from kernelkiln.release import manylinux
 from kernelkiln.release.contents import library_path
-from kernelkiln.release.metadata import Config, companion_config, distribution_config, hatchling_errors
+from kernelkiln.release.metadata import (
+    Config,
+    add_requirements,
+    companion_config,
+    distribution_config,
+    hatchling_errors,
+    torch_requirement,
+)
 from kernelkiln.release.sources import kernel_files
 from kernelkiln.runtime._demand import ORIGIN
 from kernelkiln.toolchain.elf import dynamic_needs
+from kernelkiln.toolchain.libraries import requirement
 from kernelkiln.toolchain.version import Version
 
 Members = Mapping[str, Path | str]
@@ -62,19 +72,35 @@ def write_wheel(root: Path, config: Config, members: Members, tag: str, out: Pat
         return Path(next(builder.build(directory=str(out), versions=["standard"])))
 
 
-def wheel_tag(files: Iterable[Path], has_module: bool, portable: bool) -> str:
+def python_tag(record: Record) -> str:
+    modules = [library for library in record.libraries if library.role is Role.MODULE]
     version = f"cp{sys.version_info.major}{sys.version_info.minor}"
-    python = f"{version}-{version}{sys.abiflags}" if has_module else "py3-none"
+    if not modules:
+        return "py3-none"
+    if not all(module.file.endswith(".abi3.so") for module in modules):
+        return f"{version}-{version}{sys.abiflags}"
+    flags = " ".join(flag for module in modules for group in module.groups for flag in group.flags)
+    minors = [int(digits, 16) for digits in re.findall(r"Py_LIMITED_API=0[xX]0?3(\w\w)", flags)]
+    # The stable ABI began with Python 3.2, which is what a plain 3 or 1 stands for.
+    return f"cp3{max(minors, default=2)}-abi3"
+
+
+def wheel_tag(files: Iterable[Path], python: str, portable: bool) -> str:
     return f"{python}-{manylinux.honest_tags(map(dynamic_needs, files))[0] if portable else manylinux.plain_tag()}"
 
 
 def local_version(record: Record) -> str:
-    torch = (
-        f".torch{Version(record.torch.partition('+')[0].partition('a')[0].partition('.dev')[0]).release}"
-        if record.torch
-        else ""
-    )
-    return "cu" + Version(record.cuda).release.replace(".", "") + torch
+    cuda = "cu" + Version(record.cuda).release.replace(".", "")
+    return f"{cuda}.torch{'.'.join(record.torch.split('.')[:2])}" if record.torch else cuda
+
+
+def requirements(project: Project, layout: Layout, record: Record) -> list[str]:
+    """The PyTorch and the CUDA libraries that the binaries link, less those that users install themselves."""
+    paths = (library_path(layout.python, record, library) for library in record.libraries)
+    names = sorted({name for path in paths for name in dynamic_needs(path).libraries})
+    own = (name for name in names if not any(fnmatchcase(name, glob) for glob in project.table.release.external))
+    wheels = filter(None, (requirement(name, Version(record.cuda).major) for name in own))
+    return list(dict.fromkeys([*([torch_requirement(record.torch)] if record.torch else []), *wheels]))
 
 
 def _python_members(project: Project, layout: Layout, record: Record) -> dict[str, Path | str]:
@@ -98,10 +124,15 @@ def _python_members(project: Project, layout: Layout, record: Record) -> dict[st
 
 
 def make_wheels(project: Project, build: Path, out: Path, portable: bool = True, split: bool = False) -> list[Path]:
-    """A `portable` wheel has the CUDA version in its own, and a manylinux tag. The base wheel comes first."""
+    """A `portable` wheel has CUDA in its version or name, and a manylinux tag. The base wheel comes first."""
     layout = Layout(build, project.library)
     record = msgspec.structs.replace(read_record(layout.record), split=split)
-    config = distribution_config(project, local_version(record) if portable else "")
+    rules = project.table.release
+    config = distribution_config(project, local_version(record) if portable and rules.cuda_in == "version" else "")
+    if portable and rules.cuda_in == "name":
+        config["project"]["name"] += f"-cu{Version(record.cuda).major}"
+    add_requirements(config, requirements(project, layout, record))
+    portable = portable or rules.manylinux
     base, parts = dict[str, Path](), []
     for library in record.libraries:
         path = library_path(layout.python, record, library)
@@ -113,9 +144,11 @@ def make_wheels(project: Project, build: Path, out: Path, portable: bool = True,
             requirement = "{name}=={version}".format(**companion["project"])
             config["project"].setdefault("optional-dependencies", {})[library.arch.replace("_", "-")] = [requirement]
             parts.append(
-                write_wheel(project.root, companion, {**member, **described}, wheel_tag([path], False, portable), out)
+                write_wheel(
+                    project.root, companion, {**member, **described}, wheel_tag([path], "py3-none", portable), out
+                )
             )
         else:
             base |= member
-    tag = wheel_tag(base.values(), any(library.role is Role.MODULE for library in record.libraries), portable)
+    tag = wheel_tag(base.values(), python_tag(record), portable)
     return [write_wheel(project.root, config, {**_python_members(project, layout, record), **base}, tag, out), *parts]

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from kernelkiln.toolchain import catalog
 from kernelkiln.toolchain.arch import Target, named
+from kernelkiln.toolchain.fit import GLIBC_ADVICE
 from kernelkiln.toolchain.version import Version
 
 _ALL_BLACKWELL = ("sm_100f", "sm_101f", "sm_110f", "sm_120f")
@@ -76,6 +77,8 @@ def _host_compiler(log: str, situation: Situation) -> Iterator[str]:
         other = f", or use a newer toolkit with cuda={newer}" if newer else ""
         fix = f"Install it and add cxx=g++-{found[1]}{other}."
         yield f"CUDA {situation.cuda.release} takes gcc {found[1]} at most. {fix}"
+    elif re.search(r"exception specification is incompatible.*\"(?:rsqrt|cospi|sinpi)", log):
+        yield f"CUDA {situation.cuda.release} clashes with the math functions in this glibc's headers: {GLIBC_ADVICE}."
     elif found := re.search(r"unsupported clang version! clang version must be less than (\d+)", log):
         yield f"CUDA {situation.cuda.release} takes clang below {found[1]}. Add cxx=g++, or name an older clang."
     elif found := re.search(r"Unsupported \.version ([\d.]+); current version is '([\d.]+)'", log):
@@ -92,7 +95,7 @@ def _header(log: str, situation: Situation) -> Iterator[str]:
         elif name == "Python.h":
             yield f"Set `module` in {situation.manifest}, and install Python's development headers."
         elif re.match(r"cu(?:blas|sparse|solver|rand|fft|dnn)|nvrtc", name):
-            yield f"Install this CUDA library, and add its folder to `include` in {situation.manifest}."
+            yield f"Name this CUDA library in `link` in {situation.manifest}, and it is found or fetched."
         else:
             yield f"Correct the name, or add the folder that has {name} to `include` in {situation.manifest}."
 

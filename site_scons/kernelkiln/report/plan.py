@@ -57,6 +57,8 @@ def opening_lines(context: Context, budget: Budget, selection: Selection) -> lis
     lines = [*compiler_lines(context.compilers, budget), *selection.notes, *map(_skip, context.expansion.skipped)]
     if settings.profile == "dev":
         lines.append("profile=dev optimises less, and gives different, slower SASS; do not ship or time it")
+    if settings.profile == "debug":
+        lines.append(f"profile=debug compiles with -G and -g into {settings.build}; do not ship or time it")
     if settings.shard:
         lines.append(f"shard {settings.shard[0]}/{settings.shard[1]} compiles into {settings.cache}, and links nothing")
     return lines

@@ -21,6 +21,7 @@ Targets:
 """
 _WORDS = {
     inspect.StrType: "string",
+    inspect.LiteralType: "string",
     inspect.IntType: "integer",
     inspect.BoolType: "boolean",
     inspect.VarTupleType: "list",

@@ -26,11 +26,11 @@ class NoGpu(KernelError):
 
 
 class LaunchError(KernelError):
-    """The launcher returned a nonzero `status`."""
+    """The launcher returned a nonzero `status`, or threw an exception with this `message`."""
 
-    def __init__(self, instance: str, status: int) -> None:
-        super().__init__(instance, status)
-        self.instance, self.status = instance, status
+    def __init__(self, instance: str, status: int, message: str = "") -> None:
+        super().__init__(instance, status, message)
+        self.instance, self.status, self.message = instance, status, message
 
     def __str__(self) -> str:
-        return f"{self.instance} returned status {self.status}"
+        return f"{self.instance}: {self.message}" if self.message else f"{self.instance} returned status {self.status}"

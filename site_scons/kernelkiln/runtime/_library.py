@@ -5,6 +5,7 @@ import functools
 import itertools
 import json
 import os
+import re
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -16,6 +17,7 @@ Label = str | int | float | bool
 _NOT_BUILT = 3
 _MISSES = {2: Excluded, _NOT_BUILT: NotBuilt, 4: WrongGpu, 5: NoGpu, 6: WrongGpu}
 _MISS = 1 << 32
+_THREW = -32768
 
 
 class Instance(NamedTuple):
@@ -35,14 +37,33 @@ def _text(label: object) -> str:
     return str(label).lower() if isinstance(label, bool) else str(label)
 
 
+def _as_uint64(value: object) -> object:
+    """tvm-ffi's integers are signed."""
+    if not isinstance(value, int) or value < 2**63:
+        return value
+    if value >= 2**64:
+        raise ValueError(f"{value} does not fit into 64 bits")
+    return ctypes.c_void_p(value)
+
+
+def _device_number(device: object) -> int:
+    """From a number, `"cuda:1"` or a framework's device. -1 is the current one."""
+    found = re.fullmatch(r"None|cuda|(?:cuda:)?(\d+)", str(device))
+    if not found:
+        raise ValueError(f"{device!r} is no CUDA device; give its number, or write 'cuda:1'")
+    return int(found[1] or -1)
+
+
 class Kernel:
     """One instance. Calling it launches on the tensors' device and the framework's current stream."""
 
-    def __init__(self, library: "Library", name: str, params: list[str] | None) -> None:
+    def __init__(self, library: "Library", name: str, record: Mapping[str, Any], device: int = -1) -> None:
+        params: list[str] | None = record["arguments"]
         self._library, self._params = library, params or []
+        self._uint64 = [self._params.index(wide) for wide in record.get("uint64", ())]
         self.name = name
-        self.arch = library.resolve(name, -1)
-        """The architecture whose code runs on the device that was current when the kernel was selected."""
+        self.arch = library.resolve(name, device)
+        """The architecture whose code runs on the device that the kernel was selected for."""
         if params is None:
             raise TypeError(f"{name} takes a C++ type by value, so only C++ can call it")
         self._launch = library.bind(name)
@@ -56,19 +77,21 @@ class Kernel:
             if set(named) != set(rest):
                 raise TypeError(f"{self.name} takes {', '.join(self._params)}, each once")
             arguments += tuple(named[name] for name in rest)
+        if self._uint64:
+            arguments = tuple(_as_uint64(value) if n in self._uint64 else value for n, value in enumerate(arguments))
         status = self._launch(*arguments)
         if status:
             if status >= _MISS:
                 self._library.resolve(self.name, status - _MISS)
                 status = self._launch(*arguments)
             if status:
-                raise LaunchError(self.name, status)
+                raise LaunchError(self.name, status, self._library.last_error() if status == _THREW else "")
 
 
 class Family:
     def __init__(self, library: "Library", name: str, record: Mapping[str, Any]) -> None:
         self._library, self._record = library, record
-        self._selected: dict[str, Kernel] = {}
+        self._selected: dict[tuple[str, int], Kernel] = {}
         self._words = {axis["name"]: {_text(label): word for label, word in axis["values"]} for axis in record["axes"]}
         self.name = name
         self.axes: dict[str, tuple[Label, ...]] = {
@@ -91,19 +114,23 @@ class Family:
             name += "_" + word
         return name
 
-    def select(self, /, **values: object) -> Kernel:
-        """The instance with these axis values. One that was not precompiled is compiled now."""
+    def select(self, on: object = None, /, **values: object) -> Kernel:
+        """The instance with these axis values. One that was not precompiled is compiled now.
+
+        It is chosen for the current device, or for the one that comes first or is given as `device=`.
+        """
+        device = _device_number(on if "device" in self._words else values.pop("device", on))
         name = self._name(values)
-        if name not in self._selected:
-            self._selected[name] = Kernel(self._library, name, self._record["arguments"])
-        return self._selected[name]
+        if (name, device) not in self._selected:
+            self._selected[name, device] = Kernel(self._library, name, self._record, device)
+        return self._selected[name, device]
 
     def instances(self) -> list[Instance]:
         """Every declared instance, built or not."""
         spanning = [
             labels[: axis["in_product"]] for labels, axis in zip(self.axes.values(), self._record["axes"], strict=True)
         ]
-        points = [*itertools.product(*spanning)] * self._record["product"] + self._record["singles"]
+        points = [*(itertools.product(*spanning) if self._record["product"] else ()), *self._record["singles"]]
         named = [
             (self._name(values), values) for point in points for values in [dict(zip(self.axes, point, strict=True))]
         ]
@@ -153,7 +180,7 @@ class Library:
     def _function(self, name: str) -> Any:
         return getattr(self._native, f"{self._name}_{name}")
 
-    def _error(self) -> str:
+    def last_error(self) -> str:
         return str(self._function("last_error")().decode(errors="replace"))
 
     def resolve(self, instance: str, device: int) -> str:
@@ -161,11 +188,11 @@ class Library:
         found = _Found()
         status = self._function("find")(instance.encode(), device, ctypes.byref(found))
         if status == _NOT_BUILT:
-            path = compile_instance(self._package, instance, found.arch.decode(), self._error())
+            path = compile_instance(self._package, instance, found.arch.decode(), self.last_error())
             status = self._function("load")(os.fsencode(path), found.arch)
             status = status or self._function("find")(instance.encode(), device, ctypes.byref(found))
         if status:
-            raise ValueError(self._error()) if status == 1 else _MISSES.get(status, KernelError)(self._error())
+            raise ValueError(self.last_error()) if status == 1 else _MISSES.get(status, KernelError)(self.last_error())
         return str(found.arch.decode())
 
     @functools.cached_property

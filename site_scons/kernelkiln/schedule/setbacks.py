@@ -21,7 +21,7 @@ def pick(unit: Unit, positions: Iterable[int]) -> Unit:
 def after_error(unit: Unit, found: Blame, was_split: bool) -> Retry:
     members = unit.members
     # A file may fail only because of a neighbour, so only generated code is convicted in a unit.
-    generated = not members[0].source
+    generated = not members[0].source and not unit.recipe.fallback
     if len(members) == 1 or (found.shared and generated):
         return Retry([], members)
     others = [position for position in range(len(members)) if position not in found.culprits]

@@ -142,6 +142,9 @@ class Process:
         """The exit status of some work, which fails by returning False or by raising."""
         try:
             return int(work() is False)
+        except MemoryError:
+            self.console.error("the build itself does not fit into memory; raise the limit that `ulimit -a` shows")
+            return 1
         except (KilnError, OSError) as error:
             self.console.error(describe_error(error, situation_of(compilers.toolkit) if compilers else None))
             return 1

@@ -130,7 +130,9 @@ def _object_graph(env: Any, settings: Settings, top: Path) -> tuple["ObjectGraph
         run.open(folders)
         places = Places(top, {"@top": str(top), **toolkit_place(compilers.toolkit)}, movable=["@top"])
         probes = compilers.locator.probes
-        workspace = Workspace(top, folders, places, settings, os.environ, compilers.toolkit, compilers.host, probes)
+        workspace = Workspace(
+            top, folders, places, settings, compilers.environ, compilers.toolkit, compilers.host, probes
+        )
         _object_graphs[identity] = ObjectGraph(env, workspace, compilers), compilers
     return _object_graphs[identity]
 
@@ -163,7 +165,8 @@ def kernel_objects(env: Any, sources: object, **overrides: object) -> Any:
         foreign = [name for name in SCons.Script.ARGUMENTS if name.lower().replace("-", "_") not in VARIABLES]
         settings = run.settings(None, top, top, foreign, defaults)
         if (compiler := own_env.subst("$CXX")) and settings.origin("cxx") != COMMAND_LINE and "cxx" not in defaults:
-            settings = replace(settings, cxx=own_env.WhereIs(compiler) or compiler)
+            path = own_env.WhereIs(compiler) or compiler
+            settings = replace(settings, cxx=path, given={**settings.given, "cxx": (path, "the SConstruct's CXX")})
         if run.cleaning:
             slots = (Folders(settings.build, path.name) for path in settings.build.glob(f"kiln/slots/{OBJECTS_SLOT}*"))
             made = [path for folders in slots for path in (folders.internal, folders.journal) if folders.is_ours]

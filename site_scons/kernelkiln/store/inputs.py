@@ -57,7 +57,11 @@ class Places:
         """A flag, with placeholders for the folders in it."""
         for name, prefix in self._prefixes:
             if prefix[:-1] in text:
-                text = re.sub(rf"(?:^|(?<=-[IL])|(?<=[=,\s\"])){re.escape(prefix[:-1])}(?=[/,\s\"]|$)", name, text)
+                text = re.sub(
+                    rf"(?:^|(?<=-[IL])|(?<=-idirafter)|(?<=-isystem)|(?<=[=,\s\"])){re.escape(prefix[:-1])}(?=[/,\s\"]|$)",
+                    name,
+                    text,
+                )
         return text
 
     def absolute(self, path: str) -> str:

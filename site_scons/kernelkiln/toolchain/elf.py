@@ -1,8 +1,9 @@
 """The host side of objects and shared libraries."""
 
+import os
 import re
 from collections import defaultdict
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -73,6 +74,21 @@ def dynamic_needs(path: Path) -> Needs:
             frozenset(version.name for _, versions in needed for version in versions),
             tuple(folder for joined in paths for folder in joined.split(":") if folder),
         )
+
+
+def keep_search_paths(path: Path, is_wanted: Callable[[str], bool]) -> None:
+    """Drop the other folders from a library's RPATH or RUNPATH, in place."""
+    with path.open("r+b") as stream:
+        elf = open_elf(stream, path)
+        for section in elf.iter_sections("SHT_DYNAMIC"):
+            for tag in [tag for tag in section.iter_tags() if tag.entry.d_tag in ("DT_RPATH", "DT_RUNPATH")]:
+                folders = (getattr(tag, "runpath", None) or getattr(tag, "rpath", "")).split(":")
+                before, after = (os.fsencode(":".join(f)) for f in (folders, filter(is_wanted, filter(None, folders))))
+                # An empty list would mean the current folder.
+                after = after or b"$ORIGIN"
+                if after != before and len(after) <= len(before):
+                    stream.seek(elf.get_section(section["sh_link"])["sh_offset"] + tag.entry.d_val)
+                    stream.write(after.ljust(len(before), b"\0"))
 
 
 def debug_strings(path: Path) -> list[bytes]:

@@ -1,6 +1,7 @@
 """Fetching toolkits, CUTLASS and binary tools into the user's cache."""
 
 import os
+import re
 import shutil
 import sys
 import time
@@ -9,13 +10,23 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from kernelkiln.base.errors import KilnError
+from kernelkiln.base.files import digest
 from kernelkiln.base.quantities import show_seconds
 from kernelkiln.base.tools import Notify, run_tool
-from kernelkiln.toolchain.version import Version
+from kernelkiln.toolchain import catalog
+from kernelkiln.toolchain.version import PATTERN, Version
 
 COMPLETE = ".complete"
 HEARTBEAT_SECONDS = 10
-_CONDA_PACKAGES = ("cuda-nvcc-impl", "cuda-cudart-dev", "cuda-cudart-static", "cuda-cccl", "cuda-driver-dev")
+GIT_PREFIX = "git+"
+CUTLASS_UPSTREAM = "https://github.com/NVIDIA/cutlass.git"
+LAST_CUTLASS_ON_PYPI = "4.2"
+CUTLASS_CHOICES = (
+    f"set `cutlass` to what can be had: a release up to {LAST_CUTLASS_ON_PYPI} that is on PyPI, such as 3.8 or 4.2; "
+    f"a later one that conda-forge has or upstream has tagged, such as 4.3.5; {GIT_PREFIX}URL@COMMIT; or a folder"
+)
+_BINARY_TOOLS_VERSION = "13.4.92"
+_CONDA_PACKAGES = ("cuda-cudart-dev", "cuda-cudart-static", "cuda-cccl", "cuda-driver-dev")
 
 
 @dataclass(frozen=True)
@@ -39,10 +50,10 @@ class Fetcher:
 
         def install(home: Path) -> None:
             if version >= "13":
-                self._pip(home, f"cuda-toolkit[nvcc,cccl,cudart,crt,nvvm]=={release}.*")
+                self._pip(home, f"cuda-toolkit[nvcc,cccl,cudart,crt,nvvm]=={_exact(release)}")
             else:
                 # The 12.x wheels on PyPI have no nvcc.
-                self._conda(home, f"cuda-version={release}", *_CONDA_PACKAGES)
+                self._conda(home, f"cuda-version={release}", f"cuda-nvcc-impl=={_exact(release)}", *_CONDA_PACKAGES)
 
         advice = "set cuda= to an installed toolkit's folder"
         home = self._once(f"cuda-{release}", f"CUDA {release}", advice, install)
@@ -51,20 +62,58 @@ class Fetcher:
             raise KilnError(f"the fetched CUDA {release} has no nvcc; delete {home} and run again")
         return nvcc
 
-    def cutlass_root(self, version: str) -> Path:
-        """Where this version lies once it is fetched."""
-        return self.folder / f"cutlass-{version}" / "cutlass_library" / "source"
+    def fetched_libraries(self, cuda: Version) -> list[Path]:
+        return [marker.parent for marker in sorted(self.folder.glob(f"library-{cuda.release}-*/{COMPLETE}"))]
 
-    def has_cutlass(self, version: str) -> bool:
-        return (self.folder / f"cutlass-{version}" / COMPLETE).exists()
+    def cuda_library(self, cuda: Version, extra: str) -> Path:
+        """The folder of the wheels that this extra of `cuda-toolkit` names."""
+        version = _exact(cuda.release) if cuda >= "13" else f"{cuda.release}.*"
+        requirement = f"cuda-toolkit[{extra}]=={version}"
+        name, advice = f"library-{cuda.release}-{extra}", f"pip install '{requirement}'"
+        return self._once(name, f"{extra} for CUDA {cuda.release}", advice, lambda home: self._pip(home, requirement))
 
-    def cutlass(self, version: str) -> None:
-        self._once(
-            f"cutlass-{version}",
-            f"CUTLASS {version}",
-            "set CUTLASS_DIR to a copy",
-            lambda home: self._pip(home, "--no-deps", f"nvidia-cutlass=={version}.*"),
-        )
+    def packages_behind(self, path: str | Path) -> list[str]:
+        """The exact versions that were fetched for a file or folder. None, if it was not fetched."""
+        homes = (folder for folder in Path(path).parents if folder.parent == self.folder)
+        return [name for home in homes if (home / COMPLETE).exists() for name in (home / COMPLETE).read_text().split()]
+
+    def cutlass_root(self, wanted: str) -> Path:
+        """Where this version or commit lies once it is fetched."""
+        return self.folder / _cutlass_folder(wanted) / ("cutlass_library/source" if _is_on_pypi(wanted) else "source")
+
+    def has_cutlass(self, wanted: str) -> bool:
+        return (self.folder / _cutlass_folder(wanted) / COMPLETE).exists()
+
+    def cutlass(self, wanted: str) -> None:
+        root = self.cutlass_root(wanted)
+
+        def install(home: Path) -> None:
+            if _is_on_pypi(wanted):
+                self._pip(home, "--no-deps", f"nvidia-cutlass=={'.'.join([*wanted.split('.'), '0'][:3])}.*")
+            elif not PATTERN.fullmatch(wanted):
+                self._git(root, *_git_source(wanted))
+            else:
+                exact = wanted if wanted.count(".") > 1 else f"{wanted}.0"
+                try:
+                    self._conda(root, "--only=cutlass", f"cutlass=={exact}")
+                except KilnError:
+                    shutil.rmtree(root, ignore_errors=True)
+                    self._git(root, CUTLASS_UPSTREAM, f"v{exact}")
+            if not (root / "include/cutlass/cutlass.h").exists():
+                raise KilnError("  it has no include/cutlass/cutlass.h")
+
+        self._once(_cutlass_folder(wanted), f"CUTLASS {wanted}", CUTLASS_CHOICES, install)
+
+    def _git(self, folder: Path, url: str, commit: str) -> None:
+        """Only a tag or a whole hash can be fetched alone."""
+        environ, git = {**self.environ, "GIT_TERMINAL_PROMPT": "0"}, ["git", "-C", str(folder)]
+        folder.mkdir(parents=True)
+        _run([*git, "init", "--quiet"], environ)
+        if run_tool([*git, "fetch", "--quiet", "--depth=1", "--", url, commit], environ).returncode:
+            _run([*git, "fetch", "--quiet", "--tags", "--", url, "+refs/heads/*:refs/remotes/origin/*"], environ)
+        else:
+            commit = "FETCH_HEAD"
+        _run([*git, "checkout", "--quiet", "--detach", commit], environ)
 
     def binary_tools(self) -> Path:
         """A folder with cuobjdump and nvdisasm."""
@@ -72,7 +121,11 @@ class Fetcher:
             "binary-tools",
             "cuobjdump and nvdisasm",
             "put both on PATH",
-            lambda home: self._pip(home, "--no-deps", "nvidia-cuda-cuobjdump==13.*", "nvidia-cuda-nvdisasm==13.*"),
+            lambda home: self._pip(
+                home,
+                "--no-deps",
+                *(f"nvidia-cuda-{name}=={_BINARY_TOOLS_VERSION}" for name in ("cuobjdump", "nvdisasm")),
+            ),
         )
         return home / "nvidia" / "cu13" / "bin"
 
@@ -99,7 +152,7 @@ class Fetcher:
                 except KilnError as error:
                     message = f"could not fetch {title}. Check the version and the network, or {advice}.\n{error}"
                     raise KilnError(message) from None
-                (home / COMPLETE).touch()
+                (home / COMPLETE).write_text("".join(f"{name}\n" for name in _packages_in(home)))
                 self.notify(f"fetched {title} in {show_seconds(time.monotonic() - began)}")
         return home
 
@@ -116,6 +169,33 @@ class Fetcher:
         )
         script = Path(__file__).with_name("conda_install.py")
         _run([sys.executable, "-I", str(script), str(rattler), str(home), *specs], self.environ)
+
+
+def _exact(release: str) -> str:
+    """A release that is newer than the catalog is taken at its latest."""
+    return catalog.EXACT_VERSIONS.get(release, f"{release}.*")
+
+
+def _packages_in(home: Path) -> list[str]:
+    wheels = (path.stem.replace("-", "==") for path in home.glob("*.dist-info"))
+    conda = (path.stem.rpartition("-")[0] for path in home.glob("**/conda-meta/*.json"))
+    commits = (f"cutlass@{path.read_text().strip()}" for path in home.glob("source/.git/HEAD"))
+    return sorted([*wheels, *("==".join(name.rsplit("-", 1)) for name in conda), *commits])
+
+
+def _git_source(wanted: str) -> tuple[str, str]:
+    url, _, commit = wanted.removeprefix(GIT_PREFIX).rpartition("@")
+    if not url or url.startswith("-") or not re.fullmatch(r"[0-9a-f]{7,40}|v\d[\w.]*", commit):
+        raise KilnError(f"cutlass = '{wanted}' names no commit or release tag; {CUTLASS_CHOICES}")
+    return url, commit
+
+
+def _cutlass_folder(wanted: str) -> str:
+    return f"cutlass-{wanted}" if PATTERN.fullmatch(wanted) else f"cutlass-git-{digest(_git_source(wanted))[:16]}"
+
+
+def _is_on_pypi(wanted: str) -> bool:
+    return bool(PATTERN.fullmatch(wanted)) and Version(wanted) <= LAST_CUTLASS_ON_PYPI
 
 
 def _run(command: list[str], environ: Mapping[str, str]) -> None:

@@ -96,6 +96,11 @@ def escaped(text: str) -> str:
     return re.sub(r'([\\,"])', r"\\\1", re.sub(r"([\\$`])", r"\\\1", text))
 
 
+def tool_word(word: str) -> str:
+    """One word for `-Xcompiler` and its like, quoted for nvcc's list and for its shell."""
+    return re.sub(r'([\\,"])', r"\\\1", word if re.fullmatch(r"[\w@%+=:,./-]+", word) else shlex.quote(word))
+
+
 def unescaped(item: str) -> str:
     """What nvcc's shell makes of a list's item, which it is given in double quotes."""
     return re.sub(r"\\([\\$`])", r"\1", item)
@@ -283,6 +288,11 @@ def possible_files(words: Iterable[str]) -> Iterator[str]:
 def names_this_machine(words: Iterable[str]) -> bool:
     """Whether a flag such as `-march=native` makes the result depend on the processor or the GPU."""
     return any(re.search(r"(?:^|=)native\b", word) for word in words)
+
+
+def least_driver(words: Sequence[str]) -> int:
+    """The oldest driver that reads the fatbins, as the driver API numbers it, or 0 for any of the toolkit's."""
+    return 12040 if re.search(r"compress-mode[= ](?:size|balance)", " ".join(words)) else 0
 
 
 def records_folders(words: Sequence[str], host_words: Sequence[str]) -> bool:

@@ -5,6 +5,7 @@ import functools
 from dataclasses import dataclass
 
 _MAJOR_ATTRIBUTE, _MINOR_ATTRIBUTE = 75, 76
+_STUB_LIBRARY, _NO_DEVICE = 34, 100
 
 
 @dataclass(frozen=True)
@@ -18,8 +19,20 @@ class Gpu:
 
 @dataclass(frozen=True)
 class Driver:
+    """The newest CUDA that the driver supports, its GPUs, and its `error` if it is there and does not start."""
+
     cuda: str | None = None
     gpus: tuple[Gpu, ...] = ()
+    error: str = ""
+
+
+def _describe(library: ctypes.CDLL, status: int) -> str:
+    words = []
+    for function in ("cuGetErrorName", "cuGetErrorString"):
+        text = ctypes.c_char_p()
+        if hasattr(library, function) and not getattr(library, function)(status, ctypes.byref(text)) and text.value:
+            words.append(text.value.decode(errors="replace"))
+    return ": ".join([f"it does not start, with error {status}", *words])
 
 
 @functools.cache
@@ -32,8 +45,8 @@ def find_driver() -> Driver:
     if library.cuDriverGetVersion(ctypes.byref(version)):
         return Driver()
     cuda = f"{version.value // 1000}.{version.value % 1000 // 10}"
-    if library.cuInit(0) or library.cuDeviceGetCount(ctypes.byref(total)):
-        return Driver(cuda)
+    if status := library.cuInit(0) or library.cuDeviceGetCount(ctypes.byref(total)):
+        return Driver(cuda, error="" if status in (_NO_DEVICE, _STUB_LIBRARY) else _describe(library, status))
     gpus = []
     for device in range(total.value):
         name, major, minor = ctypes.create_string_buffer(256), ctypes.c_int(), ctypes.c_int()

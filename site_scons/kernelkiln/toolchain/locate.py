@@ -3,15 +3,15 @@
 import os
 import shutil
 import sys
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from kernelkiln.base.errors import KilnError
 from kernelkiln.base.tools import Probes
-from kernelkiln.toolchain import catalog
-from kernelkiln.toolchain.arch import Target
+from kernelkiln.toolchain import catalog, fit
 from kernelkiln.toolchain.fetch import Fetcher
+from kernelkiln.toolchain.fit import Requirements
 from kernelkiln.toolchain.toolkit import Toolkit, probe
 from kernelkiln.toolchain.version import PATTERN, Version
 
@@ -22,48 +22,83 @@ INSTALLED = "installed"
 
 @dataclass(frozen=True)
 class Found:
+    """A toolkit, and what led to it."""
+
     toolkit: Toolkit
     origin: str
 
 
 @dataclass(frozen=True)
 class Locator:
+    """Looks for toolkits on one machine."""
+
     environ: Mapping[str, str]
     fetcher: Fetcher
     probes: Probes
     system_root: Path = Path("/")
 
-    def choose(self, wanted: str | None, origin: str, targets: Sequence[Target]) -> Found:
-        """A toolkit that the user named is taken as it is. Otherwise the first that has all the targets."""
+    def choose(
+        self,
+        wanted: str | None,
+        origin: str,
+        needs: Requirements,
+        compiles: Callable[[Toolkit], bool] = lambda _: False,
+    ) -> Found:
+        """A toolkit that the user named is taken as it is. Otherwise the first that suits, or one that is fetched."""
         if wanted and PATTERN.fullmatch(wanted):
             version = Version(wanted)
             match = next((found for found in self.installed() if found.toolkit.version.release == version), None)
-            return Found(match.toolkit if match else self._probe(self.fetcher.toolkit(version)), origin)
+            return (
+                self._usable(Found(match.toolkit, origin), needs, compiles)
+                if match
+                else self._fetch(version, needs, origin)
+            )
         if wanted and wanted != INSTALLED:
             nvcc = self._nvcc_at(wanted)
             if nvcc is None:
                 raise KilnError(f"cuda={wanted} (from {origin}) has no nvcc; give a toolkit's folder, or a version")
-            return Found(self._probe(nvcc), origin)
+            return self._usable(Found(self._probe(nvcc), origin), needs, compiles)
         if (compiler := self.environ.get("CUDACXX")) and not self._nvcc_at(compiler):
             raise KilnError(f"CUDACXX={compiler} is not a program; point it at nvcc, or unset it")
-
         first = None
         for found in self.installed():
-            if found.origin in VARIABLES or all(map(found.toolkit.supports, targets)):
+            toolkit = found.toolkit
+            if found.origin in VARIABLES:
+                return self._usable(found, needs, compiles)
+            runs = all(map(toolkit.supports, needs.targets)) and not any(fit.run_time_clashes(toolkit.version, needs))
+            if runs and (not any(fit.host_clashes(toolkit.version, needs)) or compiles(toolkit)):
                 return found
             first = first or found
-        version = max([catalog.DEFAULT_TOOLKIT, *filter(None, map(catalog.first_toolkit, targets))])
-        would_help = all(catalog.may_support(version, target) for target in targets)
-        if first and (not would_help or self.fetcher.offline or wanted == INSTALLED):
-            return first
+        # A build for a newer driver is better than none.
+        best = fit.best_release(needs) or fit.best_release(replace(needs, driver=None))
+        is_no_better = best is None or (first and first.toolkit.version.release == best)
+        if first and (is_no_better or self.fetcher.offline or wanted == INSTALLED):
+            return self._usable(first, needs, compiles)
+        if best is None:
+            nearest = min(fit.releases_by_preference(needs), key=lambda release: len(fit.clashes(release, needs)))
+            raise KilnError(
+                f"no CUDA release suits this build. The nearest is {nearest}: " + "; ".join(fit.clashes(nearest, needs))
+            )
         if wanted == INSTALLED:
             raise KilnError(
                 "no CUDA toolkit is installed. Install one with "
-                f"pip install 'cuda-toolkit[nvcc,cccl,cudart,crt,nvvm]=={version}.*', or set CUDA_HOME"
+                "pip install 'cuda-toolkit[nvcc,cccl,cudart,crt,nvvm]"
+                f"=={max(best, catalog.DEFAULT_TOOLKIT)}.*', or set CUDA_HOME"
             )
-        if any(catalog.is_dropped(target, version) for target in targets):
-            version = catalog.LAST_OF_12
-        return Found(self._probe(self.fetcher.toolkit(version)), "the user's cache")
+        return self._fetch(best, needs, "the user's cache")
+
+    def _usable(self, found: Found, needs: Requirements, compiles: Callable[[Toolkit], bool]) -> Found:
+        if (clash := next(fit.host_clashes(found.toolkit.version, needs), None)) and not compiles(found.toolkit):
+            raise KilnError(f"the toolkit in {found.toolkit.root} (from {found.origin}) cannot compile here: {clash}")
+        return found
+
+    def _fetch(self, version: Version, needs: Requirements, origin: str) -> Found:
+        if len(version.parts) == 1:
+            suiting = (r for r in fit.releases_by_preference(needs) if r == version and not fit.clashes(r, needs))
+            version = next(suiting, version)
+        if clash := next(fit.host_clashes(version, needs), None):
+            raise KilnError(f"cuda={version} (from {origin}) cannot compile here: {clash}")
+        return Found(self._probe(self.fetcher.toolkit(version)), origin)
 
     def installed(self) -> Iterator[Found]:
         """Every working toolkit on this machine, the most deliberate choice first."""

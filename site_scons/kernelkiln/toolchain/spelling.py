@@ -3,7 +3,7 @@
 import re
 import unicodedata
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from kernelkiln.base.errors import KilnError, closest
 from kernelkiln.toolchain import catalog
@@ -25,10 +25,11 @@ _NUMBER = re.compile(r"(sm|cc|compute)?[_-]?(?:(\d{1,2})[._](\d)|(\d{1,3}))[._]?
 
 @dataclass(frozen=True)
 class Request:
-    """What was typed. `every` is "all" or "all-major", which only a toolkit can turn into targets."""
+    """The targets that were typed. `every` is "all" or "all-major", which only a toolkit can turn into targets."""
 
     targets: tuple[Target, ...]
     every: str = ""
+    newest_has_ptx: bool = False
 
 
 def _words(text: str) -> list[str]:
@@ -95,6 +96,18 @@ def parse(
     if not targets and not every:
         raise KilnError("it names no architecture; write one like sm_90a")
     return Request(merge(targets), every)
+
+
+def parse_variable(
+    origin: str, text: str, groups: Mapping[str, Sequence[str]], gpus: Callable[[], Sequence[int]]
+) -> Request:
+    """CMake's and PyTorch's variables mean what those say. Any other origin has our own spellings."""
+    if origin == "TORCH_CUDA_ARCH_LIST":
+        return parse(text, {**groups, **{name: [listed] for name, listed in catalog.TORCH_NAMES.items()}}, gpus)
+    if origin != "CUDAARCHS" or len(text) > MAX_CHARACTERS:
+        return parse(text, groups, gpus)
+    words = (f"{word}+ptx" if re.fullmatch(r"\d+[af]?", word) else word for word in _words(text))
+    return replace(parse(" ".join(words), groups, gpus), newest_has_ptx=True)
 
 
 def targets_in_flags(parsed: Sequence[Flag]) -> tuple[Target, ...]:

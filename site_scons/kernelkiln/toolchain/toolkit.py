@@ -18,7 +18,7 @@ from kernelkiln.toolchain.version import Version
 
 @dataclass(frozen=True)
 class Toolkit:
-    """`identity` depends on the contents of the real programs, not on where they lie."""
+    """An nvcc and what belongs to it. `identity` depends on the real programs' contents, not on where they lie."""
 
     nvcc: str
     root: str
@@ -59,6 +59,8 @@ class Toolkit:
             plain = sorted(target for target in map(named, self.supported) if not target.suffix)
             first_of_major = {target.number // 10: target for target in reversed(plain)}
             targets += plain if request.every == "all" else first_of_major.values()
+            if request.newest_has_ptx:
+                targets.append(replace(max(first_of_major.values()), ptx=True))
         return merge(targets), notes
 
     def _why_unsupported(self, target: Target) -> str:
@@ -110,7 +112,9 @@ def _ask(nvcc: str, environ: Mapping[str, str]) -> tuple[Toolkit, list[str]]:
         nvcc_version=version,
         ptxas_version=parse_release(tool_output([ptxas, "--version"], environ)) or version,
         supported=parse_supported(tool_output([ptxas, "--help"], environ)),
-        include_dirs=_folders(root, "include", f"targets/{machine}-*/include", "include/cccl"),
+        include_dirs=_folders(
+            root, "include", f"targets/{machine}-*/include", "include/cccl", f"targets/{machine}-*/include/cccl"
+        ),
         library_dirs=_folders(root, "lib", "lib64", "lib/*-linux-gnu", f"targets/{machine}-*/lib"),
         identity=digest(version, sorted({file_digest(path) for path in {nvcc, *files}})),
     )
@@ -118,4 +122,4 @@ def _ask(nvcc: str, environ: Mapping[str, str]) -> tuple[Toolkit, list[str]]:
 
 
 def probe(nvcc: str, environ: Mapping[str, str], probes: Probes) -> Toolkit:
-    return probes.recall(("nvcc", nvcc), Toolkit, lambda: _ask(nvcc, environ))
+    return probes.recall(("toolkit", nvcc), Toolkit, lambda: _ask(nvcc, environ))

@@ -2,9 +2,11 @@
 
 import importlib.util
 import os
+import re
 import sys
 from collections.abc import Mapping
 from dataclasses import dataclass
+from pathlib import Path
 
 from kernelkiln.base.errors import KilnError
 from kernelkiln.base.tools import Probes, tool_output
@@ -15,10 +17,14 @@ _QUESTION = "import torch; print('\\n', torch.__version__, torch.version.cuda, i
 
 @dataclass(frozen=True)
 class Torch:
+    """An installed PyTorch. `standard` and `cuda_macros` are what its `cpp_extension` compiles with."""
+
     root: str
     version: str
     cuda: str | None
     cxx11_abi: bool
+    standard: str = "c++17"
+    cuda_macros: tuple[str, ...] = ()
 
     @property
     def defines(self) -> dict[str, str]:
@@ -29,8 +35,12 @@ class Torch:
         return defines
 
     def link_flags(self, python_module: bool) -> list[str]:
-        libraries = ["c10", "torch", "torch_cpu"] + ["c10_cuda", "torch_cuda"] * (self.cuda is not None)
-        return [f"-L{self.root}/lib", *(f"-l{name}" for name in libraries + ["torch_python"] * python_module)]
+        libraries = ["c10", "torch", "torch_cpu"]
+        if self.cuda is not None:
+            libraries += ["c10_cuda", "torch_cuda"]
+        if python_module:
+            libraries.append("torch_python")
+        return [f"-L{self.root}/lib", *(f"-l{name}" for name in libraries)]
 
     def conflict(self, toolkit: Version) -> str | None:
         if self.cuda is None or Version(self.cuda).major == toolkit.major:
@@ -53,6 +63,12 @@ def find_torch(environ: Mapping[str, str], probes: Probes) -> Torch | None:
             version, cuda, abi = tool_output([sys.executable, "-W", "ignore", "-c", _QUESTION], environ).split()[-3:]
         except KilnError as error:
             raise KilnError(f"the PyTorch in {root} cannot be imported; reinstall it.\n{error}") from None
-        return Torch(root, version, None if cuda == "None" else cuda, abi == "1"), [f"{root}/version.py"]
+        # The standard is no constant of that module, and importing it needs setuptools.
+        text = Path(root, "utils/cpp_extension.py").read_text("utf-8")
+        standard = max(re.findall(r"-std=(c\+\+[12]\d)", text), default="c++17")
+        common = re.search(r"^COMMON_NVCC_FLAGS = \[(.*?)\]", text, re.MULTILINE | re.DOTALL)
+        macros = tuple(re.findall(r"-D(\w+)", common[1])) if common else ()
+        torch = Torch(root, version, None if cuda == "None" else cuda, abi == "1", standard, macros)
+        return torch, [f"{root}/version.py"]
 
-    return probes.recall(("torch", root), Torch, ask)
+    return probes.recall(("pytorch", root), Torch, ask)

@@ -3,7 +3,6 @@
 import contextlib
 import os
 import re
-import shlex
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
@@ -37,9 +36,7 @@ class Compilation:
 
 
 def _for_host(words: Sequence[str]) -> list[str]:
-    """Each word, quoted for nvcc's list and for its shell."""
-    quoted = (word if re.fullmatch(r"[\w@%+=:,./-]+", word) else shlex.quote(word) for word in words)
-    return ["-Xcompiler=" + re.sub(r'([\\,"])', r"\\\1", word) for word in quoted]
+    return [f"-Xcompiler={flags.tool_word(word)}" for word in words]
 
 
 class _Reader:

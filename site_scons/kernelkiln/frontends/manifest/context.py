@@ -1,16 +1,16 @@
 """A project and its variables, resolved into the toolkit, compiler and targets of one build."""
 
-import os
 import sys
 import sysconfig
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 
 from kernelkiln.base.errors import KilnError
 from kernelkiln.base.tools import Notify, Probes
 from kernelkiln.engine.workspace import Workspace, toolkit_place
+from kernelkiln.frontends.manifest.cutlass import Cutlass, find_cutlass
 from kernelkiln.frontends.manifest.expand import expand
 from kernelkiln.frontends.manifest.instances import Expansion
 from kernelkiln.frontends.manifest.project import Project
@@ -19,19 +19,11 @@ from kernelkiln.store.folders import Folders
 from kernelkiln.store.inputs import Places
 from kernelkiln.toolchain.arch import Target
 from kernelkiln.toolchain.compilers import Compilers, find_compilers
-from kernelkiln.toolchain.fetch import Fetcher
 from kernelkiln.toolchain.host import HostCompiler
+from kernelkiln.toolchain.libraries import WHEELS, CudaLibrary, find_library, header_folders
+from kernelkiln.toolchain.linking import library_candidates
 from kernelkiln.toolchain.toolkit import Toolkit
 from kernelkiln.toolchain.torch import Torch, find_torch
-from kernelkiln.toolchain.version import PATTERN
-
-
-@dataclass(frozen=True)
-class Cutlass:
-    """A copy of CUTLASS. `version` is set where it is one that we fetch."""
-
-    root: Path
-    version: str | None = None
 
 
 @dataclass(frozen=True)
@@ -64,6 +56,25 @@ class Context:
         return self.compilers.targets
 
     @cached_property
+    def cuda_libraries(self) -> dict[str, CudaLibrary]:
+        """Those of CUDA's libraries that manifests name in `link`, unless their own `-L` folders have them."""
+        found = {}
+        for family in self.project.families:
+            entries = family.options.link
+            for name in (entry[2:] for entry in entries if entry.startswith("-l") and entry[2:] in WHEELS):
+                own = library_candidates([*(entry for entry in entries if entry.startswith("-L")), f"-l{name}"])
+                if name not in found and not any((self.root / path).exists() for path in own):
+                    found[name] = find_library(name, self.toolkit, self.compilers.locator.fetcher)
+        return {name: library for name, library in found.items() if library}
+
+    @cached_property
+    def library_headers(self) -> list[Path]:
+        """Folders with headers that the toolkit lacks. PyTorch's own include several of CUDA's libraries'."""
+        folders = [library.include for library in self.cuda_libraries.values() if library.include]
+        folders += header_folders(self.toolkit, ("cublas", "cusparse", "cusolver", "curand")) if self.torch else []
+        return list(dict.fromkeys(folders))
+
+    @cached_property
     def places(self) -> Places:
         folders = {"@build": str(self.settings.build), "@python": sysconfig.get_path("include")}
         folders |= toolkit_place(self.toolkit)
@@ -71,6 +82,7 @@ class Context:
             folders["@cutlass"] = str(self.cutlass.root)
         if self.torch:
             folders["@torch"] = self.torch.root
+        folders |= {f"@nvidia{number}": str(folder) for number, folder in enumerate(self.library_headers)}
         return Places(self.root, folders)
 
     @cached_property
@@ -93,22 +105,7 @@ class Context:
         return expand(self.project.families, self.targets, self.toolkit.version, self.toolkit.supported)
 
 
-def _cutlass(project: Project, environ: Mapping[str, str], fetcher: Fetcher) -> Cutlass | None:
-    wanted, origin = project.table.cutlass, "pyproject.toml"
-    if not wanted:
-        return None
-    if environ.get("CUTLASS_DIR"):
-        wanted, origin = environ["CUTLASS_DIR"], "CUTLASS_DIR"
-    elif PATTERN.fullmatch(wanted):
-        return Cutlass(fetcher.cutlass_root(wanted), wanted)
-    folder = Path(os.path.abspath(project.root / os.path.expanduser(wanted)))
-    for root in (folder, folder / "cutlass_library/source", folder / "source", folder.parent):
-        if (root / "include/cutlass/cutlass.h").exists():
-            return Cutlass(root)
-    raise KilnError(f"{folder} (from {origin}) has no include/cutlass/cutlass.h; name CUTLASS's root, or a version")
-
-
-def _torch(project: Project, environ: Mapping[str, str], probes: Probes, toolkit: Toolkit) -> Torch | None:
+def _torch(project: Project, environ: Mapping[str, str], probes: Probes) -> Torch | None:
     if not any(family.torch for family in project.families):
         return None
     torch = find_torch(environ, probes)
@@ -117,13 +114,18 @@ def _torch(project: Project, environ: Mapping[str, str], probes: Probes, toolkit
             f"the project sets torch = true, and {sys.executable} has no PyTorch. Install it; "
             "under pip, also add --no-build-isolation or list torch in [build-system] requires"
         )
-    if conflict := torch.conflict(toolkit.version):
-        raise KilnError(conflict)
     return torch
 
 
 def resolve(project: Project, settings: Settings, environ: Mapping[str, str], notify: Notify) -> Context:
-    compilers = find_compilers(settings, environ, project.table.matrix.targets, notify)
-    cutlass = _cutlass(project, environ, compilers.locator.fetcher)
-    torch = _torch(project, environ, compilers.locator.probes, compilers.toolkit)
-    return Context(project, settings, environ, compilers, cutlass, torch)
+    torch = _torch(project, environ, Probes(settings.tools / "probes"))
+    flags = [flag for family in project.families for flag in family.options.flags]
+    groups = project.table.matrix.targets
+    compilers = find_compilers(settings, environ, groups, notify, flags, torch.cuda if torch else None)
+    if torch and (conflict := torch.conflict(compilers.toolkit.version)):
+        raise KilnError(conflict)
+    cutlass = find_cutlass(project, environ, compilers.locator.fetcher)
+    if environ.get("CUTLASS_DIR") and not cutlass:
+        note = "CUTLASS_DIR is not used: pyproject.toml does not set `cutlass`"
+        compilers = replace(compilers, notes=(*compilers.notes, note))
+    return Context(project, settings, compilers.environ, compilers, cutlass, torch)

@@ -17,6 +17,11 @@ from kernelkiln.toolchain import flags
 from kernelkiln.toolchain.host import nvcc_command
 from kernelkiln.toolchain.profiles import profile_flags
 
+WITHOUT_TORCH_FLAGS = (
+    "it does not compile with PyTorch's C++ standard and __CUDA_NO_HALF macros, and was compiled again without them; "
+    "to save the first try, undo them with -std and -U in `flags`"
+)
+
 
 class Recipes:
     """The recipe of each variant, made when it is first asked for."""
@@ -45,8 +50,11 @@ class Recipes:
         context = self._context
         return nvcc_command(context.toolkit.nvcc, context.host, context.environ)
 
-    def options(self, variant: Variant) -> Options:
-        """The variant's own, after those that CUTLASS, PyTorch and Python imply."""
+    def options(self, variant: Variant, as_extension: bool = True) -> Options:
+        """The variant's own, after those that CUTLASS, PyTorch and Python imply.
+
+        `as_extension` adds the standard and the macros that PyTorch's own extension builds have.
+        """
         context, family = self._context, variant.family
         include, defines, implied_flags = list[str](), dict[str, str](), list[str]()
         if context.cutlass:
@@ -55,6 +63,11 @@ class Recipes:
             include += ["@torch/include", "@torch/include/torch/csrc/api/include"]
             defines |= context.torch.defines
             implied_flags.append("--expt-relaxed-constexpr")
+            if as_extension and variant.kind.is_cuda:
+                defines |= dict.fromkeys(context.torch.cuda_macros, "1")
+            own = flags.host_flags(with_options_files(context.workspace, variant.options.flags)[0])
+            if as_extension and not any(word.startswith("-std=") for word in own):
+                implied_flags.append(f"-std={context.torch.standard}")
         if family.torch or family.module:
             include.append("@python/")
         if family.torch and family.module:
@@ -77,11 +90,13 @@ class Recipes:
             folders += [os.path.relpath(context.variant_dir / folder, context.root) for folder in own]
         return folders
 
-    def flags(self, variant: Variant) -> list[str]:
+    def flags(self, variant: Variant, as_extension: bool = True) -> list[str]:
         """nvcc's flags, without the targets and the include folders."""
-        context, options = self._context, self.options(variant)
+        context, options = self._context, self.options(variant, as_extension)
         # A section for each function lets the report tell which kernels an instance launches.
         host = ["-fPIC", "-ffunction-sections"] if variant.kind.is_cuda else ["-fPIC"]
+        # After the toolkit's own, since a wheel may hold another version of those too.
+        host += [f"-idirafter{flags.tool_word(str(folder))}" for folder in context.library_headers]
         if variant.kind is Kind.GENERATED:
             # A unique symbol could not be made local to its family at the link.
             host += ["-fvisibility=hidden", "-fno-gnu-unique"] if context.host.is_gcc else ["-fvisibility=hidden"]
@@ -92,9 +107,9 @@ class Recipes:
             *(f"-D{flags.escaped(f'{name}={text}')}" for name, text in options.defines),
         ]
 
-    def host_flags(self, variant: Variant) -> list[str]:
+    def host_flags(self, variant: Variant, as_extension: bool = True) -> list[str]:
         """What the host compiler gets of the flags, with the include folders."""
-        words, _ = with_options_files(self._context.workspace, self.flags(variant))
+        words, _ = with_options_files(self._context.workspace, self.flags(variant, as_extension))
         words += [f"-I{flags.escaped(folder)}" for folder in self.folders(variant)]
         return flags.host_flags(words, variant.kind is Kind.C_FILE)
 
@@ -109,15 +124,18 @@ class Recipes:
                     f'flags: nvcc has no {unknown[0]}; for the host compiler write "-Xcompiler={unknown[0]}"'
                 )
 
+    def _command(self, variant: Variant, as_extension: bool) -> tuple[str, ...]:
+        if not variant.kind.is_cuda:
+            return self._context.host.path, "-x", variant.kind.value, *self.host_flags(variant, as_extension)
+        targets = (word for target in variant.targets for word in target.gencode())
+        folders = (f"-I{check_path_for_nvcc(folder)}" for folder in self.folders(variant))
+        return *self.nvcc, *targets, *self.flags(variant, as_extension), *folders
+
     def _make(self, variant: Variant) -> Recipe:
         context, family = self._context, variant.family
-        if variant.kind.is_cuda:
-            program = self.nvcc
-            words = [word for target in variant.targets for word in target.gencode()] + self.flags(variant)
-            words += [f"-I{check_path_for_nvcc(folder)}" for folder in self.folders(variant)]
-        else:
+        if not variant.kind.is_cuda:
             self._refuse_unknown_flags(variant)
-            program, words = (context.host.path,), ["-x", variant.kind.value, *self.host_flags(variant)]
+        command, fallback = self._command(variant, True), self._command(variant, False)
         is_generated = variant.kind is Kind.GENERATED
         launchers = (context.project.library, [param.declaration for param in family.params]) if is_generated else ()
         recipe = Recipe(
@@ -125,10 +143,12 @@ class Recipes:
             cost_key=f"{context.project.library}/{family.name}",
             kind=variant.kind,
             targets=variant.targets,
-            command=(*program, *words),
+            command=command,
             limit=variant.most_members,
-            preamble=preamble(family) if is_generated else "",
+            fallback=fallback if fallback != command else (),
+            fallback_warning=WITHOUT_TORCH_FLAGS,
+            preamble=preamble(context.project.library, variant) if is_generated else "",
             parts={"its family's name or parameters": digest(family.name, launchers)},
             memory_hint_bytes=family.memory_bytes if variant.kind.is_cuda else None,
         )
-        return complete(recipe, context.workspace, len(program), self._cores)
+        return complete(recipe, context.workspace, len(self.nvcc) if variant.kind.is_cuda else 1, self._cores)

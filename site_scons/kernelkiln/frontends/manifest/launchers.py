@@ -1,19 +1,52 @@
 """The code that is generated for an instance."""
 
-from kernelkiln.frontends.manifest.family import Family
-from kernelkiln.frontends.manifest.instances import Instance
+import functools
+
+from kernelkiln.frontends.manifest.instances import Instance, Variant
+from kernelkiln.frontends.manifest.options import Options
 from kernelkiln.plan.model import generated_place
 from kernelkiln.toolchain.steps.assignment import PLAIN_TAIL_MARK
+
+THREW_STATUS = -32768
+# The dispatcher keeps the message. An architecture's library does not link it, and finds it only if it is loaded.
+_THROWN = """\
+#include <dlfcn.h>
+#include <exception>
+inline int kernelkiln_thrown() {
+  const char* kernelkiln_what = "an exception that is no std::exception";
+  try {
+    throw;
+  } catch (const std::exception& kernelkiln_error) {
+    kernelkiln_what = kernelkiln_error.what();
+  } catch (...) {
+  }
+  if (void* kernelkiln_library = dlopen("libLIBRARY.so", RTLD_NOW | RTLD_NOLOAD)) {
+    if (void* kernelkiln_keep = dlsym(kernelkiln_library, "kernelkiln_keep_error")) {
+      reinterpret_cast<void (*)(const char*)>(kernelkiln_keep)(kernelkiln_what);
+    }
+    dlclose(kernelkiln_library);
+  }
+  return STATUS;
+}
+"""
 
 
 def entry_symbol(library: str, instance_name: str) -> str:
     return f"{library}_{instance_name}"
 
 
-def preamble(family: Family) -> str:
+@functools.cache
+def _catches(options: Options) -> bool:
+    return "-noeh" not in " ".join(options.flags) and "no-exceptions" not in " ".join(options.flags)
+
+
+def preamble(library: str, variant: Variant) -> str:
+    family = variant.family
     names = (header if header.startswith("<") else f'"{header}"' for header in family.headers)
-    includes = "".join(f"#include {name}\n" for name in names)
-    return includes if family.template else f"{includes}{PLAIN_TAIL_MARK}\n"
+    text = "".join(f"#include {name}\n" for name in names)
+    if _catches(variant.options):
+        text += _THROWN.replace("STATUS", str(THREW_STATUS)).replace("LIBRARY", library)
+    return text if family.template else f"{text}{PLAIN_TAIL_MARK}\n"
 
 
 def launcher_text(library: str, instance: Instance) -> str:
@@ -25,10 +58,11 @@ def launcher_text(library: str, instance: Instance) -> str:
     head = (
         f'extern "C" __attribute__((visibility("default"))) int {entry_symbol(library, instance.name)}({declarations})'
     )
+    statement = f"return {instance.call}({arguments});"
+    if _catches(instance.variant.options):
+        statement = f"try {{ {statement} }} catch (...) {{ return kernelkiln_thrown(); }}"
     return (
         f'#line 1 "{generated_place(instance.name)}"\n'
         f"namespace kernelkiln_{instance.name} {{{gap}{instance.body}\n"
-        f"{head};\n{head} {{\n"
-        f"  return {instance.call}({arguments});\n"
-        "}\n}\n"
+        f"{head};\n{head} {{\n  {statement}\n}}\n}}\n"
     )

@@ -1,6 +1,6 @@
 """The keys of `[tool.kernelkiln]` and `kernel.toml`. The checks, the JSON Schema and the reference come from here."""
 
-from typing import Annotated
+from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
 
@@ -30,6 +30,11 @@ class Release(Table, frozen=True):
 
     max_size: Annotated[str, _doc("The audit fails for a wheel that is larger.")] = "100M"
     split: Annotated[bool, _doc("Make one wheel for each architecture, beside a small base wheel.")] = False
+    cuda_in: Annotated[
+        Literal["version", "name"],
+        _doc("`version` gives `mylib 1.0+cu130`. `name` gives `mylib-cu13 1.0`, which PyPI accepts."),
+    ] = "version"
+    manylinux: Annotated[bool, _doc("Give a manylinux tag to the wheels of `python -m build` and pip too.")] = False
     allow_empty: Annotated[Words, _doc("Globs of mangled kernel names that are meant to do nothing.")] = ()
     external: Annotated[Words, _doc("Globs of shared libraries that users install themselves.")] = ()
 
@@ -51,7 +56,9 @@ class Project(Shared, frozen=True):
     library: Annotated[str, _doc("Name of the library and of its Python package. Default: the project's name.")] = ""
     version: Annotated[str, _doc("The version of wheels, where pyproject.toml has no `[project]`.")] = ""
     kernels: Annotated[str, _doc("The folder that holds a folder for each family.")] = "kernels"
-    cutlass: Annotated[str, _doc("A CUTLASS version to fetch, or a folder. `CUTLASS_DIR` overrides it.")] = ""
+    cutlass: Annotated[
+        str, _doc("A CUTLASS version or `git+URL@COMMIT` to fetch, or a folder. `CUTLASS_DIR` overrides it.")
+    ] = ""
     arch: Annotated[str | Words | None, _doc("Default for the variable.")] = None
     cuda: Annotated[str | None, _doc("Default for the variable.")] = None
     memory: Annotated[str | None, _doc("Default for the variable.")] = None

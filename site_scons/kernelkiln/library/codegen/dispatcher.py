@@ -12,6 +12,7 @@ from kernelkiln.frontends.manifest.instances import Expansion
 from kernelkiln.library.codegen.headers import library_header, select_declaration
 from kernelkiln.library.codegen.signature import Axis, axes, passings
 from kernelkiln.toolchain.arch import TEGRA, Target, merge
+from kernelkiln.toolchain.flags import least_driver
 from kernelkiln.toolchain.version import Version
 
 _VALUE_FIELD = {"pointer": "pointer", "stream": "pointer", "integer": "integer", "real": "real"}
@@ -85,9 +86,10 @@ class _Tables:
             names = f"{c_string(p.param.name)}, {c_string(p.param.base)}"
             params.append(f"{{{names}, KILN_{p.kind.upper()}, {p.code}, {p.bits}, {low + 1}LL - 1, {high}LL}}")
         product = 0 if space.product is None else math.prod(map(len, space.product))
+        least = least_driver([*family.options.flags, *(flag for rule in family.rules for flag in rule.options.flags)])
         fields = [
             f"{c_string(family.name)}, {c_string(self.advice(family))}",
-            f"{len(own_axes)}, {product}, {len(space.singles)}, {len(targets)}, {len(params)}",
+            f"{len(own_axes)}, {product}, {len(space.singles)}, {len(targets)}, {len(params)}, {least}",
             _array("const kiln_axis", map(_axis, own_axes)),
             _array("const int", singles),
             _array("const kiln_use", (self.use(family, target) for target in targets)),

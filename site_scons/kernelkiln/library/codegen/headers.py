@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping, Sequence
 
 from kernelkiln.frontends.manifest.family import Family
 from kernelkiln.frontends.manifest.instances import Instance
-from kernelkiln.frontends.manifest.launchers import entry_symbol
+from kernelkiln.frontends.manifest.launchers import THREW_STATUS, entry_symbol
 from kernelkiln.library.codegen.signature import axes, c_parameters
 
 STATUSES = {
@@ -14,7 +14,7 @@ STATUSES = {
     "NOT_BUILT": "it is declared, and was not precompiled",
     "WRONG_GPU": "nothing that was built runs on this GPU",
     "NO_GPU": "there is no driver, or no such device",
-    "OLD_DRIVER": "the driver is too old for the toolkit that built it",
+    "OLD_DRIVER": "the driver is too old for what was built",
     "LOAD_FAILED": "an architecture's shared object does not load",
 }
 
@@ -51,7 +51,8 @@ def library_header(library: str, families: Sequence[Family]) -> str:
         for number, (name, meaning) in enumerate(STATUSES.items())
     )
     body = f"""enum {{
-{statuses}}};
+{statuses}  {library.upper()}_THREW = {THREW_STATUS} /* from a launcher: it threw, and the last error has the message */
+}};
 
 typedef struct {{
   void (*launcher)(void);
@@ -98,7 +99,7 @@ if(NOT TARGET {name} AND EXISTS "{path}")
     INTERFACE_INCLUDE_DIRECTORIES "${{_{library}_prefix}}/include")
 """
         if static:
-            runtime = f'"${{_{library}_prefix}}/lib/libcudart_static.a" rt pthread dl'
+            runtime = f'"${{_{library}_prefix}}/lib/libcudart_static.a" stdc++ rt pthread dl'
             text += f"  target_link_libraries({name} INTERFACE {runtime})\n"
         text += "endif()\n"
     return text

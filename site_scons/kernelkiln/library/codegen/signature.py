@@ -30,6 +30,15 @@ _STANDARD = {
     **_each("double", _FLOAT, 64),
     **_each("bool", _BOOL, 8),
 }
+_VECTOR_ELEMENTS = {
+    **{name: (_INT, bits) for name, bits in {"char": 8, "short": 16, "int": 32, "long": 64, "longlong": 64}.items()},
+    **{
+        f"u{name}": (_UINT, bits)
+        for name, bits in {"char": 8, "short": 16, "int": 32, "long": 64, "longlong": 64}.items()
+    },
+    "float": (_FLOAT, 32),
+    "double": (_FLOAT, 64),
+}
 _ELEMENTS = {
     **_STANDARD,
     **_each("half,__half,cutlass::half_t,cute::half_t,at::Half,c10::Half", _FLOAT, 16),
@@ -37,7 +46,17 @@ _ELEMENTS = {
     **_each("__nv_fp8_e4m3,cutlass::float_e4m3_t,c10::Float8_e4m3fn", _E4M3, 8),
     **_each("__nv_fp8_e5m2,cutlass::float_e5m2_t,c10::Float8_e5m2", _E5M2, 8),
     **_each("cuComplex,cuFloatComplex", _COMPLEX, 64),
-    **_each("cuDoubleComplex", _COMPLEX, 128),
+    **_each("cuDoubleComplex,complex<double>,cuda::complex<double>,c10::complex<double>", _COMPLEX, 128),
+    **_each("complex<float>,cuda::complex<float>,c10::complex<float>", _COMPLEX, 64),
+    **_each("cutlass::tfloat32_t", _FLOAT, 32),
+    **_each("__nv_fp8_e8m0,cutlass::float_ue8m0_t,__nv_fp8_storage_t,byte", ANY_CODE, 8),
+    **_each("__nv_fp4x2_e2m1,__nv_fp4_e2m1,cutlass::float_e2m1_t,cutlass::int4b_t,cutlass::uint4b_t", ANY_CODE, 8),
+    # A vector type takes a tensor of its elements.
+    **_each("half2,__half2", _FLOAT, 16),
+    **_each("nv_bfloat162,__nv_bfloat162", _BFLOAT, 16),
+    **_each("__nv_fp8x2_e4m3,__nv_fp8x4_e4m3", _E4M3, 8),
+    **_each("__nv_fp8x2_e5m2,__nv_fp8x4_e5m2", _E5M2, 8),
+    **{f"{name}{lanes}": element for name, element in _VECTOR_ELEMENTS.items() for lanes in (1, 2, 3, 4)},
 }
 
 
@@ -60,6 +79,10 @@ class Passing:
         return -(2 ** (self.bits - 1)), 2 ** (self.bits - 1) - 1
 
     @property
+    def is_uint64(self) -> bool:
+        return (self.kind, self.code, self.bits) == ("integer", _UINT, 64)
+
+    @property
     def python_type(self) -> str:
         return {"pointer": "Tensor | None", "real": "float"}.get(self.kind, "bool" if self.code == _BOOL else "int")
 
@@ -69,8 +92,8 @@ def _passing(param: Param) -> Passing | None:
         return Passing(param, "struct CUstream_st*", "stream")
     if param.pointers:
         pointee = param.base if param.base in _STANDARD and param.pointers == 1 else "void"
-        element = _ELEMENTS.get(param.base, (ANY_CODE, 0)) if param.pointers == 1 else (ANY_CODE, 0)
-        return Passing(param, f"{'const ' * param.const}{pointee}*", "pointer", *element)
+        element = _ELEMENTS.get(param.base, (ANY_CODE, 0)) if param.pointers == 1 else (ANY_CODE, 64)
+        return Passing(param, f"const {pointee}*" if param.const else f"{pointee}*", "pointer", *element)
     if param.base in _STANDARD:
         code, bits = _STANDARD[param.base]
         return Passing(param, param.base, "real" if code == _FLOAT else "integer", code, bits)

@@ -27,6 +27,8 @@ _LOCAL_PRAGMA = re.compile(
     r"|nv_exec_check_disable|hd_warning_disable|clang\s+loop)"
 )
 _DIAGNOSTIC_PRAGMA = re.compile(r"#\s*pragma\s+(?:(?:GCC|clang)\s+diagnostic|nv_diag\w*|diag_\w+)\s*(push|pop)?")
+# nvcc names an unnamed namespace after the file, which leaves what is instantiated from it a global symbol.
+_LOCAL_STATE = re.compile(r"^(_ZZ\S+(?= [bd] )|_Z[ZN]\S*_(?:GLOBAL__N|INTERNAL)_\S+(?= [uV] ))", re.MULTILINE)
 
 
 class Refusal(NamedTuple):
@@ -239,13 +241,13 @@ def check_unit(
 
 
 def unjudged_state(symbol_listing: str, judged: set[str]) -> str | None:
-    """A function's static variable in a unit's object that is local to it, and belongs to none of the `judged` names.
+    """A static variable in a unit's object that is local to it, and belongs to none of the `judged` names.
 
     The text cannot show a template that became local through its arguments, nor what lies in a library's headers.
     `symbol_listing` is from `nm --format=posix`.
     """
     mangled = [f"{len(name)}{name}" for name in judged]
-    for symbol in re.findall(r"^(_ZZ\S+) [bd] ", symbol_listing, re.MULTILINE):
+    for symbol in _LOCAL_STATE.findall(symbol_listing):
         # nvcc's own variables, in the stubs that launch and register kernels, have reserved names.
         if not re.search(r"E\d+__[a-zA-Z]\w*$", symbol) and not any(name in symbol for name in mangled):
             return str(symbol)

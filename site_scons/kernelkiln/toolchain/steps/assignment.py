@@ -33,6 +33,9 @@ class Assignment(NamedTuple):
     preamble: str = ""
     unit_file: str = ""
     launcher: Sequence[str] = ()
+    fallback: Sequence[str] = ()
+    fallback_warning: str = ""
+    nm: str = "nm"
     # Set for CUDA code. The worker then runs nvcc's steps itself, unless the command `runs_whole`.
     module_id: str = ""
     runs_whole: bool = False

@@ -60,6 +60,22 @@ class Compile:
     def run(self) -> None:
         """Raises `StepFailed` if a program fails, and `Apart` if the members may not share the unit."""
         assignment = self._assignment
+        try:
+            self._compile()
+        except StepFailed as failure:
+            if not assignment.fallback or not re.search(r"\berror\b", failure.output) or failure.status not in (1, 2):
+                raise
+            self._cores.wait_until_idle()
+            self._assignment = assignment._replace(command=assignment.fallback, shared_folder="")
+            self._programs.outputs.clear()
+            try:
+                self._compile()
+            except StepFailed:
+                raise failure from None
+            self._programs.keep(f"{assignment.sources[0].label}:1: warning: {assignment.fallback_warning}\n")
+
+    def _compile(self) -> None:
+        assignment = self._assignment
         if not assignment.sources:
             self._programs.run(assignment.command)
             return
@@ -219,7 +235,7 @@ class Compile:
             programs.run(command)
 
     def _check_object(self) -> None:
-        listing = self._programs.output_of(["nm", "--format=posix", self._assignment.output])
+        listing = self._programs.output_of([self._assignment.nm, "--format=posix", self._assignment.output])
         if symbol := unjudged_state(listing, self._judged):
             raise Apart(
                 all_alone(len(self._assignment.sources), f"they would share the static variable {symbol[:120]}")

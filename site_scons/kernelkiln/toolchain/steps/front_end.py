@@ -52,7 +52,9 @@ def is_plain_host_code(code: str, headers: Headers) -> bool:
 
 def _words(code: str) -> list[str]:
     """What is left of code when cudafe++ has set its own spaces, parentheses and qualifiers."""
-    code = re.sub(r"^\s*#.*", "", code, flags=re.MULTILINE).replace("(void)", "()")
+    code = (
+        re.sub(r"^\s*#.*", "", code, flags=re.MULTILINE).replace("(void)", "()").replace("__attribute__", "__attribute")
+    )
     return sorted(re.findall(r"\w+|[^\s():]", code))
 
 

@@ -4,7 +4,7 @@ import os
 import re
 from typing import NamedTuple
 
-_PIECE = re.compile(r'"((?:\\.|[^"\\])*)"|([^\s"]+)|(\s+)|(")')
+_PIECE = re.compile(r""" "((?:\\.|[^"\\])*)" | '([^']*)' | ([^\s"']+) | (\s+) | (["']) """, re.VERBOSE)
 _IN_QUOTES = re.compile(r'\\([\\"$`])|\$(\w+)|([$`])')
 _SHELL_SYNTAX = re.compile(r"[\\'$`|&;<>(){}*?~]")
 
@@ -61,11 +61,11 @@ def split_words(line: str, variables: dict[str, str]) -> list[str]:
     words: list[str] = []
     joined = False
     for piece in _PIECE.finditer(line):
-        quoted, bare, space, stray_quote = piece.groups()
+        quoted, literal, bare, space, stray_quote = piece.groups()
         if stray_quote or (bare and _SHELL_SYNTAX.search(bare)):
             raise UnknownListing(line)
         if not space:
-            text = bare or _IN_QUOTES.sub(expand, quoted)
+            text = bare or literal or _IN_QUOTES.sub(expand, quoted or "")
             words.append(words.pop() + text if joined else text)
         joined = not space
     return words

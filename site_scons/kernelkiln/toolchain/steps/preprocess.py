@@ -173,9 +173,13 @@ class Preprocessor:
         self._programs.keep(said)
         text, name = read_bytes_as_text(action.output), re.escape(_marker_name(source.path))
         back = list(re.finditer(rf'\n(# \d+ (?:{name}|"<[\w -]+>")) 2\b[^\n]*\n', text))[-1]
-        shared = text[: back.end()]
+        end, own = back.end(), f"{back[1]}\n"
+        if source.text:
+            # Generated code shares all its preamble, and starts with a `#line` of its own.
+            end, own = text.index(f"\n# {as_latin_1(source.text).partition(chr(10))[0].removeprefix('#line ')}") + 1, ""
+        shared = text[:end]
         nameless = re.sub(r"\n\s*\n", "\n", re.sub(rf"\n# \d+ {name}[^\n]*", "", "\n" + shared))
-        return shared, nameless, f"{back[1]}\n{text[back.end() :]}", inputs
+        return shared, nameless, own + text[end:], inputs
 
     def long_way(self, action: Action) -> Text:
         self.took_long_way = True

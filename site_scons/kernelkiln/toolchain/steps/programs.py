@@ -41,19 +41,26 @@ class Cores:
             self._busy -= 1
             self._changed.notify_all()
 
+    def wait_until_idle(self) -> None:
+        with self._changed:
+            self._changed.wait_for(lambda: not self._busy)
+
     def run_all(self, lanes: Sequence[Callable[[], object]], beside: Sequence[Callable[[], object]] = ()) -> None:
         """Start each lane, in order, as soon as a core is free. Those `beside` need none. The first failure ends it."""
         endings: queue.SimpleQueue[BaseException | None] = queue.SimpleQueue()
+        failed = threading.Event()
 
         def run(lane: Callable[[], object], holds_core: bool) -> None:
+            failure = None
             try:
-                lane()
-            except BaseException as failure:
-                endings.put(failure)
-                return
+                if not failed.is_set():
+                    lane()
+            except BaseException as error:
+                failure = error
+                failed.set()
+            endings.put(failure)
             if holds_core:
                 self.give_back()
-            endings.put(None)
 
         def start_lanes() -> None:
             for lane in lanes:
@@ -61,6 +68,7 @@ class Cores:
                 try:
                     threading.Thread(target=run, args=(lane, True), daemon=True).start()
                 except RuntimeError:
+                    self.give_back()
                     endings.put(MemoryError())
 
         for lane in beside:

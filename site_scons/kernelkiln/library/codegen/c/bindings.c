@@ -58,6 +58,8 @@ static int kiln_take_tensor(const char* instance, const kiln_param* param, const
 }
 
 static int kiln_take_number(const char* instance, const kiln_param* param, const kiln_any* given, kiln_value* value) {
+  /* tvm-ffi's integers are signed, so the upper half of 64 bits comes as a pointer. */
+  if (given->type == KILN_FFI_OPAQUE && param->low == 0 && param->high == INT64_MAX) return *value = given->value, 0;
   int whole = given->type == KILN_FFI_INT || given->type == KILN_FFI_BOOL;
   if (!whole && (param->kind != KILN_REAL || given->type != KILN_FFI_FLOAT)) {
     return KILN_RAISE("TypeError", "%s: %s must be %s", instance, param->name,

@@ -8,6 +8,7 @@ typedef struct {
 
 static struct {
   int version, count;
+  char why_none[512];
   kiln_gpu gpus[KILN_MAX_DEVICES];
   int (*current)(int*);
   int (*retain)(void**, int);
@@ -15,7 +16,19 @@ static struct {
   int (*pop)(void**);
 } kiln_driver;
 
+static void kiln_keep_driver_error(void* cuda, int status) {
+  int (*name_of)(int, const char**) = dlsym(cuda, "cuGetErrorName");
+  int (*text_of)(int, const char**) = dlsym(cuda, "cuGetErrorString");
+  const char *name = NULL, *text = NULL;
+  if (name_of) name_of(status, &name);
+  if (text_of) text_of(status, &text);
+  snprintf(kiln_driver.why_none, sizeof kiln_driver.why_none, "the CUDA driver does not start, with error %d: %s: %s",
+           status, name ? name : "no name", text ? text : "see `kernelkiln doctor`");
+}
+
 static void kiln_load_driver(void) {
+  enum { NO_DEVICE = 100 };
+  strcpy(kiln_driver.why_none, "no CUDA driver or GPU was found");
   void* cuda = dlopen("libcuda.so.1", RTLD_NOW | RTLD_LOCAL);
   if (!cuda) return;
   int (*init)(unsigned) = dlsym(cuda, "cuInit");
@@ -28,7 +41,12 @@ static void kiln_load_driver(void) {
   kiln_driver.push = dlsym(cuda, "cuCtxPushCurrent_v2");
   kiln_driver.pop = dlsym(cuda, "cuCtxPopCurrent_v2");
   int count = 0;
-  if (!init || !kiln_driver.pop || init(0) || version(&kiln_driver.version) || total(&count)) return;
+  if (!init || !kiln_driver.pop) return;
+  int status = init(0);
+  if (!status) status = version(&kiln_driver.version);
+  if (!status) status = total(&count);
+  if (status && status != NO_DEVICE) kiln_keep_driver_error(cuda, status);
+  if (status) return;
   for (int device = 0; device < count && device < KILN_MAX_DEVICES; ++device) {
     enum { MAJOR = 75, MINOR = 76 };
     int major = 0, minor = 0;

@@ -20,6 +20,9 @@ __attribute__((format(printf, 1, 2))) static void kiln_say(const char* format, .
 
 KILN_EXPORT const char* KILN(last_error)(void) { return kiln_error; }
 
+/* Launchers call this with the message of an exception. */
+KILN_EXPORT void kernelkiln_keep_error(const char* message) { snprintf(kiln_error, sizeof kiln_error, "%s", message); }
+
 static int kiln_point(const kiln_family* family, const int* values) {
   int point = family->product ? 0 : -1;
   for (int i = 0; i < family->axis_count && point >= 0; ++i) {
@@ -70,7 +73,8 @@ static int kiln_look_in(kiln_arch* arch, const char* instance, const kiln_gpu* g
   char path[PATH_MAX + 256], symbol[KILN_MAX_NAME];
   snprintf(symbol, sizeof symbol, KILN_LIBRARY "_%s", instance);
   snprintf(path, sizeof path, "%s/lib" KILN_LIBRARY "_%s.so", kiln_folder, arch->name);
-  if (!arch->handle && access(path, F_OK) == 0 && !(arch->handle = dlopen(path, RTLD_NOW | RTLD_LOCAL))) {
+  struct stat found;
+  if (!arch->handle && stat(path, &found) == 0 && !(arch->handle = dlopen(path, RTLD_NOW | RTLD_LOCAL))) {
     return KILN_FAIL(LOAD_FAILED, "%s", dlerror());
   }
   void* found = arch->handle ? dlsym(arch->handle, symbol) : NULL;
@@ -83,8 +87,13 @@ static int kiln_look_in(kiln_arch* arch, const char* instance, const kiln_gpu* g
   return status;
 }
 
-static int kiln_check_driver(const kiln_arch* arch, int fit, const char* instance) {
-  int driver = kiln_driver.version;
+static int kiln_check_driver(const kiln_family* family, const kiln_arch* arch, int fit, const char* instance) {
+  int driver = kiln_driver.version, least = family->least_driver;
+  if (driver < least && driver / 1000 >= KILN_CUDA / 1000) {
+    return KILN_FAIL(OLD_DRIVER, "%s is compressed in a way that needs a driver for CUDA %d.%d, and the driver supports "
+                     "only CUDA %d.%d; update the driver, or build without --compress-mode", instance, least / 1000,
+                     least % 1000 / 10, driver / 1000, driver % 1000 / 10);
+  }
   if (fit == KILN_AS_PTX ? driver >= KILN_CUDA : driver / 1000 >= KILN_CUDA / 1000) return KILN_STATUS(OK);
   return KILN_FAIL(OLD_DRIVER, "%s has %s for %s from CUDA %d.%d, and the driver supports only CUDA %d.%d; "
                    "update the driver, or use a build %s", instance, fit == KILN_AS_PTX ? "PTX" : "code", arch->name,
@@ -102,7 +111,7 @@ static int kiln_choose(const kiln_family* family, int point, const char* instanc
       if (kiln_fit(arch, gpu->number) != fit) continue;
       int why = use->excluded ? use->excluded[point] : 0;
       int answer = why ? KILN_FAIL(EXCLUDED, "%s is excluded on %s: %s", instance, arch->name, kiln_reasons[why])
-                       : kiln_check_driver(arch, fit, instance);
+                       : kiln_check_driver(family, arch, fit, instance);
       if (!answer) answer = kiln_look_in(arch, instance, gpu, &kernel->launcher);
       /* The best architecture's miss is the one to report, unless a later one's can be put right and it cannot. */
       if (!answer || status == KILN_STATUS(WRONG_GPU) || (status == KILN_STATUS(EXCLUDED) && !why)) {
@@ -127,7 +136,7 @@ KILN_EXPORT int KILN(find)(const char* instance, int device, KILN(kernel) * kern
   if (device < 0) device = current < 0 ? 0 : current;
   if (device >= kiln_driver.count) {
     return KILN_FAIL(NO_GPU, "%s needs GPU %d, and %s", instance, device,
-                     kiln_driver.count ? "there is no such device" : "no CUDA driver or GPU was found");
+                     kiln_driver.count ? "there is no such device" : kiln_driver.why_none);
   }
   pthread_mutex_lock(&kiln_lock);
   int status = kiln_choose(family, point, instance, &kiln_driver.gpus[device], kernel);

@@ -9,7 +9,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
-#include <unistd.h>
+#include <sys/stat.h>
 
 #define KILN_EXPORT __attribute__((visibility("default")))
 
@@ -62,7 +62,7 @@ typedef struct {
 /* `uses` has the most specific architecture first. `call` is null if Python cannot pass the parameters. */
 typedef struct {
   const char *name, *advice;
-  int axis_count, product, singles, use_count, param_count;
+  int axis_count, product, singles, use_count, param_count, least_driver;
   const kiln_axis* axes;
   const int* single_values;
   const kiln_use* uses;
