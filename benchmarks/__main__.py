@@ -1,14 +1,17 @@
-"""`python -m benchmarks [WORKLOAD | scale | unit | simulate | launch | plot]`"""
+"""`python -m benchmarks [WORKLOAD | TREE | scale | unit | simulate | replay | launch | plot]`"""
 
 import argparse
 from pathlib import Path
 
-from benchmarks import compare, launch, plot, scale, simulation, unit
+from benchmarks import compare, launch, plot, replay, scale, simulation, trees, unit
 from benchmarks.workloads import WORKLOADS
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks", description="Parts of one run go into one results file.")
 parser.add_argument(
-    "workload", nargs="?", default="gemm24", choices=[*WORKLOADS, "scale", "unit", "simulate", "launch", "plot"]
+    "workload",
+    nargs="?",
+    default="gemm24",
+    choices=[*WORKLOADS, "scale", "unit", "simulate", "replay", "launch", "plot", *trees.TREES],
 )
 parser.add_argument("--contenders", nargs="+", default=[compare.OURS, "ninja"], choices=compare.CONTENDERS)
 parser.add_argument("--scenarios", nargs="+", default=["cold"], choices=compare.SCENARIOS)
@@ -18,7 +21,10 @@ parser.add_argument(
 parser.add_argument("--no-sass", action="store_true", help="do not compare the peers' SASS with ours")
 parser.add_argument("--memory", default="16G", help="the cap of the tight scenario")
 parser.add_argument("--results", type=Path, default=Path("build/benchmarks.json"))
-parser.add_argument("--tree", type=Path, help="for flash: the unpacked sdist")
+parser.add_argument("--tree", type=Path, help="the unpacked sdist, for a workload from another project")
+parser.add_argument("--files", type=int, default=8, help="for a real tree: how many of its files to build")
+parser.add_argument("--cores", type=int, default=0, help="for a real tree: the cores of each contender")
+parser.add_argument("--costs", type=Path, help="for replay: the measured jobs of a build")
 parser.add_argument(
     "--build", type=Path, default=Path("build"), help="for launch: a build of this repository's kernels"
 )
@@ -26,6 +32,10 @@ options = parser.parse_args()
 
 if options.workload in WORKLOADS:
     compare.compare(options)
+elif options.workload in trees.TREES:
+    trees.main(options)
+elif options.workload == "replay":
+    replay.main(options.costs)
 elif options.workload == "plot":
     print(compare.rows_text(compare.read_rows(options.results)))
     plot.plot(compare.read_rows(options.results), options.results.with_suffix(".png"))

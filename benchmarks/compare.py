@@ -78,7 +78,7 @@ def _run(
         yield "cache", contender.build()
 
 
-def _same_sass(theirs: Sass, ours: Sass) -> str:
+def same_sass(theirs: Sass, ours: Sass) -> str:
     differing = sass_differences(theirs, {key: ours[key] for key in theirs if key in ours})
     return f"{len(theirs) - len(differing)} of {len(theirs)} kernels"
 
@@ -113,7 +113,7 @@ def read_rows(path: Path) -> list[Row]:
     return msgspec.json.decode(path.read_bytes(), type=list[Row]) if path.exists() else []
 
 
-def _save(path: Path, new: Row) -> None:
+def save_row(path: Path, new: Row) -> None:
     def key(row: Row) -> object:
         return row.workload, row.cores, row.scenario, row.contender
 
@@ -151,8 +151,8 @@ def compare(options: argparse.Namespace) -> None:
                         result.peak_bytes,
                         result.kills,
                     ),
-                    _same_sass(tool.sass(contender.library), ours) if compared else "",
+                    same_sass(tool.sass(contender.library), ours) if compared else "",
                 )
                 print(f"{scenario}, {name}: {row.seconds} s", flush=True)
-                _save(options.results, row)
+                save_row(options.results, row)
     print(rows_text(read_rows(options.results)))

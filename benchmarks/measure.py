@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-import resource
+import os
 import subprocess
 import sys
 import tempfile
@@ -33,11 +33,6 @@ class Measurement:
         return self
 
 
-def _cpu_seconds() -> float:
-    usage = resource.getrusage(resource.RUSAGE_CHILDREN)
-    return usage.ru_utime + usage.ru_stime
-
-
 def _resident(root: psutil.Process) -> dict[psutil.Process, int]:
     sizes = {}
     with contextlib.suppress(psutil.Error):
@@ -63,13 +58,14 @@ def measure(command: Sequence[str], cwd: Path, cap_bytes: int | None = None, giv
                         victim.kill()
 
     with tempfile.TemporaryFile("w+", errors="replace") as log:
-        began, cpu_before = time.monotonic(), _cpu_seconds()
+        began = time.monotonic()
         process = subprocess.Popen(command, cwd=cwd, stdin=subprocess.DEVNULL, stdout=log, stderr=log)
         watcher = threading.Thread(target=watch, args=(psutil.Process(process.pid),))
         watcher.start()
-        status = process.wait()
+        _, ending, usage = os.wait4(process.pid, 0)
+        process.returncode = status = os.waitstatus_to_exitcode(ending)
         seconds = time.monotonic() - began
         done.set()
         watcher.join()
         log.seek(0)
-        return Measurement(seconds, _cpu_seconds() - cpu_before, peak[0], len(killed), status, log.read())
+        return Measurement(seconds, usage.ru_utime + usage.ru_stime, peak[0], len(killed), status, log.read())

@@ -26,6 +26,8 @@ TRIES_ALONE = 3
 MAX_RESUBMISSIONS = 5
 PAUSE_SECONDS = 2.0
 MAX_EXTRA_CORES = 7
+# A file that is guessed to take longer includes a template library.
+UNCERTAIN_SECONDS = 15
 # A unit is split for time only when it is this late, and has run this long.
 LATE_RATIO = 2.5
 LEAST_SPLIT_SECONDS = 20
@@ -115,10 +117,11 @@ class Pool:
             self._enqueue(Job(unit, ticket, priority + rank))
 
     def _ranks(self, units: list[Unit]) -> list[int]:
-        """Of unmeasured files, one that is alone goes early and the rest late, to be packed on its measure."""
-        first = units[0]
-        if units[1:] and len(first.members) == 1 and first.members[0].source and not self._cost_of(first).measured:
-            return [1] + [-1] * (len(units) - 1)
+        """An unmeasured file may take any time, so it goes early. The rest of its group wait for its measure."""
+        first, cost = units[0], self._cost_of(units[0])
+        is_probe = len(first.members) == 1 and first.members[0].source and not cost.measured
+        if is_probe and (units[1:] or cost.demand(1).seconds > UNCERTAIN_SECONDS):
+            return [2 if units[1:] else 1] + [-1] * (len(units) - 1)
         return [0] * len(units)
 
     def halt(self) -> None:

@@ -3,6 +3,7 @@
 import atexit
 import functools
 import os
+import threading
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -63,6 +64,7 @@ class Process:
         self._locks: dict[Path, object] = {}
         self._pool_settings: Settings | None = None
         self._engine: Engine | None = None
+        self._making_engine = threading.Lock()
         self._journal: JournalKeeper | None = None
         self._builds: list[Build] = []
         self._started: list[Workspace] = []
@@ -117,12 +119,13 @@ class Process:
     @property
     def engine(self) -> Engine:
         """Made when the SConscripts have been read, and SCons' options are final."""
-        if self._engine is None:
-            assert self._pool_settings
-            settings = _with_scons_jobs(self._pool_settings)
-            engine = self._engine = Engine(settings, os.environ, bool(option("keep_going")), self._interrupts)
-            self.progress = Progress(self.console, engine.budget, settings.verbose)
-            engine.listeners.append(self.progress)
+        with self._making_engine:
+            if self._engine is None:
+                assert self._pool_settings
+                settings = _with_scons_jobs(self._pool_settings)
+                engine = self._engine = Engine(settings, os.environ, bool(option("keep_going")), self._interrupts)
+                self.progress = Progress(self.console, engine.budget, settings.verbose)
+                engine.listeners.append(self.progress)
         return self._engine
 
     def adopt(self, build: Build) -> None:

@@ -28,12 +28,11 @@ def _without_comments(text: str) -> str:
     return _COMMENT_OR_LITERAL.sub(lambda match: " " * len(match[0]) if match[0][0] == "/" else match[0], text)
 
 
-def split_source(text: str, path: str) -> Split | None:
-    """None if the file cannot be fused: it includes nothing, or includes something after its own code began."""
-    bare = _without_comments(text)
+def _cut(bare: str) -> tuple[list[str], int, int] | None:
+    """The directives up to the last `#include`, where they end, and how many of their conditions enclose the code."""
     directives: list[str] = []
-    depth = kept = end = 0
-    open_include = False
+    conditions: list[tuple[int, str]] = []
+    cuts: list[tuple[int, int, list[tuple[int, str]]]] = []
     for line in _LOGICAL_LINE.finditer(bare):
         if not line[0].strip():
             continue
@@ -41,14 +40,34 @@ def split_source(text: str, path: str) -> Split | None:
         if not directive:
             break
         directives.append(line[0].strip())
-        depth += directive[1].startswith("if") - (directive[1] == "endif")
-        open_include = open_include or directive[1] == "include"
-        if open_include and depth == 0:
-            kept, end, open_include = len(directives), line.end(), False
-    if not kept or _NOT_CONTAINABLE.search(bare[end:]) or re.search(r'["\\\n]', path):
+        if directive[1].startswith(("el", "endif")):
+            del conditions[-1:]
+        if directive[1].startswith(("if", "el")):
+            conditions.append((len(directives), directive[1]))
+        if directive[1] == "include":
+            cuts.clear()
+        if cuts or directive[1] == "include":
+            cuts.append((len(directives), line.end(), list(conditions)))
+    for kept, end, enclosing in cuts:
+        if enclosing == conditions[: len(enclosing)] and all(name.startswith("if") for _, name in enclosing):
+            return directives[:kept], end, len(enclosing)
+    return None
+
+
+def split_source(text: str, path: str) -> Split | None:
+    """None if the file cannot be fused: it includes nothing, or includes something after its own code began."""
+    bare = _without_comments(text)
+    cut = _cut(bare)
+    if not cut or _NOT_CONTAINABLE.search(bare[cut[1] :]) or re.search(r'["\\\n]', path):
         return None
+    directives, end, depth = cut
+    # A condition around both parts is closed and opened again. A macro carries its result over.
+    marks = [f"KERNELKILN_CONDITION_{level}" for level in range(depth)]
+    closing = "".join(f"#define {mark}\n#endif\n" for mark in reversed(marks))
+    opening = "".join(f"#ifdef {mark}\n" for mark in marks)
     line_number = text.count("\n", 0, end) + 1
-    return Split("\n".join(directives[:kept]) + "\n", f'#line {line_number} "{path}"\n{text[end:]}')
+    # A `#line` in a branch that is not taken has no effect, so it comes first and counts the lines that follow it.
+    return Split("\n".join(directives) + f"\n{closing}", f'#line {line_number - depth} "{path}"\n{opening}{text[end:]}')
 
 
 def read_source(path: str) -> str:

@@ -73,8 +73,7 @@ static int kiln_look_in(kiln_arch* arch, const char* instance, const kiln_gpu* g
   char path[PATH_MAX + 256], symbol[KILN_MAX_NAME];
   snprintf(symbol, sizeof symbol, KILN_LIBRARY "_%s", instance);
   snprintf(path, sizeof path, "%s/lib" KILN_LIBRARY "_%s.so", kiln_folder, arch->name);
-  struct stat found;
-  if (!arch->handle && stat(path, &found) == 0 && !(arch->handle = dlopen(path, RTLD_NOW | RTLD_LOCAL))) {
+  if (!arch->handle && access(path, 0) == 0 && !(arch->handle = dlopen(path, RTLD_NOW | RTLD_LOCAL))) {
     return KILN_FAIL(LOAD_FAILED, "%s", dlerror());
   }
   void* found = arch->handle ? dlsym(arch->handle, symbol) : NULL;

@@ -9,7 +9,12 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
-#include <sys/stat.h>
+#include <unistd.h>
+/* A library of one letter has a status of such a name. */
+#undef R_OK
+#undef W_OK
+#undef X_OK
+#undef F_OK
 
 #define KILN_EXPORT __attribute__((visibility("default")))
 

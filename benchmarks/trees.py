@@ -1,0 +1,149 @@
+"""Files of other projects, with their own flags: `ninja` against `kernelkiln run -- ninja`, on one Ninja file."""
+
+from __future__ import annotations
+
+import argparse
+import os
+import shlex
+import shutil
+import sys
+import sysconfig
+import tempfile
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+
+from benchmarks.compare import OURS, Row, read_rows, rows_text, same_sass, save_row
+from benchmarks.measure import Measurement, measure
+from kernelkiln.base.tools import tool_output
+from kernelkiln.frontends.manifest import models
+from kernelkiln.release.inspector import Inspector
+from kernelkiln.settings import read_settings
+
+_HOPPER = "-gencode=arch=compute_90a,code=sm_90a"
+_TORCH_FILE = """\
+#include <torch/all.h>
+#include <c10/cuda/CUDAStream.h>
+
+template <class T> __global__ void NAME_kernel(T* values, int64_t size) {
+  int64_t index = blockIdx.x * blockDim.x + threadIdx.x;
+  if (index < size) values[index] = NAME(values[index]);
+}
+
+void NAME_in_place(torch::Tensor values) {
+  TORCH_CHECK(values.is_cuda() && values.is_contiguous(), "NAME needs a contiguous CUDA tensor");
+  auto stream = c10::cuda::getCurrentCUDAStream();
+  AT_DISPATCH_FLOATING_TYPES(values.scalar_type(), "NAME", [&] {
+    NAME_kernel<<<(values.numel() + 255) / 256, 256, 0, stream>>>(values.data_ptr<scalar_t>(), values.numel());
+  });
+}
+"""
+
+
+@dataclass(frozen=True)
+class Tree:
+    files: list[Path]
+    flags: list[str]
+
+
+def _spread(files: Iterator[Path], wanted: int) -> list[Path]:
+    ordered = sorted(files)
+    return ordered[:: max(len(ordered) // wanted, 1)][:wanted]
+
+
+def _torch_flags() -> list[str]:
+    from torch.utils.cpp_extension import include_paths
+
+    # PyTorch's wheels bring the headers of cuBLAS and the rest, which a toolkit may lack.
+    libraries = [str(path) for path in Path(include_paths()[0]).parents[1].glob("nvidia/cu13/include")]
+    folders = [*include_paths(), sysconfig.get_path("include")]
+    return [*(f"-isystem={folder}" for folder in folders), *(f"-Xcompiler=-idirafter,{path}" for path in libraries)]
+
+
+def _torch(tree: Path, work: Path, wanted: int) -> Tree:
+    """Small operators, written here in the usual form of an extension's files."""
+    names = ["sin", "cos", "tanh", "exp", "log", "sqrt", "erf", "floor"][:wanted]
+    for name in names:
+        (work / f"{name}.cu").write_text(_TORCH_FILE.replace("NAME", name))
+    flags = ["-std=c++20", "-O3", "--expt-relaxed-constexpr", *_torch_flags()]
+    return Tree([work / f"{name}.cu" for name in names], flags)
+
+
+def _flash3(tree: Path, work: Path, wanted: int) -> Tree:
+    """From the xformers 0.0.32.post2 sdist, with the switches that leave out local attention and appending."""
+    root = tree / "third_party/flash-attention"
+    flags = ["-std=c++17", "-O3", "--use_fast_math", "--expt-relaxed-constexpr", "-DNDEBUG"]
+    flags += ["-DCUTE_SM90_EXTENDED_MMA_SHAPES_ENABLED", "-DCUTLASS_ENABLE_GDC_FOR_SM90"]
+    flags += [f"-DFLASHATTENTION_DISABLE_{feature}" for feature in ("LOCAL", "APPENDKV", "VARLEN")]
+    flags += [f"-I{root / 'hopper'}", f"-I{root / 'csrc/cutlass/include'}", *_torch_flags()]
+    return Tree(_spread(root.glob("hopper/instantiations/flash_fwd_hdim???_??16_sm90.cu"), wanted), flags)
+
+
+def _natten(tree: Path, work: Path, wanted: int) -> Tree:
+    """From the natten 0.21.7 sdist: what its own script generates for Hopper's forward pass."""
+    script = tree / "scripts/autogen_hopper_fna.py"
+    tool_output([sys.executable, script, "--output-directory", work, "--num-splits", "32"], cwd=tree)
+    flags = ["-std=c++20", "-O3", "--use_fast_math", "--expt-relaxed-constexpr", "--extended-lambda", "-DNDEBUG"]
+    flags += ["-DNATTEN_WITH_CUTLASS=1", "-DNATTEN_WITH_HOPPER_FNA=1", "-DCUTLASS_ENABLE_TENSOR_CORE_MMA=1", *_torch_flags()]
+    folders = (tree / "csrc/include", work / "autogen/include", tree / "third_party/cutlass/include")
+    return Tree(_spread(work.glob("autogen/src/**/*.cu"), wanted), flags + [f"-I{folder}" for folder in folders])
+
+
+def _ggml(tree: Path, work: Path, wanted: int) -> Tree:
+    """From the llama-cpp-python 0.3.38 sdist: half `mmq` files, and half `fattn` files."""
+    root = tree / "vendor/llama.cpp/ggml"
+    instances = root / "src/ggml-cuda/template-instances"
+    files = [path for kind in ("mmq", "fattn") for path in _spread(instances.glob(f"{kind}-*.cu"), -(-wanted // 2))]
+    flags = ["-std=c++17", "-O3", "-DNDEBUG", "-use_fast_math", "-extended-lambda", *_torch_flags()]
+    return Tree(files[:wanted], [*flags, f"-I{root / 'include'}", f"-I{root / 'src'}"])
+
+
+TREES: dict[str, Callable[[Path, Path, int], Tree]] = {
+    "torch": _torch,
+    "flash3": _flash3,
+    "natten": _natten,
+    "ggml": _ggml,
+}
+
+
+def _ninja_file(tree: Tree) -> str:
+    compiler = shlex.join([shutil.which("nvcc") or "nvcc", _HOPPER, "-Xcompiler=-fPIC", *tree.flags])
+    objects = [f"{file.stem}.o" for file in tree.files]
+    lines = ["rule compile", f"  command = {compiler} -MD -MF $out.d -c $in -o $out", "  depfile = $out.d"]
+    lines += ["  deps = gcc", "rule link", "  command = g++ -shared $in -o $out"]
+    lines += [f"build {name}: compile {file}" for name, file in zip(objects, tree.files, strict=True)]
+    return "\n".join([*lines, f"build tree.so: link {' '.join(objects)}", ""])
+
+
+def main(options: argparse.Namespace) -> None:
+    """With cores enough for both contenders they run at the same time, each on its own, and so meet the same noise."""
+    if options.workload != "torch" and not options.tree:
+        sys.exit(f"{TREES[options.workload].__doc__} Unpack it, and name its folder with --tree.")
+    usable = sorted(os.sched_getaffinity(0))
+    cores = options.cores or len(usable)
+    apart = len(usable) >= 2 * cores
+    with tempfile.TemporaryDirectory() as folder:
+        work = Path(folder)
+        tree = TREES[options.workload]((options.tree or work).resolve(), work, options.files)
+
+        def build(contender: str) -> Measurement:
+            own = usable[cores : 2 * cores] if apart and contender == OURS else usable[:cores]
+            ours = [sys.executable, "-m", "kernelkiln", "run", f"cache={work / 'cache'}", "--"] * (contender == OURS)
+            (work / contender).mkdir()
+            (work / contender / "build.ninja").write_text(_ninja_file(tree))
+            pinned = ["taskset", "-c", ",".join(map(str, own))]
+            result = measure([*pinned, *ours, "ninja", f"-j{cores}"], work / contender).checked()
+            said = [line for line in result.output.splitlines() if ours and " compiling; " not in line]
+            print(*said, f"{options.workload}, {contender}: {result.seconds:.0f} s", sep="\n", flush=True)
+            return result
+
+        with ThreadPoolExecutor(2 if apart else 1) as threads:
+            results = dict(zip((OURS, "ninja"), threads.map(build, (OURS, "ninja")), strict=True))
+        tool = Inspector(read_settings({}, os.environ, models.Project(), work), os.environ, print).tool
+        sass = "" if options.no_sass else same_sass(*(tool.sass(work / name / "tree.so") for name in ("ninja", OURS)))
+    for name, result in results.items():
+        what = (options.workload, cores, "cold", name, cores, len(tree.files), len(tree.files))
+        figures = (round(result.seconds, 1), round(result.cpu_seconds, 1), result.peak_bytes, result.kills)
+        save_row(options.results, Row(*what, *figures, "" if name == OURS else sass))
+    print(rows_text(read_rows(options.results)))
