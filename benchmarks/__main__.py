@@ -1,9 +1,9 @@
-"""`python -m benchmarks [WORKLOAD | TREE | scale | unit | simulate | replay | launch | plot]`"""
+"""`python -m benchmarks [WORKLOAD | TREE | scale | unit | simulate | replay | tuning | launch | plot]`"""
 
 import argparse
 from pathlib import Path
 
-from benchmarks import compare, launch, plot, replay, scale, simulation, trees, unit
+from benchmarks import compare, launch, plot, replay, scale, simulation, trees, tuning, unit
 from benchmarks.workloads import WORKLOADS
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks", description="Parts of one run go into one results file.")
@@ -11,7 +11,7 @@ parser.add_argument(
     "workload",
     nargs="?",
     default="gemm24",
-    choices=[*WORKLOADS, "scale", "unit", "simulate", "replay", "launch", "plot", *trees.TREES],
+    choices=[*WORKLOADS, "scale", "unit", "simulate", "replay", "tuning", "launch", "plot", *trees.TREES],
 )
 parser.add_argument("--contenders", nargs="+", default=[compare.OURS, "ninja"], choices=compare.CONTENDERS)
 parser.add_argument("--scenarios", nargs="+", default=["cold"], choices=compare.SCENARIOS)
@@ -42,4 +42,4 @@ elif options.workload == "plot":
 elif options.workload == "launch":
     launch.main(options.build)
 else:
-    {"scale": scale.main, "unit": unit.main, "simulate": simulation.main}[options.workload]()
+    {"scale": scale.main, "unit": unit.main, "simulate": simulation.main, "tuning": tuning.main}[options.workload]()

@@ -85,7 +85,12 @@ def _natten(tree: Path, work: Path, wanted: int) -> Tree:
     script = tree / "scripts/autogen_hopper_fna.py"
     tool_output([sys.executable, script, "--output-directory", work, "--num-splits", "32"], cwd=tree)
     flags = ["-std=c++20", "-O3", "--use_fast_math", "--expt-relaxed-constexpr", "--extended-lambda", "-DNDEBUG"]
-    flags += ["-DNATTEN_WITH_CUTLASS=1", "-DNATTEN_WITH_HOPPER_FNA=1", "-DCUTLASS_ENABLE_TENSOR_CORE_MMA=1", *_torch_flags()]
+    flags += [
+        "-DNATTEN_WITH_CUTLASS=1",
+        "-DNATTEN_WITH_HOPPER_FNA=1",
+        "-DCUTLASS_ENABLE_TENSOR_CORE_MMA=1",
+        *_torch_flags(),
+    ]
     folders = (tree / "csrc/include", work / "autogen/include", tree / "third_party/cutlass/include")
     return Tree(_spread(work.glob("autogen/src/**/*.cu"), wanted), flags + [f"-I{folder}" for folder in folders])
 

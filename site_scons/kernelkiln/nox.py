@@ -149,6 +149,10 @@ class _Sessions:
                 session.error(f"{detail}. In CI that is a failure, unless you add `-- {COMPILE_ONLY}`")
             session.skip(detail)
 
+    def tune(self, session: nox.Session) -> None:
+        with session.chdir(self._root):
+            session.run(sys.executable, "-m", "kernelkiln", "tune", *session.posargs)
+
     def release(self, session: nox.Session) -> None:
         try:
             _Run(self._root, session).release()
@@ -170,7 +174,7 @@ def _add(
 
 
 def register(root: str | os.PathLike[str] = ".") -> None:
-    """Add `build`, a `test-<group>` for each group of targets, and `release`. `root` holds pyproject.toml."""
+    """Add `build`, a `test-<group>` for each group of targets, `tune` and `release`. `root` holds pyproject.toml."""
     folder = Path(root).resolve()
     try:
         table = load_table(folder).table.matrix
@@ -183,4 +187,5 @@ def register(root: str | os.PathLike[str] = ".") -> None:
     for group, targets in table.targets.items():
         cells = {cuda: {"cuda": cuda, "group": group} for cuda in toolkits}
         _add(f"test-{group}", f"Build, audit and test for {', '.join(targets)}.", sessions.test, cells)
+    _add("tune", "Time the operators on this GPU, and write their tables.", sessions.tune, {}, default=False)
     _add("release", "Make audited wheels, an sdist and checksums in dist/.", sessions.release, {}, default=False)

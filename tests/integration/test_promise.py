@@ -3,10 +3,12 @@
 import re
 import shlex
 import shutil
+import subprocess
 
 import pytest
 
 from kernelkiln.toolchain import flags
+from kernelkiln.toolchain.fusing.prologue import split_source
 from kernelkiln.toolchain.host_code import read_host_code
 from support import differential, hazards
 from support.foreign import returned
@@ -292,3 +294,18 @@ def test_verify_names_the_member_whose_host_code_or_state_differs(tree, unchecke
     assert "k_b (src/b.cu): _Z1bv has different host code" in output
     assert "k_a, k_b: each has its own _ZL1n alone" in output
     assert "k_a (src/a.cu)" not in output
+
+
+@pytest.mark.parametrize("defined", ["", "-DOUTER", "-DOUTER -DINNER"])
+def test_a_file_inside_conditions_splits_into_parts_that_mean_the_same(tmp_path, defined):
+    (tmp_path / "h.h").write_text("#undef INNER\nheader\n")
+    text = '#ifdef OUTER\n#ifdef INNER\n#include "h.h"\n'
+    text += "both __LINE__\n#else\nouter __LINE__\n#endif\n#endif\nend __LINE__\n"
+    split = split_source(text, "a.cu")
+
+    def preprocessed(source):
+        command = ["g++", "-E", "-P", "-xc++", "-", *defined.split()]
+        return subprocess.run(command, input=source, cwd=tmp_path, capture_output=True, text=True).stdout.split()
+
+    assert "both" not in split.prologue
+    assert preprocessed(split.prologue + split.body) == preprocessed(text) != []

@@ -74,3 +74,14 @@ def test_inside_an_allocation_units_are_steps(remote):
 
 def test_a_wrong_partition_fails_at_once(remote):
     assert "no partition 'gpu'; the choices are p" in remote.scons("partition=gpu", fails=True)
+
+
+@pytest.mark.parametrize("holder", ["salloc", "srun"])
+def test_steps_run_side_by_side_inside_a_step_and_beside_a_gpu(fake, slurm, holder):
+    fake.behave(seconds=4, steps=str(fake.root / "steps"))
+    with running_cluster("CPUs=4 RealMemory=8000 Gres=gpu:1") as cluster:
+        holding = [holder, "--nodes=1", "--ntasks=1", "--cpus-per-task=4", "--mem=6000M", "--gres=gpu:1"]
+        output = fake.run(*holding, sys.executable, "-m", "SCons", "executor=slurm", "fuse=off", **cluster.environ)
+    assert output.compiled == 4
+    steps = sorted(tuple(map(float, line.split())) for line in (fake.root / "steps").read_text().splitlines())
+    assert [step for _, step in steps[:4]] == [1] * 4

@@ -146,3 +146,46 @@ def test_a_cxx_program(select, kiln_library, request, tmp_path):
     ]
     subprocess.run([*command, "-o", tmp_path / "call"], check=True)
     assert subprocess.run([tmp_path / "call"], capture_output=True, text=True).stdout == "0 of 1500 wrong\n"
+
+
+@pytest.fixture
+def operators(kiln_library, select):
+    select("gemm", dtype="fp16", tile_m=128, tile_n=128)
+    return kiln_library
+
+
+def test_plain_calls_infer_their_sizes(operators, torch, randn):
+    a, b, d = randn("bf16", 77, 200), randn("bf16", 132, 200), randn("fp32", 77, 132)
+    operators.gemm(a, b, d)
+    assert_near(torch, d, a.double() @ b.double().T, "fp32")
+    with pytest.raises(ValueError, match=r"d must have the shape \[m, n\], and has \[7, 132\]: a has m = 77"):
+        operators.gemm(a, b, d[:7])
+    q, k, v, out = (randn("fp16", 3, 90, 64) for _ in range(4))
+    operators.attention(q, k, v, out, scale=0.125, mask="causal")
+    expected = torch.nn.functional.scaled_dot_product_attention(q.double(), k.double(), v.double(), is_causal=True)
+    assert_near(torch, out, expected, "fp16")
+
+
+def test_the_operators_pass_pytorchs_own_check(operators, torch, randn):
+    ops = torch.ops.kiln_kernels
+    torch.library.opcheck(ops.gemm.default, (randn("fp16", 64, 32), randn("fp16", 48, 32), randn("fp32", 64, 48)))
+    torch.library.opcheck(ops.attention.default, (*(randn("fp16", 2, 40, 64) for _ in range(4)), None, 0, 0.125))
+
+
+@pytest.mark.parametrize("mode", ["default", "reduce-overhead"])
+def test_a_compiled_module_gives_the_eager_result_in_one_graph(operators, torch, randn, mode):
+    class Layer(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.weight = torch.nn.Parameter(randn("fp16", 96, 64), requires_grad=False)
+
+        def forward(self, x):
+            out = torch.empty(x.shape[0], 96, device=x.device)
+            operators.gemm(x * 2, self.weight, out)
+            return out.relu()
+
+    layer = Layer()
+    compiled = torch.compile(layer, fullgraph=True, mode=mode)
+    for rows in (32, 32, 32, 32, 80):
+        x = randn("fp16", rows, 64)
+        assert torch.equal(compiled(x), layer(x))

@@ -18,12 +18,13 @@ def _free_ports(count):
 
 
 class Cluster:
-    def __init__(self, folder):
+    def __init__(self, folder, first_node):
         self.folder, self.daemons = folder, {}
         text = Path(__file__).with_name("slurm.conf").read_text().replace("@DIR@", str(folder))
         for old, new in zip((16817, 16818, 16819), _free_ports(3), strict=True):
             text = text.replace(f"Port={old}", f"Port={new}")
-        (folder / "slurm.conf").write_text(text)
+        (folder / "slurm.conf").write_text(text.replace("CPUs=1 RealMemory=4000", first_node, 1))
+        (folder / "gres.conf").write_text("NodeName=n1 Name=gpu File=/dev/null\n" if "gpu" in first_node else "")
         self.environ = {"SLURM_CONF": str(folder / "slurm.conf")}
 
     def ask(self, *command):
@@ -57,10 +58,10 @@ class Cluster:
 
 
 @contextlib.contextmanager
-def running_cluster():
+def running_cluster(first_node="CPUs=1 RealMemory=4000"):
     # A socket's path must be short.
     with tempfile.TemporaryDirectory(prefix="slurm") as folder:
-        cluster = Cluster(Path(folder))
+        cluster = Cluster(Path(folder), first_node)
         try:
             cluster.start()
             yield cluster

@@ -5,6 +5,7 @@ import random
 import pytest
 
 from kernelkiln.toolchain.fusing import check
+from kernelkiln.toolchain.fusing.check import unjudged_state
 from kernelkiln.toolchain.fusing.declarations import Form, read_outline
 from kernelkiln.toolchain.fusing.headers import Headers
 from kernelkiln.toolchain.fusing.tokens import Unreadable
@@ -183,3 +184,18 @@ def test_any_text_gets_a_verdict(seed):
 )
 def test_only_code_without_lasting_directives_is_preprocessed_in_one_run(body, inert):
     assert is_inert(body) == inert
+
+
+@pytest.mark.parametrize(
+    ("line", "is_state"),
+    [
+        ("_ZZ4slotIN29_GLOBAL__N__e00141c6_4_a_cu_f5LocalEEivE4held u 0 4", True),
+        ("_ZN6HolderIN29_GLOBAL__N__e00141c6_4_a_cu_f5LocalEE4heldE V 0 4", True),
+        ("_ZZL5countvE5calls b 0 4", True),
+        ("_ZZ5countvE5calls u 0 4", False),
+        ("_ZN4cuda3std3__439_GLOBAL__N__b5eb818b_7_unit_cu_0f1eb9a46ignoreE V 0 1", False),
+        ("_ZZL22____nv_dummy_param_refPvE5__ref b 10 8", False),
+    ],
+)
+def test_an_object_shows_the_state_that_each_file_would_have_had(line, is_state):
+    assert bool(unjudged_state(line + "\n", set())) == is_state

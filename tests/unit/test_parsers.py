@@ -6,6 +6,7 @@ import pytest
 
 from kernelkiln.base.errors import KilnError
 from kernelkiln.frontends.manifest.usage import parse_usage, read_usage
+from kernelkiln.toolchain.binary import parse_sass
 from kernelkiln.toolchain.fusing.prologue import split_source
 from kernelkiln.toolchain.outcome import Ending, classify
 from kernelkiln.toolchain.ptxas import Resources, parse_resources
@@ -112,3 +113,13 @@ def test_resources_of_each_kernel():
         "ptxas info    : Compiling entry function '_Z1bv' for 'sm_90a'\nptxas info    : Used 255 registers\n"
     )
     assert parse_resources(log) == {"_Z1av": Resources(32, 12, False), "_Z1bv": Resources(255, 0, True)}
+
+
+def test_sass_is_compared_without_the_slots_of_globals():
+    def listing(slot, value):
+        lines = [f"MOV R0, {slot}", f"MOV R1, {value}", "LDC.64 R2, c[0x4][R0]"]
+        return "code for sm_90\n Function : k\n" + "".join(f"  /*0000*/ {line} ;\n" for line in lines)
+
+    assert (
+        parse_sass(listing("0x80", "0x1")) == parse_sass(listing("0x90", "0x1")) != parse_sass(listing("0x80", "0x2"))
+    )

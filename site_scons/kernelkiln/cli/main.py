@@ -34,6 +34,9 @@ COMMANDS = {
     "report": _Command(
         "reporting", "write the last build's timeline as HTML and as a Perfetto trace", "[FILE.html]", 1
     ),
+    "tune": _Command(
+        "tuning", "time an operator's instances on shapes=FILE, and keep the winners", "[FAMILY ...]", 1000
+    ),
     "audit": _Command("checks", "check a build folder or wheels before shipping", "[FOLDER | WHEEL ...]", 1000),
     "verify": _Command("checks", "compare a fused build with plain nvcc, one member at a time"),
     "init": _Command(

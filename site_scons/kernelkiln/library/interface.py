@@ -17,7 +17,7 @@ from kernelkiln.library.layout import STATIC_RUNTIME, Layout
 from kernelkiln.library.record import make_record
 from kernelkiln.runtime._demand import ORIGIN
 
-RUNTIME_MODULES = ("_demand.py", "_errors.py", "_library.py")
+RUNTIME_MODULES = ("_demand.py", "_errors.py", "_library.py", "_operator.py")
 
 
 def origin_text(root: str, variables: dict[str, str]) -> str:

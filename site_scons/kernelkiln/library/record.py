@@ -12,7 +12,7 @@ from kernelkiln.engine.reuse import Ready
 from kernelkiln.frontends.manifest.context import Context
 from kernelkiln.frontends.manifest.family import Family
 from kernelkiln.frontends.manifest.models import Scalar
-from kernelkiln.library.codegen.signature import axes, passings
+from kernelkiln.library.codegen.signature import Argument, axes, call_arguments, passings
 from kernelkiln.library.contents import Library, Role
 from kernelkiln.library.layout import Layout
 from kernelkiln.plan.model import Recipe
@@ -35,6 +35,7 @@ class FamilyRecord(msgspec.Struct):
     product: bool
     singles: list[list[Scalar]]
     uint64: list[str] = []
+    operator: list[Argument] | None = None
 
 
 class GroupRecord(msgspec.Struct):
@@ -88,6 +89,7 @@ def family_record(family: Family) -> FamilyRecord:
         ],
         product=family.space.product is not None,
         uint64=[passing.param.name for passing in found or () if passing.is_uint64],
+        operator=call_arguments(family, family.operator) if family.operator else None,
         singles=[[value.label for value in point] for point in family.space.singles],
     )
 

@@ -70,7 +70,9 @@ def analyse(journal: Journal) -> Analysis:
     peak = max([*(moment.used_bytes for moment in journal.moments), *(job.peak_bytes for job in jobs)])
     # The packer makes fewer units than cores when no more would fit, and then none is seen waiting.
     packed_for_memory = busy < 1 - NOTABLE_SHARE and len(longest.members) > 1 and peak > 0.7 * journal.memory_bytes
-    if starved > NOTABLE_SHARE * seconds or packed_for_memory:
+    # With all the memory there is, the build would still have lasted as long as this unit.
+    one_long_job = longest.ended - longest.began > (1 - NOTABLE_SHARE) * seconds and not packed_for_memory
+    if (starved > NOTABLE_SHARE * seconds or packed_for_memory) and not one_long_job:
         limit = "memory"
         verdict = (
             f"Memory limited this build: within {show_size(journal.memory_bytes)}, the cores were {busy:.0%} busy."

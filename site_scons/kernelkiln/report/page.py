@@ -11,6 +11,8 @@ from kernelkiln.base.quantities import count, show_seconds, show_size, some
 from kernelkiln.report.analysis import Analysis, lanes
 from kernelkiln.report.instances import InstanceRow
 from kernelkiln.store.journal import Journal
+from kernelkiln.tuning.results import Results
+from kernelkiln.tuning.shapes import show
 
 WIDTH = 1000
 LEFT_MARGIN = 70
@@ -18,7 +20,9 @@ MEMORY_HEIGHT = 150
 COLOURS = ("#3b6fb6", "#2a8a68", "#a86a12", "#7d5ab5", "#19829b", "#77752a", "#a8548a", "#5f6b7a")
 
 
-def render_page(journal: Journal, analysis: Analysis, rows: Sequence[InstanceRow]) -> str:
+def render_page(
+    journal: Journal, analysis: Analysis, rows: Sequence[InstanceRow], tuning: Sequence[Results] = ()
+) -> str:
     placed = lanes(journal.jobs)
     lane_count = 1 + max(lane for lane, _ in placed)
     top_bytes = 1.1 * max(journal.memory_bytes, analysis.peak_bytes, 1)
@@ -31,6 +35,7 @@ def render_page(journal: Journal, analysis: Analysis, rows: Sequence[InstanceRow
         "seconds": show_seconds,
         "count": count,
         "some": some,
+        "shape": show,
         "x": lambda time: round(LEFT_MARGIN + time / max(analysis.seconds, 0.01) * (WIDTH - LEFT_MARGIN - 30), 1),
         "y": lambda size: round(MEMORY_HEIGHT * (1 - min(size / top_bytes, 1)), 1),
     }
@@ -39,6 +44,7 @@ def render_page(journal: Journal, analysis: Analysis, rows: Sequence[InstanceRow
         journal=journal,
         analysis=analysis,
         rows=rows,
+        tuning=tuning,
         placed=placed,
         lane_count=lane_count,
         lane_height=max(min(480 // lane_count, 26), 3),

@@ -10,7 +10,16 @@ from msgspec import inspect
 from kernelkiln.frontends.manifest import models
 
 SCHEMAS = {"kernel": models.Kernel, "project": models.Project}
-_TABLES = (models.Project, models.Matrix, models.Release, models.Kernel, models.Exclude, models.Rule)
+_TABLES = (
+    models.Project,
+    models.Matrix,
+    models.Release,
+    models.Kernel,
+    models.Exclude,
+    models.Rule,
+    models.Operator,
+    models.Tensor,
+)
 _TARGETS = """\
 Targets:
   (none)                 the libraries, the headers and the Python package
@@ -23,6 +32,7 @@ _WORDS = {
     inspect.StrType: "string",
     inspect.LiteralType: "string",
     inspect.IntType: "integer",
+    inspect.FloatType: "number",
     inspect.BoolType: "boolean",
     inspect.VarTupleType: "list",
     inspect.DictType: "table",

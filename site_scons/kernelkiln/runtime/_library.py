@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 from ._demand import compile_instance
 from ._errors import Excluded, KernelError, LaunchError, NoGpu, NotBuilt, WrongGpu
+from ._operator import Signature, register_with_torch
 
 Label = str | int | float | bool
 _NOT_BUILT = 3
@@ -98,6 +99,9 @@ class Family:
             axis["name"]: tuple(label for label, _ in axis["values"]) for axis in record["axes"]
         }
 
+    def __call__(self, *arguments: object, **named: object) -> None:
+        raise TypeError(f"{self.name} has no [operator] in its manifest; pick an instance with {self.name}.select()")
+
     def __repr__(self) -> str:
         return f"<family {self.name}({', '.join(self.axes)})>"
 
@@ -106,13 +110,13 @@ class Family:
             raise TypeError(
                 f"{self.name} is selected by {', '.join(self._words) or 'no axis'}; got {', '.join(values)}"
             )
-        name = self.name
-        for axis, words in self._words.items():
-            word = words.get(_text(values[axis]))
-            if word is None:
-                raise ValueError(f"{self.name} has no {axis} {values[axis]!r}; it has {', '.join(words)}")
-            name += "_" + word
-        return name
+        return "_".join([self.name, *(self._word(axis, values[axis]) for axis in self._words)])
+
+    def _word(self, axis: str, label: object) -> str:
+        words: dict[str, str] = self._words[axis]
+        if _text(label) not in words:
+            raise ValueError(f"{self.name} has no {axis} {label!r}; it has {', '.join(words)}")
+        return words[_text(label)]
 
     def select(self, on: object = None, /, **values: object) -> Kernel:
         """The instance with these axis values. One that was not precompiled is compiled now.
@@ -137,15 +141,68 @@ class Family:
         return [Instance(name, self.name, values, self._library.built.get(name, ())) for name, values in named]
 
 
+class Operator(Family):
+    """A family that can be called with tensors. It infers their sizes, and picks the instance."""
+
+    def __init__(self, library: "Library", name: str, record: Mapping[str, Any]) -> None:
+        super().__init__(library, name, record)
+        self._signature = Signature(name, record["operator"])
+        self._count = len(self._signature.names)
+        self._given_axes = [(n, axis) for n, axis in enumerate(self._signature.names) if axis in self.axes]
+        self._uint64 = [n for n, wide in enumerate(self._signature.names) if wide in record["uint64"]]
+        self._torch_operator, self._is_traced = register_with_torch(
+            f"{library.name}::{name}", self._signature, self._run
+        )
+
+    @functools.cached_property
+    def _launch(self) -> Callable[..., int]:
+        return self._library.bind(self.name, "bind_operator")
+
+    @property
+    def last_instance(self) -> str:
+        """The instance that this thread's last plain call chose."""
+        return self._library.last_instance()
+
+    def _for_dispatcher(self, arguments: tuple[object, ...]) -> tuple[object, ...]:
+        converted = list(arguments)
+        for index, axis in self._given_axes:
+            self._word(axis, arguments[index])
+            converted[index] = list(self._words[axis]).index(_text(arguments[index]))
+        for index in self._uint64:
+            converted[index] = _as_uint64(arguments[index])
+        return tuple(converted)
+
+    def __call__(self, *arguments: object, **named: object) -> None:
+        if named or len(arguments) != self._count:
+            arguments = self._signature.complete(arguments, named)
+        if self._is_traced():
+            self._torch_operator(*arguments)
+        else:
+            self._run(arguments)
+
+    def _run(self, arguments: tuple[object, ...]) -> None:
+        if self._given_axes or self._uint64:
+            arguments = self._for_dispatcher(arguments)
+        status = self._launch(*arguments)
+        if status >= _MISS:
+            self._library.resolve(self.last_instance, status - _MISS)
+            status = self._launch(*arguments)
+        if status:
+            raise LaunchError(self.last_instance, status, self._library.last_error())
+
+
 class Library:
     """Nothing native is loaded until a kernel is selected, unless the library registers PyTorch operators."""
 
     def __init__(self, package_file: str) -> None:
         self._package = Path(package_file).parent
         self._record = json.loads((self._package / "record.json").read_bytes())
-        self._name: str = self._record["library"]
-        self.path = self._package / "_lib" / f"lib{self._name}.so"
-        self.families = {name: Family(self, name, family) for name, family in self._record["families"].items()}
+        self.name: str = self._record["library"]
+        self.path = self._package / "_lib" / f"lib{self.name}.so"
+        self.families = {
+            name: (Operator if family.get("operator") else Family)(self, name, family)
+            for name, family in self._record["families"].items()
+        }
         if self._record["torch"]:
             self.load()
 
@@ -172,16 +229,19 @@ class Library:
         try:
             native = ctypes.CDLL(str(self.path))
         except OSError as error:
-            raise KernelError(f"cannot load {self._name}: {error}") from None
-        native_error = getattr(native, f"{self._name}_last_error")
-        native_error.restype = ctypes.c_char_p
+            raise KernelError(f"cannot load {self.name}: {error}") from None
+        for function in ("last_error", "last_instance"):
+            getattr(native, f"{self.name}_{function}").restype = ctypes.c_char_p
         return native
 
     def _function(self, name: str) -> Any:
-        return getattr(self._native, f"{self._name}_{name}")
+        return getattr(self._native, f"{self.name}_{name}")
 
     def last_error(self) -> str:
         return str(self._function("last_error")().decode(errors="replace"))
+
+    def last_instance(self) -> str:
+        return str(self._function("last_instance")().decode())
 
     def resolve(self, instance: str, device: int) -> str:
         """Make sure that the instance can run on the device, and name the architecture whose code will."""
@@ -203,7 +263,7 @@ class Library:
             raise KernelError("calling kernels from Python needs tvm-ffi: pip install apache-tvm-ffi") from None
         return tvm_ffi.load_module(str(self.path))
 
-    def bind(self, instance: str) -> Callable[..., int]:
-        name = ctypes.create_string_buffer(instance.encode())
-        launch: Callable[..., int] = self._module[f"{self._name}_bind"](ctypes.c_void_p(ctypes.addressof(name)))
+    def bind(self, callee: str, binder: str = "bind") -> Callable[..., int]:
+        name = ctypes.create_string_buffer(callee.encode())
+        launch: Callable[..., int] = self._module[f"{self.name}_{binder}"](ctypes.c_void_p(ctypes.addressof(name)))
         return launch

@@ -39,6 +39,15 @@ def parse_images(listing: str) -> list[Image]:
     return [Image(arch, kind == "ptx") for kind, arch in found]
 
 
+def _number_slot_in_register(instructions: list[str], register: str, slots: dict[str, int]) -> None:
+    """A call of a function such as vprintf first moves its slot into a register."""
+    for index in reversed(range(len(instructions))):
+        if written := re.fullmatch(rf"(\S+) {register}, (.*)", instructions[index]):
+            if slot := re.fullmatch(r"(?:RZ, RZ, )?(0x\w+|RZ)", written[2]) if "MOV" in written[1] else None:
+                instructions[index] = f"MOV {register}, global{slots.setdefault(slot[1], len(slots))}"
+            return
+
+
 def parse_sass(listing: str) -> Sass:
     """A global's slot in constant bank 4 depends on what else the unit holds, so slots are numbered as they appear."""
     bodies: list[tuple[str, str, list[str]]] = []
@@ -46,8 +55,10 @@ def parse_sass(listing: str) -> Sass:
     for line in listing.splitlines():
         if instruction := _INSTRUCTION.match(line):
             text = instruction[1]
-            if "c[0x4]" in text:
-                text = re.sub(r"c\[0x4\]\[\w+\]", lambda slot: f"global{slots.setdefault(slot[0], len(slots))}", text)
+            if through := re.search(r"c\[0x4\]\[(R\d+)\]", text):
+                _number_slot_in_register(bodies[-1][2], through[1], slots)
+            elif "c[0x4]" in text:
+                text = re.sub(r"c\[0x4\]\[(\w+)\]", lambda slot: f"global{slots.setdefault(slot[1], len(slots))}", text)
             bodies[-1][2].append(text)
         elif line.lstrip().startswith("Function : "):
             bodies.append((arch, without_file_ids(line.split()[-1]), []))

@@ -32,6 +32,12 @@ class Space:
     def __len__(self) -> int:
         return (0 if self.product is None else math.prod(map(len, self.product))) + len(self.singles)
 
+    def values(self, axis: str) -> tuple[Value, ...]:
+        """Those that span the product come first."""
+        index = self.axes.index(axis)
+        found = (*(self.product[index] if self.product else ()), *(point[index] for point in self.singles))
+        return tuple({as_cxx(value.label): value for value in found}.values())
+
     def points(self) -> Iterator[tuple[Value, ...]]:
         """Neighbours differ in the last axes. Fused, they share the most template instantiations."""
         return itertools.chain(() if self.product is None else itertools.product(*self.product), self.singles)

@@ -12,6 +12,7 @@ from kernelkiln.frontends.manifest.family import Family, Rule
 from kernelkiln.frontends.manifest.instances import Expansion, Instance, Skip, Variant
 from kernelkiln.frontends.manifest.options import Options
 from kernelkiln.frontends.manifest.sources import SourceFile
+from kernelkiln.frontends.manifest.tuned import Winners
 from kernelkiln.plan.model import HOST, Kind
 from kernelkiln.settings import UNLIMITED
 from kernelkiln.toolchain.arch import Target, adapt, merge
@@ -88,9 +89,12 @@ class _Expander:
 
     def add_launchers(self, family: Family) -> None:
         self.launcher_targets[family.name] = self.fitting(family, family.needs)
+        self.notes |= dict.fromkeys(family.notes)
         for target in self.launcher_targets[family.name]:
             by_rules: dict[tuple[int, ...], tuple[Variant, dict[str, object]]] = {}
             fixed, arch = self.target_variables(target) | {"file": ""}, target.name
+            tables = [table for table in family.tables if table.applies_to(target)]
+            winners = Winners(tables, family.operator, family.space.axes) if tables and family.operator else None
             for point in family.space.points():
                 name = instance_name(family, point)
                 variables = fixed | dict(zip(family.space.axes, [value.seen for value in point], strict=True))
@@ -102,10 +106,16 @@ class _Expander:
                     variant = self.variant(family, Kind.GENERATED, (target,), rules)
                     by_rules[choice] = variant, {key: value for rule in rules for key, value in rule.let.items()}
                 variant, lets = by_rules[choice]
-                self.add_launcher(name, variant, point, variables | lets, rules)
+                self.add_launcher(name, variant, point, variables | lets, rules, winners)
 
     def add_launcher(
-        self, name: str, variant: Variant, point: tuple[Value, ...], variables: Variables, rules: Sequence[Rule]
+        self,
+        name: str,
+        variant: Variant,
+        point: tuple[Value, ...],
+        variables: Variables,
+        rules: Sequence[Rule],
+        winners: Winners | None,
     ) -> None:
         family = variant.family
         template = next((rule.call for rule in reversed(rules) if rule.call), family.call)
@@ -122,6 +132,8 @@ class _Expander:
         precompiled = chosen is None or (
             chosen(variables) if isinstance(chosen, Condition) else any(fnmatchcase(name, glob) for glob in chosen)
         )
+        if winners:
+            precompiled = winners.keeps([value.label for value in point], precompiled)
         key = _key(name, call, body)
         self.instances.append(Instance(name, variant, key, len(self.instances), point, call, body, "", precompiled))
 

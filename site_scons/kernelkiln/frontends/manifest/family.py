@@ -15,9 +15,11 @@ from kernelkiln.frontends.manifest import models
 from kernelkiln.frontends.manifest.axes import IDENTIFIER, Space, read_space
 from kernelkiln.frontends.manifest.checking import MAX_MANIFEST_BYTES, check, read_toml
 from kernelkiln.frontends.manifest.expressions import BUILT_IN_NAMES, Condition, Template
+from kernelkiln.frontends.manifest.operator import Operator, read_operator
 from kernelkiln.frontends.manifest.options import Options, read_options
 from kernelkiln.frontends.manifest.params import Param, parse_param
 from kernelkiln.frontends.manifest.sources import Promised, SourceFile, find_sources, name_sources
+from kernelkiln.frontends.manifest.tuned import TunedTable, read_tables
 from kernelkiln.settings import UNLIMITED
 from kernelkiln.toolchain import spelling
 from kernelkiln.toolchain.arch import Target
@@ -66,6 +68,9 @@ class Family:
     shared_library: str
     source_patterns: tuple[str, ...]
     template_file: str
+    operator: Operator | None = None
+    tables: tuple[TunedTable, ...] = ()
+    notes: tuple[str, ...] = ()
 
     @property
     def destination(self) -> str:
@@ -146,6 +151,17 @@ class _Reader:
                 self.complain("params", f"two parameters are named '{name}'")
         return params
 
+    def operator(self, params: Sequence[Param]) -> tuple[Operator | None, list[tuple[TunedTable, str]]]:
+        """It, and its tuning tables with their notes."""
+        table = self.kernel.operator
+        if table is None:
+            return None, []
+        operator = read_operator(table, params, self.space, lambda k, w: self.complain(f"operator.{k}", w))
+        if operator is None:
+            return None, []
+        tables = read_tables(self.folder, os.path.dirname(self.file), operator, self.space)
+        return operator, self.attempt("operator", lambda: list(tables)) or []
+
     def check_shape(self) -> None:
         kernel = self.kernel
         if not kernel.call and not any(rule.call for rule in kernel.rule) and (self.space.axes or not kernel.sources):
@@ -168,7 +184,8 @@ class _Reader:
         own = read_options(kernel, folder, self.root, f"{self.file}: ", self.problems)
         implied = Options(flags=("-rdc=true",) if kernel.rdc else (), include=(os.path.dirname(self.file),))
         text = kernel.template and self.attempt("template", read_text, folder / kernel.template, MAX_MANIFEST_BYTES)
-        precompile = kernel.precompile
+        precompile, params = kernel.precompile, self.params()
+        operator, tables = self.operator(params)
         return Family(
             name=folder.name,
             manifest=self.file,
@@ -176,7 +193,7 @@ class _Reader:
             min_cuda=self.version("min-cuda", kernel.min_cuda),
             options=shared + own + implied,
             headers=kernel.headers,
-            params=self.params(),
+            params=params,
             call=self.template("call", kernel.call),
             template=self.template(f"template ({kernel.template})", text),
             space=self.space,
@@ -191,6 +208,9 @@ class _Reader:
             shared_library=kernel.shared_library,
             source_patterns=kernel.sources,
             template_file=kernel.template,
+            operator=operator,
+            tables=tuple(table for table, _ in tables),
+            notes=tuple(note for _, note in tables if note),
         )
 
 

@@ -94,6 +94,37 @@ class Rule(Compilation, frozen=True):
     fuse: Annotated[bool | None, _doc("Replaces the family's `fuse`.")] = None
 
 
+class Tensor(Table, frozen=True):
+    """`[operator.tensors]`"""
+
+    shape: Annotated[
+        tuple[str | int, ...], _doc("Each length: a number, an integer parameter or axis, or `2*n`, `n/2`, `n+1`.")
+    ]
+    strides: Annotated[
+        tuple[str | int, ...] | None, _doc("Each stride, in elements, written like a length. Default: contiguous.")
+    ] = None
+    dtype: Annotated[str, _doc("The axis that its elements decide, or a type. Default: the pointer's type.")] = ""
+    written: Annotated[bool, _doc("The launcher writes it.")] = False
+    optional: Annotated[bool, _doc("It may be `None`.")] = False
+
+
+class Operator(Table, frozen=True):
+    """`[operator]`"""
+
+    tensors: Annotated[dict[str, Tensor], _doc("A table for each pointer parameter. See below.")] = {}
+    tune: Annotated[Words, _doc("The axes that change only the speed.")] = ()
+    defaults: Annotated[
+        dict[str, Scalar], _doc("Values of the tuned axes where there is no table, and of arguments that are left out.")
+    ] = {}
+    shapes: Annotated[str, _doc("The file that `kernelkiln tune` reads when it is given none.")] = ""
+    reference: Annotated[str, _doc("A Python file whose `reference` gives right results, and `inputs` valid ones.")] = (
+        ""
+    )
+    max_error: Annotated[
+        float | None, _doc("How far a result may be off, as a share of the largest element. Default: by its type.")
+    ] = None
+
+
 class Kernel(Shared, frozen=True):
     """`kernel.toml`"""
 
@@ -116,6 +147,7 @@ class Kernel(Shared, frozen=True):
     ] = None
     exclude: Annotated[tuple[Exclude, ...], _doc("See below.")] = ()
     rule: Annotated[tuple[Rule, ...], _doc("See below. Rules apply in order.")] = ()
+    operator: Annotated[Operator | None, _doc("Describes the family as an operator. See below.")] = None
     fuse: Annotated[
         bool | int | str | None,
         _doc("`true`, `false` or the most instances in a unit. Default: `true` for axes, `false` for `sources`."),

@@ -22,9 +22,9 @@ def _is_record(line: str) -> bool:
         return False
 
 
-def parse_usage(text: str, library: str, where: str, note: Notify = lambda _: None) -> set[str]:
-    """The names of the library's instances that the log lists."""
-    names, records, others = set(), 0, 0
+def usage_records(text: str, library: str, where: str, note: Notify) -> list[dict[str, object]]:
+    """The library's own. Each has an `instance`, and those of an operator's call may have a `family` and a `shape`."""
+    own, records, others = [], 0, 0
     for candidate in set(_RECORD.findall(text)):
         try:
             record = json.loads(candidate)
@@ -39,7 +39,7 @@ def parse_usage(text: str, library: str, where: str, note: Notify = lambda _: No
             raise KilnError(f"{where} is in usage format {version}; upgrade kernelkiln to read it")
         records += 1
         if record.get("library") == library:
-            names.add(record["instance"])
+            own.append(record)
         else:
             others += 1
     if not records and ("\n" in text.strip() or text.strip()[:1] not in ("", "{")):
@@ -47,9 +47,14 @@ def parse_usage(text: str, library: str, where: str, note: Notify = lambda _: No
     lines = {line.strip() for line in text.splitlines()} - {""}
     if damaged := sum(not _is_record(line) for line in lines):
         note(f"{where}: dropped {count(damaged, 'record')} that a dying process cut short, or that is no usage record")
-    if others and names:
+    if others and own:
         note(f"{where}: left out {count(others, 'record')} of other libraries")
-    return names
+    return own
+
+
+def parse_usage(text: str, library: str, where: str, note: Notify = lambda _: None) -> set[str]:
+    """The names of the library's instances that the log lists."""
+    return {str(record["instance"]) for record in usage_records(text, library, where, note)}
 
 
 def read_usage(path: Path, library: str, note: Notify = lambda _: None) -> set[str]:

@@ -1,8 +1,7 @@
 """The source of `lib<library>.so`: tables made from the manifests, and the C that reads them."""
 
 import math
-import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from importlib import resources
 
 from kernelkiln.frontends.manifest.expand import instance_name
@@ -10,32 +9,23 @@ from kernelkiln.frontends.manifest.expressions import as_cxx
 from kernelkiln.frontends.manifest.family import Family
 from kernelkiln.frontends.manifest.instances import Expansion
 from kernelkiln.library.codegen.headers import library_header, select_declaration
+from kernelkiln.library.codegen.literals import VALUE_FIELD, c_array, c_string, label_texts
+from kernelkiln.library.codegen.operators import call_functions, operator_tables
 from kernelkiln.library.codegen.signature import Axis, axes, passings
 from kernelkiln.toolchain.arch import TEGRA, Target, merge
 from kernelkiln.toolchain.flags import least_driver
 from kernelkiln.toolchain.version import Version
 
-_VALUE_FIELD = {"pointer": "pointer", "stream": "pointer", "integer": "integer", "real": "real"}
-
-
-def c_string(text: str) -> str:
-    """Everything but plain characters is escaped, so no text can end the literal or form a trigraph."""
-    plain = re.sub(rb"[^\w .,:;()'=<>+`-]", lambda match: b"\\%03o" % match[0][0], text.encode(errors="replace"))
-    return f'"{plain.decode()}"'
+_C_FILES = ("devices.c", "dispatch.c", "operators.c", "ffi.h", "bindings.c", "operator_bindings.c")
 
 
 def _static(name: str) -> str:
     return resources.files(__package__).joinpath("c").joinpath(name).read_text()
 
 
-def _array(kind: str, items: Iterable[object]) -> str:
-    """C has no empty array."""
-    return f"({kind}[]){{{text}}}" if (text := ", ".join(map(str, items))) else "NULL"
-
-
 def _axis(axis: Axis) -> str:
-    labels = _array("const char* const", (c_string(as_cxx(value.label)) for value in axis.values))
-    words = _array("const char* const", (c_string(value.word) for value in axis.values))
+    labels = c_array("const char* const", (c_string(as_cxx(value.label)) for value in axis.values))
+    words = c_array("const char* const", (c_string(value.word) for value in axis.values))
     return f"{{{c_string(axis.name)}, {len(axis.values)}, {axis.in_product}, {labels}, {words}}}"
 
 
@@ -58,7 +48,7 @@ class _Tables:
         }
         points = (why.get(instance_name(family, point), 0) for point in family.space.points()) if why else ()
         arch = [arch.sm for arch in self.archs].index(target.sm)
-        return f"{{{arch}, {_array('const unsigned short', points)}}}"
+        return f"{{{arch}, {c_array('const unsigned short', points)}}}"
 
     def advice(self, family: Family) -> str:
         built = ", ".join(map(str, self.expansion.launcher_targets[family.name])) or "no architecture"
@@ -69,7 +59,7 @@ class _Tables:
         found = passings(family)
         if found is None:
             return ""
-        values = ", ".join(f"({p.c_type})v[{index}].{_VALUE_FIELD[p.kind]}" for index, p in enumerate(found))
+        values = ", ".join(f"({p.c_type})v[{index}].{VALUE_FIELD[p.kind]}" for index, p in enumerate(found))
         return (
             f"static int kiln_call_{family.name}(kiln_launcher launcher, const kiln_value* v) {{\n"
             f"  (void)v;\n  return (({self.library}_{family.name}_launcher)launcher)({values});\n}}\n"
@@ -90,27 +80,20 @@ class _Tables:
         fields = [
             f"{c_string(family.name)}, {c_string(self.advice(family))}",
             f"{len(own_axes)}, {product}, {len(space.singles)}, {len(targets)}, {len(params)}, {least}",
-            _array("const kiln_axis", map(_axis, own_axes)),
-            _array("const int", singles),
-            _array("const kiln_use", (self.use(family, target) for target in targets)),
-            _array("const kiln_param", params),
+            c_array("const kiln_axis", map(_axis, own_axes)),
+            c_array("const int", singles),
+            c_array("const kiln_use", (self.use(family, target) for target in targets)),
+            c_array("const kiln_param", params),
             "NULL" if found is None else f"kiln_call_{family.name}",
             f"(unsigned char[{len(space)}]){{0}}",
         ]
         return "  {" + ",\n   ".join(fields) + "},\n"
 
     def selector(self, index: int, family: Family) -> str:
-        before, labels = "", []
-        for axis in axes(family):
-            value = f"axis_{axis.name}"
-            if axis.c_type == "long long":
-                before += f'  char text_{axis.name}[24];\n  snprintf(text_{axis.name}, 24, "%lld", {value});\n'
-            labels.append(
-                {"long long": f"text_{axis.name}", "bool": f'{value} ? "true" : "false"'}.get(axis.c_type, value)
-            )
+        before, labels = label_texts(axes(family))
         return (
             f"\nKILN_EXPORT {select_declaration(self.library, family)} {{\n{before}  kiln_launcher found;\n"
-            f"  int status = kiln_select(&kiln_families[{index}], {_array('const char* const', labels)}, &found);\n"
+            f"  int status = kiln_select(&kiln_families[{index}], {c_array('const char* const', labels)}, &found);\n"
             f"  *launcher = ({self.library}_{family.name}_launcher)found;\n  return status;\n}}\n"
         )
 
@@ -127,6 +110,7 @@ def dispatcher_source(library: str, all_families: Sequence[Family], expansion: E
         "KILN_STATUS(name)": f"{library.upper()}_##name",
         "KILN_LIBRARY": c_string(library),
         "KILN_BIND": f"__tvm_ffi_{library}_bind",
+        "KILN_BIND_OPERATOR": f"__tvm_ffi_{library}_bind_operator",
         "KILN_CUDA": cuda.major * 1000 + cuda.parts[1] * 10,
         "KILN_TEGRA": ", ".join(map(str, sorted(TEGRA))),
         "KILN_MAX_NAME": len(library) + longest_name + 2,
@@ -148,7 +132,9 @@ def dispatcher_source(library: str, all_families: Sequence[Family], expansion: E
             f"static kiln_arch kiln_archs[] = {{\n{archs}  {{0}}}};\n",
             f"static const char* const kiln_reasons[] = {{{', '.join(map(c_string, tables.reasons))}}};\n",
             f"static const kiln_family kiln_families[] = {{\n{rows}  {{0}}}};\n",
-            *map(_static, ("devices.c", "dispatch.c", "ffi.h", "bindings.c")),
+            operator_tables(families),
+            *map(_static, _C_FILES),
+            *call_functions(library, families),
             *(tables.selector(index, family) for index, family in enumerate(families)),
         ]
     )

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from kernelkiln.frontends.manifest.family import Family
 from kernelkiln.frontends.manifest.instances import Instance
 from kernelkiln.frontends.manifest.launchers import THREW_STATUS, entry_symbol
+from kernelkiln.frontends.manifest.operator import Operator
 from kernelkiln.library.codegen.signature import axes, c_parameters
 
 STATUSES = {
@@ -16,6 +17,7 @@ STATUSES = {
     "NO_GPU": "there is no driver, or no such device",
     "OLD_DRIVER": "the driver is too old for what was built",
     "LOAD_FAILED": "an architecture's shared object does not load",
+    "REFUSED": "every instance that is built refused the arguments",
 }
 
 
@@ -33,6 +35,11 @@ def select_declaration(library: str, family: Family) -> str:
     return f"int {library}_select_{family.name}({values}{library}_{family.name}_launcher* launcher)"
 
 
+def call_declaration(library: str, family: Family, operator: Operator) -> str:
+    values = "".join(f"{axis.c_type} axis_{axis.name}, " for axis in axes(family) if axis.name in operator.fixed)
+    return f"int {library}_call_{family.name}({values}{c_parameters(family)})"
+
+
 def _family_part(library: str, family: Family) -> str:
     parameters = c_parameters(family)
     name = f"{library}_{family.name}_launcher"
@@ -41,7 +48,8 @@ def _family_part(library: str, family: Family) -> str:
         kind = f"/* Cast it to int (*)({declared}). */\ntypedef void (*{name})(void);"
     else:
         kind = f"typedef int (*{name})({parameters});"
-    return f"{kind}\n{select_declaration(library, family)};\n"
+    call = f"{call_declaration(library, family, family.operator)};\n" if family.operator else ""
+    return f"{kind}\n{select_declaration(library, family)};\n{call}"
 
 
 def library_header(library: str, families: Sequence[Family]) -> str:
@@ -63,10 +71,13 @@ typedef struct {{
 int {library}_find(const char* instance, int device, {library}_kernel* kernel);
 /* Why this thread's last call failed. */
 const char* {library}_last_error(void);
+/* The instance that this thread's last call function chose. */
+const char* {library}_last_instance(void);
 /* Add a shared object with more instances for one architecture. */
 int {library}_load(const char* path, const char* arch);
 
-/* Each select function gives the best launcher for the current device. A launcher returns 0 for success. */
+/* Each select function gives the best launcher for the current device. A launcher returns 0 for success.
+   Each call function picks an instance for its sizes, launches it, and returns one of the statuses above. */
 """
     parts = [_family_part(library, family) for family in families if len(family.space)]
     return _guarded(f"KERNELKILN_{library}_H", body + "\n".join(parts))

@@ -5,7 +5,7 @@ import re
 from collections.abc import Sequence
 
 from kernelkiln.frontends.manifest.family import Family
-from kernelkiln.library.codegen.signature import axes, passings
+from kernelkiln.library.codegen.signature import axes, call_arguments, passings
 
 _ERRORS = ("CompileError", "Excluded", "KernelError", "LaunchError", "NoGpu", "NotBuilt", "WrongGpu")
 _CLASSES = ("Family", "Instance", "Kernel")
@@ -41,6 +41,20 @@ def _usable(names: Sequence[str]) -> bool:
     return not any(keyword.iskeyword(name) or name == "self" for name in names)
 
 
+def _call_stub(family: Family) -> str:
+    if family.operator is None:
+        return ""
+    found = call_arguments(family, family.operator)
+    words = []
+    for index, argument in enumerate(found):
+        kind = argument.kind.replace("SymInt", "int") + " | None" * (argument.kind == "Tensor" and argument.optional)
+        # What follows an argument that may be left out can be given by name.
+        words.append(f"{argument.name}: {kind}" + " = ..." * any(earlier.optional for earlier in found[: index + 1]))
+    if not _usable([argument.name for argument in found]):
+        words = ["*arguments: object", "**named: object"]
+    return f"    def __call__({', '.join(['self', *words])}) -> None: ...  # type: ignore[override]\n"
+
+
 def _family_stub(family: Family) -> str:
     found = [passing for passing in passings(family) or () if passing.kind != "stream"]
     arguments = [f"{passing.param.name}: {passing.python_type}" for passing in found]
@@ -61,7 +75,7 @@ def _family_stub(family: Family) -> str:
         f"\nclass _Family_{name}(Family):\n"
         f"    def select({', '.join(['self', 'on: object = None', '/', *keywords])}) -> _Kernel_{name}: ..."
         "  # type: ignore[override]\n"
-        f"\n{python_name(family.name)}: _Family_{name}\n"
+        f"{_call_stub(family)}\n{python_name(family.name)}: _Family_{name}\n"
     )
 
 

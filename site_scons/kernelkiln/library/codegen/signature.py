@@ -3,106 +3,15 @@
 from dataclasses import dataclass
 
 from kernelkiln.frontends.manifest.axes import Value
-from kernelkiln.frontends.manifest.expressions import as_cxx
 from kernelkiln.frontends.manifest.family import Family
-from kernelkiln.frontends.manifest.params import Param
-
-_INT, _UINT, _FLOAT, _BFLOAT, _COMPLEX, _BOOL, _E4M3, _E5M2 = 0, 1, 2, 4, 5, 6, 10, 12
-ANY_CODE = -1
-
-
-def _each(names: str, code: int, bits: int) -> dict[str, tuple[int, int]]:
-    return dict.fromkeys(names.split(","), (code, bits))
-
-
-# Types that plain C has, with their DLPack code and width.
-_STANDARD = {
-    **_each("char", ANY_CODE, 8),
-    **_each("signed char,int8_t", _INT, 8),
-    **_each("short,short int,int16_t", _INT, 16),
-    **_each("int,signed,signed int,int32_t", _INT, 32),
-    **_each("long,long int,long long,long long int,int64_t,ptrdiff_t,intptr_t", _INT, 64),
-    **_each("unsigned char,uint8_t", _UINT, 8),
-    **_each("unsigned short,unsigned short int,uint16_t", _UINT, 16),
-    **_each("unsigned,unsigned int,uint32_t", _UINT, 32),
-    **_each("unsigned long,unsigned long int,unsigned long long,uint64_t,size_t,uintptr_t", _UINT, 64),
-    **_each("float", _FLOAT, 32),
-    **_each("double", _FLOAT, 64),
-    **_each("bool", _BOOL, 8),
-}
-_VECTOR_ELEMENTS = {
-    **{name: (_INT, bits) for name, bits in {"char": 8, "short": 16, "int": 32, "long": 64, "longlong": 64}.items()},
-    **{
-        f"u{name}": (_UINT, bits)
-        for name, bits in {"char": 8, "short": 16, "int": 32, "long": 64, "longlong": 64}.items()
-    },
-    "float": (_FLOAT, 32),
-    "double": (_FLOAT, 64),
-}
-_ELEMENTS = {
-    **_STANDARD,
-    **_each("half,__half,cutlass::half_t,cute::half_t,at::Half,c10::Half", _FLOAT, 16),
-    **_each("nv_bfloat16,__nv_bfloat16,cutlass::bfloat16_t,cute::bfloat16_t,at::BFloat16,c10::BFloat16", _BFLOAT, 16),
-    **_each("__nv_fp8_e4m3,cutlass::float_e4m3_t,c10::Float8_e4m3fn", _E4M3, 8),
-    **_each("__nv_fp8_e5m2,cutlass::float_e5m2_t,c10::Float8_e5m2", _E5M2, 8),
-    **_each("cuComplex,cuFloatComplex", _COMPLEX, 64),
-    **_each("cuDoubleComplex,complex<double>,cuda::complex<double>,c10::complex<double>", _COMPLEX, 128),
-    **_each("complex<float>,cuda::complex<float>,c10::complex<float>", _COMPLEX, 64),
-    **_each("cutlass::tfloat32_t", _FLOAT, 32),
-    **_each("__nv_fp8_e8m0,cutlass::float_ue8m0_t,__nv_fp8_storage_t,byte", ANY_CODE, 8),
-    **_each("__nv_fp4x2_e2m1,__nv_fp4_e2m1,cutlass::float_e2m1_t,cutlass::int4b_t,cutlass::uint4b_t", ANY_CODE, 8),
-    # A vector type takes a tensor of its elements.
-    **_each("half2,__half2", _FLOAT, 16),
-    **_each("nv_bfloat162,__nv_bfloat162", _BFLOAT, 16),
-    **_each("__nv_fp8x2_e4m3,__nv_fp8x4_e4m3", _E4M3, 8),
-    **_each("__nv_fp8x2_e5m2,__nv_fp8x4_e5m2", _E5M2, 8),
-    **{f"{name}{lanes}": element for name, element in _VECTOR_ELEMENTS.items() for lanes in (1, 2, 3, 4)},
-}
-
-
-@dataclass(frozen=True)
-class Passing:
-    """How one parameter is passed. `kind` is pointer, integer, real or stream."""
-
-    param: Param
-    c_type: str
-    kind: str
-    code: int = ANY_CODE
-    bits: int = 0
-
-    @property
-    def bounds(self) -> tuple[int, int]:
-        if self.code == _BOOL:
-            return 0, 1
-        if self.code == _UINT:
-            return 0, min(2**self.bits, 2**63) - 1
-        return -(2 ** (self.bits - 1)), 2 ** (self.bits - 1) - 1
-
-    @property
-    def is_uint64(self) -> bool:
-        return (self.kind, self.code, self.bits) == ("integer", _UINT, 64)
-
-    @property
-    def python_type(self) -> str:
-        return {"pointer": "Tensor | None", "real": "float"}.get(self.kind, "bool" if self.code == _BOOL else "int")
-
-
-def _passing(param: Param) -> Passing | None:
-    if param.is_stream:
-        return Passing(param, "struct CUstream_st*", "stream")
-    if param.pointers:
-        pointee = param.base if param.base in _STANDARD and param.pointers == 1 else "void"
-        element = _ELEMENTS.get(param.base, (ANY_CODE, 0)) if param.pointers == 1 else (ANY_CODE, 64)
-        return Passing(param, f"const {pointee}*" if param.const else f"{pointee}*", "pointer", *element)
-    if param.base in _STANDARD:
-        code, bits = _STANDARD[param.base]
-        return Passing(param, param.base, "real" if code == _FLOAT else "integer", code, bits)
-    return None
+from kernelkiln.frontends.manifest.models import Scalar
+from kernelkiln.frontends.manifest.operator import Operator, Role
+from kernelkiln.frontends.manifest.passing import Passing, passing_of
 
 
 def passings(family: Family) -> list[Passing] | None:
     """None if a parameter is a type of the family's own, passed by value."""
-    found = [passing for param in family.params if (passing := _passing(param))]
+    found = [passing for param in family.params if (passing := passing_of(param))]
     return found if len(found) == len(family.params) else None
 
 
@@ -126,9 +35,29 @@ class Axis:
 
 
 def axes(family: Family) -> list[Axis]:
-    space, found = family.space, []
-    for index, name in enumerate(space.axes):
-        spanning = space.product[index] if space.product else ()
-        values = {as_cxx(value.label): value for value in (*spanning, *(point[index] for point in space.singles))}
-        found.append(Axis(name, tuple(values.values()), len(spanning)))
-    return found
+    space = family.space
+    spans = map(len, space.product) if space.product else [0] * len(space.axes)
+    return [Axis(name, space.values(name), span) for name, span in zip(space.axes, spans, strict=True)]
+
+
+@dataclass(frozen=True)
+class Argument:
+    """An argument of an operator's plain call. `kind` is its type in a PyTorch schema."""
+
+    name: str
+    kind: str
+    optional: bool
+    default: Scalar | None
+    written: bool = False
+
+
+def call_arguments(family: Family, operator: Operator) -> list[Argument]:
+    def plain(name: str, kind: str) -> Argument:
+        return Argument(name, kind, name in operator.defaults, operator.defaults.get(name))
+
+    found = {o.name: Argument(o.name, "Tensor", o.optional, None, o.written) for o in operator.operands}
+    for passing in operator.scalars:
+        found[passing.param.name] = plain(passing.param.name, passing.python_type.replace("int", "SymInt"))
+    kinds = {"bool": "bool", "long long": "int", "const char*": "str"}
+    given = [plain(a.name, kinds[a.c_type]) for a in axes(family) if operator.axis_roles[a.name] is Role.GIVEN]
+    return [found[name] for name in operator.param_roles if name in found] + given

@@ -28,7 +28,8 @@ _LOCAL_PRAGMA = re.compile(
 )
 _DIAGNOSTIC_PRAGMA = re.compile(r"#\s*pragma\s+(?:(?:GCC|clang)\s+diagnostic|nv_diag\w*|diag_\w+)\s*(push|pop)?")
 # nvcc names an unnamed namespace after the file, which leaves what is instantiated from it a global symbol.
-_LOCAL_STATE = re.compile(r"^(_ZZ\S+(?= [bd] )|_Z[ZN]\S*_(?:GLOBAL__N|INTERNAL)_\S+(?= [uV] ))", re.MULTILINE)
+_FILE_NAMESPACE = re.compile(r"_(?:GLOBAL__N|INTERNAL)_")
+_NAME_LENGTH = re.compile(r"(?:St|L)?(\d+)")
 
 
 class Refusal(NamedTuple):
@@ -240,6 +241,16 @@ def check_unit(
     return judge(passes), {name for declaration in judged for name in declaration.names}
 
 
+def _is_local_state(symbol: str, kind: str) -> bool:
+    """A function's static variable that is local to the file, or a static member of a template of a local type."""
+    if symbol.startswith("_ZZ"):
+        return kind in "bd" or bool(_FILE_NAMESPACE.search(symbol))
+    place = len("_ZN")
+    while length := _NAME_LENGTH.match(symbol, place):
+        place = length.end() + int(length[1])
+    return symbol[place : place + 1] == "I" and bool(_FILE_NAMESPACE.search(symbol, place))
+
+
 def unjudged_state(symbol_listing: str, judged: set[str]) -> str | None:
     """A static variable in a unit's object that is local to it, and belongs to none of the `judged` names.
 
@@ -247,7 +258,9 @@ def unjudged_state(symbol_listing: str, judged: set[str]) -> str | None:
     `symbol_listing` is from `nm --format=posix`.
     """
     mangled = [f"{len(name)}{name}" for name in judged]
-    for symbol in _LOCAL_STATE.findall(symbol_listing):
+    for symbol, kind in re.findall(r"^(_Z[ZN]\S+) ([bduV]) ", symbol_listing, re.MULTILINE):
+        if not _is_local_state(symbol, kind):
+            continue
         # nvcc's own variables, in the stubs that launch and register kernels, have reserved names.
         if not re.search(r"E\d+__[a-zA-Z]\w*$", symbol) and not any(name in symbol for name in mangled):
             return str(symbol)

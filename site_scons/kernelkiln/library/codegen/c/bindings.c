@@ -26,34 +26,50 @@ static int kiln_is_contiguous(const kiln_tensor* tensor) {
   return dense;
 }
 
+static const kiln_tensor* kiln_tensor_in(const kiln_any* given) {
+  if (given->type != KILN_FFI_TENSOR && given->type != KILN_FFI_TENSOR_POINTER) return NULL;
+  return (const kiln_tensor*)((char*)given->value.pointer + (given->type == KILN_FFI_TENSOR ? KILN_FFI_OBJECT_HEADER_BYTES : 0));
+}
+
+static int kiln_has_type(const kiln_tensor* tensor, int code, int bits) {
+  return (code < 0 || code == tensor->code) && (!bits || bits == tensor->bits * tensor->lanes);
+}
+
+static const char* kiln_kind_name(int code) {
+  static const char* const kinds[] = {"int", "uint", "float", "handle", "bfloat", "complex", "bool"};
+  return code < 0 ? "any" : code < 7 ? kinds[code] : "another float";
+}
+
+/* The tensor's address, and its device, which must be that of the tensors before it. */
+static int kiln_take_place(const char* callee, const char* name, const kiln_tensor* tensor, kiln_value* value, int* device) {
+  if (tensor->device_type != KILN_DL_CUDA && tensor->device_type != KILN_DL_CUDA_MANAGED) {
+    return KILN_RAISE("ValueError", "%s: %s is not on a CUDA device; move it there", callee, name);
+  }
+  if (*device >= 0 && *device != tensor->device_id) {
+    return KILN_RAISE("ValueError", "%s: %s is on GPU %d, and the tensors before it on GPU %d", callee, name,
+                      tensor->device_id, *device);
+  }
+  *device = tensor->device_id;
+  value->pointer = tensor->data + tensor->byte_offset;
+  return 0;
+}
+
 static int kiln_take_tensor(const char* instance, const kiln_param* param, const kiln_any* given, kiln_value* value,
                             int* device) {
   if (given->type == KILN_FFI_NONE || given->type == KILN_FFI_OPAQUE) {
     value->pointer = given->type == KILN_FFI_NONE ? NULL : given->value.pointer;
     return 0;
   }
-  if (given->type != KILN_FFI_TENSOR && given->type != KILN_FFI_TENSOR_POINTER) {
-    return KILN_RAISE("TypeError", "%s: %s must be a tensor or None", instance, param->name);
-  }
-  size_t header = given->type == KILN_FFI_TENSOR ? KILN_FFI_OBJECT_HEADER_BYTES : 0;
-  const kiln_tensor* tensor = (const kiln_tensor*)((char*)given->value.pointer + header);
-  if (tensor->device_type != KILN_DL_CUDA && tensor->device_type != KILN_DL_CUDA_MANAGED) {
-    return KILN_RAISE("ValueError", "%s: %s is not on a CUDA device; move it there", instance, param->name);
-  }
-  if (*device >= 0 && *device != tensor->device_id) {
-    return KILN_RAISE("ValueError", "%s: %s is on GPU %d, and the tensors before it on GPU %d", instance, param->name,
-                      tensor->device_id, *device);
-  }
-  if ((param->code >= 0 && param->code != tensor->code) || (param->bits && param->bits != tensor->bits * tensor->lanes)) {
-    static const char* const kinds[] = {"int", "uint", "float", "handle", "bfloat", "complex", "bool"};
+  const kiln_tensor* tensor = kiln_tensor_in(given);
+  if (!tensor) return KILN_RAISE("TypeError", "%s: %s must be a tensor or None", instance, param->name);
+  if (kiln_take_place(instance, param->name, tensor, value, device)) return -1;
+  if (!kiln_has_type(tensor, param->code, param->bits)) {
     return KILN_RAISE("TypeError", "%s: %s must have elements of type %s, not %s%d", instance, param->name, param->type,
-                      tensor->code < 7 ? kinds[tensor->code] : "another float", tensor->bits);
+                      kiln_kind_name(tensor->code), tensor->bits);
   }
   if (!kiln_is_contiguous(tensor)) {
     return KILN_RAISE("ValueError", "%s: %s is not contiguous; pass a contiguous copy", instance, param->name);
   }
-  *device = tensor->device_id;
-  value->pointer = tensor->data + tensor->byte_offset;
   return 0;
 }
 
@@ -84,6 +100,19 @@ static int kiln_enter_device(int device) {
   return kiln_driver.push(context);
 }
 
+static int kiln_prepare_launch(const kiln_family* family, kiln_value* values, int device, int current) {
+  for (int i = 0; i < family->param_count; ++i) {
+    if (family->params[i].kind == KILN_STREAM) values[i].pointer = kiln_ffi.stream(KILN_DL_CUDA, device);
+  }
+  if (device == current || !kiln_enter_device(device)) return 0;
+  return KILN_RAISE("RuntimeError", "%s: cannot make GPU %d current", family->name, device);
+}
+
+static void kiln_leave_device(int device, int current) {
+  void* left;
+  if (device != current) kiln_driver.pop(&left);
+}
+
 static int kiln_launch(void* self, const kiln_any* given, int32_t count, kiln_any* result) {
   kiln_bound* bound = self;
   const kiln_family* family = bound->family;
@@ -108,15 +137,9 @@ static int kiln_launch(void* self, const kiln_any* given, int32_t count, kiln_an
     if (KILN(find)(bound->instance, device, &kernel)) return 0;
     __atomic_store_n(&bound->launchers[device], kernel.launcher, __ATOMIC_RELEASE);
   }
-  for (int i = 0; i < family->param_count; ++i) {
-    if (family->params[i].kind == KILN_STREAM) values[i].pointer = kiln_ffi.stream(KILN_DL_CUDA, device);
-  }
-  if (device != current && kiln_enter_device(device)) {
-    return KILN_RAISE("RuntimeError", "%s: cannot make GPU %d current", bound->instance, device);
-  }
+  if (kiln_prepare_launch(family, values, device, current)) return -1;
   result->value.integer = family->call(kernel.launcher, values);
-  void* left;
-  if (device != current) kiln_driver.pop(&left);
+  kiln_leave_device(device, current);
   return 0;
 }
 
@@ -127,10 +150,14 @@ static void kiln_load_ffi(void) {
   kiln_ffi.stream = dlsym(ffi ? ffi : RTLD_DEFAULT, "TVMFFIEnvGetStream");
 }
 
-/* From an instance's name, given as a pointer to its characters, to a function that launches it. */
-KILN_EXPORT int KILN_BIND(void* unused, const kiln_any* given, int32_t count, kiln_any* result) {
+static void kiln_need_ffi(void) {
   static pthread_once_t once = PTHREAD_ONCE_INIT;
   pthread_once(&once, kiln_load_ffi);
+}
+
+/* From an instance's name, given as a pointer to its characters, to a function that launches it. */
+KILN_EXPORT int KILN_BIND(void* unused, const kiln_any* given, int32_t count, kiln_any* result) {
+  kiln_need_ffi();
   (void)unused;
   int point;
   const char* instance = count == 1 && given->type == KILN_FFI_OPAQUE ? given->value.pointer : "";

@@ -57,16 +57,25 @@ static const kiln_family* kiln_family_of(const char* instance, int* point) {
   return NULL;
 }
 
+#define KILN_USAGE_RECORD "{\"format\":1,\"library\":\"" KILN_LIBRARY "\",\"instance\":\"%s\""
+
 /* One write to a file opened for appending, so that the lines of many processes never mix. */
-static void kiln_log_use(const kiln_family* family, int point, const char* instance) {
+static int kiln_append_to_log(const char* line) {
   const char* path = getenv("KERNELKILN_USAGE_LOG");
-  if (!path || !*path || family->logged[point]) return;
-  family->logged[point] = 1;
-  char line[KILN_MAX_NAME + 64];
-  int size = snprintf(line, sizeof line, "{\"format\":1,\"library\":\"" KILN_LIBRARY "\",\"instance\":\"%s\"}\n", instance);
+  if (!path || !*path) return 0;
   int log = open(path, O_WRONLY | O_APPEND | O_CREAT | O_CLOEXEC, 0666);
-  if (log < 0 || write(log, line, size) != size) fprintf(stderr, KILN_LIBRARY ": cannot write to %s: %m\n", path);
+  if (log < 0 || write(log, line, strlen(line)) != (ssize_t)strlen(line)) {
+    fprintf(stderr, KILN_LIBRARY ": cannot write to %s: %m\n", path);
+  }
   if (log >= 0) close(log);
+  return 1;
+}
+
+static void kiln_log_use(const kiln_family* family, int point, const char* instance) {
+  if (__atomic_load_n(&family->logged[point], __ATOMIC_RELAXED)) return;
+  char line[KILN_MAX_NAME + sizeof KILN_USAGE_RECORD + 2];
+  snprintf(line, sizeof line, KILN_USAGE_RECORD "}\n", instance);
+  if (kiln_append_to_log(line)) __atomic_store_n(&family->logged[point], 1, __ATOMIC_RELAXED);
 }
 
 static int kiln_look_in(kiln_arch* arch, const char* instance, const kiln_gpu* gpu, kiln_launcher* launcher) {
@@ -126,17 +135,22 @@ static int kiln_choose(const kiln_family* family, int point, const char* instanc
   return KILN_FAIL(WRONG_GPU, "%s does not run on the %s (sm_%d): %s", instance, gpu->name, gpu->number, family->advice);
 }
 
+/* A device of -1 becomes the current one. */
+static int kiln_usable_device(const char* user, int* device) {
+  int current = kiln_current_device();
+  if (*device < 0) *device = current < 0 ? 0 : current;
+  if (*device < kiln_driver.count) return KILN_STATUS(OK);
+  return KILN_FAIL(NO_GPU, "%s needs GPU %d, and %s", user, *device,
+                   kiln_driver.count ? "there is no such device" : kiln_driver.why_none);
+}
+
 KILN_EXPORT int KILN(find)(const char* instance, int device, KILN(kernel) * kernel) {
-  int point = 0, current = kiln_current_device();
+  int point = 0;
   kernel->launcher = NULL;
   kernel->arch = NULL;
   const kiln_family* family = instance ? kiln_family_of(instance, &point) : NULL;
   if (!family) return KILN_FAIL(UNKNOWN, KILN_LIBRARY " declares no instance %.300s", instance ? instance : "(null)");
-  if (device < 0) device = current < 0 ? 0 : current;
-  if (device >= kiln_driver.count) {
-    return KILN_FAIL(NO_GPU, "%s needs GPU %d, and %s", instance, device,
-                     kiln_driver.count ? "there is no such device" : kiln_driver.why_none);
-  }
+  if (kiln_usable_device(instance, &device)) return KILN_STATUS(NO_GPU);
   pthread_mutex_lock(&kiln_lock);
   int status = kiln_choose(family, point, instance, &kiln_driver.gpus[device], kernel);
   if (status == KILN_STATUS(OK) || status == KILN_STATUS(NOT_BUILT)) kiln_log_use(family, point, instance);
@@ -144,20 +158,23 @@ KILN_EXPORT int KILN(find)(const char* instance, int device, KILN(kernel) * kern
   return status;
 }
 
+static int kiln_value_of(const kiln_family* family, int index, const char* label, int* value) {
+  const kiln_axis* axis = &family->axes[index];
+  for (*value = 0; *value < axis->count; ++*value) {
+    if (label && !strcmp(label, axis->labels[*value])) return KILN_STATUS(OK);
+  }
+  int status = KILN_FAIL(UNKNOWN, "%s has no %s '%.100s'; it has", family->name, axis->name, label ? label : "");
+  for (int i = 0; i < axis->count; ++i) kiln_say("%s %s", i ? "," : "", axis->labels[i]);
+  return status;
+}
+
 __attribute__((unused)) static int kiln_select(const kiln_family* family, const char* const* labels, kiln_launcher* out) {
   char instance[KILN_MAX_NAME];
   strcpy(instance, family->name);
   *out = NULL;
-  for (int i = 0; i < family->axis_count; ++i) {
-    const kiln_axis* axis = &family->axes[i];
-    int value = 0;
-    while (value < axis->count && (!labels[i] || strcmp(labels[i], axis->labels[value]))) ++value;
-    if (value == axis->count) {
-      int status = KILN_FAIL(UNKNOWN, "%s has no %s '%.100s'; it has", family->name, axis->name, labels[i] ? labels[i] : "");
-      for (value = 0; value < axis->count; ++value) kiln_say("%s %s", value ? "," : "", axis->labels[value]);
-      return status;
-    }
-    strcat(strcat(instance, "_"), axis->words[value]);
+  for (int i = 0, value; i < family->axis_count; ++i) {
+    if (kiln_value_of(family, i, labels[i], &value)) return KILN_STATUS(UNKNOWN);
+    strcat(strcat(instance, "_"), family->axes[i].words[value]);
   }
   KILN(kernel) kernel;
   int status = KILN(find)(instance, -1, &kernel);

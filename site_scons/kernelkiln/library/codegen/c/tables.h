@@ -9,6 +9,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <strings.h>
 #include <unistd.h>
 /* A library of one letter has a status of such a name. */
 #undef R_OK
@@ -75,3 +76,42 @@ typedef struct {
   int (*call)(kiln_launcher, const kiln_value*);
   unsigned char* logged;
 } kiln_family;
+
+/* A length or a stride is `x * times / over + plus`, where x is a parameter, an axis's number, or 0 if both are -1. */
+typedef struct {
+  int param, axis;
+  int64_t times, over, plus;
+} kiln_extent;
+
+/* A tensor of an operator. It is contiguous if it has no `strides`. */
+typedef struct {
+  int param, rank, optional, type_axis, code, bits;
+  const char* shown;
+  const kiln_extent *shape, *strides;
+} kiln_operand;
+
+/* What an axis's value stands for, as a length and as a DLPack type. */
+typedef struct {
+  int64_t number;
+  int code, bits;
+} kiln_meaning;
+
+/* A tuned shape: the winner's value on each axis, and each parameter's size. */
+typedef struct {
+  const char* gpu;
+  int capability;
+  const int* values;
+  const int64_t* sizes;
+} kiln_row;
+
+enum { KILN_GIVEN = 'g', KILN_INFERRED = 'i', KILN_STRIDE = 's', KILN_TUNED = 't' };
+
+typedef struct {
+  const kiln_family* family;
+  int operand_count, row_count;
+  const char *param_roles, *axis_roles;
+  const int* defaults;
+  const kiln_meaning* const* meanings;
+  const kiln_operand* operands;
+  const kiln_row* rows;
+} kiln_operator;

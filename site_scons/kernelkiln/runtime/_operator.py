@@ -1,0 +1,55 @@
+"""A family's plain call, and the same under `torch.ops`. The dispatcher infers the sizes and picks the instance."""
+
+import importlib.util
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+
+class Signature:
+    """The arguments of a plain call: the tensors and numbers that cannot be inferred, and then the axes."""
+
+    def __init__(self, family: str, arguments: Sequence[Mapping[str, Any]]) -> None:
+        self._family, self._arguments = family, arguments
+        self.names = [argument["name"] for argument in arguments]
+        self._defaults = {argument["name"]: argument["default"] for argument in arguments if argument["optional"]}
+
+    def complete(self, given: tuple[object, ...], named: Mapping[str, object]) -> tuple[object, ...]:
+        """All the arguments, by position."""
+        rest = self.names[len(given) :]
+        missing = [name for name in rest if name not in named and name not in self._defaults]
+        if missing or len(given) > len(self.names) or any(name not in rest for name in named):
+            lacks = f"; {', '.join(missing)} must be given" if missing else ""
+            raise TypeError(f"{self._family} takes {', '.join(self.names)}, each once{lacks}")
+        return given + tuple([named[name] if name in named else self._defaults[name] for name in rest])
+
+    def schema(self) -> str:
+        """In PyTorch's words, where an argument with a default must not come before one without."""
+        words: list[str] = []
+        trailing = True
+        for index, argument in reversed(list(enumerate(self._arguments))):
+            kind = f"Tensor(a{index}!)" if argument["written"] else argument["kind"]
+            trailing = trailing and argument["optional"]
+            nullable = "?" * (argument["kind"] == "Tensor" and argument["optional"])
+            words.insert(0, f"{kind}{nullable} {argument['name']}" + f"={argument['default']!r}" * trailing)
+        return f"({', '.join(words)}) -> ()"
+
+    @property
+    def written(self) -> list[str]:
+        return [argument["name"] for argument in self._arguments if argument["written"]]
+
+
+def register_with_torch(name: str, signature: Signature, launch: Callable[..., None]) -> tuple[Any, Callable[[], bool]]:
+    """The operator `library::family`, and a test for whether PyTorch is tracing. Without PyTorch it never is."""
+    if importlib.util.find_spec("torch") is None:
+        return None, bool
+    import torch
+
+    if not hasattr(torch.library, "custom_op"):
+        return None, bool
+
+    def on_gpu(*arguments: object) -> None:
+        launch(signature.complete(arguments, {}))
+
+    operator = torch.library.custom_op(name, on_gpu, mutates_args=signature.written, schema=signature.schema())
+    operator.register_fake(lambda *arguments: None)
+    return operator, torch.compiler.is_compiling

@@ -1,0 +1,57 @@
+"""What the tuner and its worker process say to each other, as lines of JSON."""
+
+import msgspec
+
+from kernelkiln.frontends.manifest.models import Scalar
+
+
+class TensorSpec(msgspec.Struct):
+    """A contiguous tensor. `element` is its DLPack code and width."""
+
+    shape: tuple[int, ...]
+    element: tuple[int, int]
+    written: bool
+
+
+class Prepare(msgspec.Struct, tag=True):
+    """Make the tensors of one shape. `params` are the launcher's, each with its kind and width.
+
+    `values` has the axes, and each number that is passed. Results that differ are kept in `scratch`, so that they
+    outlast a worker.
+    """
+
+    library: str
+    path: str
+    needs_torch: bool
+    params: list[tuple[str, str, int]]
+    tensors: dict[str, TensorSpec]
+    values: dict[str, Scalar]
+    reference: str
+    max_error: float | None
+    scratch: str
+
+
+class Check(msgspec.Struct, tag=True):
+    instance: str
+
+
+class Time(msgspec.Struct, tag=True):
+    instance: str
+    repeats: int
+
+
+class Reply(msgspec.Struct):
+    """Candidates whose results agree have one `result` number. With a reference, 0 is the right one.
+
+    `error` is how far the result is from number 0. After a `fault` the worker ends.
+    """
+
+    microseconds: float = 0
+    result: int = 0
+    error: float = 0
+    has_reference: bool = False
+    refusal: str = ""
+    fault: str = ""
+
+
+Request = Prepare | Check | Time

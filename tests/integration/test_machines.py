@@ -1,0 +1,131 @@
+"""The machines that people have: their drivers, their toolkits' layouts, their flags and the package index."""
+
+import textwrap
+import zipfile
+
+import pytest
+
+from support.projects import REPOSITORY
+
+MANIFEST = "kernels/k/kernel.toml"
+LAUNCHER = {
+    MANIFEST: 'headers = ["k.cuh"]\nparams = ["half2* x", "uint64_t seed"]\ncall = "f"\n',
+    "kernels/k/k.cuh": """
+        #include <cuda_fp16.h>
+        #include <cstdint>
+        #include <stdexcept>
+        inline int f(half2*, uint64_t seed) {
+          if (seed == 1) throw std::runtime_error("no such seed");
+          return seed == UINT64_MAX ? 0 : 3;
+        }
+    """,
+}
+PROJECT = '[project]\nname = "tiny"\nversion = "1.0"\nreadme = { text = "Kernels.", content-type = "text/plain" }\n'
+
+
+@pytest.fixture
+def tree(empty):
+    return empty.create(families=False)
+
+
+@pytest.fixture(scope="module")
+def built(new_project):
+    project = new_project().create(families=False).write(LAUNCHER)
+    project.scons("arch=sm_80")
+    return project
+
+
+@pytest.fixture
+def script(fake_gpus):
+    def script(project, code, gpus="80", **environ):
+        environ |= {"PYTHONPATH": f"{project.root / 'build/python'}:{REPOSITORY / 'tests'}", **fake_gpus(gpus)}
+        prelude = "import numpy, pytest, tiny\nfrom support.fake_tensor import OnGpu\n"
+        return project.python("-c", prelude + textwrap.dedent(code), **environ)
+
+    return script
+
+
+def test_arguments_are_checked_and_an_exception_comes_back(built, script):
+    code = """
+        kernel = tiny.k.select()
+        kernel(OnGpu(numpy.zeros(4, "float16")), 2**64 - 1)
+        with pytest.raises(TypeError, match="half2, not float64"):
+            kernel(OnGpu(numpy.zeros(4)), 0)
+        with pytest.raises(ValueError, match="does not fit"):
+            kernel(None, 2**64)
+        with pytest.raises(tiny.LaunchError, match="no such seed"):
+            kernel(None, 1)
+    """
+    script(built, code)
+
+
+def test_select_names_a_device(built, script):
+    code = """
+        assert tiny.k.select(device="cuda:1").arch == "sm_80"
+        with pytest.raises(tiny.WrongGpu, match="sm_75"):
+            tiny.k.select()
+    """
+    script(built, code, gpus="75,80")
+
+
+def test_the_drivers_own_error_is_shown(built, script, fake_gpus):
+    script(built, "with pytest.raises(tiny.NoGpu, match='DRIVER_MISMATCH'): tiny.k.select()", FAKE_INIT_ERROR="803")
+    assert "DRIVER_MISMATCH" in built.kiln("doctor", fails=None, FAKE_INIT_ERROR="803", **fake_gpus("80"))
+
+
+def test_generated_code_is_clean_under_strict_warnings(project):
+    strict = "-Wall,-Wextra,-Wshadow,-Wmissing-declarations,-Wconversion,-Werror"
+    project.edit(
+        "kernels/fill/kernel.toml", "[axes]", f'flags = ["-Werror=all-warnings", "-Xcompiler={strict}"]\n[axes]'
+    )
+    assert project.scons().compiled == 4
+
+
+def test_the_debug_profile_has_device_debug_information_and_its_own_folder(project):
+    project.scons("profile=debug", "fill_1")
+    (library,) = project.root.glob("build*/**/libtiny_sm_80.so")
+    assert library != project.library()
+    assert b".debug_info" in library.read_bytes()
+
+
+def test_flags_in_the_environment_that_are_not_used_are_named(project):
+    assert "not used: CXXFLAGS" in project.scons("fill_1", CXXFLAGS="-O1")
+
+
+def test_the_driver_library_links_without_a_stub(tree):
+    code = '#include <cuda.h>\nextern "C" int f() { return cuInit(0); }\n'
+    tree.write({MANIFEST: 'sources = ["a.cu"]\nlink = ["cuda"]\n', "kernels/k/a.cu": code}).scons()
+    assert "[libcuda.so.1]" in tree.run("readelf", "-d", tree.library(""))
+
+
+def test_cutlass_comes_from_a_git_commit(tree, needs, tmp_path):
+    needs("git")
+    git = ["git", "-C", tmp_path, "-c", "user.name=test", "-c", "user.email=test@example.invalid"]
+    header = tmp_path / "include/cutlass/cutlass.h"
+    header.parent.mkdir(parents=True)
+    tree.run(*git, "init")
+    for mark in (7, 8):
+        header.write_text(f"#define MARK {mark}\n")
+        tree.run(*git, "add", ".")
+        tree.run(*git, "commit", "-m", str(mark))
+    commit = tree.run(*git, "rev-parse", "HEAD~").strip()
+    tree.create(f'cutlass = "git+file://{tmp_path}@{commit}"', families=False)
+    files = {MANIFEST: 'headers = ["k.cuh"]\nparams = ["int* out"]\ncall = "f"\n'}
+    files["kernels/k/k.cuh"] = "#include <cutlass/cutlass.h>\ninline int f(int*) { return MARK; }\n"
+    tree.write(files).scons(f"tools={tmp_path.with_name('tools')}", f"cuda={tree.json('plan')['toolkit']['nvcc']}")
+    assert tree.results() == {"k": 7}
+
+
+@pytest.mark.slow
+def test_a_wheel_for_an_index_has_cuda_in_its_name(project, needs):
+    text = (project.root / "pyproject.toml").read_text()
+    backend = '[build-system]\nrequires = []\nbuild-backend = "kernelkiln.build"\n'
+    text = text.replace("[project]", "[tool.unused]")
+    release = '\n[tool.kernelkiln.release]\ncuda-in = "name"\nmanylinux = true\n'
+    project.write({"pyproject.toml": backend + PROJECT + text + release})
+    project.python("-m", "build", "--wheel", "--no-isolation")
+    (wheel,) = project.root.glob("dist/*.whl")
+    assert wheel.name.startswith("tiny_cu1")
+    assert "-1.0-py3-none-manylinux_" in wheel.name
+    assert "PASSED" in project.python("-m", "twine", "check", "--strict", wheel)
+    assert any(name.endswith("libtiny_sm_80.so") for name in zipfile.ZipFile(wheel).namelist())
