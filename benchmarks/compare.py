@@ -50,6 +50,11 @@ class Row:
     kills: int
     sass: str = ""
 
+    @property
+    def run(self) -> tuple[str, int, int, str]:
+        """Rows that agree in this are compared."""
+        return self.workload, self.instances, self.cores, self.scenario
+
 
 def _append(path: Path, text: str) -> None:
     path.write_text(path.read_text() + text)
@@ -84,7 +89,7 @@ def same_sass(theirs: Sass, ours: Sass) -> str:
 
 
 def rows_text(rows: Sequence[Row]) -> str:
-    ours = {(row.workload, row.cores, row.scenario): row.seconds for row in rows if row.contender == OURS}
+    ours = {row.run: row.seconds for row in rows if row.contender == OURS}
     lines: list[Sequence[object]] = [
         (
             "workload",
@@ -101,8 +106,8 @@ def rows_text(rows: Sequence[Row]) -> str:
             "same SASS",
         )
     ]
-    for row in sorted(rows, key=lambda row: (row.workload, row.cores, SCENARIOS.index(row.scenario))):
-        own = ours.get((row.workload, row.cores, row.scenario))
+    for row in sorted(rows, key=lambda row: (row.workload, row.instances, row.cores, SCENARIOS.index(row.scenario))):
+        own = ours.get(row.run)
         what = (row.workload, row.cores, row.scenario, row.contender, row.jobs, f"{row.timed}/{row.instances}")
         ratio = f"{row.seconds / own:.2f}x" if own else ""
         lines.append((*what, row.seconds, row.cpu_seconds, show_size(row.peak_bytes), row.kills, ratio, row.sass))
@@ -115,7 +120,7 @@ def read_rows(path: Path) -> list[Row]:
 
 def save_row(path: Path, new: Row) -> None:
     def key(row: Row) -> object:
-        return row.workload, row.cores, row.scenario, row.contender
+        return row.run, row.contender
 
     rows = [row for row in read_rows(path) if key(row) != key(new)] + [new]
     path.parent.mkdir(parents=True, exist_ok=True)

@@ -25,6 +25,15 @@ def _project(root: Path, instances: int) -> Path:
     return root
 
 
+def _pairs(root: Path, files: int) -> Path:
+    """Files of which each two begin alike, so that there are half as many groups."""
+    folder = write_project(root, "pairs", {"sources": ["*.cu"], "fuse": True})
+    for number in range(files):
+        (folder / f"{number // 2}.h").write_text(f"struct Pair{number // 2};\n")
+        (folder / f"f{number}.cu").write_text(f'#include "{number // 2}.h"\nint f{number}() {{ return 1; }}\n')
+    return root
+
+
 def _best(command: Sequence[str], root: Path, runs: int) -> Measurement:
     return min((measure(command, root).checked() for _ in range(runs)), key=lambda result: result.seconds)
 
@@ -43,8 +52,10 @@ def main() -> None:
             rows.append((instances, f"{seconds:.2f}", f"{seconds / empty:.1f}x"))
         print(table(rows), end="\n\n")
         rows = [("plan", "seconds", "peak")]
-        for instances in (500, 12_500, 25_000, 50_000):
-            command = [sys.executable, "-m", "kernelkiln", "plan", "--json", "arch=sm_80", "cache=off"]
-            result = _best(command, _project(top / f"planned{instances}", instances), 2)
-            rows.append((instances, f"{result.seconds:.2f}", show_size(result.peak_bytes)))
+        command = [sys.executable, "-m", "kernelkiln", "plan", "--json", "arch=sm_80", "cache=off"]
+        projects = {f"{n} instances": _project(top / f"planned{n}", n) for n in (500, 12_500, 25_000, 50_000)}
+        projects |= {f"{n} files in pairs": _pairs(top / f"pairs{n}", n) for n in (1000, 4000)}
+        for name, root in projects.items():
+            result = _best(command, root, 2)
+            rows.append((name, f"{result.seconds:.2f}", show_size(result.peak_bytes)))
         print(table(rows))

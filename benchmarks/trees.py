@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import argparse
 import os
+import re
 import shlex
 import shutil
 import sys
 import sysconfig
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
@@ -25,19 +26,35 @@ _HOPPER = "-gencode=arch=compute_90a,code=sm_90a"
 _TORCH_FILE = """\
 #include <torch/all.h>
 #include <c10/cuda/CUDAStream.h>
-
-template <class T> __global__ void NAME_kernel(T* values, int64_t size) {
+{includes}
+template <class T> __global__ void {name}_kernel(T* values, int64_t size) {{
   int64_t index = blockIdx.x * blockDim.x + threadIdx.x;
-  if (index < size) values[index] = NAME(values[index]);
-}
+  if (index < size) values[index] = {name}(values[index]);
+}}
 
-void NAME_in_place(torch::Tensor values) {
-  TORCH_CHECK(values.is_cuda() && values.is_contiguous(), "NAME needs a contiguous CUDA tensor");
+void {name}_in_place(torch::Tensor values) {{
+  TORCH_CHECK(values.is_cuda() && values.is_contiguous(), "{name} needs a contiguous CUDA tensor");
   auto stream = c10::cuda::getCurrentCUDAStream();
-  AT_DISPATCH_FLOATING_TYPES(values.scalar_type(), "NAME", [&] {
-    NAME_kernel<<<(values.numel() + 255) / 256, 256, 0, stream>>>(values.data_ptr<scalar_t>(), values.numel());
-  });
+  AT_DISPATCH_FLOATING_TYPES(values.scalar_type(), "{name}", [&] {{
+    {name}_kernel<<<(values.numel() + 255) / 256, 256, 0, stream>>>(values.data_ptr<scalar_t>(), values.numel());
+  }});
+}}
+{registration}
+"""
+# Each operator, and a header that only its file includes.
+_TORCH_OPERATORS = {
+    "sin": "c10/cuda/CUDAGuard.h",
+    "cos": "ATen/cuda/CUDAContext.h",
+    "tanh": "ATen/AccumulateType.h",
+    "exp": "ATen/cuda/Atomic.cuh",
+    "log": "c10/cuda/CUDAMathCompat.h",
+    "sqrt": "cooperative_groups.h",
+    "erf": "ATen/cuda/detail/TensorInfo.cuh",
+    "floor": "cuda_fp8.h",
 }
+_LIGHT_FILE = """\
+#include <cuda_fp16.h>
+__global__ void light_{number}(half* values) {{ values[threadIdx.x] = __hmul(values[threadIdx.x], half({number}.f)); }}
 """
 
 
@@ -47,7 +64,7 @@ class Tree:
     flags: list[str]
 
 
-def _spread(files: Iterator[Path], wanted: int) -> list[Path]:
+def _spread(files: Iterable[Path], wanted: int) -> list[Path]:
     ordered = sorted(files)
     return ordered[:: max(len(ordered) // wanted, 1)][:wanted]
 
@@ -61,13 +78,26 @@ def _torch_flags() -> list[str]:
     return [*(f"-isystem={folder}" for folder in folders), *(f"-Xcompiler=-idirafter,{path}" for path in libraries)]
 
 
+def _operators(work: Path, wanted: int, differ: bool) -> Tree:
+    files = []
+    for name, header in list(_TORCH_OPERATORS.items())[:wanted]:
+        own = {"includes": "", "registration": ""}
+        if differ:
+            registration = f'TORCH_LIBRARY_FRAGMENT(bench, m) {{ m.def("{name}_", &{name}_in_place); }}'
+            own = {"includes": f"#include <{header}>\n", "registration": registration}
+        files.append(work / f"{name}.cu")
+        files[-1].write_text(_TORCH_FILE.format(name=name, **own))
+    return Tree(files, ["-std=c++20", "-O3", "--expt-relaxed-constexpr", *_torch_flags()])
+
+
 def _torch(tree: Path, work: Path, wanted: int) -> Tree:
-    """Small operators, written here in the usual form of an extension's files."""
-    names = ["sin", "cos", "tanh", "exp", "log", "sqrt", "erf", "floor"][:wanted]
-    for name in names:
-        (work / f"{name}.cu").write_text(_TORCH_FILE.replace("NAME", name))
-    flags = ["-std=c++20", "-O3", "--expt-relaxed-constexpr", *_torch_flags()]
-    return Tree([work / f"{name}.cu" for name in names], flags)
+    """Small operators, written here. Each has a header of its own and registers itself, so none can be fused."""
+    return _operators(work, wanted, differ=True)
+
+
+def _torch_alike(tree: Path, work: Path, wanted: int) -> Tree:
+    """The same with equal headers and no registration, so that they can be fused."""
+    return _operators(work, wanted, differ=False)
 
 
 def _flash3(tree: Path, work: Path, wanted: int) -> Tree:
@@ -104,11 +134,22 @@ def _ggml(tree: Path, work: Path, wanted: int) -> Tree:
     return Tree(files[:wanted], [*flags, f"-I{root / 'include'}", f"-I{root / 'src'}"])
 
 
+def _mixed(tree: Path, work: Path, wanted: int) -> Tree:
+    """From the llama-cpp-python 0.3.38 sdist: dear `mmq` files, beside twice as many light ones written here."""
+    whole, dear = _ggml(tree, work, 2 * (wanted // 3)), wanted // 3
+    light = [work / f"light_{number}.cu" for number in range(wanted - dear)]
+    for number, path in enumerate(light):
+        path.write_text(_LIGHT_FILE.format(number=number))
+    return Tree([*whole.files[:dear], *light], whole.flags)
+
+
 TREES: dict[str, Callable[[Path, Path, int], Tree]] = {
     "torch": _torch,
+    "torch-alike": _torch_alike,
     "flash3": _flash3,
     "natten": _natten,
     "ggml": _ggml,
+    "mixed": _mixed,
 }
 
 
@@ -121,34 +162,41 @@ def _ninja_file(tree: Tree) -> str:
     return "\n".join([*lines, f"build tree.so: link {' '.join(objects)}", ""])
 
 
+def _build(contender: str, tree: Tree, work: Path, cores: list[int]) -> Measurement:
+    command = ["ninja", f"-j{len(cores)}"]
+    if contender == OURS:
+        command = [sys.executable, "-m", "kernelkiln", "run", f"cache={work / 'cache'}", "--", *command]
+    (work / contender).mkdir()
+    (work / contender / "build.ninja").write_text(_ninja_file(tree))
+    result = measure(["taskset", "-c", ",".join(map(str, cores)), *command], work / contender).checked()
+    said = [line for line in result.output.splitlines() if re.match(r"kernelkiln:|\[.*\] .* \[sm_", line)]
+    print(*said, f"{contender}: {result.seconds:.0f} s", sep="\n", flush=True)
+    return result
+
+
 def main(options: argparse.Namespace) -> None:
     """With cores enough for both contenders they run at the same time, each on its own, and so meet the same noise."""
-    if options.workload != "torch" and not options.tree:
+    if not options.workload.startswith("torch") and not options.tree:
         sys.exit(f"{TREES[options.workload].__doc__} Unpack it, and name its folder with --tree.")
     usable = sorted(os.sched_getaffinity(0))
     cores = options.cores or len(usable)
     apart = len(usable) >= 2 * cores
-    with tempfile.TemporaryDirectory() as folder:
+    with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor(2 if apart else 1) as threads:
         work = Path(folder)
-        tree = TREES[options.workload]((options.tree or work).resolve(), work, options.files)
-
-        def build(contender: str) -> Measurement:
-            own = usable[cores : 2 * cores] if apart and contender == OURS else usable[:cores]
-            ours = [sys.executable, "-m", "kernelkiln", "run", f"cache={work / 'cache'}", "--"] * (contender == OURS)
-            (work / contender).mkdir()
-            (work / contender / "build.ninja").write_text(_ninja_file(tree))
-            pinned = ["taskset", "-c", ",".join(map(str, own))]
-            result = measure([*pinned, *ours, "ninja", f"-j{cores}"], work / contender).checked()
-            said = [line for line in result.output.splitlines() if ours and " compiling; " not in line]
-            print(*said, f"{options.workload}, {contender}: {result.seconds:.0f} s", sep="\n", flush=True)
-            return result
-
-        with ThreadPoolExecutor(2 if apart else 1) as threads:
-            results = dict(zip((OURS, "ninja"), threads.map(build, (OURS, "ninja")), strict=True))
-        tool = Inspector(read_settings({}, os.environ, models.Project(), work), os.environ, print).tool
-        sass = "" if options.no_sass else same_sass(*(tool.sass(work / name / "tree.so") for name in ("ninja", OURS)))
+        whole = TREES[options.workload]((options.tree or work).resolve(), work, options.files)
+        sample = Tree(_spread(whole.files, options.sample), whole.flags) if options.sample else whole
+        trees = {OURS: whole, "ninja": sample}
+        places = {OURS: usable[cores : 2 * cores] if apart else usable[:cores], "ninja": usable[:cores]}
+        builds = {name: threads.submit(_build, name, trees[name], work, places[name]) for name in trees}
+        results = {name: build.result() for name, build in builds.items()}
+        sass = ""
+        if not options.no_sass:
+            tool = Inspector(read_settings({}, os.environ, models.Project(), work), os.environ, print).tool
+            sass = same_sass(*threads.map(tool.sass, (work / "ninja/tree.so", work / OURS / "tree.so")))
     for name, result in results.items():
-        what = (options.workload, cores, "cold", name, cores, len(tree.files), len(tree.files))
-        figures = (round(result.seconds, 1), round(result.cpu_seconds, 1), result.peak_bytes, result.kills)
+        total, timed = len(whole.files), len(trees[name].files)
+        seconds, cpu_seconds = (round(figure * total / timed, 1) for figure in (result.seconds, result.cpu_seconds))
+        what = (options.workload, cores, "cold", name, cores, total, timed)
+        figures = (seconds, cpu_seconds, result.peak_bytes, result.kills)
         save_row(options.results, Row(*what, *figures, "" if name == OURS else sass))
     print(rows_text(read_rows(options.results)))

@@ -37,12 +37,15 @@ class Walk:
         (top / "p0").mkdir()
         self.project = Project(top / "p0", clean_environment(top / "cache0")).create(families=False)
         self.history = []
+        # Files that begin with PyTorch's header are forked where they are not fused.
+        self.header = hazards.HEADER + ("#include <torch/all.h>\n" if seed % 2 else "")
         self.project.write(
             {
                 "kernels/files/kernel.toml": 'sources = ["src/*.cu"]\nfuse = true\ninclude = ["near", "far"]\n',
                 "kernels/k/kernel.toml": 'headers = ["k.cuh"]\ncall = "run<{{ n }}>"\n'
                 'include = ["far"]\naxes.n = [1, 2]\n',
-                "src/common.h": hazards.HEADER,
+                "src/common.h": self.header,
+                "far/torch/all.h": "#pragma once\n",
                 "kernels/k/k.cuh": LAUNCHERS % LAUNCHER_BODIES[0],
                 "far/config.h": "#define CONFIG 1\n",
                 "near/.keep": "",
@@ -74,7 +77,7 @@ class Walk:
         if kind == "file":
             self.write_file(chance.randint(1, FILES))
         elif kind == "header":
-            project.write({"src/common.h": hazards.HEADER + chance.choice(["", "", "", *hazards.HEADER_EXTRAS])})
+            project.write({"src/common.h": self.header + chance.choice(["", "", "", *hazards.HEADER_EXTRAS])})
         elif kind == "launcher":
             project.write({"kernels/k/k.cuh": LAUNCHERS % chance.choice(LAUNCHER_BODIES)})
         elif kind == "shadow":
@@ -132,7 +135,8 @@ class Walk:
         sources = "".join(path.read_text() for path in sorted(project.root.glob("src/*.cu")))
         assert found == expected, f"{found} != {expected} after {self.history}\n{output}\n{sources}"
         self.counts["steps"] += 1
-        self.counts["compiled a fused unit"] += bool(re.search(r"compiled \w+ \+\d", output))
+        self.counts["compiled a fused unit"] += bool(re.search(r"compiled \w+ \+\d(?!.*, forked)", output))
+        self.counts["compiled a forked unit"] += ", forked" in output
         self.counts["linked fused files"] += any(project.root.glob("build/obj/sm_80/files_*-*.o"))
         self.counts["refused a unit"] += "not safe to fuse" in output
 

@@ -10,6 +10,7 @@ from kernelkiln.cli.call import Call
 from kernelkiln.engine.budget import find_budget
 from kernelkiln.frontends.manifest.context import resolve
 from kernelkiln.library.planning import LibraryPlanner, selected_instances
+from kernelkiln.plan.pack import STABLE_UNIT_INSTANCES
 from kernelkiln.release.display import MAX_PROBLEMS_SHOWN, audit_text
 from kernelkiln.release.inspector import Inspector
 from kernelkiln.release.invoke import run_scons
@@ -30,7 +31,8 @@ def audit(call: Call) -> int:
 def verify(call: Call) -> int:
     settings = call.settings
     # Under `auto`, a small project on many cores would fuse nothing, and so show nothing.
-    fuse = str(settings.fuse) if isinstance(settings.fuse, int) else "stable"
+    is_fixed = isinstance(settings.fuse, int) or settings.stable
+    fuse = str(settings.fuse if is_fixed else STABLE_UNIT_INSTANCES)
     variables = {**call.variables, "fuse": fuse, "build": str(settings.build / "verify")}
     root = call.root or call.project.root
     run_scons(root, variables, aside=True)

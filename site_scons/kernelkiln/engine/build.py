@@ -54,8 +54,8 @@ class Build:
         canaries = self._canaries()
         submissions: list[Submission] = []
         for units in groups:
-            whole = Unit(tuple(member for unit in units for member in unit.members))
-            ticket = Ticket(whole, flexible, rigid=settings.stable)
+            whole = Unit(tuple(member for unit in units for member in unit.members), units[0].forks)
+            ticket = Ticket(whole, flexible, settings.stable, self.planner.may_fork(whole.members[0]))
             self._tickets.append(ticket)
             early = [unit for unit in units if unit in canaries]
             rest = [unit for unit in units if unit not in canaries]
@@ -103,7 +103,7 @@ class Build:
         """Save what was learned. Nothing of this build may be running."""
         for ticket in self._tickets:
             whole = sum(len(unit.members) for unit in ticket.compiled) == len(ticket.unit.members)
-            if ticket.split_by_error and whole:
+            if ticket.split_by_error and whole and not any(unit.forks for unit in ticket.compiled):
                 self.planner.pricing.learn_cohorts(ticket.compiled)
         if self._tickets:
             self.planner.pricing.save()

@@ -15,7 +15,7 @@ from kernelkiln.base.files import digest, file_digest, replacing, write_atomic, 
 from kernelkiln.engine.planning import Planner
 from kernelkiln.engine.reuse import Ready
 from kernelkiln.engine.workspace import Workspace, check_path_for_nvcc
-from kernelkiln.executors.huge_pages import LEAST_PEAK_BYTES, huge_page_variables
+from kernelkiln.executors.preloading import HUGE_PAGES_LEAST_PEAK_BYTES, fork_library, huge_page_variables
 from kernelkiln.executors.runner import Allowance
 from kernelkiln.plan.costs import Cost
 from kernelkiln.plan.model import Item, Kind, Unit
@@ -24,7 +24,7 @@ from kernelkiln.schedule.setbacks import pick
 from kernelkiln.store.inputs import ABSENT, CHANGED_MEANWHILE, LOCATION
 from kernelkiln.store.receipts import FORMAT, Receipt, Stored
 from kernelkiln.toolchain.outcome import Attempt, Ending
-from kernelkiln.toolchain.steps.assignment import PLAIN_TAIL_MARK, Assignment, Source
+from kernelkiln.toolchain.steps.assignment import PLAIN_TAIL_MARK, Assignment, Source, member_object
 
 OBJECT = "unit.o"
 # gcc collects no garbage below twice this many KiB. That leaves the object as it is, and cicc's peak is higher anyway.
@@ -34,6 +34,16 @@ _attempts: Counter[str] = Counter()
 
 def unit_text(unit: Unit) -> str:
     return unit.recipe.preamble + "".join(member.text for member in unit.members)
+
+
+def _identity(unit: Unit) -> str:
+    return digest(unit.recipe.cost_key, unit.recipe.arch, [(member.name, member.key) for member in unit.members])
+
+
+def _module_id(unit: Unit) -> str:
+    """It names the unit's unnamed namespaces, so two units of one program must differ in it."""
+    name = digest(_identity(unit), unit.recipe.parts["its flags"])
+    return f"_{name[:8]}_7_unit_cu_{name[8:16]}"
 
 
 def prefix_maps(workspace: Workspace) -> list[str]:
@@ -66,7 +76,7 @@ class UnitCompiler:
 
     def assignment(self, unit: Unit, allowance: Allowance) -> Assignment:
         workspace, recipe, settings = self._workspace, unit.recipe, self._workspace.settings
-        name = digest(recipe.cost_key, recipe.arch, [(member.name, member.key) for member in unit.members])
+        name = _identity(unit)
         # A job on a lost node may still be writing, so no two attempts share a folder.
         self._scratch[unit] = workspace.folders.scratch / f"{name[:12]}{_attempts[name] or ''}"
         _attempts[name] += 1
@@ -87,16 +97,17 @@ class UnitCompiler:
             more = [] if assignment.launcher else maps
             fallback = [*assignment.fallback, *more] if assignment.fallback else []
             return assignment._replace(command=[*recipe.command, *more], fallback=fallback)
-        # The id names the unit's unnamed namespaces, so two units of one program must differ in it.
-        name = digest(name, recipe.parts["its flags"])
-        heavy = self._planner.demand(unit).peak_bytes >= LEAST_PEAK_BYTES
+        if unit.is_forked:
+            sources = [self._source(member)._replace(module_id=_module_id(Unit((member,)))) for member in unit.members]
+            assignment = assignment._replace(sources=sources, is_forked=True, fork_library=self._fork_library)
+        heavy = self._planner.demand(unit).peak_bytes >= HUGE_PAGES_LEAST_PEAK_BYTES
         huge_pages = self._huge_pages if allowance.huge_pages and heavy and settings.huge_pages else {}
         is_plain = PLAIN_TAIL_MARK in recipe.preamble
         return assignment._replace(
             preamble=recipe.preamble,
             runs_whole=recipe.runs_whole,
             unit_file=self._generated_path(unit) if recipe.kind is Kind.GENERATED else "",
-            module_id=f"_{name[:8]}_7_unit_cu_{name[8:16]}",
+            module_id=_module_id(unit),
             shared_folder=workspace.argument(workspace.folders.scratch / "front") if is_plain else "",
             share_beside=allowance.beside and not recipe.fallback,
             cores=allowance.cores,
@@ -127,6 +138,12 @@ class UnitCompiler:
         library = workspace.argument(workspace.folders.scratch / "huge_pages.so")
         return huge_page_variables(workspace.host.path, library, workspace.root, workspace.environ)
 
+    @cached_property
+    def _fork_library(self) -> str:
+        workspace = self._workspace
+        library = workspace.argument(workspace.folders.scratch / "forking.so")
+        return fork_library(workspace.host.path, library, workspace.root, workspace.environ)
+
     def prepare(self, unit: Unit) -> None:
         if unit.recipe.kind.is_cuda:
             for member in unit.members:
@@ -139,7 +156,10 @@ class UnitCompiler:
         scratch, failure_log = self._scratch.pop(unit), self._workspace.folders.failure_log(unit)
         try:
             if attempt.ending is Ending.COMPILED:
-                self._store(unit, attempt, scratch / OBJECT)
+                for position, (member, own) in enumerate(zip(unit.members, attempt.members, strict=False)):
+                    self._store(Unit((member,)), own, Path(member_object(str(scratch), position)))
+                if not unit.is_forked:
+                    self._store(unit, attempt, scratch / OBJECT)
                 failure_log.unlink(missing_ok=True)
             elif attempt.log and not attempt.refusal:
                 with contextlib.suppress(OSError):
@@ -149,7 +169,10 @@ class UnitCompiler:
 
     def learn(self, unit: Unit, attempt: Attempt) -> None:
         pricing = self._planner.pricing
-        if attempt.ending is Ending.COMPILED and attempt.measured:
+        if unit.is_forked:
+            for member, own in zip(unit.members, attempt.members, strict=False):
+                self.learn(Unit((member,)), own)
+        elif attempt.ending is Ending.COMPILED and attempt.measured:
             pricing.learn(unit, max(attempt.work_seconds, attempt.seconds), attempt.own_seconds, attempt.peak_bytes)
         elif attempt.refusal:
             pricing.learn_cohorts((pick(unit, part) for part in attempt.refusal.parts), attempt.refusal.file)

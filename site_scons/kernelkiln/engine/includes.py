@@ -22,6 +22,9 @@ _LIBRARIES = (
     (Weight.CUTLASS_2, re.compile(r"(?:cutlass|cute)/")),
     (Weight.CCCL, re.compile(r"(?:cub|thrust|pybind11|ATen|c10|torch)/")),
 )
+_PYTORCH = re.compile(r"torch/(?!library)|ATen/")
+# These begin by including torch/all.h.
+_SAME_START = dict.fromkeys(("torch/extension.h", "torch/torch.h", "torch/python.h"), "torch/all.h")
 _directives: dict[str, tuple[list[int] | None, Directives]] = {}
 
 
@@ -74,6 +77,33 @@ class Includes:
         prologue = self.prologue(item)
         return item.recipe, prologue, item.source if prologue is None else os.path.dirname(item.source)
 
+    def pytorch_start(self, item: Item) -> tuple[str, ...]:
+        """The libraries' headers that a CUDA file includes, in order, up to PyTorch's. Empty if it has none of those.
+
+        Files that agree in this begin with much the same text. Other libraries cost too little to parse to be shared.
+        """
+        if item.recipe.kind is not Kind.CUDA_FILE or item.recipe.runs_whole:
+            return ()
+        names: dict[str, None] = {}
+        visited: set[str] = set()
+        pending = [(beside, lookup) for beside, found in self._starts(item) for lookup in found.lookups][::-1]
+        while pending and len(visited) < MAX_FILES:
+            beside, lookup = pending.pop()
+            path = self._find(lookup.name, beside if lookup.quoted else None, item.recipe.search_folders)
+            if path and _PYTORCH.match(lookup.name) and not lookup.probe:
+                return (*names, _SAME_START.get(lookup.name, lookup.name))
+            if not path or not self._is_own(lookup.name, path):
+                names[lookup.name] = None
+            elif path not in visited:
+                visited.add(path)
+                pending += [(os.path.dirname(path), inner) for inner in reversed(directives_of(path).lookups)]
+        return ()
+
+    def _is_own(self, name: str, path: str) -> bool:
+        workspace = self._workspace
+        foreign = (*workspace.toolkit.include_dirs, *SYSTEM_FOLDERS, workspace.places.folders.get("@python", "@"))
+        return not path.startswith(foreign) and not _library_of(name)
+
     def _find(self, name: str, beside: str | None, folders: tuple[str, ...]) -> str | None:
         if (name, beside, folders) not in self._found:
             places = folders if beside is None else (beside, *folders)
@@ -91,8 +121,6 @@ class Includes:
 
     def _walk(self, items: Iterable[Item], visited: set[str]) -> Iterator[tuple[str, str | None]]:
         """Each name that the project's own files look for, and where it is. A name that a macro computes is empty."""
-        workspace = self._workspace
-        foreign = (*workspace.toolkit.include_dirs, *SYSTEM_FOLDERS, workspace.places.folders.get("@python", "@"))
         for item in items:
             pending = self._starts(item)
             while pending:
@@ -103,8 +131,7 @@ class Includes:
                     path = self._find(name, beside if quoted else None, item.recipe.search_folders)
                     if path or not probe:
                         yield name, path
-                    is_own = path and not path.startswith(foreign) and not _library_of(name)
-                    if path and is_own and path not in visited:
+                    if path and path not in visited and self._is_own(name, path):
                         visited.add(path)
                         pending.append((os.path.dirname(path), directives_of(path)))
 

@@ -68,8 +68,24 @@ class Planner:
             alone = list(filter(edited, members)) if edited and len(members) > 1 else []
             alone = alone if len(alone) <= MAX_EDITED_MEMBERS else []
             parts = [[item] for item in alone] + [[item for item in members if item not in alone]]
-            groups += [Group(tuple(part), pricing.of(part[0]), part[0].recipe.limit) for part in parts if part]
+            groups += [Group.of(Unit(tuple(part)), pricing.of(part[0])) for part in parts if part]
         return groups
+
+    def may_fork(self, item: Item) -> bool:
+        settings = self.workspace.settings
+        return settings.most_members > 1 and not settings.stable and bool(self.includes.pytorch_start(item))
+
+    def _with_forks(self, groups: Iterable[Group]) -> list[Group]:
+        """Files that are fused with no other, and begin alike, become groups that fork."""
+        others, alike = [], defaultdict(list)
+        for group in groups:
+            first = group.members[0]
+            if len(group.members) == 1 and self.may_fork(first):
+                alike[first.recipe, self.includes.pytorch_start(first)].append(first)
+            else:
+                others.append(group)
+        wholes = (Unit(tuple(members), forks=len(members) > 1) for members in alike.values())
+        return others + [Group.of(whole, self.pricing.of_unit(whole)) for whole in wholes]
 
     def _from_sources_alone(self, items: Iterable[Item]) -> list[Group]:
         return self._groups(items, Pricing(self.workspace, self.includes, committed_only=True), None)
@@ -83,7 +99,7 @@ class Planner:
 
     def forecast(self, items: Sequence[Item], capacity: Capacity) -> Forecast:
         """How these would build on another machine."""
-        units = self._pack(self._groups(items, self.pricing, None), capacity)
+        units = self._pack(self._with_forks(self._groups(items, self.pricing, None)), capacity)
         return forecast(Counter(map(self.demand, units)).items(), capacity)
 
     def share(self, items: Sequence[Item]) -> list[Item]:
@@ -123,7 +139,7 @@ class Planner:
                 if rest := tuple(member for member in unit.members if member.order not in have):
                     by_group[number].append(Unit(rest))
         elif missing:
-            groups = self._groups(missing, self.pricing, edited or existing.was_edited)
+            groups = self._with_forks(self._groups(missing, self.pricing, edited or existing.was_edited))
             numbers = {member.order: number for number, group in enumerate(groups) for member in group.members}
             for unit in self._pack(groups, self.capacity):
                 by_group[numbers[unit.members[0].order]].append(unit)

@@ -9,7 +9,7 @@ from dataclasses import replace
 from kernelkiln.base.files import digest
 from kernelkiln.engine.includes import Includes
 from kernelkiln.engine.workspace import Workspace
-from kernelkiln.plan.costs import Cost, Sample, first_guess, fit, remember
+from kernelkiln.plan.costs import Cost, Sample, first_guess, fit, forked_cost, remember
 from kernelkiln.plan.model import Item, Unit
 from kernelkiln.store.learned import COSTS_FILE, Learned, read_learned
 
@@ -72,7 +72,7 @@ class Pricing:
         return cost
 
     def of_unit(self, unit: Unit) -> Cost:
-        return self.of(unit.members[0])
+        return forked_cost(list(map(self.of, unit.members))) if unit.is_forked else self.of(unit.members[0])
 
     def learn(self, unit: Unit, seconds: float, own_seconds: float, peak_bytes: int) -> None:
         sample = Sample(len(unit.members), max(round(seconds, 2), 0.01), max(peak_bytes, 1))

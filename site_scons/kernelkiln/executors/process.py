@@ -15,7 +15,7 @@ from typing import Protocol
 from kernelkiln.plan.costs import Demand
 from kernelkiln.toolchain.fusing.check import Refusal
 from kernelkiln.toolchain.outcome import Attempt, Ending, classify
-from kernelkiln.toolchain.steps.assignment import ANSWER_PREFIX, PAST_PEAK_LINE, Answer, Assignment
+from kernelkiln.toolchain.steps.assignment import ANSWER_PREFIX, PAST_PEAK_LINE, Answer, Assignment, MemberAnswer
 
 WORKER_COMMAND = (sys.executable, "-I", "-S", str(Path(__file__).with_name("worker") / "start.py"))
 
@@ -32,7 +32,10 @@ def attempt_in(output: str) -> Attempt | None:
         return None
     refusal = Refusal(*answer.refusal) if answer.refusal else None
     ending = Ending.APART if refusal else classify(answer.status, answer.log)
-    return replace(Attempt(ending, measured=True, **answer._asdict()), inputs=tuple(answer.inputs), refusal=refusal)
+    whole = Attempt(ending, measured=True, **answer._asdict())
+    whole = replace(whole, inputs=tuple(answer.inputs), refusal=refusal, members=())
+    members = (MemberAnswer(*member) for member in answer.members)
+    return replace(whole, members=tuple(replace(whole, **m._asdict(), seconds=m.work_seconds) for m in members))
 
 
 class Worker:

@@ -11,6 +11,9 @@ from kernelkiln.toolchain.arch import Target
 BLACKWELL_RATIO = 2.5
 # Besides optimising them, a member spends this much again on instantiating its kernels and on their host code.
 OWN_WORK_RATIO = 1.15
+# Of a file's fixed time, this much is the front ends' parse of its headers. Their waiting parent adds to its peak.
+PARSE_SHARE = 0.4
+FORKED_PEAK_RATIO = 1.4
 MAX_SAMPLES = 12
 MAX_SAMPLES_OF_A_SIZE = 3
 MAX_UNIT_INSTANCES = 256
@@ -83,6 +86,14 @@ def first_guess(weight: Weight, targets: Sequence[Target], threads: int, memory_
         cost = cost.scaled(memory=memory_hint_bytes / cost.demand(1).peak_bytes)
     rounds = -(-max(len(targets), 1) // threads)
     return replace(cost.scaled(seconds=0.35 + 0.65 * rounds, memory=threads), cores=threads)
+
+
+def forked_cost(alone: Sequence[Cost]) -> Cost:
+    """Of files that share the parse of their headers, from what each costs alone."""
+    shared_seconds = min(cost.fixed_seconds for cost in alone) * PARSE_SHARE
+    each_seconds = sum(cost.demand(1).seconds for cost in alone) / len(alone) - shared_seconds
+    peak_bytes = max(cost.demand(1).peak_bytes for cost in alone) * FORKED_PEAK_RATIO
+    return Cost(shared_seconds, each_seconds, peak_bytes, 0, measured=all(cost.measured for cost in alone))
 
 
 def remember(samples: Sequence[Sample], new: Sequence[Sample]) -> list[Sample]:

@@ -100,9 +100,22 @@ def generated_place(name: str) -> str:
 
 @dataclass(frozen=True, eq=False)
 class Unit:
-    """Items that share one compile."""
+    """Items that share one compile.
+
+    They are fused into one translation unit and one object, unless the unit `forks`. Then they share only the parse
+    of the headers that they start with, and each gets an object of its own.
+    """
 
     members: tuple[Item, ...]
+    forks: bool = False
+
+    @property
+    def is_forked(self) -> bool:
+        return self.forks and len(self.members) > 1
+
+    @property
+    def is_fused(self) -> bool:
+        return not self.forks and len(self.members) > 1
 
     @property
     def recipe(self) -> Recipe:
@@ -128,4 +141,4 @@ class Unit:
         """Runs of neighbours, as equal in size as can be."""
         size, longer = divmod(len(self.members), parts)
         cuts = [index * size + min(index, longer) for index in range(parts + 1)]
-        return [Unit(self.members[cuts[index] : cuts[index + 1]]) for index in range(parts)]
+        return [Unit(self.members[cuts[index] : cuts[index + 1]], self.forks) for index in range(parts)]

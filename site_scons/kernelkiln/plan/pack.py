@@ -16,6 +16,8 @@ LONGEST_UNIT_IN_FIXED_COSTS = 12
 STABLE_UNIT_INSTANCES = 8
 # Files that were never measured may share nothing, so no unit of them is larger than this.
 UNMEASURED_UNIT_FILES = 8
+# An interruption loses them all, and each keeps tens of megabytes on disk meanwhile.
+MAX_FORKED_FILES = 12
 # A file that is guessed to take less is not worth a core of its own while there is much else to do.
 LIGHT_SECONDS = 3
 # Past this many groups, they are sized alike and not one by one.
@@ -33,6 +35,12 @@ class Group:
     members: tuple[Item, ...]
     cost: Cost
     limit: int = UNLIMITED
+    forks: bool = False
+
+    @classmethod
+    def of(cls, whole: Unit, cost: Cost) -> "Group":
+        """A recipe's limit is on fusing, so it does not bound a forked unit."""
+        return cls(whole.members, cost, MAX_FORKED_FILES if whole.forks else whole.recipe.limit, whole.forks)
 
     @cached_property
     def largest(self) -> int:
@@ -54,8 +62,8 @@ class Group:
         return [(self.cost.demand(size + 1), longer), (self.cost.demand(size), units - longer)]
 
 
-def chunks(members: Sequence[Item], size: int) -> list[Unit]:
-    return [Unit(tuple(members[start : start + size])) for start in range(0, len(members), size)]
+def chunks(members: Sequence[Item], size: int, forks: bool = False) -> list[Unit]:
+    return [Unit(tuple(members[start : start + size]), forks) for start in range(0, len(members), size)]
 
 
 class _Search:
@@ -150,12 +158,12 @@ def _unknown_units(group: Group, capacity: Capacity, other_seconds: float) -> li
     """
     members, one = group.members, group.cost.demand(1)
     width = max(min(capacity.cores, capacity.memory_bytes // max(one.peak_bytes, 1)), 1)
-    probes = int(other_seconds >= one.seconds * (width - 1) and len(members) > 2 and width > 2)
+    probes = int(other_seconds >= one.seconds * (width - 1) and len(members) > 2 and width > 2 and not group.forks)
     rest = len(members) - probes
     size = max(min(UNMEASURED_UNIT_FILES, group.largest, group.cost.most_within(capacity.memory_bytes / width)), 1)
     spread = width if other_seconds < group.cost.demand(rest).seconds * width or one.seconds > LIGHT_SECONDS else 1
     parts = min(-(-rest // (size * spread)) * spread, rest)
-    return [*chunks(members[:probes], 1), *Unit(members[probes:]).divided(parts)]
+    return [*chunks(members[:probes], 1), *Unit(members[probes:], group.forks).divided(parts)]
 
 
 def pack(
@@ -178,7 +186,7 @@ def pack(
         fixed += [group.cost.demand(len(unit.members)) for unit in own]
     if free:
         for group, parts in zip(free, _Search(free, fixed, capacity, running).best(), strict=True):
-            units += Unit(group.members).divided(parts)
+            units += Unit(group.members, group.forks).divided(parts)
     return units
 
 
@@ -187,5 +195,5 @@ def pack_fixed(groups: Sequence[Group], size: int, capacity: Capacity | None) ->
     units = []
     for group in groups:
         by_memory = group.cost.most_within(capacity.largest_unit_bytes) if capacity else size
-        units += chunks(group.members, max(min(size, group.limit, by_memory), 1))
+        units += chunks(group.members, max(min(size, group.limit, by_memory), 1), group.forks)
     return units

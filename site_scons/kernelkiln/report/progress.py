@@ -28,7 +28,9 @@ class Progress:
     def __init__(self, console: Console, budget: Budget, verbose: bool, noun: str = "instance") -> None:
         self._console, self._on_cluster, self._verbose, self._noun = console, bool(budget.cluster), verbose, noun
         self._followed: dict[Recipe, tuple[Workspace, Describe]] = {}
-        self.total = self.compiled = self.units = self.fused = self.restored = self.retries = self._peak_bytes = 0
+        self.total = self.compiled = self.units = self.fused = self.forked = self.restored = self.retries = (
+            self._peak_bytes
+        ) = 0
         self._running: dict[int, Started] = {}
         self._tick: Tick | None = None
         self._spoke = 0.0
@@ -77,8 +79,11 @@ class Progress:
     def _compiled(self, event: Ended) -> None:
         attempt, members = event.attempt, len(event.unit.members)
         self.compiled, self.units = self.compiled + members, self.units + 1
-        self.fused += members if members > 1 else 0
+        self.fused += members if event.unit.is_fused else 0
+        self.forked += members if event.unit.is_forked else 0
         text = f"compiled {event.unit} in {show_seconds(attempt.seconds)} and {show_size(attempt.peak_bytes)}"
+        if event.unit.is_forked:
+            text += ", forked"
         if self._on_cluster:
             text += f" on {attempt.host}"
         if self._tick and self._running and not self._console.is_terminal:

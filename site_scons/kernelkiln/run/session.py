@@ -118,7 +118,9 @@ class Session:
             self._console.say(
                 "`__FILE__` in a reused object names the folder of its first build; paths=exact forbids that"
             )
-        more = f" ({progress.fused} fused)"
+        more = (
+            f" ({progress.fused} fused, {progress.forked} forked)" if progress.forked else f" ({progress.fused} fused)"
+        )
         if pooled := service.pooled_cuda + service.pooled_host:
             more += f", ran {count(pooled, 'other compile')} within the budget"
         progress.finish(self.interrupted.is_set(), more)

@@ -28,12 +28,14 @@ class Ticket:
     """The fate of items that may share units, however they are split.
 
     While its jobs wait, a `flexible` ticket may be packed again. The units of a `rigid` one are never split to save
-    memory or time, because the bytes of a release must not depend on the machine.
+    memory or time, because the bytes of a release must not depend on the machine. With `may_fork`, members that
+    cannot be fused become a forked unit.
     """
 
     unit: Unit
     flexible: bool = False
     rigid: bool = False
+    may_fork: bool = False
     open_jobs: int = 0
     cancelled: bool = False
     compiled: list[Unit] = field(default_factory=list)
@@ -69,7 +71,12 @@ class Job:
         return len(self.unit.members) > 1 and not self.ticket.rigid
 
     def bytes_for_extra_core(self, ordinal: int) -> int:
-        """The first runs the host's pass beside the device's, and the next ones each run another architecture."""
+        """The first runs the host's pass beside the device's, and the next ones each run another architecture.
+
+        In a forked unit, each may run any step of another member.
+        """
+        if self.unit.is_forked:
+            return int(self.demand.peak_bytes * (LATER_STEPS_SHARE if self.state is State.PAST_PEAK else 1))
         if self.state is State.PAST_PEAK or ordinal > max(len(self.unit.recipe.targets), 1):
             return 0
         return int(self.demand.peak_bytes * (HOST_PASS_SHARE if ordinal == 1 else 1))
@@ -77,9 +84,10 @@ class Job:
     @property
     def claim_bytes(self) -> int:
         """The memory that is kept for it. A job that has outgrown its prediction is assumed to grow further."""
+        extra_bytes = sum(map(self.bytes_for_extra_core, range(1, self.extra_cores + 1)))
         if self.state is State.PAST_PEAK:
-            return max(int(self.used_bytes * GROWTH), int(self.peak_bytes * LATER_STEPS_SHARE))
-        predicted = self.demand.peak_bytes + sum(map(self.bytes_for_extra_core, range(1, self.extra_cores + 1)))
+            return max(int(self.used_bytes * GROWTH), int(self.peak_bytes * LATER_STEPS_SHARE) + extra_bytes)
+        predicted = self.demand.peak_bytes + extra_bytes
         return predicted if self.peak_bytes <= predicted else int(self.peak_bytes * GROWTH)
 
     def seconds_left(self, now: float) -> float:

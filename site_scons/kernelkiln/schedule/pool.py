@@ -13,7 +13,7 @@ from kernelkiln.plan.pack import Group, pack
 from kernelkiln.schedule.events import Cause, Ended, Event, Failed, Noted, Tick
 from kernelkiln.schedule.hidden_limit import HiddenLimit
 from kernelkiln.schedule.jobs import GROWTH, Job, State, Ticket
-from kernelkiln.schedule.setbacks import after_error, pick
+from kernelkiln.schedule.setbacks import after_error, after_refusal
 from kernelkiln.toolchain.logs import blame
 from kernelkiln.toolchain.outcome import Attempt, Ending
 
@@ -150,7 +150,7 @@ class Pool:
         for ticket, jobs in loose.items():
             members = tuple(sorted((member for job in jobs for member in job.unit.members), key=lambda m: m.order))
             tickets.update(dict.fromkeys((id(member) for member in members), ticket))
-            groups.append(Group(members, self._cost_of(ticket.unit), members[0].recipe.limit))
+            groups.append(Group.of(replace(ticket.unit, members=members), self._cost_of(ticket.unit)))
         memory_bytes = min(self._capacity.memory_bytes, int(self._fixed_limit * ADMIT_SHARE))
         running = [Demand(j.seconds_left(now), j.claim_bytes, j.demand.cores) for j in self.running.values()]
         for unit in pack(groups, replace(self._capacity, memory_bytes=memory_bytes), fixed, running) if groups else ():
@@ -187,6 +187,9 @@ class Pool:
 
     def _parts_within(self, unit: Unit, memory_bytes: float) -> int:
         return -(-len(unit.members) // max(self._cost_of(unit).most_within(memory_bytes), 1))
+
+    def _smaller_units_help(self, unit: Unit, memory_bytes: float) -> bool:
+        return unit.is_forked or bool(self._cost_of(unit).most_within(memory_bytes))
 
     @property
     def _fixed_limit(self) -> int:
@@ -249,7 +252,12 @@ class Pool:
             return None
         for job in going:
             elapsed = now - job.began
-            if not job.can_split or elapsed < max(job.demand.seconds * LATE_RATIO, LEAST_SPLIT_SECONDS):
+            # A forked unit spreads its members over the idle cores as it is.
+            if (
+                not job.can_split
+                or job.unit.forks
+                or elapsed < max(job.demand.seconds * LATE_RATIO, LEAST_SPLIT_SECONDS)
+            ):
                 continue
             room = self._limit - self._claimed_bytes + job.claim_bytes
             parts = min(len(job.unit.members), self.idle_cores + 1, room // max(job.peak_bytes, 1))
@@ -302,7 +310,7 @@ class Pool:
             return []
         self._queue.pop()
         parts = self._parts_within(job.unit, self._limit)
-        if parts == 1 or not job.can_split or not self._cost_of(job.unit).most_within(self._limit):
+        if parts == 1 or not job.can_split or not self._smaller_units_help(job.unit, self._limit):
             return [job]
         job.ticket.open_jobs -= 1
         self._count_queued(job, -1)
@@ -329,8 +337,10 @@ class Pool:
             self._hidden_limit.survived(job.peak_bytes)
             self._holding, self._has_measure = False, True
         elif attempt.refusal:
-            parts = [pick(job.unit, positions) for positions in attempt.refusal.parts]
-            next_step = f"splitting it into {self._replace(job, parts, job.priority)}: {attempt.refusal.reason}"
+            parts = after_refusal(job.unit, attempt.refusal.parts, job.ticket.may_fork)
+            smaller = self._replace(job, parts, job.priority)
+            plan = f"splitting it into {smaller}" if parts[1:] else "sharing only its headers"
+            next_step = f"{plan}: {attempt.refusal.reason}"
         elif ending in (Ending.ERROR, Ending.CRASHED):
             failure, next_step = self._after_error(job, attempt)
             self._holding = False
@@ -384,6 +394,8 @@ class Pool:
         if job.can_split and (alone or attempt.ending is Ending.EXHAUSTED or (self._isolated and job.setbacks > 1)):
             # After a first kill the limit is known only roughly, so the parts are at least halves and not all singles.
             parts = max(self._parts_within(job.unit, room) if self._cost_of(job.unit).most_within(room) else 2, 2)
+            # A forked unit's peak does not depend on its size.
+            parts = len(job.unit.members) if job.unit.is_forked else parts
             return None, "retrying as " + self._replace(job, job.unit.divided(parts), job.priority)
         if job.tries_alone >= TRIES_ALONE:
             needed = max(int(job.peak_bytes * GROWTH), job.demand.peak_bytes)

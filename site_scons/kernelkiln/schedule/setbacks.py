@@ -1,6 +1,6 @@
 """Which smaller units to try after a unit has failed."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from kernelkiln.plan.model import Item, Unit
@@ -15,7 +15,7 @@ class Retry(NamedTuple):
 
 
 def pick(unit: Unit, positions: Iterable[int]) -> Unit:
-    return Unit(tuple(unit.members[position] for position in positions))
+    return Unit(tuple(unit.members[position] for position in positions), unit.forks)
 
 
 def after_error(unit: Unit, found: Blame, was_split: bool) -> Retry:
@@ -33,4 +33,12 @@ def after_error(unit: Unit, found: Blame, was_split: bool) -> Retry:
     if was_split or len(members) < 4:
         return Retry(unit.divided(2))
     # Often every member fails alike, and one small compile shows it.
-    return Retry([Unit(members[:1]), *Unit(members[1:]).divided(2)])
+    return Retry([pick(unit, [0]), *pick(unit, range(1, len(members))).divided(2)])
+
+
+def after_refusal(unit: Unit, parts: Sequence[Sequence[int]], may_fork: bool) -> list[Unit]:
+    """Members that can be fused with no other may still share the parse of their headers."""
+    lone = [part[0] for part in parts if len(part) == 1]
+    if unit.forks or not may_fork or len(lone) < 2:
+        return [pick(unit, part) for part in parts]
+    return [*(pick(unit, part) for part in parts if len(part) > 1), Unit(pick(unit, lone).members, forks=True)]

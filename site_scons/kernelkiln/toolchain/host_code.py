@@ -16,6 +16,8 @@ _PER_UNIT = re.compile(
     r"|__ioinit|E3__f$|__device_stub__.*__f$|^\$[dx]|^DW\.ref\.|^\.L"
 )
 _CLONE_NUMBER = re.compile(r"\.\d+$")
+# A launch stub's name holds its kernel's, and so its length depends on the file's id.
+_STUB_LENGTH = re.compile(r"\d+(?=__device_stub_)")
 _CODE = 0x4
 _X86_ABSOLUTE_64 = 1
 
@@ -34,7 +36,7 @@ class HostCode:
 
 
 def _portable(name: str) -> str:
-    return _CLONE_NUMBER.sub("", without_file_ids(name))
+    return _CLONE_NUMBER.sub("", without_file_ids(_STUB_LENGTH.sub("", name)))
 
 
 class _Reader:

@@ -42,7 +42,10 @@ class Ending(enum.Enum):
 
 @dataclass(frozen=True)
 class Attempt:
-    """One run of a compile, with the fields of a worker's `Answer`. `measured` is false if a launcher hid the work."""
+    """One run of a compile, with the fields of a worker's `Answer`. `measured` is false if a launcher hid the work.
+
+    A forked unit that was compiled has an attempt for each of its `members`.
+    """
 
     ending: Ending
     log: str = ""
@@ -58,6 +61,7 @@ class Attempt:
     own_seconds: float = 0.0
     names_folder: bool = False
     refusal: Refusal | None = None
+    members: tuple["Attempt", ...] = ()
 
 
 def classify(status: int, log: str) -> Ending:

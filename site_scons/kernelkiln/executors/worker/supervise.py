@@ -4,6 +4,7 @@ Each further line on standard input is the number of cores that the compile may 
 """
 
 import contextlib
+import functools
 import json
 import os
 import resource
@@ -68,17 +69,29 @@ def _environment(assignment: Assignment) -> dict[str, str]:
     return environ | {"LC_ALL": "C", "TMPDIR": scratch if assignment.launcher and plain else assignment.scratch}
 
 
+def _cut(log: str) -> str:
+    if len(log) <= MAX_LOG_CHARACTERS:
+        return log
+    return log[: MAX_LOG_CHARACTERS // 2] + "\n[cut]\n" + log[-MAX_LOG_CHARACTERS // 2 :]
+
+
 def _answer(assignment: Assignment, cores: Cores) -> Answer:
     began, peak = time.monotonic(), [0]
     if assignment.sample_with:
         threading.Thread(target=_sample, args=(assignment, peak), daemon=True).start()
     programs = Programs(_environment(assignment))
-    work = Compile(assignment, programs, cores, lambda: _say(PAST_PEAK_LINE))
+    past_peak = functools.partial(_say, PAST_PEAK_LINE)
+    work, members = Compile(assignment, programs, cores, past_peak), []
     status, began_ns, last_words, refusal = 0, 0, "", None
     try:
         os.utime(assignment.scratch)
         began_ns = os.stat(assignment.scratch).st_ctime_ns
-        work.run()
+        if assignment.is_forked:
+            from kernelkiln.toolchain.steps.forked_compile import compile_forked
+
+            members = compile_forked(assignment, programs.environ, cores, past_peak)
+        else:
+            work.run()
     except Apart as apart:
         refusal = apart.refusal
     except StepFailed as failure:
@@ -87,13 +100,10 @@ def _answer(assignment: Assignment, cores: Cores) -> Answer:
         status, last_words = 1, f"{error.filename or assignment.scratch}: {error.strerror}\n"
     except MemoryError:
         status, last_words = 1, "worker: out of memory\n"
-    log = "".join([*programs.outputs, last_words])
-    if len(log) > MAX_LOG_CHARACTERS:
-        log = log[: MAX_LOG_CHARACTERS // 2] + "\n[cut]\n" + log[-MAX_LOG_CHARACTERS // 2 :]
     usage = resource.getrusage(resource.RUSAGE_CHILDREN)
     return Answer(
         status=status,
-        log=log,
+        log=_cut("".join([*programs.outputs, *(member.log for member in members), last_words])),
         seconds=time.monotonic() - began,
         work_seconds=programs.seconds,
         own_seconds=work.own_seconds,
@@ -104,6 +114,7 @@ def _answer(assignment: Assignment, cores: Cores) -> Answer:
         began_ns=min(began_ns, work.read_ns or began_ns),
         host=os.environ.get("SLURMD_NODENAME") or os.uname().nodename,
         refusal=refusal,
+        members=[member._replace(log=_cut(member.log)) for member in members],
     )
 
 

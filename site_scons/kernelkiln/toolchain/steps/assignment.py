@@ -11,11 +11,20 @@ PLAIN_TAIL_MARK = "struct kernelkiln_launchers_follow;"
 
 
 class Source(NamedTuple):
-    """One member of a unit. Generated code has its `text`, and lies at `path` when it is compiled alone."""
+    """One member of a unit. Generated code has its `text`, and lies at `path` when it is compiled alone.
+
+    In a forked unit, each member has a `module_id` of its own.
+    """
 
     label: str
     path: str
     text: str = ""
+    module_id: str = ""
+
+
+def member_object(scratch: str, position: int) -> str:
+    """Where a forked unit leaves one member's object."""
+    return f"{scratch}/{position}/unit.o"
 
 
 class Assignment(NamedTuple):
@@ -39,6 +48,9 @@ class Assignment(NamedTuple):
     # Set for CUDA code. The worker then runs nvcc's steps itself, unless the command `runs_whole`.
     module_id: str = ""
     runs_whole: bool = False
+    # A forked unit makes an object for each source. Without the library, its front ends share nothing.
+    is_forked: bool = False
+    fork_library: str = ""
     # Where workers leave the host passes' work on `preamble` for each other.
     shared_folder: str = ""
     share_beside: bool = False
@@ -57,6 +69,16 @@ class Assignment(NamedTuple):
     @classmethod
     def from_json(cls, fields: dict[str, Any]) -> "Assignment":
         return cls(**fields)._replace(sources=[Source(*source) for source in fields["sources"]])
+
+
+class MemberAnswer(NamedTuple):
+    """One member of a forked unit, as if it had been compiled alone. The fields are those of an `Answer`."""
+
+    log: str
+    inputs: list[str]
+    names_folder: bool
+    work_seconds: float
+    own_seconds: float
 
 
 class Answer(NamedTuple):
@@ -78,3 +100,4 @@ class Answer(NamedTuple):
     began_ns: int
     host: str
     refusal: tuple[list[list[int]], str, str] | None
+    members: list[MemberAnswer]

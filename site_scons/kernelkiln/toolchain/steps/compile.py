@@ -3,8 +3,6 @@
 import functools
 import os
 import re
-import threading
-import time
 from collections.abc import Callable
 
 from kernelkiln.toolchain.fusing.check import all_alone, check_unit, unjudged_state
@@ -13,29 +11,10 @@ from kernelkiln.toolchain.fusing.tokens import Unreadable
 from kernelkiln.toolchain.steps.assignment import Assignment
 from kernelkiln.toolchain.steps.depfile import read_inputs
 from kernelkiln.toolchain.steps.front_end import SharedFrontEnd
-from kernelkiln.toolchain.steps.listing import Action, Listing, Steps, UnknownListing, parse_listing
-from kernelkiln.toolchain.steps.preprocess import Apart, Preprocessor, Text, read_bytes_as_text
+from kernelkiln.toolchain.steps.listing import Action, Listing, Steps
+from kernelkiln.toolchain.steps.passes import Countdown, Passes, ask_for_listing, names_a_folder, use_module_id
+from kernelkiln.toolchain.steps.preprocess import Apart, Preprocessor, Text
 from kernelkiln.toolchain.steps.programs import Cores, Programs, StepFailed
-
-# Below this much PTX, ptxas ends before more threads would pay.
-SPLIT_PTX_BYTES = 2**20
-MAX_PTXAS_THREADS = 8
-POLL_SECONDS = 0.2
-
-
-def _use_module_id(steps: Steps, module_id: str) -> None:
-    """nvcc derives an id from the source's absolute path, in the host front end, and the device passes wait for it.
-
-    Given our own, no pass waits for another, and the object is the same from any folder.
-    """
-    with open(steps.host_front_end.value_of("--module_id_file_name"), "w") as stream:
-        stream.write(module_id)
-    for action in (steps.host_front_end, *(chain[0] for chain in steps.devices)):
-        command = action.command
-        if "--gen_module_id_file" in command:
-            command.remove("--gen_module_id_file")
-        if "--orig_src_path_name" in command:
-            command[command.index("--orig_src_path_name") + 1] = action.value_of("--orig_src_file_name")
 
 
 class Compile:
@@ -45,8 +24,6 @@ class Compile:
         self._assignment, self._programs, self._cores, self._past_peak = assignment, programs, cores, past_peak
         self._fused = len(assignment.sources) > 1
         self._judged: set[str] = set()
-        self._front_ends_left = 0
-        self._lock = threading.Lock()
         self.inputs: set[str] = set()
         self.read_ns: int | None = None
         self.names_folder = False
@@ -79,7 +56,9 @@ class Compile:
         if not assignment.sources:
             self._programs.run(assignment.command)
             return
-        listing = self._listing() if assignment.module_id and (self._fused or not assignment.runs_whole) else None
+        listing = None
+        if assignment.module_id and (self._fused or not assignment.runs_whole):
+            listing = ask_for_listing(self._command, assignment.scratch, self._programs)
         steps = listing.steps if listing and not assignment.runs_whole else None
         if self._fused and (listing is None or (steps is None and not assignment.unit_file)):
             raise Apart(
@@ -87,7 +66,7 @@ class Compile:
             )
         if listing and steps:
             self._programs.environ = self._programs.environ | listing.environ | (assignment.step_environ or {})
-            _use_module_id(steps, assignment.module_id)
+            use_module_id(steps, assignment.module_id)
             self._run_steps(steps, self._preprocess(listing, steps))
         else:
             if listing and self._fused:
@@ -95,17 +74,6 @@ class Compile:
             self._run_whole()
         if self._fused:
             self._check_object()
-
-    def _listing(self) -> Listing | None:
-        try:
-            said = self._programs.output_of(
-                [*self._command, "--dryrun", "--keep", "--keep-dir", self._assignment.scratch]
-            )
-            listing = parse_listing(said)
-        except UnknownListing:
-            return None
-        self._programs.keep("".join(re.findall(r"^nvcc warning.*\n", said, re.MULTILINE)))
-        return listing
 
     def _run_whole(self) -> None:
         assignment = self._assignment
@@ -139,7 +107,7 @@ class Compile:
         for path, text in texts.items():
             text.write(path)
             self.inputs.update(text.inputs)
-        self.names_folder = any(self._names_folder(action.output) for action in listing.preprocessors)
+        self.names_folder = names_a_folder(listing, assignment.movable_folders)
         if steps is None and preprocessor.took_long_way:
             raise Apart(
                 all_alone(len(assignment.sources), "their macros cannot be kept apart when nvcc runs the steps")
@@ -159,80 +127,38 @@ class Compile:
         usable = shared and passes and not preprocessor.took_long_way and shared.may_splice(passes[0], headers[0])
         return shared if usable else None
 
-    def _names_folder(self, path: str) -> bool:
-        folders = "|".join(
-            re.escape(os.fsencode(folder).decode("latin-1")) for folder in self._assignment.movable_folders
-        )
-        if not folders:
-            return False
-        return bool(re.search(folders, re.sub(r'\n# \d+ "[^\n]*', "", "\n" + read_bytes_as_text(path))))
-
-    def _front_end_ended(self) -> None:
-        with self._lock:
-            self._front_ends_left -= 1
-            if not self._front_ends_left:
-                self._past_peak()
-
-    def _run_cicc(self, action: Action) -> None:
-        """Its front end holds the memory peak, and ends by writing the host's stub. Its optimiser follows."""
-        stub, ended, optimising_since = action.value_of("--stub_file_name"), threading.Event(), []
-
-        def watch() -> None:
-            while not ended.wait(POLL_SECONDS) and not (os.path.exists(stub) and os.path.getsize(stub)):
-                pass
-            optimising_since.append(time.monotonic())
-            self._front_end_ended()
-
-        watcher = threading.Thread(target=watch, daemon=True)
-        watcher.start()
-        try:
-            self._programs.run(action.command)
-        finally:
-            ended.set()
-            watcher.join()
-        self.own_seconds += time.monotonic() - optimising_since[0]
-
-    def _run_device(self, chain: list[Action]) -> None:
-        cicc, *assemblers = chain
-        self._run_cicc(cicc)
-        for action in assemblers:
-            threads = min(1 + self._cores.idle, MAX_PTXAS_THREADS)
-            large = self._assignment.may_split_ptxas and os.path.getsize(cicc.output) > SPLIT_PTX_BYTES
-            split = threads > 1 and large and not any("split-compile" in word for word in action.command)
-            began = time.monotonic()
-            self._programs.run([*action.command, f"--split-compile={threads}"] if split else action.command)
-            self.own_seconds += time.monotonic() - began
-
     def _run_steps(self, steps: Steps, shared: SharedFrontEnd | None) -> None:
         programs, assignment = self._programs, self._assignment
-        self._front_ends_left = len(steps.devices) + 1
+        passes = Passes(assignment, programs, self._cores)
+        front_end_ended = Countdown(len(steps.devices) + 1, self._past_peak)
 
         def host() -> None:
             if shared:
                 shared.produce(wait=False)
             else:
                 programs.run(steps.host_front_end.command)
-            self._front_end_ended()
+            front_end_ended()
 
-        devices = [functools.partial(self._run_device, chain) for chain in steps.devices]
+        def device(chain: list[Action]) -> None:
+            passes.device(chain, lambda: programs.run(chain[0].command), front_end_ended)
+
+        devices = [functools.partial(device, chain) for chain in steps.devices]
         if shared and assignment.share_beside:
             # Other units wait for this front end, so it takes no turn behind this unit's own work.
             self._cores.run_all(devices, beside=[host])
         else:
             self._cores.run_all([host, *devices])
+        self.own_seconds = passes.own_seconds
         spliced = shared is not None and shared.finish()
-        *joining, host_compile = steps.closing
-        for action in joining:
-            programs.run(action.command)
-        command = [host_compile.command[0], *assignment.host_flags, *host_compile.command[1:]]
+        passes.join_device_code(steps)
         try:
-            programs.run(command)
+            passes.compile_host_code(steps)
         except StepFailed as failure:
-            if not spliced or failure.status != 1 or host_compile.program in failure.output[-200:]:
+            if not spliced or failure.status != 1 or steps.closing[-1].program in failure.output[-200:]:
                 raise
             # Only the real front end's output may convict the user's code.
             programs.run(steps.host_front_end.command)
-            programs.run(command)
+            passes.compile_host_code(steps)
 
     def _check_object(self) -> None:
         listing = self._programs.output_of([self._assignment.nm, "--format=posix", self._assignment.output])

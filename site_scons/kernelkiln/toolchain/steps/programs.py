@@ -1,13 +1,12 @@
 """Running a compile's programs, side by side where cores allow, and keeping what they print."""
 
-import contextlib
 import os
 import queue
 import re
 import subprocess
 import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 
 
 class StepFailed(Exception):
@@ -87,27 +86,30 @@ class Programs:
         self.outputs: list[str] = []
         self.seconds = 0.0
 
-    @contextlib.contextmanager
-    def _timed(self) -> Iterator[None]:
+    def checked(self, program: str, run: Callable[[], tuple[int, str]]) -> str:
+        """What a program printed. `run` gives its status and that text."""
         began = time.monotonic()
-        yield
+        status, output = run()
         self.seconds += time.monotonic() - began
+        # An older jemalloc remarks on a setting that it does not know.
+        output = re.sub(r"<jemalloc>: Invalid conf pair.*\n", "", output)
+        if status < 0:
+            output += f"{os.path.basename(program)} died due to signal {-status}\n"
+        if status:
+            raise StepFailed(status, output)
+        return output
 
     def output_of(self, command: Sequence[str], given: bytes = b"") -> str:
-        try:
-            with self._timed():
+        def run() -> tuple[int, str]:
+            try:
                 result = subprocess.run(
                     command, env=self.environ, input=given, stdout=subprocess.PIPE, stderr=subprocess.STDOUT
                 )
-        except OSError as error:
-            raise StepFailed(127, f"cannot run {command[0]}: {error.strerror}\n") from None
-        # An older jemalloc remarks on a setting that it does not know.
-        output = re.sub(r"<jemalloc>: Invalid conf pair.*\n", "", result.stdout.decode(errors="replace"))
-        if result.returncode < 0:
-            output += f"{os.path.basename(command[0])} died due to signal {-result.returncode}\n"
-        if result.returncode:
-            raise StepFailed(result.returncode, output)
-        return output
+            except OSError as error:
+                return 127, f"cannot run {command[0]}: {error.strerror}\n"
+            return result.returncode, result.stdout.decode(errors="replace")
+
+        return self.checked(command[0], run)
 
     def keep(self, output: str) -> None:
         # The host and device passes read the same text, and often say the same about it.
