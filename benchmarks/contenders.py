@@ -37,6 +37,8 @@ class Contender(Protocol):
 
 
 class Kiln:
+    """`scons -j auto`, with a cache of its own."""
+
     def __init__(self, workload: Workload) -> None:
         planning, plan = workload.plan()
         self._workload, self._cache = workload, workload.root / "cache"
@@ -45,8 +47,9 @@ class Kiln:
         self.library = layout.dispatcher if first.source else layout.arch_library(first.recipe.arch)
 
     def clean(self, keep_cache: bool) -> None:
-        for folder in [self._workload.root / "build", *[self._cache] * (not keep_cache)]:
-            shutil.rmtree(folder, ignore_errors=True)
+        shutil.rmtree(self._workload.root / "build", ignore_errors=True)
+        if not keep_cache:
+            shutil.rmtree(self._cache, ignore_errors=True)
 
     def build(self, cap_bytes: int | None = None) -> Measurement:
         variables = {

@@ -20,6 +20,8 @@ SAMPLE_SECONDS = 0.1
 
 @dataclass(frozen=True)
 class Measurement:
+    """What one command took, and how it ended."""
+
     seconds: float
     cpu_seconds: float
     peak_bytes: int

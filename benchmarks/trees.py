@@ -60,6 +60,8 @@ __global__ void light_{number}(half* values) {{ values[threadIdx.x] = __hmul(val
 
 @dataclass(frozen=True)
 class Tree:
+    """Files, and the flags that their project compiles them with."""
+
     files: list[Path]
     flags: list[str]
 
@@ -191,7 +193,7 @@ def main(options: argparse.Namespace) -> None:
         results = {name: build.result() for name, build in builds.items()}
         sass = ""
         if not options.no_sass:
-            tool = Inspector(read_settings({}, os.environ, models.Project(), work), os.environ, print).tool
+            tool = Inspector(read_settings({}, os.environ, models.ProjectTable(), work), os.environ, print).tool
             sass = same_sass(*threads.map(tool.sass, (work / "ninja/tree.so", work / OURS / "tree.so")))
     for name, result in results.items():
         total, timed = len(whole.files), len(trees[name].files)

@@ -16,7 +16,7 @@ from pathlib import Path
 from benchmarks.measure import measure
 from benchmarks.workloads import REPOSITORY
 from kernelkiln.release.invoke import scons_command
-from kernelkiln.tuning.gpu import Gpu
+from kernelkiln.tuning.gpu import GpuContext
 from kernelkiln.tuning.results import Results, read_results
 
 CALLS = 2000
@@ -38,7 +38,7 @@ def _on_gpu(root: Path, again: Results) -> None:
 
     sys.path.insert(0, str(root / "kept/python"))
     library = importlib.import_module(next((root / "kept/python").iterdir()).name)
-    gpu, chosen, to_torch = Gpu(), [], []
+    gpu, chosen, to_torch = GpuContext(), [], []
     for measured in again.shapes:
         m, n, k = (int(measured.shape[name]) for name in "mnk")
         a, b = (torch.rand(rows, k, device="cuda", dtype=torch.float16) * 2 - 1 for rows in (m, n))

@@ -76,7 +76,7 @@ def _light(root: Path, tree: Path | None) -> Workload:
 
 def _generated(root: Path, tree: Path | None) -> Workload:
     """Instance files as CUTLASS's own generator writes them."""
-    fetcher = make_locator(read_settings({}, os.environ, models.Project(), root), os.environ, print).fetcher
+    fetcher = make_locator(read_settings({}, os.environ, models.ProjectTable(), root), os.environ, print).fetcher
     fetcher.cutlass("4.2")
     package = fetcher.cutlass_root("4.2").parent
     root.mkdir()

@@ -49,7 +49,9 @@ def _fuse(text: str) -> str | int:
         return int(text)
     if text.lower() not in (*_NO, *_YES, "auto", "stable"):
         raise KilnError("write auto, off, stable or a number of instances")
-    return 1 if text.lower() in _NO else "stable" if text.lower() == "stable" else "auto"
+    if text.lower() in _NO:
+        return 1
+    return "stable" if text.lower() == "stable" else "auto"
 
 
 def _shard(text: str) -> tuple[int, int]:
@@ -60,8 +62,10 @@ def _shard(text: str) -> tuple[int, int]:
 
 
 def _command(text: str) -> tuple[str, ...]:
+    if text.lower() in _NO:
+        return ()
     try:
-        return () if text.lower() in _NO else (text,) if os.path.isfile(text) else tuple(shlex.split(text))
+        return (text,) if os.path.isfile(text) else tuple(shlex.split(text))
     except ValueError as error:
         raise KilnError(str(error).lower()) from None
 

@@ -42,7 +42,7 @@ def project(new_project):
 
 @pytest.fixture(scope="session")
 def settings():
-    return read_settings({}, os.environ, models.Project(), REPOSITORY)
+    return read_settings({}, os.environ, models.ProjectTable(), REPOSITORY)
 
 
 @pytest.fixture(scope="session")

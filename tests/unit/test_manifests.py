@@ -157,7 +157,7 @@ def test_damaged_manifests_give_a_project_or_our_error(load, expanded):
         '"\\u0000"',
         "nan",
     ]
-    keys = [key.replace("_", "-") for key in models.Kernel.__struct_fields__] + ["let", "when", "files"]
+    keys = [key.replace("_", "-") for key in models.KernelTable.__struct_fields__] + ["let", "when", "files"]
     refused = 0
     for _ in range(400):
         damaged, place = list(lines), chance.randrange(len(lines))
@@ -173,7 +173,7 @@ def test_damaged_manifests_give_a_project_or_our_error(load, expanded):
 
 def test_where_a_variable_comes_from(tmp_path):
     def arch(arguments, environ):
-        settings = read_settings(arguments, environ, models.Project(arch=("sm_75",)), tmp_path)
+        settings = read_settings(arguments, environ, models.ProjectTable(arch=("sm_75",)), tmp_path)
         return settings.arch, settings.origin("arch")
 
     environ = {"KERNELKILN_ARCH": "8.6", "TORCH_CUDA_ARCH_LIST": "8.9", "CUDAARCHS": "90"}
@@ -195,7 +195,7 @@ def test_where_a_variable_comes_from(tmp_path):
 )
 def test_bad_variables(tmp_path, arguments, environ, says):
     with pytest.raises(KilnError, match=says):
-        read_settings(arguments, environ, models.Project(), tmp_path)
+        read_settings(arguments, environ, models.ProjectTable(), tmp_path)
 
 
 @pytest.mark.parametrize("text", ["1.5G", "1.5 GiB", "1536mb", " 1610612736 "])

@@ -40,9 +40,9 @@ class Call:
         return load_project(self.root)
 
     @cached_property
-    def table(self) -> models.Project:
+    def table(self) -> models.ProjectTable:
         """Outside a project, the defaults."""
-        return load_table(self.root).table if self.root else models.Project()
+        return load_table(self.root).table if self.root else models.ProjectTable()
 
     @cached_property
     def settings(self) -> Settings:

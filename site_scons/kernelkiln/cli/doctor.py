@@ -41,6 +41,8 @@ from kernelkiln.toolchain.version import Version
 
 @dataclass(frozen=True)
 class Finding:
+    """One line of the report."""
+
     topic: str
     text: str
     ok: bool = True
@@ -62,7 +64,7 @@ class _Doctor:
         self.findings: list[Finding] = []
         self.coverage: dict[str, dict[str, str]] = {}
         self.situation: Situation | None = None
-        self.table, self.families = models.Project(), tuple[Family, ...]()
+        self.table, self.families = models.ProjectTable(), tuple[Family, ...]()
         with self.check("project"):
             if call.root:
                 self.table, self.families = call.table, call.project.families
@@ -103,11 +105,11 @@ class _Doctor:
             self.note("driver", driver.error, ok=False)
         self.note("GPUs", ", ".join(f"{number} x {gpu}" for gpu, number in Counter(driver.gpus).items()) or "none")
 
-    def request(self) -> spelling.Request:
+    def request(self) -> spelling.TargetRequest:
         """With nothing named and no GPU, the matrix's targets stand in."""
         groups = self.table.matrix.targets
         if self.settings.arch is None and not find_driver().gpus:
-            return spelling.parse(" ".join(groups), groups) if groups else spelling.Request(())
+            return spelling.parse(" ".join(groups), groups) if groups else spelling.TargetRequest(())
         return requested_targets(self.settings, self.table.matrix.targets)[0]
 
     def toolkit(self) -> tuple[Toolkit, Sequence[Target]]:
@@ -150,10 +152,8 @@ class _Doctor:
             toolkit, targets[:] = self.toolkit()
         with self.check("PyTorch"):
             torch = find_torch(self.environ, self.locator.probes)
-            self.note(
-                "PyTorch",
-                f"{torch.version}, {f'for CUDA {torch.cuda}' if torch.cuda else 'without CUDA'}" if torch else "none",
-            )
+            built_for = f"for CUDA {torch.cuda}" if torch and torch.cuda else "without CUDA"
+            self.note("PyTorch", f"{torch.version}, {built_for}" if torch else "none")
             if torch and toolkit and (conflict := torch.conflict(toolkit.version)):
                 self.note("PyTorch", conflict, ok=not any(family.torch for family in self.families))
         if toolkit and host:

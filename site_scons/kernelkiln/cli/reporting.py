@@ -32,7 +32,8 @@ def report(call: Call) -> int:
         tool = None
         call.console.say(f"leaving out the sizes of kernels: {error}")
     analysis, rows = analyse(journal), instance_rows(Folders(build), journal.library, tool)
-    page = call.cwd / call.operands[0] if call.operands else (own if build == tuning else build) / "report.html"
+    folder = own if build == tuning else build
+    page = call.cwd / call.operands[0] if call.operands else folder / "report.html"
     if page.suffix not in (".html", ".htm"):
         raise KilnError(f"name the page FILE.html, not {page.name}")
     trace = page.with_suffix(".trace.json")

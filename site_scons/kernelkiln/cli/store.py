@@ -23,7 +23,8 @@ def cache(call: Call) -> int:
     if verb not in _FILES_TAKEN:
         raise KilnError(f"unknown cache command '{verb}'" + suggest(verb, _FILES_TAKEN))
     if len(files) != _FILES_TAKEN[verb]:
-        raise KilnError(f"the usage is: kernelkiln cache {verb}" + " FILE" * _FILES_TAKEN[verb])
+        form = f"{verb} FILE" if _FILES_TAKEN[verb] else verb
+        raise KilnError(f"the usage is: kernelkiln cache {form}")
     if settings.cache is None:
         raise KilnError(f"the cache is off (from {settings.origin('cache')}); name one with cache=FOLDER")
     if settings.cache_readonly and verb not in ("show", "export"):

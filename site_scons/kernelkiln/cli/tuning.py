@@ -70,7 +70,7 @@ def _workloads(call: Call, named_file: str) -> list[tuple[Tuned, list[Shape]]]:
         if shapes:
             found.append((operators[name], shapes))
         else:
-            call.console.say(f"{name} has no shapes" + f" in {path}" * bool(path))
+            call.console.say(f"{name} has no shapes in {path}" if path else f"{name} has no shapes")
     if not found:
         raise KilnError(
             "name the shapes with shapes=FILE: lines such as `m=1 n=4096`, a CSV file, or the log of a program that "
@@ -108,7 +108,8 @@ def _earlier_results(run: _Run, record: Record, operator: Tuned, shape: Shape) -
     """Those of the same code on the same kind of GPU, or none."""
     task, name = _task(run, record, operator, shape, ""), operator.family.name
     files = [run.layout.lib / library.file for library in record.libraries if library.instances]
-    files += [Path(task.reference)] * bool(task.reference)
+    if task.reference:
+        files.append(Path(task.reference))
     described = repr(operator.operator.operands), task.max_error, run.patience_seconds
     fingerprint = digest(run.gpu.name, *described, *map(file_digest, files))
     earlier = (r for r in read_results(run.call.settings.build) if (r.family, r.fingerprint) == (name, fingerprint))
@@ -132,7 +133,8 @@ def _measure(run: _Run, record: Record, operator: Tuned, shapes: list[Shape]) ->
                 try:
                     dropped = trials.measure(task, candidates, measured) if candidates else {}
                 except Unprepared as error:
-                    say(f"left out {show(shape)}: {error}" + f" (with {task.reference})" * bool(task.reference))
+                    source = f" (with {task.reference})" if task.reference else ""
+                    say(f"left out {show(shape)}: {error}{source}")
                     continue
             for name, why in dropped.items():
                 results.dropped[name] = f"on {show(shape)} {why}"

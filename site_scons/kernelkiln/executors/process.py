@@ -102,6 +102,8 @@ class Executor(Protocol):
 
 
 class LocalExecutor:
+    """Runs compiles on this machine."""
+
     isolated = False
 
     def __init__(self, environ: Mapping[str, str]) -> None:

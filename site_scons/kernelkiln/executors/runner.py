@@ -64,6 +64,8 @@ class Machinery:
 
 
 class Runner:
+    """Starts and stops the workers that the pool asks for, and tells the pool how they ended."""
+
     def __init__(
         self, pool: Pool, compiler_of: Callable[[Unit], Compiler], machinery: Machinery, emit: Callable[[Event], None]
     ) -> None:

@@ -41,12 +41,16 @@ _REFUSED = re.compile(
 
 @dataclass(frozen=True)
 class Node:
+    """What one machine of a cluster offers."""
+
     cpus: int
     memory_bytes: int
 
 
 @dataclass(frozen=True)
 class Cluster:
+    """The nodes that a build may use, and the longest that a job may ask for."""
+
     nodes: tuple[Node, ...]
     max_minutes: int | None = None
 
@@ -92,6 +96,8 @@ def find_cluster(partition: str | None, environ: Mapping[str, str]) -> Cluster:
 
 
 class SlurmExecutor:
+    """Runs each compile through `srun`."""
+
     isolated = True
 
     def __init__(self, cluster: Cluster, partition: str | None, account: str | None, environ: Mapping[str, str]):

@@ -20,7 +20,7 @@ _OWNED_FLAGS = ("-o", "-c", "-ccbin", *flags.TARGET_FLAGS, *flags.DEPFILE_FLAGS,
 
 
 @dataclass(frozen=True)
-class SourceFile:
+class FlaggedFile:
     """A file, the object that it becomes, and its flags. `links` stands for what the object feeds, if that is known."""
 
     path: str
@@ -35,7 +35,7 @@ def file_item(recipe: Recipe, order: int, source: str, identity: str) -> Item:
     return Item(f"{stem}.{digest(identity)[:6]}", recipe, digest(identity)[:24], order, source)
 
 
-def file_items(files: Sequence[SourceFile], workspace: Workspace, targets: Sequence[Target], cores: int) -> list[Item]:
+def file_items(files: Sequence[FlaggedFile], workspace: Workspace, targets: Sequence[Target], cores: int) -> list[Item]:
     nvcc = nvcc_command(workspace.toolkit.nvcc, workspace.host, workspace.environ)
     before = [*(word for target in targets for word in target.gencode()), "-Xcompiler", "-fPIC"]
     after = profile_flags(workspace.settings.profile, workspace.toolkit.version)

@@ -12,7 +12,7 @@ from kernelkiln.engine.reuse import Ready
 from kernelkiln.frontends.manifest.context import Context
 from kernelkiln.frontends.manifest.expand import instance_name
 from kernelkiln.library import interface
-from kernelkiln.library.contents import Library, libraries
+from kernelkiln.library.contents import LinkedFile, libraries
 from kernelkiln.library.layout import STATIC_RUNTIME
 from kernelkiln.library.link import Linker
 from kernelkiln.library.planning import Selection
@@ -55,17 +55,17 @@ class LibraryBuild:
         wanted = {item.order for item in self.build.plan.wanted}
         return {i.variant.family.destination for i in self._selection.selected if i.source and i.order not in wanted}
 
-    def library_at(self, path: Path) -> Library | None:
+    def library_at(self, path: Path) -> LinkedFile | None:
         """None if this build leaves the file as it is."""
         for library in self.libraries:
             if path in (library.path, library.static.path) and self.incomplete.isdisjoint({"", library.destination}):
                 return library if path == library.path else library.static
         return None
 
-    def why_stale(self, library: Library) -> str | None:
+    def why_stale(self, library: LinkedFile) -> str | None:
         return self._linker.why_stale(library, self.build.objects(library.orders))
 
-    def link(self, library: Library, announce: Notify) -> bool:
+    def link(self, library: LinkedFile, announce: Notify) -> bool:
         """Wait for the library's objects and link them. False if one failed to compile."""
         objects = self.build.wait(library.orders)
         if objects is not None and self._linker.why_stale(library, objects):
@@ -78,7 +78,9 @@ class LibraryBuild:
         self._products.link(self._layout.lib / STATIC_RUNTIME, interface.static_runtime(self._context))
 
     def _package_files(self) -> dict[Path, str]:
-        contents: dict[Library, Sequence[Ready]] = {lib: self.build.objects(lib.orders) or [] for lib in self.libraries}
+        contents: dict[LinkedFile, Sequence[Ready]] = {
+            lib: self.build.objects(lib.orders) or [] for lib in self.libraries
+        }
         return interface.package_files(self._context, self._layout, contents, self._products.owns_package)
 
     def _undeclared(self, package_files: Collection[Path], of_others: Collection[Path]) -> list[Path]:

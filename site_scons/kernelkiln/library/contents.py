@@ -11,7 +11,9 @@ from kernelkiln.frontends.manifest.instances import Instance
 from kernelkiln.library.layout import Layout
 
 
-class Role(enum.Enum):
+class LinkRole(enum.Enum):
+    """What a linked file is for."""
+
     DISPATCHER = "dispatcher"
     ARCH = "arch"
     MODULE = "module"
@@ -19,17 +21,17 @@ class Role(enum.Enum):
 
 
 @dataclass(frozen=True, eq=False)
-class Library:
+class LinkedFile:
     """One file that is linked."""
 
     path: Path
-    role: Role
+    role: LinkRole
     instances: tuple[Instance, ...]
     arch: str = ""
     destination: str = ""
 
     @property
-    def static(self) -> "Library":
+    def static(self) -> "LinkedFile":
         return replace(self, path=self.path.with_suffix(".a"))
 
     @property
@@ -37,7 +39,7 @@ class Library:
         return [instance.order for instance in self.instances]
 
 
-def libraries(layout: Layout, instances: Iterable[Instance]) -> list[Library]:
+def libraries(layout: Layout, instances: Iterable[Instance]) -> list[LinkedFile]:
     """The dispatcher comes first. It also holds the files under `sources`, unless they have a place of their own."""
     files, by_arch, elsewhere = [], defaultdict(list), defaultdict(list)
     for instance in instances:
@@ -47,17 +49,20 @@ def libraries(layout: Layout, instances: Iterable[Instance]) -> list[Library]:
             elsewhere[destination].append(instance)
         else:
             files.append(instance)
-    found = [Library(layout.dispatcher, Role.DISPATCHER, tuple(files))]
+    found = [LinkedFile(layout.dispatcher, LinkRole.DISPATCHER, tuple(files))]
     found += [
-        Library(layout.arch_library(arch), Role.ARCH, tuple(held), arch) for arch, held in sorted(by_arch.items())
+        LinkedFile(layout.arch_library(arch), LinkRole.ARCH, tuple(held), arch)
+        for arch, held in sorted(by_arch.items())
     ]
     for module, held in elsewhere.items():
         if not held[0].variant.family.module:
             # The dispatcher's own name is taken.
             name = module if layout.lib / module != layout.dispatcher else f"lib{layout.library}_sources.so"
-            found.append(Library(layout.lib / name, Role.SEPARATE, tuple(held), "", module))
+            found.append(LinkedFile(layout.lib / name, LinkRole.SEPARATE, tuple(held), "", module))
             continue
         limited = all(instance.variant.options.uses_limited_api for instance in held)
         suffix = ".abi3.so" if limited else sysconfig.get_config_var("EXT_SUFFIX")
-        found.append(Library(layout.python / (module.replace(".", "/") + suffix), Role.MODULE, tuple(held), "", module))
+        found.append(
+            LinkedFile(layout.python / (module.replace(".", "/") + suffix), LinkRole.MODULE, tuple(held), "", module)
+        )
     return found

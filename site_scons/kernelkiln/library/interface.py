@@ -12,7 +12,7 @@ from kernelkiln.engine.reuse import Ready
 from kernelkiln.frontends.manifest.context import Context
 from kernelkiln.frontends.manifest.instances import Instance
 from kernelkiln.library.codegen import headers, python
-from kernelkiln.library.contents import Library, Role
+from kernelkiln.library.contents import LinkedFile, LinkRole
 from kernelkiln.library.layout import STATIC_RUNTIME, Layout
 from kernelkiln.library.record import make_record
 from kernelkiln.runtime._demand import ORIGIN
@@ -46,7 +46,7 @@ def _origin(context: Context) -> str:
 
 
 def package_files(
-    context: Context, layout: Layout, libraries: Mapping[Library, Sequence[Ready]], with_top_level: bool
+    context: Context, layout: Layout, libraries: Mapping[LinkedFile, Sequence[Ready]], with_top_level: bool
 ) -> dict[Path, str]:
     """The record comes last: it is what marks a build as finished."""
     name = context.project.library
@@ -54,7 +54,7 @@ def package_files(
     linkable = {
         library.arch or library.path.stem.removeprefix("lib"): library
         for library in libraries
-        if library.role is not Role.MODULE
+        if library.role is not LinkRole.MODULE
     }
     targets = {target: library.path.name for target, library in linkable.items()}
     targets |= {f"{target}_static": library.static.path.name for target, library in linkable.items()}

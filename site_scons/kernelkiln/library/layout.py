@@ -16,6 +16,8 @@ def demand_folder(settings: Settings) -> Path:
 
 @dataclass(frozen=True)
 class Layout:
+    """Where a library's products lie in its build folder."""
+
     build: Path
     library: str
 

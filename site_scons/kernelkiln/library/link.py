@@ -17,7 +17,7 @@ from kernelkiln.frontends.manifest.context import Context
 from kernelkiln.frontends.manifest.instances import Variant
 from kernelkiln.frontends.manifest.launchers import entry_symbol
 from kernelkiln.library.codegen.dispatcher import dispatcher_source
-from kernelkiln.library.contents import Library, Role, libraries
+from kernelkiln.library.contents import LinkedFile, LinkRole, libraries
 from kernelkiln.library.layout import Layout
 from kernelkiln.toolchain import flags
 from kernelkiln.toolchain.arch import merge
@@ -50,10 +50,10 @@ class Linker:
         context, project = self._context, self._context.project
         return dispatcher_source(project.library, project.families, context.expansion, context.toolkit.version)
 
-    def needs_dispatcher(self, library: Library) -> bool:
-        return library.role is Role.MODULE or (library.role is not Role.DISPATCHER and self._has_sources)
+    def needs_dispatcher(self, library: LinkedFile) -> bool:
+        return library.role is LinkRole.MODULE or (library.role is not LinkRole.DISPATCHER and self._has_sources)
 
-    def siblings(self, library: Library) -> list[Path]:
+    def siblings(self, library: LinkedFile) -> list[Path]:
         """The project's separate libraries that this one names in `link`."""
         named = link_entries(self._context, dict.fromkeys(instance.variant for instance in library.instances))
         return [path for name, path in self._separate.items() if f"-l{name}" in named and path != library.path]
@@ -69,7 +69,7 @@ class Linker:
     def _variant(self, ready: Ready) -> Variant:
         return self._context.expansion.instances[ready.unit.members[0].order].variant
 
-    def _dependencies(self, library: Library) -> list[str]:
+    def _dependencies(self, library: LinkedFile) -> list[str]:
         """The libraries of others, and where they are."""
         context, variants = self._context, dict.fromkeys(instance.variant for instance in library.instances)
         nvcc_flags = [self._nvcc_flags(variant) for variant in variants]
@@ -79,7 +79,7 @@ class Linker:
         words += [word for own in dict.fromkeys(tuple(flags.link_flags(own)) for own in nvcc_flags) for word in own]
         if context.torch and any(variant.family.torch for variant in variants):
             words += context.torch.link_flags(
-                library.role is Role.MODULE and not library.path.name.endswith(".abi3.so")
+                library.role is LinkRole.MODULE and not library.path.name.endswith(".abi3.so")
             )
         words += [f"-L{folder}{stubs}" for stubs in ("", "/stubs") for folder in context.toolkit.library_dirs]
         if any(map(flags.is_relocatable, nvcc_flags)):
@@ -111,10 +111,10 @@ class Linker:
         folders = dict.fromkeys(library.path.parent for library in self._context.cuda_libraries.values())
         return {self._layout.lib / f"{self._layout.library}-cuda{n}": folder for n, folder in enumerate(folders)}
 
-    def _search_paths(self, library: Library, own: bool) -> list[str]:
+    def _search_paths(self, library: LinkedFile, own: bool) -> list[str]:
         """From the library's folder: to ours, and to CUDA's, both in a build folder and in site-packages."""
         layout, context = self._layout, self._context
-        here = library.path.parent if library.role is Role.MODULE else layout.package / "_lib"
+        here = library.path.parent if library.role is LinkRole.MODULE else layout.package / "_lib"
         folders = [layout.package / "_lib"] if own else []
         named = link_entries(context, dict.fromkeys(instance.variant for instance in library.instances))
         if used := [name for name in context.cuda_libraries if f"-l{name}" in named]:
@@ -122,7 +122,7 @@ class Linker:
             folders += [layout.package / "_lib" / link.name for link in self.cuda_folders]
         return [f"$ORIGIN/{os.path.relpath(f, here)}".removesuffix("/.") for f in dict.fromkeys(folders)]
 
-    def check_dependencies(self, library: Library) -> None:
+    def check_dependencies(self, library: LinkedFile) -> None:
         """Link nothing with the library's flags, so that a missing library shows before the compiles."""
         words, workspace = self._dependencies(library), self._workspace
         if link_entries(self._context, dict.fromkeys(instance.variant for instance in library.instances)):
@@ -135,9 +135,9 @@ class Linker:
             if result.returncode and re.search("cannot find|unable to find|No such file", result.stdout):
                 raise ToolFailed(f"{workspace.argument(library.path)} could not be linked", result.stdout)
 
-    def _flags(self, library: Library) -> list[str]:
+    def _flags(self, library: LinkedFile) -> list[str]:
         words = ["-Wl,--as-needed", "-Wl,--exclude-libs,libcudart_static.a"]
-        if library.role is not Role.MODULE:
+        if library.role is not LinkRole.MODULE:
             # A module leaves Python's own functions to the interpreter.
             words += ["-Wl,--no-undefined", f"-Wl,-soname,{library.path.name}"]
         own = [*self.siblings(library), *([self._dispatcher] if self.needs_dispatcher(library) else [])]
@@ -145,9 +145,9 @@ class Linker:
         words += [word for path in self._search_paths(library, bool(own)) for word in ("-Xlinker", f"-rpath={path}")]
         return words + self._dependencies(library)
 
-    def _fingerprint(self, library: Library, objects: Sequence[Ready]) -> str:
+    def _fingerprint(self, library: LinkedFile, objects: Sequence[Ready]) -> str:
         context = self._context
-        source = self._dispatcher_source if library.role is Role.DISPATCHER else ""
+        source = self._dispatcher_source if library.role is LinkRole.DISPATCHER else ""
         contents = [ready.stored.receipt.sha256 for ready in objects]
         variables = [context.environ.get(name) for name in _LINK_VARIABLES]
         return digest(
@@ -157,7 +157,7 @@ class Linker:
     def _receipt(self, path: Path) -> Path:
         return self._workspace.folders.state / "links" / f"{digest(path.relative_to(self._layout.build).parts)}.json"
 
-    def why_stale(self, library: Library, objects: Sequence[Ready] | None) -> str | None:
+    def why_stale(self, library: LinkedFile, objects: Sequence[Ready] | None) -> str | None:
         receipt, now = read_state(self._receipt(library.path), FORMAT), stamp(library.path)
         if now is None:
             return "it does not exist"
@@ -170,7 +170,7 @@ class Linker:
         changed = (path for path, seen in receipt["inputs"].items() if stamp(self._context.root / path) != seen)
         return next((f"{path} changed" for path in changed), None)
 
-    def _run(self, command: Sequence[str], library: Library) -> None:
+    def _run(self, command: Sequence[str], library: LinkedFile) -> None:
         workspace = self._workspace
         self._echo(" ".join(command))
         environ = {**workspace.environ, "TMPDIR": workspace.argument(workspace.folders.scratch)}
@@ -178,7 +178,7 @@ class Linker:
         if result.returncode:
             raise ToolFailed(f"linking {workspace.argument(library.path)} failed", result.stdout)
 
-    def _with_device_link(self, library: Library, objects: Sequence[Ready], output: str) -> list[str]:
+    def _with_device_link(self, library: LinkedFile, objects: Sequence[Ready], output: str) -> list[str]:
         """The objects' paths, and after them the result of their device link if they need one."""
         context, paths = self._context, [self._workspace.argument(ready.stored.object) for ready in objects]
         variants = dict.fromkeys(map(self._variant, objects))
@@ -193,7 +193,7 @@ class Linker:
         self._run(command + device_link_inputs(self._dependencies(library)), library)
         return [*paths, output]
 
-    def _objects(self, library: Library, objects: Sequence[Ready], scratch: str) -> list[str]:
+    def _objects(self, library: LinkedFile, objects: Sequence[Ready], scratch: str) -> list[str]:
         """Launchers of different families or flags are first linked apart, with all but their entries made local.
 
         One template has the same weak symbol in each, and a single link would keep only one of them.
@@ -202,7 +202,7 @@ class Linker:
         for ready in objects:
             variant = self._variant(ready)
             by_variant[variant.family.name, variant.options].append(ready)
-        if library.role is not Role.ARCH or len(by_variant) == 1:
+        if library.role is not LinkRole.ARCH or len(by_variant) == 1:
             return self._with_device_link(library, objects, f"{scratch}/device.o")
         paths = []
         for number, alike in enumerate(by_variant.values()):
@@ -225,12 +225,12 @@ class Linker:
             paths.append(f"{part}.o")
         return paths
 
-    def _own_inputs(self, library: Library, scratch: str) -> list[str]:
-        if library.role is Role.DISPATCHER:
+    def _own_inputs(self, library: LinkedFile, scratch: str) -> list[str]:
+        if library.role is LinkRole.DISPATCHER:
             source = self._workspace.folders.sources / "dispatcher.c"
             write_if_changed(source, self._dispatcher_source)
             return ["-O1", "-fPIC", "-fvisibility=hidden", "-x", "c", self._workspace.argument(source), "-x", "none"]
-        if library.role is not Role.ARCH:
+        if library.role is not LinkRole.ARCH:
             return []
         # Weak template symbols are the same in every architecture's library, and must not bind across them.
         exported = "".join(f"  {entry_symbol(self._layout.library, i.name)};\n" for i in library.instances)
@@ -255,7 +255,7 @@ class Linker:
         stamps = {path: stamp(root / path) for path in paths if not str(root / path).startswith(ours)}
         return {path: [] if seen and seen[0] >= began_ns else seen for path, seen in stamps.items()}
 
-    def link(self, library: Library, objects: Sequence[Ready]) -> None:
+    def link(self, library: LinkedFile, objects: Sequence[Ready]) -> None:
         workspace = self._workspace
         folder = workspace.folders.scratch / f"link-{digest(str(library.path.relative_to(self._layout.build)))[:8]}"
         folder.mkdir(parents=True, exist_ok=True)

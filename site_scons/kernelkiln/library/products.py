@@ -7,7 +7,7 @@ from pathlib import Path
 
 from kernelkiln.base.errors import KilnError
 from kernelkiln.base.files import holds, replacing, write_if_changed
-from kernelkiln.library.contents import Role
+from kernelkiln.library.contents import LinkRole
 from kernelkiln.library.layout import STATIC_RUNTIME, Layout
 from kernelkiln.library.record import read_record
 from kernelkiln.store.folders import Folders
@@ -43,7 +43,7 @@ def _unlisted_products(layout: Layout) -> list[Path]:
     if is_marked(layout.package / "__init__.py"):
         paths += [layout.package / file for file in PACKAGE_FILES]
         with contextlib.suppress(KilnError):
-            modules = (library for library in read_record(layout.record).libraries if library.role is Role.MODULE)
+            modules = (library for library in read_record(layout.record).libraries if library.role is LinkRole.MODULE)
             paths += [layout.python / module.file for module in modules]
     if is_marked(layout.package.parent / "__init__.py"):
         paths += [layout.package.parent / "__init__.py", layout.package.parent / "py.typed"]

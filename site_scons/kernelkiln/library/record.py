@@ -13,7 +13,7 @@ from kernelkiln.frontends.manifest.context import Context
 from kernelkiln.frontends.manifest.family import Family
 from kernelkiln.frontends.manifest.models import Scalar
 from kernelkiln.library.codegen.signature import Argument, axes, call_arguments, passings
-from kernelkiln.library.contents import Library, Role
+from kernelkiln.library.contents import LinkedFile, LinkRole
 from kernelkiln.library.layout import Layout
 from kernelkiln.plan.model import Recipe
 
@@ -53,7 +53,7 @@ class LibraryRecord(msgspec.Struct):
     """A module's `file` is its path in the Python tree. `arch` and `instances` are set for launchers."""
 
     file: str
-    role: Role
+    role: LinkRole
     arch: str
     instances: list[str]
     groups: list[GroupRecord]
@@ -94,7 +94,7 @@ def family_record(family: Family) -> FamilyRecord:
     )
 
 
-def _library_record(context: Context, layout: Layout, library: Library, objects: Sequence[Ready]) -> LibraryRecord:
+def _library_record(context: Context, layout: Layout, library: LinkedFile, objects: Sequence[Ready]) -> LibraryRecord:
     groups: dict[Recipe, GroupRecord] = {}
     for ready in objects:
         recipe = ready.unit.recipe
@@ -106,12 +106,12 @@ def _library_record(context: Context, layout: Layout, library: Library, objects:
         groups[recipe].instances += ready.unit.names
         groups[recipe].units += 1
         groups[recipe].size_bytes += ready.stored.receipt.size_bytes
-    file = library.path.relative_to(layout.python if library.role is Role.MODULE else layout.lib).as_posix()
+    file = library.path.relative_to(layout.python if library.role is LinkRole.MODULE else layout.lib).as_posix()
     names = [instance.name for instance in library.instances if not instance.source]
     return LibraryRecord(file, library.role, library.arch, names, list(groups.values()))
 
 
-def make_record(context: Context, layout: Layout, libraries: Mapping[Library, Sequence[Ready]]) -> Record:
+def make_record(context: Context, layout: Layout, libraries: Mapping[LinkedFile, Sequence[Ready]]) -> Record:
     used = [Path(context.toolkit.nvcc), *(library.path for library in context.cuda_libraries.values())]
     used += [context.cutlass.root] if context.cutlass else []
     return Record(

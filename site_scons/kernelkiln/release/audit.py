@@ -13,7 +13,7 @@ from pathlib import Path
 from kernelkiln.base.quantities import count, parse_size, show_size, some
 from kernelkiln.frontends.manifest.launchers import entry_symbol
 from kernelkiln.frontends.manifest.models import Release
-from kernelkiln.library.contents import Role
+from kernelkiln.library.contents import LinkRole
 from kernelkiln.library.record import LibraryRecord, Record
 from kernelkiln.release import manylinux
 from kernelkiln.release.contents import Contents
@@ -57,7 +57,7 @@ def _device_problems(library: LibraryRecord, path: Path, tool: Cuobjdump, rules:
     images = Counter((image.arch, image.is_ptx) for image in tool.images(path)) if library.groups else Counter()
     for (arch, is_ptx), units in expected.items():
         if images[arch, is_ptx] < min(units, 1 if relocatable else units):
-            held = ", ".join(sorted({name + " PTX" * ptx for name, ptx in images})) or "no device code"
+            held = ", ".join(sorted({f"{name} PTX" if ptx else name for name, ptx in images})) or "no device code"
             what = "PTX" if is_ptx else "cubin"
             missing = units - images[arch, is_ptx]
             yield f"the {arch} {what} is missing for {missing} of {count(units, 'unit')}; it has {held}"
@@ -85,7 +85,7 @@ def _symbol_problems(record: Record, library: LibraryRecord, symbols: elf.Symbol
     exported = symbols.exported - planned - _LINKER_SYMBOLS
     # The device link defines a `__cudaRegisterLinkedBinary` for each of the library's own files.
     runtime = {name for name in exported if re.match(r"_*cuda(?!RegisterLinkedBinary)[A-Z]|libcudart", name)}
-    if leaked := sorted(exported if library.role is Role.ARCH else runtime):
+    if leaked := sorted(exported if library.role is LinkRole.ARCH else runtime):
         yield f"it leaks {count(len(leaked), 'symbol')}: {some(leaked)}"
 
 
@@ -112,7 +112,7 @@ class _Auditor:
             *(own.file for own in record.libraries),
         ]
         undefined = {
-            name for name in symbols.unversioned if not (library.role is Role.MODULE and re.match("_?Py", name))
+            name for name in symbols.unversioned if not (library.role is LinkRole.MODULE and re.match("_?Py", name))
         }
         for name in needs.libraries:
             is_required = requirement(name, Version(record.cuda).major) is not None

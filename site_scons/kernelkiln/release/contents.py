@@ -11,7 +11,7 @@ from packaging.utils import InvalidWheelFilename, parse_wheel_filename
 
 from kernelkiln.base.errors import KilnError
 from kernelkiln.base.quantities import GIB, show_size
-from kernelkiln.library.contents import Role
+from kernelkiln.library.contents import LinkRole
 from kernelkiln.library.layout import RECORD
 from kernelkiln.library.record import LibraryRecord, Record, read_record
 
@@ -32,7 +32,7 @@ class Contents:
 def library_path(python: Path, record: Record, library: LibraryRecord) -> Path:
     return (
         python / library.file
-        if library.role is Role.MODULE
+        if library.role is LinkRole.MODULE
         else python / record.library / "kernels/_lib" / library.file
     )
 
@@ -63,6 +63,6 @@ def of_wheel(wheel: Path, folder: Path) -> Contents:
     if not records:
         raise KilnError(f"{wheel} was not made by kernelkiln: it has no kernels/{RECORD}")
     record = read_record(Path(records[0]))
-    here = [library for library in record.libraries if not (record.split and library.role is Role.ARCH)]
+    here = [library for library in record.libraries if not (record.split and library.role is LinkRole.ARCH)]
     libraries = [(library, library_path(folder, record, library)) for library in here]
     return Contents(wheel.name, record, libraries, wheel.stat().st_size, tuple(sorted({tag.platform for tag in tags})))

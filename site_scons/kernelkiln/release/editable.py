@@ -6,7 +6,7 @@ from pathlib import Path
 from hatchling.builders.wheel import WheelBuilder
 
 from kernelkiln.frontends.manifest.project import Project
-from kernelkiln.library.contents import Role
+from kernelkiln.library.contents import LinkRole
 from kernelkiln.library.layout import Layout
 from kernelkiln.library.record import read_record
 from kernelkiln.release.metadata import distribution_config, hatchling_errors
@@ -34,7 +34,7 @@ sys.meta_path.insert(0, Finder)
 
 def make_editable(project: Project, build: Path, out: Path) -> Path:
     layout, config = Layout(build, project.library), distribution_config(project)
-    modules = [library.file for library in read_record(layout.record).libraries if library.role is Role.MODULE]
+    modules = [library.file for library in read_record(layout.record).libraries if library.role is LinkRole.MODULE]
     places = {file.partition(".")[0].replace("/", "."): str(layout.python / file) for file in modules}
     places[f"{project.library}.kernels"] = str(layout.package / "__init__.py")
     with hatchling_errors():

@@ -19,6 +19,8 @@ from kernelkiln.toolchain.toolkit import Toolkit
 
 @dataclass(frozen=True)
 class Inspector:
+    """Finds the tools that read binaries, when they are first needed."""
+
     settings: Settings
     environ: Mapping[str, str]
     notify: Notify

@@ -57,7 +57,8 @@ def distribution_config(project: Project, local: str = "") -> Config:
         config = {"project": {"name": project.library, **carried}, "tool": {"kernelkiln": config["tool"]["kernelkiln"]}}
     config.setdefault("build-system", {"requires": [f"kernelkiln>={__version__}"], "build-backend": BACKEND})
     table = config["project"]
-    table["version"] = version + (f"{'.' if '+' in version else '+'}{local}" if local else "")
+    separator = "." if "+" in version else "+"
+    table["version"] = f"{version}{separator}{local}" if local else version
     if dynamic := [name for name in table.pop("dynamic", ()) if name != "version"]:
         table["dynamic"] = dynamic
     needs_runtime = any(len(family.space) for family in project.families) and "dependencies" not in dynamic

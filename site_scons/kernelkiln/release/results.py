@@ -11,6 +11,8 @@ from kernelkiln.base.files import write_atomic
 
 
 class Verdict(enum.Enum):
+    """How a cell of the matrix ended."""
+
     PASSED = "passed"
     FAILED = "failed"
     COMPILED_ONLY = "compiled only"
@@ -19,6 +21,8 @@ class Verdict(enum.Enum):
 
 @dataclass(frozen=True)
 class Result:
+    """One cell of the matrix, and how it ended."""
+
     session: str
     cuda: str
     group: str

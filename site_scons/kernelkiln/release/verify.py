@@ -74,6 +74,8 @@ def _unit_differences(members: Sequence[Item], plain: Sequence[_Object], ours: _
 
 
 class Verifier:
+    """Compiles members with plain nvcc, and compares them with their units' objects."""
+
     def __init__(self, workspace: Workspace, tool: Cuobjdump) -> None:
         self._workspace, self._tool = workspace, tool
 

@@ -15,7 +15,7 @@ from hatchling.builders.wheel import WheelBuilder
 
 from kernelkiln.base.errors import KilnError
 from kernelkiln.frontends.manifest.project import Project
-from kernelkiln.library.contents import Role
+from kernelkiln.library.contents import LinkRole
 from kernelkiln.library.interface import RUNTIME_MODULES, origin_text
 from kernelkiln.library.layout import RECORD, Layout
 from kernelkiln.library.products import is_marked
@@ -73,7 +73,7 @@ def write_wheel(root: Path, config: Config, members: Members, tag: str, out: Pat
 
 
 def python_tag(record: Record) -> str:
-    modules = [library for library in record.libraries if library.role is Role.MODULE]
+    modules = [library for library in record.libraries if library.role is LinkRole.MODULE]
     version = f"cp{sys.version_info.major}{sys.version_info.minor}"
     if not modules:
         return "py3-none"
@@ -137,7 +137,7 @@ def make_wheels(project: Project, build: Path, out: Path, portable: bool = True,
     for library in record.libraries:
         path = library_path(layout.python, record, library)
         member = {os.path.relpath(path, layout.python): path}
-        if split and library.role is Role.ARCH:
+        if split and library.role is LinkRole.ARCH:
             alone = msgspec.structs.replace(record, split=False, libraries=[library])
             described = {f"{record.library}/kernels/record-{library.arch}.json": msgspec.json.encode(alone).decode()}
             companion = companion_config(config, library.arch)

@@ -31,11 +31,12 @@ def _shorten(block: str) -> str:
             (index for index, line in enumerate(lines) if re.search(r": (?:\w+ )?(?:error|warning)", line)), 0
         )
         kept = sorted({0, *range(verdict, min(verdict + 5, len(lines))), len(lines) - 2, len(lines) - 1})
-        lines = [
-            text
-            for before, index in zip([-1, *kept], kept, strict=False)
-            for text in [f"            [{index - before - 1} lines cut]"] * (index > before + 1) + [lines[index]]
-        ]
+        shown = []
+        for before, index in zip([-1, *kept], kept, strict=False):
+            if index > before + 1:
+                shown.append(f"            [{index - before - 1} lines cut]")
+            shown.append(lines[index])
+        lines = shown
     return "\n".join(lines)
 
 
@@ -68,5 +69,7 @@ def messages(log: str, severity: str) -> dict[str, tuple[str, int]]:
 def condensed_errors(log: str) -> str:
     found = list(messages(log, "error").values())
     limit = MAX_MESSAGES if any("\n" in text for text, _ in found) else MAX_BLOCK_LINES
-    texts = [f"{times} times: " * (times > 1) + text for text, times in found[:limit]]
-    return "\n".join(texts + [f"[{len(found) - limit} more errors are in the log]"] * (len(found) > limit))
+    texts = [f"{times} times: {text}" if times > 1 else text for text, times in found[:limit]]
+    if len(found) > limit:
+        texts.append(f"[{len(found) - limit} more errors are in the log]")
+    return "\n".join(texts)

@@ -25,6 +25,8 @@ SUFFIXED_INSTRUCTIONS = {
 
 @dataclass(frozen=True)
 class Situation:
+    """What advice on an error depends on, besides its text."""
+
     cuda: Version
     supported: Collection[str]
     manifest: str = "the family's kernel.toml"

@@ -9,15 +9,15 @@ from msgspec import inspect
 
 from kernelkiln.frontends.manifest import models
 
-SCHEMAS = {"kernel": models.Kernel, "project": models.Project}
+SCHEMAS = {"kernel": models.KernelTable, "project": models.ProjectTable}
 _TABLES = (
-    models.Project,
+    models.ProjectTable,
     models.Matrix,
     models.Release,
-    models.Kernel,
+    models.KernelTable,
     models.Exclude,
-    models.Rule,
-    models.Operator,
+    models.RuleTable,
+    models.OperatorTable,
     models.Tensor,
 )
 _TARGETS = """\
@@ -61,11 +61,13 @@ def _rows(model: type[msgspec.Struct], variables: Variables) -> list[str]:
         assert isinstance(info, inspect.Metadata) and info.extra_json_schema
         kinds = info.type.types if isinstance(info.type, inspect.UnionType) else (info.type,)
         words = " or ".join(_WORDS[type(kind)] for kind in kinds if type(kind) in _WORDS)
-        if model is models.Project and field.name in variables:
+        if model is models.ProjectTable and field.name in variables:
             defaults.append(f"`{field.name}`")
         else:
             rows.append(f"| `{field.encode_name}` | {words} | {info.extra_json_schema['description']} |")
-    return rows + [f"| {', '.join(defaults)} | | Defaults for the variables of those names. |"] * bool(defaults)
+    if defaults:
+        rows.append(f"| {', '.join(defaults)} | | Defaults for the variables of those names. |")
+    return rows
 
 
 def reference_page(variables: Variables) -> str:

@@ -19,7 +19,7 @@ from kernelkiln.frontends.commands.lookahead import mtime_ns
 from kernelkiln.frontends.commands.trees import movable_folders
 from kernelkiln.frontends.sources import file_item
 from kernelkiln.plan.model import Item, Kind, Recipe, Unit
-from kernelkiln.run.delivery import Delivery, Member
+from kernelkiln.run.delivery import Delivery, GraphCommand
 from kernelkiln.run.intercept import Request
 from kernelkiln.settings import UNLIMITED
 from kernelkiln.store.folders import Folders
@@ -64,7 +64,7 @@ class Workspaces:
         return self.planners[identity]
 
 
-def _items(members: Sequence[Member], planner: Planner, program: str) -> list[Item]:
+def _items(members: Sequence[GraphCommand], planner: Planner, program: str) -> list[Item]:
     workspace = planner.workspace
 
     def portable(path: str) -> str:
@@ -98,7 +98,7 @@ def _items(members: Sequence[Member], planner: Planner, program: str) -> list[It
 class Batch:
     """Members are named by their position."""
 
-    def __init__(self, members: Sequence[Member], planner: Planner, program: str, engine: Engine) -> None:
+    def __init__(self, members: Sequence[GraphCommand], planner: Planner, program: str, engine: Engine) -> None:
         self.members, self._workspace = members, planner.workspace
         self._began_ns = time.time_ns()
         self.items = _items(members, planner, program)

@@ -25,7 +25,7 @@ _SECOND_NAME = "/proc/self/root"
 
 
 @dataclass(frozen=True)
-class Member:
+class GraphCommand:
     """A command, and its place in the tool's graph if that is known."""
 
     command: CompileCommand
@@ -58,7 +58,7 @@ class Delivery:
 
     workspace: Workspace
     ready: Ready
-    members: Sequence[Member]
+    members: Sequence[GraphCommand]
     began_ns: int
     _mtime_ns: int | None = field(default=None, init=False)
 

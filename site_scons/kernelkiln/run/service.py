@@ -19,7 +19,7 @@ from kernelkiln.frontends.commands.record import Command, RunRecord
 from kernelkiln.plan.model import Item
 from kernelkiln.report.failures import Provenance, out_of_memory
 from kernelkiln.run.batches import Batch, Workspaces, opened_arguments, understood
-from kernelkiln.run.delivery import Member
+from kernelkiln.run.delivery import GraphCommand
 from kernelkiln.run.intercept import Reply, Request
 from kernelkiln.run.processes import Ancestry, ancestry, is_running
 from kernelkiln.run.verbatim import VerbatimCompiler
@@ -107,14 +107,14 @@ class Service:
                         tool.unplanned[command.object_path] = command, each
         return self._tools[process]
 
-    def _start(self, members: list[Member], planner: Planner, request: Request) -> Batch:
+    def _start(self, members: list[GraphCommand], planner: Planner, request: Request) -> Batch:
         batch = Batch(members, planner, request.program, self._engine)
         self._batches.append(batch)
         batch.build.start()
         return batch
 
     def _alone(self, command: CompileCommand, request: Request, around: Ancestry) -> Batch:
-        return self._start([Member(command)], self.workspaces.planner(command, request, around.cwds), request)
+        return self._start([GraphCommand(command)], self.workspaces.planner(command, request, around.cwds), request)
 
     def _find_batch(self, command: CompileCommand, request: Request, around: Ancestry) -> tuple[Batch, int]:
         """The first request of a tool starts all its compiles that wait for nothing more than this one did."""
@@ -134,7 +134,9 @@ class Service:
         for path, (command, upcoming) in list(tool.unplanned.items()):
             may_start = upcoming.waits_for <= tool.built and command.words[0] == program
             if path == asked or (may_start and upcoming.is_due()):
-                by_planner[self.workspaces.planner(command, request, around.cwds)].append(Member(command, upcoming))
+                by_planner[self.workspaces.planner(command, request, around.cwds)].append(
+                    GraphCommand(command, upcoming)
+                )
                 del tool.unplanned[path]
         for planner, members in by_planner.items():
             batch = self._start(members, planner, request)

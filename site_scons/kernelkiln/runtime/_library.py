@@ -90,6 +90,8 @@ class Kernel:
 
 
 class Family:
+    """One family of a library: its instances, and its plain call if it is an operator."""
+
     def __init__(self, library: "Library", name: str, record: Mapping[str, Any]) -> None:
         self._library, self._record = library, record
         self._selected: dict[tuple[str, int], Kernel] = {}

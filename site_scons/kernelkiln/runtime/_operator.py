@@ -29,8 +29,10 @@ class Signature:
         for index, argument in reversed(list(enumerate(self._arguments))):
             kind = f"Tensor(a{index}!)" if argument["written"] else argument["kind"]
             trailing = trailing and argument["optional"]
-            nullable = "?" * (argument["kind"] == "Tensor" and argument["optional"])
-            words.insert(0, f"{kind}{nullable} {argument['name']}" + f"={argument['default']!r}" * trailing)
+            if argument["kind"] == "Tensor" and argument["optional"]:
+                kind += "?"
+            default = f"={argument['default']!r}" if trailing else ""
+            words.insert(0, f"{kind} {argument['name']}{default}")
         return f"({', '.join(words)}) -> ()"
 
     @property

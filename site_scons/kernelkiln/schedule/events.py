@@ -9,6 +9,8 @@ from kernelkiln.toolchain.outcome import Attempt
 
 
 class Cause(enum.Enum):
+    """Why items failed for good."""
+
     ERROR = "error"
     CRASH = "crash"
     MEMORY = "memory"

@@ -11,6 +11,8 @@ from pathlib import Path
 
 @dataclass(frozen=True)
 class Others:
+    """What the user's other builds run, and the memory that they have yet to take."""
+
     promised_bytes: int = 0
     jobs: int = 0
 

@@ -15,7 +15,7 @@ from kernelkiln.frontends.manifest.items import Recipes
 from kernelkiln.frontends.manifest.sources import find_sources
 from kernelkiln.library import interface
 from kernelkiln.library.build import LibraryBuild
-from kernelkiln.library.contents import Library, Role, libraries
+from kernelkiln.library.contents import LinkedFile, LinkRole, libraries
 from kernelkiln.library.editor import COMPILE_COMMANDS, database_text, is_our_database, stand_in_headers
 from kernelkiln.library.link import Linker, link_entries
 from kernelkiln.library.planning import LibraryPlanner, Selection
@@ -127,7 +127,7 @@ class LibraryGraph:
     def _step(self, name: str, behaviour: Behaviour, after: Sequence[Node] = ()) -> Node:
         return self._behind_gate(nodes.step(self._env, f"{self._name}:{name}", behaviour, after))
 
-    def _library(self, library: Library, after: Sequence[Node] = ()) -> Node:
+    def _library(self, library: LinkedFile, after: Sequence[Node] = ()) -> Node:
         self._declared.add(library.path)
         node = self._behind_gate(nodes.product(self._env, library.path, self._linking(library.path), after))
         self.gate.show_items(node, ((instance.node, instance.order) for instance in library.instances))
@@ -165,7 +165,7 @@ class LibraryGraph:
         runtime = self._step(
             "runtime", self.gate.behaviour(lambda: "it is asked for", lambda: self._built.link_static_runtime())
         )
-        held = (library for library in self._libraries if library.instances and library.role is not Role.MODULE)
+        held = (library for library in self._libraries if library.instances and library.role is not LinkRole.MODULE)
         return [runtime, *(self._library(library.static, finished) for library in held)]
 
     def add_wheel(self, finished: Sequence[Node]) -> Node:

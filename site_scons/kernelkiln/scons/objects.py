@@ -20,7 +20,7 @@ from kernelkiln.engine.includes import Includes
 from kernelkiln.engine.planning import Planner
 from kernelkiln.engine.reuse import Ready
 from kernelkiln.engine.workspace import Workspace
-from kernelkiln.frontends.sources import SourceFile, file_items
+from kernelkiln.frontends.sources import FlaggedFile, file_items
 from kernelkiln.plan.model import Item
 from kernelkiln.report.failures import Provenance
 from kernelkiln.report.plan import compiler_lines, work_lines
@@ -112,7 +112,7 @@ class ObjectGraph:
         for each in self._objects:
             source, target = (node.get_path(self._env.fs.Top) for node in (_file_of(each.source), each.target))
             links = tuple(sorted(users[each.target])) or None
-            files.append(SourceFile(source, target, tuple(each.nvcc_flags()), links))
+            files.append(FlaggedFile(source, target, tuple(each.nvcc_flags()), links))
         return file_items(files, self._workspace, self._compilers.targets, self._process.engine.budget.capacity.cores)
 
     def needs(self, promised: Collection[str]) -> set[str]:

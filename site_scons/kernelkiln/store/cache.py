@@ -29,6 +29,8 @@ class CacheSize:
 
 
 class Cache:
+    """Finished units by their contents, in a folder that any number of builds may share."""
+
     def __init__(self, folder: Path, readonly: bool = False) -> None:
         self.folder, self.readonly = folder, readonly
         self.store = folder / LAYOUT

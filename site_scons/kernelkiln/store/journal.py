@@ -43,6 +43,8 @@ class Moment(msgspec.Struct, array_like=True):
 
 
 class Journal(msgspec.Struct):
+    """The timeline of one build, from which its report is made."""
+
     format: Literal[1]
     library: str
     cuda: str

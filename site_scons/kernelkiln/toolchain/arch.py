@@ -41,7 +41,7 @@ class Target:
     def gencode(self) -> list[str]:
         # `-arch=sm_120a` would also make plain PTX, which fails on the instructions that need the suffix.
         virtual = f"compute_{self.number}{self.suffix}"
-        codes = [self.sm] * self.cubin + [virtual] * self.ptx
+        codes = [code for code, wanted in ((self.sm, self.cubin), (virtual, self.ptx)) if wanted]
         return [word for code in codes for word in ("-gencode", f"arch={virtual},code={code}")]
 
     def fit(self, gpu: int) -> str | None:

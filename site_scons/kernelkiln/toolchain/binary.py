@@ -21,6 +21,8 @@ _PER_FILE_NAME = re.compile(r"(\d+)(?=_GLOBAL__N_|_INTERNAL_)")
 
 @dataclass(frozen=True)
 class Image:
+    """One cubin or PTX text in a binary."""
+
     arch: str
     is_ptx: bool
 
@@ -72,6 +74,8 @@ def parse_sass(listing: str) -> Sass:
 
 
 class Cuobjdump:
+    """Reads the device code in binaries."""
+
     def __init__(self, folders: Iterable[str], environ: Mapping[str, str], fetcher: Fetcher) -> None:
         """`folders` are tried before PATH. With no cuobjdump that has its disassembler, both are fetched."""
         path = os.pathsep.join([*folders, environ.get("PATH", "")])

@@ -46,7 +46,7 @@ def _about_arch(settings: Settings, error: KilnError) -> KilnError:
     return KilnError(f"arch={(settings.arch or 'native')[:200]} (from {settings.origin('arch')}): {error}")
 
 
-def requested_targets(settings: Settings, groups: TargetGroups) -> tuple[spelling.Request, str]:
+def requested_targets(settings: Settings, groups: TargetGroups) -> tuple[spelling.TargetRequest, str]:
     if settings.arch is None and not gpu_numbers():
         why = f"the driver cannot be asked: {error}" if (error := find_driver().error) else "there is no GPU to ask"
         raise KilnError(f"no architecture is named, and {why}; add one, such as arch=sm_90a")

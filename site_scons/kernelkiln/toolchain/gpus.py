@@ -10,6 +10,8 @@ _STUB_LIBRARY, _NO_DEVICE = 34, 100
 
 @dataclass(frozen=True)
 class Gpu:
+    """A GPU that is present. `number` is its compute capability, such as 90."""
+
     name: str
     number: int
 

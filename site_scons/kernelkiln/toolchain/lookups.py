@@ -98,8 +98,8 @@ def retrace(
                 searches.update((beside, Lookup(name, True)) for beside in computing for name in names)
 
     for beside, lookup in searches:
-        places = [""] if os.path.isabs(lookup.name) else folders if beside is None else [beside, *folders]
-        for place in places:
+        places = folders if beside is None else [beside, *folders]
+        for place in [""] if os.path.isabs(lookup.name) else places:
             path = os.path.join(place, lookup.name)
             kind = kind_of(path)
             if kind == "file":

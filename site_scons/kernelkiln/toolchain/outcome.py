@@ -28,6 +28,8 @@ _SOURCE_ERROR = re.compile(r"^\S.*?(?:\(\d+\)|:\d+:\d+): error(?: #\d+(?:-D)?)?:
 
 
 class Ending(enum.Enum):
+    """The ways in which an attempt can end."""
+
     COMPILED = "compiled"
     ERROR = "error"
     CRASHED = "crashed"

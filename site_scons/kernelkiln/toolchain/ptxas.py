@@ -6,6 +6,8 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class Resources:
+    """What ptxas reports of one kernel."""
+
     registers: int
     spill_bytes: int
     wgmma_serialised: bool

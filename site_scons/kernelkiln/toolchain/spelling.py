@@ -24,7 +24,7 @@ _NUMBER = re.compile(r"(sm|cc|compute)?[_-]?(?:(\d{1,2})[._](\d)|(\d{1,3}))[._]?
 
 
 @dataclass(frozen=True)
-class Request:
+class TargetRequest:
     """The targets that were typed. `every` is "all" or "all-major", which only a toolkit can turn into targets."""
 
     targets: tuple[Target, ...]
@@ -78,7 +78,7 @@ def _by_name(word: str, groups: Mapping[str, Sequence[str]], gpus: Callable[[], 
 
 def parse(
     text: str, groups: Mapping[str, Sequence[str]] | None = None, gpus: Callable[[], Sequence[int]] = tuple
-) -> Request:
+) -> TargetRequest:
     """`groups` are the project's named lists; `gpus` is asked only for `native`."""
     if len(text) > MAX_CHARACTERS:
         raise KilnError(f"the list is longer than the limit of {MAX_CHARACTERS} characters")
@@ -95,12 +95,12 @@ def parse(
             targets.append(Target(target.number, target.suffix, target.cubin, target.ptx or word != typed))
     if not targets and not every:
         raise KilnError("it names no architecture; write one like sm_90a")
-    return Request(merge(targets), every)
+    return TargetRequest(merge(targets), every)
 
 
 def parse_variable(
     origin: str, text: str, groups: Mapping[str, Sequence[str]], gpus: Callable[[], Sequence[int]]
-) -> Request:
+) -> TargetRequest:
     """CMake's and PyTorch's variables mean what those say. Any other origin has our own spellings."""
     if origin == "TORCH_CUDA_ARCH_LIST":
         return parse(text, {**groups, **{name: [listed] for name, listed in catalog.TORCH_NAMES.items()}}, gpus)

@@ -12,7 +12,7 @@ from kernelkiln.base.files import digest, file_digest
 from kernelkiln.base.tools import Probes, run_tool, tool_output
 from kernelkiln.toolchain import catalog
 from kernelkiln.toolchain.arch import Target, merge, named
-from kernelkiln.toolchain.spelling import Request
+from kernelkiln.toolchain.spelling import TargetRequest
 from kernelkiln.toolchain.version import Version
 
 
@@ -46,7 +46,7 @@ class Toolkit:
     def supports(self, target: Target) -> bool:
         return self.spelled(target).sm in self.supported
 
-    def resolve(self, request: Request) -> tuple[tuple[Target, ...], list[str]]:
+    def resolve(self, request: TargetRequest) -> tuple[tuple[Target, ...], list[str]]:
         """The targets to build, and notes on those that were renamed."""
         targets, notes = [], []
         for target in request.targets:

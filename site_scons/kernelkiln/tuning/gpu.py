@@ -14,10 +14,12 @@ WARM_UPS = 3
 
 
 class DriverError(Exception):
-    pass
+    """A call of the CUDA driver failed."""
 
 
-class Gpu:
+class GpuContext:
+    """The first GPU, through the driver's own interface."""
+
     def __init__(self) -> None:
         self._driver = ctypes.CDLL("libcuda.so.1")
         context, l2_bytes = ctypes.c_void_p(), ctypes.c_int()

@@ -32,15 +32,19 @@ class Prepare(msgspec.Struct, tag=True):
 
 
 class Check(msgspec.Struct, tag=True):
+    """A request to launch one candidate, and to judge its result."""
+
     instance: str
 
 
 class Time(msgspec.Struct, tag=True):
+    """A request to time one candidate."""
+
     instance: str
     repeats: int
 
 
-class Reply(msgspec.Struct):
+class TrialReply(msgspec.Struct):
     """Candidates whose results agree have one `result` number. With a reference, 0 is the right one.
 
     `error` is how far the result is from number 0. After a `fault` the worker ends.
@@ -54,4 +58,4 @@ class Reply(msgspec.Struct):
     fault: str = ""
 
 
-Request = Prepare | Check | Time
+TrialRequest = Prepare | Check | Time

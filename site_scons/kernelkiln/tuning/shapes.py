@@ -2,7 +2,6 @@
 
 import csv
 import itertools
-import json
 import math
 import re
 from collections.abc import Iterator, Mapping
@@ -56,11 +55,12 @@ def _entries(text: str, file: str, library: str, family: str, note: Notify) -> I
 
 
 def _number(text: str, is_integer: bool) -> Scalar | None:
+    text = {"true": "1", "false": "0"}.get(text.lower(), text)
     try:
-        value = json.loads(text.lower()) if text.lower() in ("true", "false") else (int if is_integer else float)(text)
+        value = int(text) if is_integer else float(text)
     except ValueError:
         return None
-    return int(value) if is_integer else value if math.isfinite(value) else None
+    return value if is_integer or math.isfinite(value) else None
 
 
 def _shapes(entry: Mapping[str, str], where: str, family: Family, operator: Operator) -> Iterator[Shape]:

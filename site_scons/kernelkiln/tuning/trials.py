@@ -12,7 +12,7 @@ from collections.abc import Sequence
 import msgspec
 
 from kernelkiln.base.errors import KilnError
-from kernelkiln.tuning.protocol import Check, Prepare, Reply, Request, Time
+from kernelkiln.tuning.protocol import Check, Prepare, Time, TrialReply, TrialRequest
 from kernelkiln.tuning.results import Measured
 
 PREPARE_SECONDS = 900
@@ -39,7 +39,7 @@ class Trials:
                 self._process.kill()
         self._process = None
 
-    def _exchange(self, request: Request, seconds: float) -> Reply:
+    def _exchange(self, request: TrialRequest, seconds: float) -> TrialReply:
         command = [sys.executable, "-m", "kernelkiln.tuning.worker"]
         process = self._process = self._process or subprocess.Popen(
             command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, start_new_session=True
@@ -49,18 +49,20 @@ class Trials:
             process.stdin.write(msgspec.json.encode(request) + b"\n")
             process.stdin.flush()
         if not select.select([process.stdout], [], [], seconds)[0]:
-            reply = Reply(fault=f"it hangs: no answer within {seconds:g} s")
+            reply = TrialReply(fault=f"it hangs: no answer within {seconds:g} s")
         elif line := process.stdout.readline():
-            reply = msgspec.json.decode(line, type=Reply)
+            reply = msgspec.json.decode(line, type=TrialReply)
             reply.fault = reply.fault and f"it fails: {reply.fault}"
         else:
             status = process.wait()
-            reply = Reply(fault=f"it crashes: {signal.strsignal(-status) if status < 0 else f'exit status {status}'}")
+            reply = TrialReply(
+                fault=f"it crashes: {signal.strsignal(-status) if status < 0 else f'exit status {status}'}"
+            )
         if reply.fault:
             self.close()
         return reply
 
-    def _prepare(self, task: Prepare) -> Reply:
+    def _prepare(self, task: Prepare) -> TrialReply:
         reply = self._exchange(task, PREPARE_SECONDS)
         if reply.fault:
             raise Unprepared(reply.fault)
@@ -70,10 +72,10 @@ class Trials:
         """Fill `measured` in. Returns the candidates to drop, with the reasons."""
         has_reference = self._prepare(task).has_reference
         dropped: dict[str, str] = {}
-        checked: dict[str, Reply] = {}
+        checked: dict[str, TrialReply] = {}
         times: dict[str, list[float]] = {}
 
-        def ask(request: Check | Time) -> Reply:
+        def ask(request: Check | Time) -> TrialReply:
             if self._process is None:
                 self._prepare(task)
             reply = self._exchange(request, self._patience_seconds)
@@ -100,7 +102,7 @@ class Trials:
         return dropped
 
 
-def _wrong(checked: dict[str, Reply], has_reference: bool) -> dict[str, str]:
+def _wrong(checked: dict[str, TrialReply], has_reference: bool) -> dict[str, str]:
     if has_reference:
         return {
             name: f"it is wrong: off by {reply.error:.2g} of the reference's largest element"

@@ -16,8 +16,8 @@ import numpy
 from kernelkiln.frontends.manifest.launchers import THREW_STATUS
 from kernelkiln.tuning import elements
 from kernelkiln.tuning.elements import Array
-from kernelkiln.tuning.gpu import DriverError, Gpu
-from kernelkiln.tuning.protocol import Check, Prepare, Reply, Request
+from kernelkiln.tuning.gpu import DriverError, GpuContext
+from kernelkiln.tuning.protocol import Check, Prepare, TrialReply, TrialRequest
 
 _SET_PARENT_DEATH_SIGNAL = 1
 
@@ -25,7 +25,7 @@ _SET_PARENT_DEATH_SIGNAL = 1
 class _Bench:
     """One shape's tensors on the GPU, and the results that have been seen for it."""
 
-    def __init__(self, gpu: Gpu, task: Prepare) -> None:
+    def __init__(self, gpu: GpuContext, task: Prepare) -> None:
         self._gpu, self._task = gpu, task
         if task.needs_torch:
             importlib.import_module("torch")
@@ -41,7 +41,7 @@ class _Bench:
         for name, array in stored.items():
             gpu.upload(self._originals[name], array)
         self._outputs = {name: stored[name] for name in self._written}
-        self._verdicts: list[tuple[list[Array], Reply]] = []
+        self._verdicts: list[tuple[list[Array], TrialReply]] = []
         self.has_reference = "reference" in hooks
         self._results = [self._reference(hooks["reference"], stored)] if self.has_reference else []
         while (path := self._result_path()).exists():
@@ -89,14 +89,14 @@ class _Bench:
         launcher = ctypes.CFUNCTYPE(ctypes.c_int, *map(type, arguments))(found[0] or 0)
         return lambda: int(launcher(*arguments))
 
-    def check(self, instance: str) -> Reply:
+    def check(self, instance: str) -> TrialReply:
         """Every tensor is set anew, so what an earlier candidate wrote counts for nothing."""
         for name, size_bytes in self._sizes.items():
             self._gpu.copy(self._addresses[name], self._originals[name], size_bytes)
         status = self._launch_of(instance)()
         self._gpu.wait()
         if status:
-            return Reply(refusal=self._last_error() if status == THREW_STATUS else f"it returned status {status}")
+            return TrialReply(refusal=self._last_error() if status == THREW_STATUS else f"it returned status {status}")
         for name, array in self._outputs.items():
             self._gpu.download(array, self._addresses[name])
         outputs = list(self._outputs.values())
@@ -108,7 +108,7 @@ class _Bench:
         self._verdicts = [*self._verdicts[-2:], (outputs, self._judge(outputs))]
         return self._verdicts[-1][1]
 
-    def _judge(self, outputs: list[Array]) -> Reply:
+    def _judge(self, outputs: list[Array]) -> TrialReply:
         kinds = [spec.element for spec in self._written.values()]
         result = list(map(elements.decode, outputs, kinds))
         bounds = [elements.max_error(kind) if self._task.max_error is None else self._task.max_error for kind in kinds]
@@ -117,15 +117,15 @@ class _Bench:
             errors = list(map(elements.error_share, result, known))
             first_error = first_error if number else min(max(errors), 1e30)
             if all(error <= bound for error, bound in zip(errors, bounds, strict=True)):
-                return Reply(result=number, error=first_error)
+                return TrialReply(result=number, error=first_error)
         if self.has_reference:
-            return Reply(result=1, error=first_error)
+            return TrialReply(result=1, error=first_error)
         numpy.savez(self._result_path(), *result)
         self._results.append(result)
-        return Reply(result=len(self._results) - 1, error=first_error)
+        return TrialReply(result=len(self._results) - 1, error=first_error)
 
-    def time(self, instance: str, repeats: int) -> Reply:
-        return Reply(microseconds=self._gpu.microseconds(self._launch_of(instance), repeats))
+    def time(self, instance: str, repeats: int) -> TrialReply:
+        return TrialReply(microseconds=self._gpu.microseconds(self._launch_of(instance), repeats))
 
 
 def main() -> None:
@@ -135,20 +135,22 @@ def main() -> None:
     os.dup2(2, 1)
     gpu, bench = None, None
     for line in sys.stdin.buffer:
-        request = msgspec.json.decode(line, type=Request)
+        request = msgspec.json.decode(line, type=TrialRequest)
         try:
             if isinstance(request, Prepare):
-                gpu = gpu or Gpu()
+                gpu = gpu or GpuContext()
                 if bench:
                     bench.close()
                 bench = _Bench(gpu, request)
-                reply = Reply(has_reference=bench.has_reference)
+                reply = TrialReply(has_reference=bench.has_reference)
             else:
                 assert bench
                 name = request.instance
                 reply = bench.check(name) if isinstance(request, Check) else bench.time(name, request.repeats)
         except Exception as error:
-            reply = Reply(fault=str(error) if isinstance(error, DriverError) else f"{type(error).__name__}: {error}")
+            reply = TrialReply(
+                fault=str(error) if isinstance(error, DriverError) else f"{type(error).__name__}: {error}"
+            )
         replies.write(msgspec.json.encode(reply) + b"\n")
         if reply.fault:
             return

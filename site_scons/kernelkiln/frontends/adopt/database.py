@@ -62,9 +62,8 @@ class Database:
         self.knows_links = self.knows_links or bool(links)
         binaries = self._binaries(links)
         # With no other sign, each of several databases is taken for one library.
-        default = (
-            Binary(path.stem if path.stem != "compile_commands" else path.resolve().parent.name) if named else Binary()
-        )
+        name = path.stem if path.stem != "compile_commands" else path.resolve().parent.name
+        default = Binary(name) if named else Binary()
         for entry in data.compiles if isinstance(data, RunRecord) else data:
             self._add(entry, path.parent / entry.directory, binaries, default)
 
@@ -140,7 +139,8 @@ class Database:
         compilation = read_command(words, file, lambda path: self._path(folder, path), lambda r: self._leave(r, file))
         output = entry.output or next((str(flag.value) for flag in flags.parse_host(words) if flag.name == "-o"), "")
         target = _CMAKE_TARGET.search(output)
-        guessed = None if _MAIN.search((self._root / file).read_bytes()) else Binary(target[1]) if target else default
+        library = Binary(target[1]) if target else default
+        guessed = None if _MAIN.search((self._root / file).read_bytes()) else library
         for binary in binaries.get(os.path.normpath(folder / output), [guessed]):
             if binary is None:
                 self._leave("part of a program; build it with Program() in the SConstruct", file)

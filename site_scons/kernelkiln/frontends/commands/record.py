@@ -27,6 +27,8 @@ class Command(msgspec.Struct, omit_defaults=True):
 
 
 class RunRecord(msgspec.Struct):
+    """The compiles and links that one run saw."""
+
     format: Literal[1]
     compiles: list[Command]
     links: list[Command]

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from kernelkiln.base.errors import Problems, suggest
 from kernelkiln.frontends.manifest.expressions import BUILT_IN_NAMES, as_cxx, labelled
-from kernelkiln.frontends.manifest.models import Kernel, Scalar
+from kernelkiln.frontends.manifest.models import KernelTable, Scalar
 
 MAX_INSTANCES = 200_000
 IDENTIFIER = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
@@ -25,6 +25,8 @@ class Value:
 
 @dataclass(frozen=True)
 class Space:
+    """A family's points: the product of its axes, and single ones."""
+
     axes: tuple[str, ...] = ()
     product: tuple[tuple[Value, ...], ...] | None = None
     singles: tuple[tuple[Value, ...], ...] = ()
@@ -62,7 +64,7 @@ def _single(given: Scalar | Mapping[str, Scalar], known: Mapping[str, Value] | N
     return known.get(as_cxx(given)) or f"unknown label '{given}'" + suggest(as_cxx(given), known)
 
 
-def read_space(kernel: Kernel, file: str, problems: Problems) -> Space:
+def read_space(kernel: KernelTable, file: str, problems: Problems) -> Space:
     product, labels = {}, {}
     for axis, values in kernel.axes.items():
         if isinstance(values, dict):

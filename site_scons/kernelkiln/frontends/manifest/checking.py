@@ -30,7 +30,8 @@ def read_toml(path: Path, shown: str) -> dict[str, Any]:
         # Quoted, the line shows what an editor hides, such as a no-break space.
         place = re.search(r"at line (\d+)", str(error))
         line = text.split("\n")[int(place[1]) - 1] if place else ""
-        raise KilnError(f"{shown}: not valid TOML: {error}" + f": {line[:100]!r}" * bool(line)) from None
+        quoted = f": {line[:100]!r}" if line else ""
+        raise KilnError(f"{shown}: not valid TOML: {error}{quoted}") from None
 
 
 def _in_toml_words(message: str) -> str:

@@ -39,7 +39,7 @@ def labelled(label: str | int, text: str) -> Labelled:
 
 
 def as_cxx(value: object) -> str:
-    return ("true" if value else "false") if isinstance(value, bool) else str(value)
+    return str(value).lower() if isinstance(value, bool) else str(value)
 
 
 _SANDBOX = Sandbox(undefined=jinja2.StrictUndefined, finalize=as_cxx, trim_blocks=True, lstrip_blocks=True)

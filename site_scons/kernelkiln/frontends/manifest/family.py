@@ -99,7 +99,7 @@ def _parse_fuse(given: bool | int | str | None) -> int | None:
 class _Reader:
     """Turns the text inside a checked table into values, and notes each mistake under its key."""
 
-    def __init__(self, kernel: models.Kernel, folder: Path, root: Path, file: str, problems: Problems) -> None:
+    def __init__(self, kernel: models.KernelTable, folder: Path, root: Path, file: str, problems: Problems) -> None:
         self.kernel, self.folder, self.root, self.file, self.problems = kernel, folder, root, file, problems
         self.space = read_space(kernel, file, problems)
         self.when_names = [*self.space.axes, *BUILT_IN_NAMES, *(["file"] if kernel.sources else [])]
@@ -125,7 +125,7 @@ class _Reader:
     def version(self, key: str, text: str) -> Version | None:
         return self.attempt(key, Version, text) if text else None
 
-    def rule(self, key: str, rule: models.Rule) -> Rule:
+    def rule(self, key: str, rule: models.RuleTable) -> Rule:
         if rule.arch and (not rule.files or rule.when != "true"):
             self.complain(f"{key}.arch", "it needs `files`, and no `when`; drop instances with [[exclude]]")
         if rule.files and not self.kernel.sources:
@@ -225,5 +225,5 @@ def read_family(
     except KilnError as error:
         problems.add(file, str(error).removeprefix(f"{file}: "))
         return None
-    kernel = check(data, models.Kernel, file, problems)
+    kernel = check(data, models.KernelTable, file, problems)
     return _Reader(kernel, folder, root, file, problems).family(shared, torch, promised) if kernel else None

@@ -39,18 +39,18 @@ class Release(Table, frozen=True):
     external: Annotated[Words, _doc("Globs of shared libraries that users install themselves.")] = ()
 
 
-class Compilation(Table, frozen=True):
+class FlagsTable(Table, frozen=True):
     flags: Annotated[Words, _doc("nvcc flags, one word each. A `.cpp` file gets those that apply to it.")] = ()
     defines: Annotated[Defines, _doc("Macros. `true` and `false` become 1 and 0.")] = {}
 
 
-class Shared(Compilation, frozen=True):
+class Shared(FlagsTable, frozen=True):
     include: Annotated[Words, _doc("Include folders, from this file's folder. `@cutlass/` is CUTLASS's root.")] = ()
     link: Annotated[Words, _doc("Libraries (`cublas`), files or linker flags.")] = ()
     torch: Annotated[bool, _doc("Compile and link against the installed PyTorch.")] = False
 
 
-class Project(Shared, frozen=True):
+class ProjectTable(Shared, frozen=True):
     """`[tool.kernelkiln]`"""
 
     library: Annotated[str, _doc("Name of the library and of its Python package. Default: the project's name.")] = ""
@@ -82,7 +82,7 @@ class Exclude(Table, frozen=True):
     why: Annotated[str, _doc("The reason that the plan and the dispatcher give.")] = "excluded by its manifest"
 
 
-class Rule(Compilation, frozen=True):
+class RuleTable(FlagsTable, frozen=True):
     """`[[rule]]`"""
 
     when: Annotated[str, _doc("Expression that picks instances or files. Default: all.")] = "true"
@@ -108,7 +108,7 @@ class Tensor(Table, frozen=True):
     optional: Annotated[bool, _doc("It may be `None`.")] = False
 
 
-class Operator(Table, frozen=True):
+class OperatorTable(Table, frozen=True):
     """`[operator]`"""
 
     tensors: Annotated[dict[str, Tensor], _doc("A table for each pointer parameter. See below.")] = {}
@@ -125,7 +125,7 @@ class Operator(Table, frozen=True):
     ] = None
 
 
-class Kernel(Shared, frozen=True):
+class KernelTable(Shared, frozen=True):
     """`kernel.toml`"""
 
     arch: Annotated[str | Words, _doc("What the code needs, as alternatives. Default: any architecture.")] = ()
@@ -146,8 +146,8 @@ class Kernel(Shared, frozen=True):
         str | Words | None, _doc("Expression or globs: the instances built by default. The rest compile on demand.")
     ] = None
     exclude: Annotated[tuple[Exclude, ...], _doc("See below.")] = ()
-    rule: Annotated[tuple[Rule, ...], _doc("See below. Rules apply in order.")] = ()
-    operator: Annotated[Operator | None, _doc("Describes the family as an operator. See below.")] = None
+    rule: Annotated[tuple[RuleTable, ...], _doc("See below. Rules apply in order.")] = ()
+    operator: Annotated[OperatorTable | None, _doc("Describes the family as an operator. See below.")] = None
     fuse: Annotated[
         bool | int | str | None,
         _doc("`true`, `false` or the most instances in a unit. Default: `true` for axes, `false` for `sources`."),

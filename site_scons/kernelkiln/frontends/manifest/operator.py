@@ -168,7 +168,7 @@ class _Reader:
 
 
 def read_operator(
-    table: models.Operator, params: Sequence[Param], space: Space, complain: Callable[[str, str], None]
+    table: models.OperatorTable, params: Sequence[Param], space: Space, complain: Callable[[str, str], None]
 ) -> Operator | None:
     """`complain` takes a key within the table, and what is wrong with it."""
     passings = tuple(filter(None, map(passing_of, params)))

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from kernelkiln.base.errors import Problems
-from kernelkiln.frontends.manifest.models import Compilation, Scalar, Shared
+from kernelkiln.frontends.manifest.models import FlagsTable, Scalar, Shared
 from kernelkiln.toolchain import flags as grammar
 
 _OWNED_FLAGS = {
@@ -94,7 +94,7 @@ def _read_flags(entries: Sequence[str], where: str, problems: Problems) -> list[
     return [word for word in words if word]
 
 
-def read_options(table: Compilation, folder: Path, root: Path, where: str, problems: Problems) -> Options:
+def read_options(table: FlagsTable, folder: Path, root: Path, where: str, problems: Problems) -> Options:
     flags = _read_flags(table.flags, f"{where}flags", problems)
     defines = tuple((name, _macro_text(value)) for name, value in table.defines.items())
     for name, text in defines:

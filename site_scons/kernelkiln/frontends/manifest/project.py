@@ -27,7 +27,7 @@ class Project:
 
     root: Path
     library: str
-    table: models.Project
+    table: models.ProjectTable
     pyproject: dict[str, Any]
     families: tuple[Family, ...] = ()
 
@@ -43,7 +43,7 @@ def find_root(start: Path) -> Path | None:
     return next((folder for folder in (start, *start.parents) if _own_table(folder)[1] is not None), None)
 
 
-def _check_matrix_and_release(table: models.Project, problems: Problems) -> None:
+def _check_matrix_and_release(table: models.ProjectTable, problems: Problems) -> None:
     checks: list[tuple[str, Any, str]] = [("release.max-size", parse_size, table.release.max_size)]
     checks += [(f"matrix.cuda[{index}]", Version, text) for index, text in enumerate(table.matrix.cuda)]
     for name, group in table.matrix.targets.items():
@@ -62,7 +62,7 @@ def _read_table(root: Path, problems: Problems) -> Project:
     pyproject, data = _own_table(root)
     if not isinstance(data, dict):
         raise KilnError(f"{root / PYPROJECT} has no [tool.kernelkiln] table; run `kernelkiln init` to write one")
-    table = check(data, models.Project, PYPROJECT, problems, "tool.kernelkiln.") or models.Project()
+    table = check(data, models.ProjectTable, PYPROJECT, problems, "tool.kernelkiln.") or models.ProjectTable()
     metadata = pyproject.get("project")
     name = metadata.get("name", "") if isinstance(metadata, dict) else ""
     library = table.library or re.sub(r"[-.]+", "_", str(name))

@@ -134,6 +134,8 @@ class _Instrument(NodeTransformer):
 
 
 class Sandbox(ImmutableSandboxedEnvironment):
+    """The environment in which expressions and templates run."""
+
     intercepted_binops = frozenset({"*", "**", "%"})
 
     def __init__(self, **options: Any) -> None:

@@ -68,10 +68,11 @@ def operator_tables(families: Sequence[Family]) -> str:
 
 def _call_function(library: str, index: int, family: Family, operator: Operator) -> str:
     before, labels = label_texts([axis for axis in axes(family) if axis.name in operator.fixed])
-    values = (
-        f"{{.{VALUE_FIELD[p.kind]} = {'(void*)' * (VALUE_FIELD[p.kind] == 'pointer')}{p.param.name}}}"
-        for p in operator.passings
-    )
+    values = []
+    for passing in operator.passings:
+        field = VALUE_FIELD[passing.kind]
+        cast = "(void*)" if field == "pointer" else ""
+        values.append(f"{{.{field} = {cast}{passing.param.name}}}")
     arguments = f"{c_array('const char* const', labels)}, {c_array('const kiln_value', values)}"
     return (
         f"\nKILN_EXPORT {call_declaration(library, family, operator)} {{\n{before}"

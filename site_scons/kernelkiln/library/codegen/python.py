@@ -47,9 +47,13 @@ def _call_stub(family: Family) -> str:
     found = call_arguments(family, family.operator)
     words = []
     for index, argument in enumerate(found):
-        kind = argument.kind.replace("SymInt", "int") + " | None" * (argument.kind == "Tensor" and argument.optional)
+        word = f"{argument.name}: {argument.kind.replace('SymInt', 'int')}"
+        if argument.kind == "Tensor" and argument.optional:
+            word += " | None"
         # What follows an argument that may be left out can be given by name.
-        words.append(f"{argument.name}: {kind}" + " = ..." * any(earlier.optional for earlier in found[: index + 1]))
+        if any(earlier.optional for earlier in found[: index + 1]):
+            word += " = ..."
+        words.append(word)
     if not _usable([argument.name for argument in found]):
         words = ["*arguments: object", "**named: object"]
     return f"    def __call__({', '.join(['self', *words])}) -> None: ...  # type: ignore[override]\n"

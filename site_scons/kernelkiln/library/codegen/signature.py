@@ -31,7 +31,9 @@ class Axis:
     @property
     def c_type(self) -> str:
         kinds = {type(value.label) for value in self.values}
-        return "bool" if kinds == {bool} else "long long" if kinds == {int} else "const char*"
+        if kinds == {bool}:
+            return "bool"
+        return "long long" if kinds == {int} else "const char*"
 
 
 def axes(family: Family) -> list[Axis]:

@@ -41,6 +41,8 @@ class Refusal(NamedTuple):
 
 
 class Hazard(NamedTuple):
+    """Why members may not be fused. `file` is the header to blame, if any."""
+
     reason: str
     file: str = ""
 

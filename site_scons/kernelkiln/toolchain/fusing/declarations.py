@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 from kernelkiln.toolchain.fusing.tokens import (
-    Group,
+    Brackets,
     Piece,
     flat,
     is_group,
@@ -35,6 +35,8 @@ _ASM = ("asm", "__asm", "__asm__")
 
 
 class Form(enum.Enum):
+    """The kinds of declaration that the check tells apart."""
+
     TYPE = "type"
     ALIAS = "alias"
     FUNCTION = "function"
@@ -65,8 +67,8 @@ class Declaration:
     names: list[str] = field(default_factory=list)
     attributes: set[str] = field(default_factory=set)
     head: list[Piece] = field(default_factory=list)
-    parameters: Group | None = None
-    body: Group | None = None
+    parameters: Brackets | None = None
+    body: Brackets | None = None
     initialiser: list[Piece] = field(default_factory=list)
     is_template: bool = False
     is_specialisation: bool = False
@@ -90,7 +92,7 @@ class Outline:
 def _without_attributes(pieces: Sequence[Piece], attributes: set[str]) -> list[Piece]:
     result: list[Piece] = []
     for piece in pieces:
-        if not isinstance(piece, Group):
+        if not isinstance(piece, Brackets):
             if piece != "__extension__" and not piece.startswith("#"):
                 result.append(piece)
         elif piece.opener == "(" and result and (result[-1] in _ANNOTATIONS or (result[-1] in _ASM and result[1:])):
@@ -114,7 +116,7 @@ def _parameter_list(head: Sequence[Piece]) -> int | None:
 
 def _ends_with_body(pieces: Sequence[Piece], following: Piece) -> bool:
     """Whether the braces at the end of `pieces` close a function."""
-    if isinstance(following, Group):
+    if isinstance(following, Brackets):
         continues = following.opener != "[" or not (following and is_group(following[0], "["))
     else:
         continues = following == "catch" or not (is_name(following) or following in ("::", "~") or following[0] == "#")
@@ -132,7 +134,7 @@ def statements(scope: Sequence[Piece]) -> Iterator[list[Piece]]:
             ended = True
         else:
             current.append(piece)
-            if isinstance(piece, Group):
+            if isinstance(piece, Brackets):
                 following = scope[index + 1] if index + 1 < len(scope) else "end"
                 ended = piece.opener == "{" and (_opens_scope(current) or _ends_with_body(current, following))
             else:
@@ -151,13 +153,13 @@ def _opens_scope(pieces: Sequence[Piece]) -> bool:
 def _last_name(pieces: Sequence[Piece]) -> list[str]:
     """The name that a declarator ends with, also inside parentheses as in `(*name)(int)`."""
     for piece in pieces:
-        if isinstance(piece, Group) and piece.opener == "(" and ("*" in piece[:4] or "&" in piece[:1]):
+        if isinstance(piece, Brackets) and piece.opener == "(" and ("*" in piece[:4] or "&" in piece[:1]):
             return _last_name(piece)
     names = [str(piece) for piece in pieces if is_name(piece) and piece not in SPECIFIERS]
     return [name for name in names[-1:] if name not in BUILT_IN_TYPES]
 
 
-def _looks_like_parameters(group: Group) -> bool:
+def _looks_like_parameters(group: Brackets) -> bool:
     """Tells `T f(U u);` from `T x(u);`. Where only the meaning of a name could, it is taken for a variable."""
 
     def is_parameter(part: list[Piece]) -> bool:
@@ -177,7 +179,7 @@ def _read_variables(declaration: Declaration, pieces: Sequence[Piece]) -> None:
         start = len(part)
         for index, piece in enumerate(part):
             after_name = index > 0 and is_name(part[index - 1]) and part[index - 1] not in _TAKE_AN_OPERAND
-            is_declarator = isinstance(piece, Group) and ("*" in piece[:1] or ("&" in piece[:1] and index == 1))
+            is_declarator = isinstance(piece, Brackets) and ("*" in piece[:1] or ("&" in piece[:1] and index == 1))
             if piece == "=" or is_group(piece, "{") or (is_group(piece, "(") and after_name and not is_declarator):
                 start = index
                 break
@@ -193,7 +195,7 @@ def _read_variables(declaration: Declaration, pieces: Sequence[Piece]) -> None:
 
 def _read_type(declaration: Declaration, pieces: list[Piece], braces: int) -> None:
     body = pieces[braces]
-    assert isinstance(body, Group)
+    assert isinstance(body, Brackets)
     head = split_at(pieces[:braces], ":")[0]
     declaration.form, declaration.head, declaration.body = Form.TYPE, head, body
     declaration.names = _last_name(head)
@@ -210,12 +212,12 @@ def _read_type(declaration: Declaration, pieces: list[Piece], braces: int) -> No
 def _read_function(declaration: Declaration, pieces: list[Piece], parentheses: int) -> bool:
     """False if the parentheses hold a variable's declarator or initialiser."""
     head, parameters, last = pieces[:parentheses], pieces[parentheses], pieces[-1]
-    assert isinstance(parameters, Group)
-    body = last if isinstance(last, Group) and last.opener == "{" and "=" not in pieces[parentheses:] else None
+    assert isinstance(parameters, Brackets)
+    body = last if isinstance(last, Brackets) and last.opener == "{" and "=" not in pieces[parentheses:] else None
     names = _last_name(head)
     if "operator" in head:
         declaration.form, names = Form.OPERATOR, []
-    elif not names or "*" in parameters[:1] or "," in head or "," in pieces[parentheses:] * (body is None):
+    elif not names or "*" in parameters[:1] or "," in head or (body is None and "," in pieces[parentheses:]):
         return False
     elif body is not None or declaration.is_template or "void" in head[-2:] or _looks_like_parameters(parameters):
         declaration.form = Form.FUNCTION
@@ -285,10 +287,10 @@ def read_declaration(
     return declaration
 
 
-def _read_scope(scope: Group, outline: Outline, namespace: tuple[str, ...], unnamed: bool, c_linkage: bool) -> None:
+def _read_scope(scope: Brackets, outline: Outline, namespace: tuple[str, ...], unnamed: bool, c_linkage: bool) -> None:
     for pieces in statements(scope):
         inner = pieces[-1]
-        if not (isinstance(inner, Group) and inner.opener == "{" and _opens_scope(pieces)):
+        if not (isinstance(inner, Brackets) and inner.opener == "{" and _opens_scope(pieces)):
             outline.declarations.append(read_declaration(pieces, namespace, unnamed, c_linkage))
         elif pieces[0] == "extern":
             _read_scope(inner, outline, namespace, unnamed, pieces[1] == '"C"')

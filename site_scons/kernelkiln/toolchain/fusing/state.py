@@ -11,7 +11,15 @@ from kernelkiln.toolchain.fusing.declarations import (
     read_declaration,
     statements,
 )
-from kernelkiln.toolchain.fusing.tokens import Group, Piece, flat, is_group, is_name, split_at, with_template_arguments
+from kernelkiln.toolchain.fusing.tokens import (
+    Brackets,
+    Piece,
+    flat,
+    is_group,
+    is_name,
+    split_at,
+    with_template_arguments,
+)
 
 _STORAGE = ("static", "thread_local", "__thread")
 _WITHOUT_EFFECTS = BUILT_IN_TYPES | {
@@ -32,7 +40,7 @@ def is_internal(declaration: Declaration) -> bool:
 
 
 def is_constant(variable: Declaration) -> bool:
-    declarators = [piece for piece in variable.head if isinstance(piece, Group) and piece.opener == "("]
+    declarators = [piece for piece in variable.head if isinstance(piece, Brackets) and piece.opener == "("]
     head = declarators[0] if declarators and "*" in declarators[0] else variable.head
     outermost = split_at(head, "*")[-1]
     return "constexpr" in variable.head or "const" in outermost or ("&" in outermost and "const" in variable.head)
@@ -46,7 +54,7 @@ def _local_statics(block: Sequence[Piece]) -> Iterator[Declaration]:
             earlier = [index for index in range(storage) if is_group(statement[index], "{") or statement[index] == ":"]
             yield read_declaration(statement[max(earlier, default=-1) + 1 :])
         for piece in statement:
-            if isinstance(piece, Group):
+            if isinstance(piece, Brackets):
                 yield from _local_statics(piece)
 
 
@@ -61,7 +69,7 @@ def _is_fixed(local: Declaration) -> bool:
 
 
 def _has_local_state(declaration: Declaration) -> bool:
-    blocks = [piece for piece in declaration.pieces if isinstance(piece, Group)]
+    blocks = [piece for piece in declaration.pieces if isinstance(piece, Brackets)]
     return not all(_is_fixed(local) for block in blocks for local in _local_statics(block))
 
 
@@ -101,10 +109,10 @@ def _calls(pieces: Sequence[Piece]) -> Iterator[str]:
     for before, piece in itertools.pairwise(["=", *nested]):
         if piece in ("new", "++", "--") or (is_group(piece, "(") and is_group(before, "{")):
             yield ""
-        elif isinstance(piece, Group):
+        elif isinstance(piece, Brackets):
             if piece.opener != "[" and is_name(before):
                 yield str(before)
-            is_lambda_body = piece.opener == "{" and isinstance(before, Group)
+            is_lambda_body = piece.opener == "{" and isinstance(before, Brackets)
             yield from () if is_lambda_body else _calls(piece)
 
 

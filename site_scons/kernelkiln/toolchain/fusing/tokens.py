@@ -21,24 +21,24 @@ class Unreadable(Exception):
     """The text's brackets do not match."""
 
 
-class Group(list["str | Group"]):
+class Brackets(list["str | Brackets"]):
     """The tokens between two brackets."""
 
-    def __init__(self, opener: str, pieces: Iterable["str | Group"] = ()) -> None:
+    def __init__(self, opener: str, pieces: Iterable["str | Brackets"] = ()) -> None:
         super().__init__(pieces)
         self.opener = opener
 
 
-Piece = str | Group
+Piece = str | Brackets
 
 
-def read_tokens(text: str) -> Group:
+def read_tokens(text: str) -> Brackets:
     """A pragma is one token, and line markers are left out."""
-    open_groups = [Group("")]
+    open_groups = [Brackets("")]
     for match in _TOKEN.finditer(text):
         token = _DIGRAPHS.get(match[0], match[0])
         if token in _CLOSERS:
-            group = Group(token)
+            group = Brackets(token)
             open_groups[-1].append(group)
             open_groups.append(group)
         elif token in (")", "]", "}"):
@@ -58,7 +58,7 @@ def flat(pieces: Iterable[Piece]) -> Iterator[str]:
     pending = [iter(pieces)]
     while pending:
         for piece in pending[-1]:
-            if isinstance(piece, Group):
+            if isinstance(piece, Brackets):
                 yield piece.opener
                 pending.append(iter(piece))
                 break
@@ -68,13 +68,13 @@ def flat(pieces: Iterable[Piece]) -> Iterator[str]:
 
 
 def is_name(piece: Piece) -> bool:
-    if isinstance(piece, Group):
+    if isinstance(piece, Brackets):
         return False
     return (piece[0].isalpha() or piece[0] in "_$\\" or piece[0] > "\x7f") and piece[-1] not in "\"'"
 
 
 def is_group(piece: Piece, opener: str) -> bool:
-    return isinstance(piece, Group) and piece.opener == opener
+    return isinstance(piece, Brackets) and piece.opener == opener
 
 
 def with_template_arguments(pieces: Iterable[Piece]) -> list[Piece]:
@@ -86,7 +86,7 @@ def with_template_arguments(pieces: Iterable[Piece]) -> list[Piece]:
             starts.append(len(result))
         elif piece == ">" and starts:
             start = starts.pop()
-            result[start:] = [Group("<", result[start + 1 :])]
+            result[start:] = [Brackets("<", result[start + 1 :])]
             continue
         result.append(piece)
     return result

@@ -91,6 +91,8 @@ def _marker_name(path: str) -> str:
 
 
 class Preprocessor:
+    """Runs the preprocessor for a unit's members."""
+
     def __init__(self, assignment: Assignment, programs: Programs) -> None:
         self._assignment, self._programs = assignment, programs
         self._sources = assignment.sources

@@ -10,6 +10,8 @@ from collections.abc import Callable, Sequence
 
 
 class StepFailed(Exception):
+    """A program ended with this status and output."""
+
     def __init__(self, status: int, output: str) -> None:
         self.status, self.output = status, output
 
