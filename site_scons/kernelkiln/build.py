@@ -17,7 +17,7 @@ from kernelkiln.release.editable import make_editable
 from kernelkiln.release.invoke import run_scons
 from kernelkiln.release.metadata import add_requirements, distribution_config, hatchling_errors, torch_requirement
 from kernelkiln.release.sources import make_sdist
-from kernelkiln.release.wheels import make_wheels, requirements
+from kernelkiln.release.wheels import make_wheels, wheel_config
 from kernelkiln.settings import as_text, read_settings
 from kernelkiln.toolchain.libraries import WHEELS
 
@@ -65,11 +65,12 @@ def prepare_metadata_for_build_wheel(metadata_directory: str, config_settings: C
 
     def write(project: Project, build: Path) -> Path:
         config = distribution_config(project)
-        if any(entry[2:] in WHEELS for family in project.families for entry in family.options.link):
-            # Only the binaries can tell which of CUDA's libraries they need.
+        names_cuda = project.table.release.manylinux and project.table.release.cuda_in == "name"
+        if names_cuda or any(entry[2:] in WHEELS for family in project.families for entry in family.options.link):
+            # Only the build can tell its CUDA version, and which of CUDA's libraries it needs.
             _hook(config_settings, lambda _, folder: folder, compiles=True)
             layout = Layout(build, project.library)
-            add_requirements(config, requirements(project, layout, read_record(layout.record)))
+            config = wheel_config(project, layout, read_record(layout.record), portable=False)
         elif any(family.torch for family in project.families) and importlib.util.find_spec("torch"):
             add_requirements(config, [torch_requirement(importlib.metadata.version("torch"))])
         with hatchling_errors():

@@ -45,7 +45,7 @@ def test_units_that_share_a_front_end_give_the_object_of_one_that_does_not(proje
 @pytest.mark.parametrize(("call", "passes"), [("fill<{{ n }} * 2>", 1), ("TWICE({{ n }})", 4)])
 def test_the_host_pass_reads_shared_headers_once_unless_launchers_use_macros(project, tmp_path, call, passes):
     compiler, log = tmp_path / "g++", tmp_path / "log"
-    compiler.write_text(f'#!/bin/sh\ncase "$*" in *" -E "*.cpp4.ii) echo >> {log};; esac\nexec g++ "$@"\n')
+    compiler.write_text(f'#!/bin/sh\ncase "$*" in *" -E "*fill*.cpp4.ii) echo >> {log};; esac\nexec g++ "$@"\n')
     compiler.chmod(0o755)
     host_only = '#ifndef __CUDA_ARCH__\n#include "host.h"\n#endif\n#define TWICE(n) fill<2 * n>\n'
     project.write({"kernels/fill/fill.cuh": HEADER + host_only, "kernels/fill/host.h": ""})

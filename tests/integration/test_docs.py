@@ -3,7 +3,7 @@ import re
 import pytest
 
 from kernelkiln.toolchain.gpus import gpu_numbers
-from support.projects import REPOSITORY
+from support.projects import REPOSITORY, Project
 
 
 def blocks(page, language):
@@ -18,6 +18,15 @@ def test_the_tutorial_runs_as_written(empty):
     if 90 in gpu_numbers():
         empty.python("-m", "zipfile", "-e", *empty.root.glob("mylib/dist/*.whl"), "site")
         empty.python("-c", "import sys; sys.path[0] = 'site'\n" + blocks("docs/tutorial.md", "python")[0])
+    project = Project(empty.root / "mylib", empty.environ)
+    with (project.root / "kernels/scale/kernel.toml").open("a") as manifest:
+        manifest.write("\n" + blocks("docs/tutorial.md", "toml")[0])
+    if 90 in gpu_numbers():
+        assert "scale: kept" in project.run("bash", "-e", "-c", blocks("docs/tutorial.md", "bash")[0])
+        project.python("-c", "import sys; sys.path[0] = 'build/python'\n" + blocks("docs/tutorial.md", "python")[1])
+    else:
+        project.scons("arch=sm_90a")
+        assert "mylib_call_scale(const char* axis_mode" in (project.root / "build/include/mylib.h").read_text()
 
 
 def test_the_manuals_manifest_plans_as_it_says(empty):

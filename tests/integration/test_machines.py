@@ -98,7 +98,7 @@ def test_the_driver_library_links_without_a_stub(tree):
     assert "[libcuda.so.1]" in tree.run("readelf", "-d", tree.library(""))
 
 
-def test_cutlass_comes_from_a_git_commit(tree, needs, tmp_path):
+def test_cutlass_comes_from_a_git_commit(tree, needs, toolkit, tmp_path):
     needs("git")
     git = ["git", "-C", tmp_path, "-c", "user.name=test", "-c", "user.email=test@example.invalid"]
     header = tmp_path / "include/cutlass/cutlass.h"
@@ -112,7 +112,7 @@ def test_cutlass_comes_from_a_git_commit(tree, needs, tmp_path):
     tree.create(f'cutlass = "git+file://{tmp_path}@{commit}"', families=False)
     files = {MANIFEST: 'headers = ["k.cuh"]\nparams = ["int* out"]\ncall = "f"\n'}
     files["kernels/k/k.cuh"] = "#include <cutlass/cutlass.h>\ninline int f(int*) { return MARK; }\n"
-    tree.write(files).scons(f"tools={tmp_path.with_name('tools')}", f"cuda={tree.json('plan')['toolkit']['nvcc']}")
+    tree.write(files).scons(f"tools={tmp_path.with_name('tools')}", f"cuda={toolkit.nvcc}")
     assert tree.results() == {"k": 7}
 
 

@@ -158,12 +158,14 @@ def test_a_build_that_dies_of_its_own_j_finishes(tree):
 def test_processes_that_compile_at_once_share_one_budget_with_the_host_compiler(tree):
     script = 'for n in 1 2 3; do "$CUDACXX" -c src/k$n.cu -o k$n.o & done; g++ -c host.cpp -o host.o & wait'
     tree.write({"host.cpp": "int host;"}).kiln("run", "jobs=8", "memory=400M", "--", "sh", "-c", script)
-    jobs = tree.json("report")["jobs"]
+    report = tree.json("report")
+    jobs = report["jobs"]
     done = sorted(
         (job["began"], job["ended"]) for job in jobs if job["ending"] == "compiled" and job["family"] == "src"
     )
     assert len(done) == 3
-    assert all(earlier[1] <= later[0] + 1 for earlier, later in zip(done, done[1:], strict=False))  # noqa: RUF007
+    # Together they would take half as much again.
+    assert report["peak_bytes"] <= 400 * MIB
     assert [job["members"] for job in jobs if job["family"] == "g++" and job["ending"] == "compiled"] == [["host.cpp"]]
     assert len(list(tree.root.glob("*.o"))) == 4
 

@@ -229,7 +229,7 @@ def test_all_that_the_last_release_made_still_works(project, tmp_path, fake_gpus
         project.kiln(*words, **released)
 
     assert project.json("audit", "build", *project.root.glob("dist/*.whl"))["passed"]
-    assert project.json("report")["jobs"]
+    assert project.json("report", "old.html")["jobs"]
     assert project.json("cache", "import", "old.tgz", "cache=new")["imported"]
     assert "first guess" not in project.kiln("plan", "build=fresh", "cache=off")
     assert [each["name"] for each in project.json("plan", "usage=used.log")["instances"]] == ["fill_3"]

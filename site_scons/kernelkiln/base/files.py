@@ -30,7 +30,8 @@ def read_text(path: Path, limit_bytes: int) -> str:
         if path.stat().st_size > limit_bytes:
             raise KilnError(f"{path} is larger than the limit of {show_size(limit_bytes)}; split it")
         with path.open("rb") as stream:
-            return decode(stream.read(limit_bytes))
+            # A read takes memory for all that it asks for, and a pipe or a device has no size to ask for.
+            return decode(stream.read(path.stat().st_size or limit_bytes))
     except OSError as error:
         raise KilnError(f"cannot read {path}: {error.strerror}") from None
 

@@ -13,7 +13,7 @@ BLACKWELL_RATIO = 2.5
 OWN_WORK_RATIO = 1.15
 # Of a file's fixed time, this much is the front ends' parse of its headers. Their waiting parent adds to its peak.
 PARSE_SHARE = 0.4
-FORKED_PEAK_RATIO = 1.4
+FORKED_PEAK_RATIO = 1.8
 MAX_SAMPLES = 12
 MAX_SAMPLES_OF_A_SIZE = 3
 MAX_UNIT_INSTANCES = 256

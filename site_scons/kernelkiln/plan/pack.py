@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from kernelkiln.plan.admission import Capacity, forecast
-from kernelkiln.plan.costs import Cost, Demand
+from kernelkiln.plan.costs import FORKED_PEAK_RATIO, Cost, Demand
 from kernelkiln.plan.model import Item, Unit
 from kernelkiln.settings import UNLIMITED
 
@@ -18,6 +18,9 @@ STABLE_UNIT_INSTANCES = 8
 UNMEASURED_UNIT_FILES = 8
 # An interruption loses them all, and each keeps tens of megabytes on disk meanwhile.
 MAX_FORKED_FILES = 12
+# A forked unit keeps so many cores busy by itself, and does the work of this many plain compiles on each.
+FORKED_UNIT_CORES = 4
+FORKED_SPEED_RATIO = 1.5
 # A file that is guessed to take less is not worth a core of its own while there is much else to do.
 LIGHT_SECONDS = 3
 # Past this many groups, they are sized alike and not one by one.
@@ -158,12 +161,25 @@ def _unknown_units(group: Group, capacity: Capacity, other_seconds: float) -> li
     """
     members, one = group.members, group.cost.demand(1)
     width = max(min(capacity.cores, capacity.memory_bytes // max(one.peak_bytes, 1)), 1)
-    probes = int(other_seconds >= one.seconds * (width - 1) and len(members) > 2 and width > 2 and not group.forks)
+    probes = int(other_seconds >= one.seconds * (width - 1) and len(members) > 2 and width > 2)
     rest = len(members) - probes
     size = max(min(UNMEASURED_UNIT_FILES, group.largest, group.cost.most_within(capacity.memory_bytes / width)), 1)
     spread = width if other_seconds < group.cost.demand(rest).seconds * width or one.seconds > LIGHT_SECONDS else 1
     parts = min(-(-rest // (size * spread)) * spread, rest)
-    return [*chunks(members[:probes], 1), *Unit(members[probes:], group.forks).divided(parts)]
+    return [*chunks(members[:probes], 1), *Unit(members[probes:]).divided(parts)]
+
+
+def _forked_units(group: Group, capacity: Capacity) -> list[Unit]:
+    """Few units, since each spreads over idle cores. Where memory is the limit, plain compiles get more done."""
+    peak_bytes = group.cost.demand(1).peak_bytes
+    width = min(capacity.cores, capacity.memory_bytes // peak_bytes)
+    plain_width = min(capacity.cores, capacity.memory_bytes * FORKED_PEAK_RATIO // peak_bytes)
+    if peak_bytes > capacity.largest_unit_bytes or width * FORKED_SPEED_RATIO < plain_width:
+        return chunks(group.members, 1)
+    # On a cluster a job has only the core that it asked for.
+    spread = width if capacity.unit_bytes else -(-width // FORKED_UNIT_CORES)
+    parts = min(max(spread, -(-len(group.members) // group.limit)), len(group.members))
+    return Unit(group.members, forks=True).divided(parts)
 
 
 def pack(
@@ -177,16 +193,20 @@ def pack(
     all_seconds = sum(group_seconds) + sum(demand.seconds for demand in (*others, *running))
     units, free, fixed = [], [], list(others)
     for group, seconds in zip(groups, group_seconds, strict=True):
-        if group.largest > 1 and not group.is_unknown:
+        if group.forks:
+            own = _forked_units(group, capacity)
+        elif group.largest == 1:
+            own = chunks(group.members, 1)
+        elif group.is_unknown:
+            own = _unknown_units(group, capacity, all_seconds - seconds)
+        else:
             free.append(group)
             continue
-        alone = group.largest == 1
-        own = chunks(group.members, 1) if alone else _unknown_units(group, capacity, all_seconds - seconds)
         units += own
         fixed += [group.cost.demand(len(unit.members)) for unit in own]
     if free:
         for group, parts in zip(free, _Search(free, fixed, capacity, running).best(), strict=True):
-            units += Unit(group.members, group.forks).divided(parts)
+            units += Unit(group.members).divided(parts)
     return units
 
 

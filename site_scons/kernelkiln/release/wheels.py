@@ -123,15 +123,22 @@ def _python_members(project: Project, layout: Layout, record: Record) -> dict[st
     return members
 
 
+def wheel_config(project: Project, layout: Layout, record: Record, portable: bool) -> Config:
+    """The metadata of a build's wheel, with what its binaries require."""
+    rules = project.table.release
+    config = distribution_config(project, local_version(record) if portable and rules.cuda_in == "version" else "")
+    if (portable or rules.manylinux) and rules.cuda_in == "name":
+        config["project"]["name"] += f"-cu{Version(record.cuda).major}"
+    add_requirements(config, requirements(project, layout, record))
+    return config
+
+
 def make_wheels(project: Project, build: Path, out: Path, portable: bool = True, split: bool = False) -> list[Path]:
     """A `portable` wheel has CUDA in its version or name, and a manylinux tag. The base wheel comes first."""
     layout = Layout(build, project.library)
     record = msgspec.structs.replace(read_record(layout.record), split=split)
     rules = project.table.release
-    config = distribution_config(project, local_version(record) if portable and rules.cuda_in == "version" else "")
-    if portable and rules.cuda_in == "name":
-        config["project"]["name"] += f"-cu{Version(record.cuda).major}"
-    add_requirements(config, requirements(project, layout, record))
+    config = wheel_config(project, layout, record, portable)
     portable = portable or rules.manylinux
     base, parts = dict[str, Path](), []
     for library in record.libraries:

@@ -56,7 +56,7 @@ def _device_number(device: object) -> int:
 
 
 class Kernel:
-    """One instance. Calling it launches on the tensors' device and the framework's current stream."""
+    """One instance. Calling it launches on the tensors' device, and for PyTorch's on its current stream."""
 
     def __init__(self, library: "Library", name: str, record: Mapping[str, Any], device: int = -1) -> None:
         params: list[str] | None = record["arguments"]

@@ -3,7 +3,7 @@
 import enum
 from dataclasses import dataclass, field
 
-from kernelkiln.plan.costs import Demand
+from kernelkiln.plan.costs import FORKED_PEAK_RATIO, Demand
 from kernelkiln.plan.model import Unit
 
 GROWTH = 1.2
@@ -75,9 +75,10 @@ class Job:
 
         In a forked unit, each may run any step of another member.
         """
+        is_light = self.state is State.PAST_PEAK or ordinal > max(len(self.unit.recipe.targets), 1)
         if self.unit.is_forked:
-            return int(self.demand.peak_bytes * (LATER_STEPS_SHARE if self.state is State.PAST_PEAK else 1))
-        if self.state is State.PAST_PEAK or ordinal > max(len(self.unit.recipe.targets), 1):
+            return int(self.demand.peak_bytes / (FORKED_PEAK_RATIO if is_light else 1))
+        if is_light:
             return 0
         return int(self.demand.peak_bytes * (HOST_PASS_SHARE if ordinal == 1 else 1))
 
