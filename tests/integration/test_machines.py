@@ -1,11 +1,12 @@
 """The machines that people have: their drivers, their toolkits' layouts, their flags and the package index."""
 
+import re
 import textwrap
 import zipfile
 
 import pytest
 
-from support.projects import REPOSITORY
+from support.projects import REPOSITORY, manifest
 
 MANIFEST = "kernels/k/kernel.toml"
 LAUNCHER = {
@@ -129,3 +130,54 @@ def test_a_wheel_for_an_index_has_cuda_in_its_name(project, needs):
     assert "-1.0-py3-none-manylinux_" in wheel.name
     assert "PASSED" in project.python("-m", "twine", "check", "--strict", wheel)
     assert any(name.endswith("libtiny_sm_80.so") for name in zipfile.ZipFile(wheel).namelist())
+
+
+@pytest.mark.slow
+def test_a_fatbin_that_needs_a_newer_driver_is_refused(tree, script):
+    files = {**LAUNCHER, MANIFEST: LAUNCHER[MANIFEST] + 'flags = ["--compress-mode=size"]\n'}
+    tree.write(files).scons("cuda=12.9")
+    script(tree, "tiny.k.select()", FAKE_DRIVER="12040")
+    script(tree, "with pytest.raises(tiny.WrongGpu, match='compress'): tiny.k.select()", FAKE_DRIVER="12020")
+
+
+def test_compiling_on_demand_needs_no_writable_home(project, script, toolkit, tmp_path):
+    project.write({"kernels/fill/kernel.toml": manifest(more='precompile = ["fill_1"]'), "home": ""}).scons()
+    for name in ("KERNELKILN_CACHE", "KERNELKILN_TOOLS", "XDG_CACHE_HOME"):
+        project.environ.pop(name, None)
+    elsewhere = {"HOME": str(project.root / "home"), "TMPDIR": str(tmp_path), "CUDACXX": toolkit.nvcc}
+    assert script(project, "print(tiny.fill.select(n=2).arch)", **elsewhere).endswith("sm_80\n")
+
+
+def test_a_wheel_keeps_no_search_path_that_the_compiler_adds(project, tmp_path):
+    """conda's compilers name their environment in a specs file."""
+    (tmp_path / "specs").write_text(f"*link:\n+ %{{!static:-rpath {tmp_path}/lib}}\n\n")
+    compiler = tmp_path / "g++"
+    compiler.write_text(f'#!/bin/sh\nexec g++ -specs={tmp_path}/specs "$@"\n')
+    compiler.chmod(0o755)
+    project.scons(f"cxx={compiler}", "wheel", CONDA_PREFIX=str(tmp_path))
+    assert project.json("audit", *project.root.glob("dist/*.whl"))["passed"]
+
+
+@pytest.mark.slow
+def test_a_cuda_library_is_found_or_fetched_and_a_wheel_requires_it(tree, tmp_path):
+    code = '#include <curand.h>\nextern "C" int version() { int found = 0; curandGetVersion(&found); return found; }\n'
+    tree.write({MANIFEST: 'sources = ["a.cu"]\nlink = ["curand"]\n', "kernels/k/a.cu": code}).scons("wheel")
+    assert int(tree.python("-c", "import ctypes; print(ctypes.CDLL('build/lib/libtiny.so').version())")) >= 10000
+    (wheel,) = tree.root.glob("dist/*.whl")
+    tree.python("-m", "pip", "install", "--quiet", "--target", tmp_path, wheel)
+    use = "import ctypes, tiny; print(ctypes.CDLL(str(tiny.library_path)).version(), open('/proc/self/maps').read())"
+    assert re.search(rf"{tmp_path}/nvidia/.*libcurand", tree.python("-c", use, PYTHONPATH=str(tmp_path)))
+
+
+def test_a_module_for_the_limited_api_is_tagged_abi3(tree, tmp_path):
+    code = """
+        #include <Python.h>
+        static struct PyModuleDef definition = {PyModuleDef_HEAD_INIT, "_C", "limited"};
+        PyMODINIT_FUNC PyInit__C(void) { return PyModule_Create(&definition); }
+    """
+    table = 'sources = ["a.c"]\nmodule = "tiny._C"\ndefines = { Py_LIMITED_API = "0x030A0000" }\n'
+    tree.write({MANIFEST: table, "kernels/k/a.c": code, "kernels/j/kernel.toml": 'sources = ["j.cu"]\n'})
+    tree.write({"kernels/j/j.cu": "__global__ void j(int* out) { *out = 1; }\n"}).scons("wheel")
+    (wheel,) = tree.root.glob("dist/*-cp310-abi3-*.whl")
+    zipfile.ZipFile(wheel).extractall(tmp_path)
+    assert tree.python("-c", "import tiny._C; print(tiny._C.__doc__)", PYTHONPATH=str(tmp_path)) == "limited\n"

@@ -145,3 +145,19 @@ def test_versions_compare_as_numbers():
 def test_pytorch_must_share_the_cuda_major():
     assert "cuda=12.8" in Torch("", "2.9", "12.8", True).conflict(Version("13.0"))
     assert Torch("", "2.9", "13.1", True).conflict(Version("13.0")) is None
+
+
+@pytest.mark.parametrize(
+    ("variable", "text", "targets"),
+    [
+        ("CUDAARCHS", "80", "sm_80+PTX"),
+        ("CUDAARCHS", "75-real;90a-real;86", "sm_75 sm_86+PTX sm_90a"),
+        ("TORCH_CUDA_ARCH_LIST", "8.0", "sm_80"),
+        ("TORCH_CUDA_ARCH_LIST", "Ampere;Hopper", "sm_80 sm_86+PTX sm_90+PTX"),
+        ("TORCH_CUDA_ARCH_LIST", "Ampere+Tegra", "sm_87"),
+        ("the command line", "80 hopper", "sm_80 sm_90a"),
+        ("the command line", "RTX A5000, A16, RTX 5050", "sm_86 sm_120a"),
+    ],
+)
+def test_other_tools_variables_mean_what_those_tools_say(variable, text, targets):
+    assert " ".join(map(str, spelling.parse_variable(variable, text, {}, tuple).targets)) == targets

@@ -8,9 +8,10 @@ from benchmarks.simulation import CUTLASS, made_up_groups
 from kernelkiln.base.quantities import GIB
 from kernelkiln.plan import shard
 from kernelkiln.plan.admission import Capacity
-from kernelkiln.plan.costs import Cost, Sample, Weight, first_guess, fit
+from kernelkiln.plan.costs import Cost, Sample, Weight, first_guess, fit, forked_cost
 from kernelkiln.plan.cover import cover
-from kernelkiln.plan.pack import pack
+from kernelkiln.plan.model import Item, Kind, Recipe, Unit
+from kernelkiln.plan.pack import Group, pack
 from kernelkiln.toolchain.flags import threads
 
 
@@ -99,3 +100,15 @@ def test_a_whole_earlier_plan_is_found_among_stray_units(seed):
     candidates += [range(start, min(start + chance.randint(1, 20), 60)) for start in chance.sample(range(60), 15)]
     chance.shuffle(candidates)
     assert sorted(member for index in cover(candidates) for member in candidates[index]) == list(range(60))
+
+
+@pytest.mark.parametrize(
+    ("cores", "memory_bytes", "sizes"),
+    [(2, 10**4, [8]), (16, 10**4, [2, 2, 2, 2]), (16, 320, [1] * 8), (2, 170, [1] * 8)],
+)
+def test_files_are_forked_in_few_units_unless_memory_is_the_limit(cores, memory_bytes, sizes):
+    recipe = Recipe("files", "", Kind.CUDA_FILE, (), ())
+    whole = Unit(tuple(Item(f"f{n}", recipe, "", n, f"f{n}.cu") for n in range(8)), forks=True)
+    units = pack([Group.of(whole, forked_cost([Cost(80, 10, 100, 0)] * 8))], Capacity(cores, memory_bytes))
+    assert [len(unit.members) for unit in units] == sizes
+    assert not any(unit.is_fused for unit in units)

@@ -5,10 +5,12 @@ import pytest
 from benchmarks.simulation import made_up_groups
 from kernelkiln.plan.admission import Capacity
 from kernelkiln.plan.costs import Cost
-from kernelkiln.plan.model import Unit
+from kernelkiln.plan.model import Item, Kind, Recipe, Unit
 from kernelkiln.schedule.events import Cause, Failed
 from kernelkiln.schedule.jobs import Ticket
 from kernelkiln.schedule.pool import Pool, Reading
+from kernelkiln.toolchain.arch import named
+from kernelkiln.toolchain.fusing.check import Refusal
 from kernelkiln.toolchain.outcome import Attempt, Ending
 
 PLENTY = 10**9
@@ -154,3 +156,52 @@ def test_only_an_instance_that_cannot_fit_alone_fails():
     assert (failure.cause, failure.unit.names) == (Cause.MEMORY, ["k5"])
     assert failure.needed_bytes > 1000
     assert sum(len(unit.members) for unit in ticket.compiled) == 7
+
+
+def files_pool(count, cost, cores=4, budget=1000, **ticket):
+    recipe = Recipe("files", "", Kind.CUDA_FILE, (named("sm_80"),), (), limit=100)
+    members = tuple(Item(f"f{n}", recipe, "", n, f"f{n}.cu") for n in range(count))
+    pool = Pool(Capacity(cores, budget), budget, lambda unit: cost)
+    pool.submit(Ticket(Unit(members), **ticket))
+    return pool
+
+
+def test_a_job_past_its_peak_lets_the_next_one_start():
+    pool, _ = make_pool([(1, 10, 550)] * 2)
+    (first,) = pool.step(0, Reading({}, PLENTY))[0]
+    assert pool.step(1, Reading({first.number: 540}, PLENTY)) == ([], [])
+    assert len(pool.step(2, Reading({first.number: 100}, PLENTY, past_peak=[first.number]))[0]) == 1
+
+
+@pytest.mark.parametrize(("peak", "extra_cores"), [(100, 3), (900, 0)])
+def test_idle_cores_go_to_a_running_job_as_far_as_memory_allows(peak, extra_cores):
+    (job,) = files_pool(1, Cost(100, 0, peak, 0)).step(0, Reading({}, PLENTY))[0]
+    assert job.extra_cores == extra_cores
+
+
+def test_a_unit_that_runs_far_past_its_estimate_is_split_over_idle_cores():
+    pool = files_pool(4, Cost(20, 2, 100, 0))
+    (job,) = pool.step(0, Reading({}, PLENTY))[0]
+    assert pool.step(30, Reading({job.number: 100}, PLENTY, past_peak=[job.number])) == ([], [])
+    assert pool.step(200, Reading({job.number: 50}, PLENTY)) == ([], [job])
+    pool.finish(job, Attempt(Ending.STOPPED), 200)
+    assert [len(part.unit.members) for part in pool.step(201, Reading({}, PLENTY))[0]] == [1, 1, 1, 1]
+
+
+def test_time_left_is_unknown_until_a_compile_is_measured():
+    pool, _ = make_pool([(1, 10, 100)] * 2, cores=1)
+    (job,) = pool.step(0, Reading({}, PLENTY))[0]
+    assert pool.tick(1).seconds_left is None
+    pool.finish(job, Attempt(Ending.COMPILED), 10)
+    assert pool.tick(10).seconds_left == 10
+
+
+def test_members_that_fuse_with_no_other_are_forked_once_and_a_kill_parts_them():
+    pool = files_pool(5, Cost(20, 2, 100, 0), may_fork=True)
+    (job,) = pool.step(0, Reading({}, PLENTY))[0]
+    pool.finish(job, Attempt(Ending.APART, refusal=Refusal([[0], [1, 2], [3], [4]], "state")), 1)
+    forked, fused = pool.step(2, Reading({}, PLENTY))[0]
+    assert (forked.unit.names, forked.unit.is_forked, fused.unit.is_fused) == (["f0", "f3", "f4"], True, True)
+    pool.finish(fused, Attempt(Ending.COMPILED), 3)
+    pool.finish(forked, Attempt(Ending.EXHAUSTED), 4)
+    assert [job.unit.names for job in pool.step(5, Reading({}, PLENTY))[0]] == [["f0"], ["f3"], ["f4"]]
