@@ -99,7 +99,7 @@ class Walk:
     def plain_object(self, file, folders):
         """An object is made again whenever any text that could matter differs."""
         root = self.project.root
-        headers = sorted(path for folder in (*folders, os.path.dirname(file)) for path in (root / folder).glob("*h"))
+        headers = sorted(path for folder in (*folders, os.path.dirname(file)) for path in (root / folder).glob("*.*h"))
         texts = [(str(path.relative_to(root)), path.read_text()) for path in (root / file, *headers)]
         made = self.top / "objects" / f"{hashlib.sha256(repr(texts).encode()).hexdigest()}.o"
         if not made.exists():
