@@ -219,3 +219,30 @@ def test_pytorch_traces_the_call_as_one_operator(untuned, script):
         print(torch.ops.tiny.scale.default._schema)
     """
     assert "Tensor(a1!) y, Tensor? bias=None, float factor=2" in script(untuned, code)
+
+
+def test_names_that_pytorch_cannot_take_still_compile(empty, script):
+    pytest.importorskip("torch")
+    manifest = """
+        headers = ["names.h"]
+        params = ["const float* in", "float* from", "int count", "float lambda", "float lambda_", "int ctx"]
+        call = "names<{{ mode }}>"
+        [axes]
+        mode = [1, 2]
+        [operator.tensors]
+        in = { shape = ["count"] }
+        from = { shape = ["count"], written = true }
+    """
+    header = "template <int Mode> int names(const float*, float*, int, float, float, int) { return 0; }"
+    empty.create(families=False).write({"kernels/pass/kernel.toml": manifest, "kernels/pass/names.h": header})
+    empty.scons("arch=sm_90")
+    code = """
+        import torch
+        def step(x):
+            y = torch.empty_like(x)
+            tiny.pass_(x + 1, y, 1.0, 2.0, ctx=3, mode=2)
+            return y * 2
+        assert torch.compile(step, fullgraph=True, backend="aot_eager")(torch.ones(3, device="meta")).shape == (3,)
+        print([argument.name for argument in torch.ops.tiny.pass_.default._schema.arguments])
+    """
+    assert "['in_', 'from_', 'lambda__', 'lambda_', 'ctx_', 'mode_']" in script(empty, code)

@@ -152,9 +152,7 @@ class Operator(Family):
         self._count = len(self._signature.names)
         self._given_axes = [(n, axis) for n, axis in enumerate(self._signature.names) if axis in self.axes]
         self._uint64 = [n for n, wide in enumerate(self._signature.names) if wide in record["uint64"]]
-        self._torch_operator, self._is_traced = register_with_torch(
-            f"{library.name}::{name}", self._signature, self._run
-        )
+        self._torch_operator, self._is_traced = register_with_torch(library.name, name, self._signature, self._run)
 
     @functools.cached_property
     def _launch(self) -> Callable[..., int]:
