@@ -74,6 +74,7 @@ def test_huge_pages_reach_the_compilers_and_leave_the_object_as_it_is(project, t
     for switch in (1, 0):
         project.scons(f"huge_pages={switch}", f"build=build{switch}", "cache=off", f"cxx={compiler}")
         assert ("huge_pages.so" in seen.read_text()) == switch
+        assert "prompt_stub.so" in seen.read_text()
     assert project.library(build="build0").read_bytes() == project.library(build="build1").read_bytes()
 
 

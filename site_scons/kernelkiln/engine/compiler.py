@@ -15,7 +15,12 @@ from kernelkiln.base.files import digest, file_digest, replacing, write_atomic, 
 from kernelkiln.engine.planning import Planner
 from kernelkiln.engine.reuse import Ready
 from kernelkiln.engine.workspace import Workspace, check_path_for_nvcc
-from kernelkiln.executors.preloading import HUGE_PAGES_LEAST_PEAK_BYTES, fork_library, huge_page_variables
+from kernelkiln.executors.preloading import (
+    HUGE_PAGES_LEAST_PEAK_BYTES,
+    fork_library,
+    huge_page_variables,
+    prompt_stub_variables,
+)
 from kernelkiln.executors.runner import Allowance
 from kernelkiln.plan.costs import Cost
 from kernelkiln.plan.model import Item, Kind, Unit
@@ -116,7 +121,7 @@ class UnitCompiler:
             host_flags=[*maps, _RARE_COLLECTIONS] if workspace.host.is_gcc else maps,
             nm=workspace.host.programs["nm"],
             library_folders=self._library_folders,
-            step_environ=self._allocator | huge_pages,
+            step_environ=self._allocator | self._prompt_stub | huge_pages,
         )
 
     @cached_property
@@ -133,10 +138,17 @@ class UnitCompiler:
         return {} if "MALLOC_CONF" in self._workspace.environ else {"MALLOC_CONF": "cache_oblivious:false"}
 
     @cached_property
+    def _prompt_stub(self) -> dict[str, str]:
+        workspace = self._workspace
+        library = workspace.argument(workspace.folders.scratch / "prompt_stub.so")
+        return prompt_stub_variables(workspace.host.path, library, workspace.root, workspace.environ)
+
+    @cached_property
     def _huge_pages(self) -> dict[str, str]:
         workspace = self._workspace
         library = workspace.argument(workspace.folders.scratch / "huge_pages.so")
-        return huge_page_variables(workspace.host.path, library, workspace.root, workspace.environ)
+        environ = {**workspace.environ, **self._prompt_stub}
+        return huge_page_variables(workspace.host.path, library, workspace.root, environ)
 
     @cached_property
     def _fork_library(self) -> str:

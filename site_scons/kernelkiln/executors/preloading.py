@@ -23,12 +23,22 @@ def _is_usable(source: Path, compiler: str, library: str, root: Path, environ: M
     return "LD_PRELOAD" not in run_tool([compiler, "--version"], {**environ, "LD_PRELOAD": library}, root).stdout
 
 
+def _put_first(added: Mapping[str, str], environ: Mapping[str, str]) -> dict[str, str]:
+    return {name: ":".join(filter(None, [text, environ.get(name)])) for name, text in added.items()}
+
+
+def prompt_stub_variables(compiler: str, library: str, root: Path, environ: Mapping[str, str]) -> dict[str, str]:
+    """The variables that make cicc write the host's stub at once. Empty if `library` cannot be made or loaded."""
+    if not _is_usable(Path(__file__).with_name("prompt_stub.c"), compiler, library, root, environ):
+        return {}
+    return _put_first({"LD_PRELOAD": library}, environ)
+
+
 def huge_page_variables(compiler: str, library: str, root: Path, environ: Mapping[str, str]) -> dict[str, str]:
     """The variables that give programs transparent huge pages. Empty if `library` cannot be made or loaded."""
     if not _is_usable(Path(__file__).with_name("huge_pages.c"), compiler, library, root, environ):
         return {}
-    added = {"LD_PRELOAD": library, "GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"}
-    return {name: ":".join(filter(None, [text, environ.get(name)])) for name, text in added.items()}
+    return _put_first({"LD_PRELOAD": library, "GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"}, environ)
 
 
 def fork_library(compiler: str, library: str, root: Path, environ: Mapping[str, str]) -> str:

@@ -10,6 +10,7 @@ from kernelkiln.toolchain.fusing.headers import Headers
 from kernelkiln.toolchain.fusing.tokens import Unreadable
 from kernelkiln.toolchain.steps.assignment import Assignment
 from kernelkiln.toolchain.steps.depfile import read_inputs
+from kernelkiln.toolchain.steps.early_host import EarlyHostCompile
 from kernelkiln.toolchain.steps.front_end import SharedFrontEnd
 from kernelkiln.toolchain.steps.listing import Action, Listing, Steps
 from kernelkiln.toolchain.steps.passes import Countdown, Passes, ask_for_listing, names_a_folder, use_module_id
@@ -130,7 +131,15 @@ class Compile:
     def _run_steps(self, steps: Steps, shared: SharedFrontEnd | None) -> None:
         programs, assignment = self._programs, self._assignment
         passes = Passes(assignment, programs, self._cores)
-        front_end_ended = Countdown(len(steps.devices) + 1, self._past_peak)
+        early_host = EarlyHostCompile(steps, passes.host_command(steps), programs, self._cores)
+
+        def front_ends_ended() -> None:
+            self._past_peak()
+            if assignment.host_is_gcc and not shared:
+                early_host.start()
+
+        front_end_ended = Countdown(len(steps.devices) + 1, front_ends_ended)
+        device_ended = Countdown(len(steps.devices), early_host.do_not_start)
 
         def host() -> None:
             if shared:
@@ -141,16 +150,22 @@ class Compile:
 
         def device(chain: list[Action]) -> None:
             passes.device(chain, lambda: programs.run(chain[0].command), front_end_ended)
+            device_ended()
 
         devices = [functools.partial(device, chain) for chain in steps.devices]
-        if shared and assignment.share_beside:
-            # Other units wait for this front end, so it takes no turn behind this unit's own work.
-            self._cores.run_all(devices, beside=[host])
-        else:
-            self._cores.run_all([host, *devices])
+        try:
+            if shared and assignment.share_beside:
+                # Other units wait for this front end, so it takes no turn behind this unit's own work.
+                self._cores.run_all(devices, beside=[host])
+            else:
+                self._cores.run_all([host, *devices])
+        finally:
+            early_host.wait()
         self.own_seconds = passes.own_seconds
         spliced = shared is not None and shared.finish()
         passes.join_device_code(steps)
+        if early_host.finish():
+            return
         try:
             passes.compile_host_code(steps)
         except StepFailed as failure:

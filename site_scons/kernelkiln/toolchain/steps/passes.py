@@ -106,6 +106,9 @@ class Passes:
         for action in steps.closing[:-1]:
             self._programs.run(action.command)
 
-    def compile_host_code(self, steps: Steps) -> None:
+    def host_command(self, steps: Steps) -> list[str]:
         compiler, *flags = steps.closing[-1].command
-        self._programs.run([compiler, *self._assignment.host_flags, *flags])
+        return [compiler, *self._assignment.host_flags, *flags]
+
+    def compile_host_code(self, steps: Steps) -> None:
+        self._programs.run(self.host_command(steps))
