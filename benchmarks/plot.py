@@ -1,4 +1,4 @@
-"""Cold builds of the 96 GEMMs as bars."""
+"""How much faster each cold build is than Ninja's, as bars."""
 
 from __future__ import annotations
 
@@ -8,42 +8,40 @@ from pathlib import Path
 from benchmarks.compare import OURS, Row
 
 TITLES = {
-    OURS: "kernelkiln",
-    "ninja": "Ninja, one instance a file",
-    "rule": "min(cores / 2, free GiB / 20)",
-    "unity8": "Ninja, unity batches of 8",
-    "unity16": "Ninja, unity batches of 16",
+    "ggml": "ggml",
+    "mixed": "ggml beside light files",
+    "flash3": "FlashAttention-3",
+    "natten": "NATTEN",
+    "torch": "PyTorch operators that differ",
+    "torch-alike": "PyTorch operators that can be fused",
+    "generated": "CUTLASS's generated files",
+    "gemm96": "our own CUTLASS GEMMs",
 }
+
+
+def _ratios(rows: Sequence[Row]) -> dict[str, float]:
+    """Ninja's wall time over ours for each build of several files, by its label."""
+    ours = {row.run: row.seconds for row in rows if row.contender == OURS}
+    peers = [row for row in rows if row.contender == "ninja" and row.scenario == "cold" and row.instances > 1]
+    return {
+        f"{title}: {row.instances} files, {row.cores} cores": row.seconds / ours[row.run]
+        for workload, title in TITLES.items()
+        for row in peers
+        if row.workload == workload and row.run in ours
+    }
 
 
 def plot(rows: Sequence[Row], path: Path) -> None:
     from matplotlib.figure import Figure
 
-    shown = [row for row in rows if row.workload == "gemm96" and row.scenario in ("cold", "tight")]
-    panels = sorted(
-        {(row.cores, row.scenario) for row in shown if row.contender == OURS}, key=lambda key: (-key[0], key[1])
-    )
-    groups = [
-        sorted((row for row in shown if (row.cores, row.scenario) == key), key=lambda row: -row.seconds)
-        for key in panels
-    ]
-    figure = Figure(figsize=(8, 0.6 * len(panels) + 0.28 * len(shown)), layout="constrained")
-    charts = figure.subplots(len(panels), squeeze=False, height_ratios=list(map(len, groups)))[:, 0]
-    for chart, (cores, scenario), group in zip(charts, panels, groups, strict=True):
-        ours = next(row.seconds for row in group if row.contender == OURS)
-        colours = ["#3b6fb6" if row.contender == OURS else "#aab2bd" for row in group]
-        bars = chart.barh([TITLES[row.contender] for row in group], [row.seconds for row in group], color=colours)
-        labels = [
-            f"{row.seconds:.0f} s"
-            + f", {row.seconds / ours:.1f}x" * (row.contender != OURS)
-            + " (sampled)" * (row.timed < row.instances)
-            for row in group
-        ]
-        chart.bar_label(bars, labels, padding=4)
-        chart.set_title(
-            f"96 CUTLASS GEMMs, cold, {cores} cores" + ", tight memory" * (scenario == "tight"), loc="left", fontsize=11
-        )
-        chart.set_xlim(0, group[0].seconds * 1.4)
-        chart.set_xticks([])
-        chart.spines[["top", "right", "bottom"]].set_visible(False)
+    ratios = _ratios(rows)
+    figure = Figure(figsize=(8, 0.6 + 0.3 * len(ratios)), layout="constrained")
+    chart = figure.subplots()
+    bars = chart.barh(list(ratios), list(ratios.values()), color="#3b6fb6")
+    chart.bar_label(bars, [f"{ratio:.1f}x" for ratio in ratios.values()], padding=4)
+    chart.axvline(1, color="#555555", linewidth=1, linestyle=":")
+    chart.set_xticks([1], ["Ninja"])
+    chart.set_title("Speed of a first build", loc="left", fontsize=11)
+    chart.invert_yaxis()
+    chart.spines[["top", "right", "bottom"]].set_visible(False)
     figure.savefig(path, dpi=110)

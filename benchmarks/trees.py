@@ -109,7 +109,9 @@ def _flash3(tree: Path, work: Path, wanted: int) -> Tree:
     flags += ["-DCUTE_SM90_EXTENDED_MMA_SHAPES_ENABLED", "-DCUTLASS_ENABLE_GDC_FOR_SM90"]
     flags += [f"-DFLASHATTENTION_DISABLE_{feature}" for feature in ("LOCAL", "APPENDKV", "VARLEN")]
     flags += [f"-I{root / 'hopper'}", f"-I{root / 'csrc/cutlass/include'}", *_torch_flags()]
-    return Tree(_spread(root.glob("hopper/instantiations/flash_fwd_hdim???_??16_sm90.cu"), wanted), flags)
+    folder = root / "hopper/instantiations"
+    files = [path for head in (64, 96, 128, 192, 256) for path in folder.glob(f"flash_fwd_hdim{head}_??16_sm90.cu")]
+    return Tree(_spread(files, wanted), flags)
 
 
 def _natten(tree: Path, work: Path, wanted: int) -> Tree:
@@ -176,6 +178,10 @@ def _build(contender: str, tree: Tree, work: Path, cores: list[int]) -> Measurem
     return result
 
 
+def _exported(library: Path) -> set[str]:
+    return set(tool_output(["nm", "--dynamic", "--defined-only", "--demangle", "--just-symbols", library]).splitlines())
+
+
 def main(options: argparse.Namespace) -> None:
     """With cores enough for both contenders they run at the same time, each on its own, and so meet the same noise."""
     if not options.workload.startswith("torch") and not options.tree:
@@ -191,10 +197,15 @@ def main(options: argparse.Namespace) -> None:
         places = {OURS: usable[cores : 2 * cores] if apart else usable[:cores], "ninja": usable[:cores]}
         builds = {name: threads.submit(_build, name, trees[name], work, places[name]) for name in trees}
         results = {name: build.result() for name, build in builds.items()}
+        libraries = work / "ninja/tree.so", work / OURS / "tree.so"
+        theirs, ours = map(_exported, libraries)
+        print(f"we export {len(theirs & ours)} of Ninja's {len(theirs)} symbols")
+        for name in sorted(theirs - ours):
+            print(f"not exported: {name[:200]}")
         sass = ""
         if not options.no_sass:
             tool = Inspector(read_settings({}, os.environ, models.ProjectTable(), work), os.environ, print).tool
-            sass = same_sass(*threads.map(tool.sass, (work / "ninja/tree.so", work / OURS / "tree.so")))
+            sass = same_sass(*threads.map(tool.sass, libraries))
     for name, result in results.items():
         total, timed = len(whole.files), len(trees[name].files)
         seconds, cpu_seconds = (round(figure * total / timed, 1) for figure in (result.seconds, result.cpu_seconds))
