@@ -67,6 +67,7 @@ def test_the_kept_set_is_near_the_best_everywhere_and_no_smaller_one_is(seed):
         b"dtype=fp16 m=1 n=8\n# more\n\ndtype=fp16, m = 32, n=16  # wide\ndtype=fp16 m=1 n=8",
         b"\xef\xbb\xbfDtype,M,N\r\nFP16,1,8\r\nfp16, 32,16\r\n,,\r\n",
         "dtype\tm\tn\nfp16\t1\t8\nfp16\t32\t16\n".encode("utf-16"),
+        b'sep=;\r\ndtype;m;n\r\n"fp16\n";1.0;8.00\r\nfp16;3.2E+01;16\r\n',
         b'"dtype";"m";"n"\n"fp16";1;8\n"fp16";32;16\n',
         b'{"format":1,"library":"lib","instance":"k_fp16_1"}\n'
         b'{"format":1,"library":"lib","instance":"k_fp16_1","family":"k","shape":" dtype=fp16 m=1 n=8"}\n'
@@ -84,8 +85,11 @@ def test_an_axis_that_a_shape_leaves_open_stands_for_all_its_values(tmp_path):
 @pytest.mark.parametrize(
     ("data", "message"),
     [
-        (b"m=1", "shapes:1: give n a number"),
-        (b"m=1 n=-2", "give n a number"),
+        (b"m=1", "shapes:1: n is missing"),
+        (b"m=1 n=-2", "n is '-2'"),
+        (b"m,n\n1,2\n1,4.000", "shapes:3: n is '4.000'"),
+        (b"m=1 n=2.5", "n is '2.5'"),
+        (b"m=1 n=inf", "n is 'inf'"),
         (b"m=1 n=99999999999", "fits into int"),
         (b"m=1 n=2 tile=1", "has no 'tile'"),
         (b"m=1 n=2 dtype=fp8", "there are fp16, bf16"),

@@ -5,6 +5,7 @@ import itertools
 import math
 import re
 from collections.abc import Iterator, Mapping
+from decimal import Decimal
 from pathlib import Path
 
 from kernelkiln.base.errors import KilnError, suggest
@@ -18,6 +19,8 @@ from kernelkiln.frontends.manifest.operator import Operator
 from kernelkiln.frontends.manifest.usage import MAX_LOG_BYTES, usage_records
 
 MAX_SHAPES = 2000
+# Spreadsheets may write this above the heading.
+_SEPARATOR_HINT = re.compile(r"sep=[,;\t]")
 Shape = dict[str, Scalar]
 """A value for each axis that a call decides, each size, and each number that a caller gives."""
 
@@ -35,7 +38,9 @@ def _assignments(text: str, where: str) -> dict[str, str]:
 
 def _entries(text: str, file: str, library: str, family: str, note: Notify) -> Iterator[tuple[str, dict[str, str]]]:
     lines = [
-        (f"{file}:{n}", line) for n, line in enumerate(text.splitlines(), 1) if line.partition("#")[0].strip(" \t,;")
+        (f"{file}:{n}", line)
+        for n, line in enumerate(text.splitlines(), 1)
+        if line.partition("#")[0].strip(" \t,;") and not _SEPARATOR_HINT.fullmatch(line)
     ]
     if lines and lines[0][1].lstrip()[0] in "{[":
         if lines[0][1].lstrip()[0] == "[" or '"instance"' not in text:
@@ -48,19 +53,26 @@ def _entries(text: str, file: str, library: str, family: str, note: Notify) -> I
     elif lines:
         delimiter = next((mark for mark in "\t;," if mark in lines[0][1]), " ")
         texts = (line.partition("#")[0].strip(" ") for _, line in lines)
-        heading, *rows = csv.reader(texts, delimiter=delimiter, skipinitialspace=True)
-        for (where, _), cells in zip(lines[1:], rows, strict=True):
+        rows = csv.reader(texts, delimiter=delimiter, skipinitialspace=True)
+        heading = next(rows)
+        for cells in rows:
+            where, _ = lines[rows.line_num - 1]
             pairs = itertools.zip_longest(heading, cells, fillvalue="")
             yield where, {name.strip(): cell.strip() for name, cell in pairs if cell.strip()}
 
 
 def _number(text: str, is_integer: bool) -> Scalar | None:
+    """The value of a cell, or None. A whole number may be written 16.0, but 4.000 could mean four or four thousand."""
     text = {"true": "1", "false": "0"}.get(text.lower(), text)
     try:
-        value = int(text) if is_integer else float(text)
+        value = float(text)
     except ValueError:
         return None
-    return value if is_integer or math.isfinite(value) else None
+    if not is_integer:
+        return value if math.isfinite(value) else None
+    if not value.is_integer() or re.search(r"\.\d{3}$", text):
+        return None
+    return int(Decimal(text))
 
 
 def _shapes(entry: Mapping[str, str], where: str, family: Family, operator: Operator) -> Iterator[Shape]:
@@ -88,7 +100,10 @@ def _shapes(entry: Mapping[str, str], where: str, family: Family, operator: Oper
             value = _number(given.get(name, ""), passing.kind == "integer")
             low, high = passing.bounds if passing.kind == "integer" else (-math.inf, math.inf)
             if value is None or not (0 if name in operator.sizes else low) <= float(value) <= high:
-                raise KilnError(f"{where}: give {name} a number that fits into {passing.c_type}, as in {name}=128")
+                problem = f"is '{given[name]}'" if name in given else "is missing"
+                raise KilnError(
+                    f"{where}: {name} {problem}; give a number that fits into {passing.c_type}, such as 128"
+                )
             choices.append([value])
     return (dict(zip(names, point, strict=True)) for point in itertools.product(*choices))
 
