@@ -303,3 +303,14 @@ def test_init_keeps_separate_libraries_and_their_links(tree):
 )
 def test_mistakes(empty, words, says):
     assert says in empty.kiln(*words, fails=True)
+
+
+def test_time_left_is_given_only_where_the_graph_is_known(tree):
+    chatty = "import kernelkiln.report.progress as progress, runpy; progress.HEARTBEAT_SECONDS = 0\n"
+    chatty += "runpy.run_module('kernelkiln', run_name='__main__')"
+    run = ("-c", chatty, "run", "fuse=off", "cache=off", "--")
+    one_by_one = tree.python(*run, "sh", "-c", 'for n in 1 2; do "$CUDACXX" -arch=sm_80 -c src/k$n.cu; done')
+    assert re.search(r"\[1/2\] .* time left unknown", one_by_one)
+    assert not re.search(r"about .* left", one_by_one)
+    configure(tree)
+    assert re.search(r"about .* left", tree.python(*run, "ninja", "-C", "out"))

@@ -4,6 +4,7 @@ import shlex
 import textwrap
 import time
 from collections import Counter
+from collections.abc import Callable
 
 from kernelkiln.base.quantities import count, show_seconds, show_size, some
 from kernelkiln.engine.budget import Budget
@@ -23,14 +24,24 @@ MAX_JOBS_SHOWN = 8
 
 
 class Progress:
-    """Tells how the builds of a process go. Errors and warnings are shown only for plans that it `follow`s."""
+    """Tells how the builds of a process go. Errors and warnings are shown only for plans that it `follow`s.
 
-    def __init__(self, console: Console, budget: Budget, verbose: bool, noun: str = "instance") -> None:
+    `sees_ahead` says whether the pool knows the work to come. While it does not, no time left is given.
+    """
+
+    def __init__(
+        self,
+        console: Console,
+        budget: Budget,
+        verbose: bool,
+        noun: str = "instance",
+        sees_ahead: Callable[[], bool] = lambda: True,
+    ) -> None:
+        self._sees_ahead = sees_ahead
         self._console, self._on_cluster, self._verbose, self._noun = console, bool(budget.cluster), verbose, noun
         self._followed: dict[Recipe, tuple[Workspace, Describe]] = {}
-        self.total = self.compiled = self.units = self.fused = self.forked = self.restored = self.retries = (
-            self._peak_bytes
-        ) = 0
+        self.total = self.compiled = self.units = self.fused = self.forked = self.restored = self.retries = 0
+        self._peak_bytes = 0
         self._running: dict[int, Started] = {}
         self._tick: Tick | None = None
         self._spoke = 0.0
@@ -65,12 +76,12 @@ class Progress:
         tick = self._tick
         if tick is None:
             return ""
-        left = "time left unknown" if tick.seconds_left is None else f"about {show_seconds(tick.seconds_left)} left"
-        return (
-            left
-            if self._on_cluster
-            else f"{show_size(tick.used_bytes)} of {show_size(tick.limit_bytes)} in use, {left}"
-        )
+        left = "time left unknown"
+        if tick.seconds_left is not None and self._sees_ahead():
+            left = f"about {show_seconds(tick.seconds_left)} left"
+        if self._on_cluster:
+            return left
+        return f"{show_size(tick.used_bytes)} of {show_size(tick.limit_bytes)} in use, {left}"
 
     def _line(self, text: str, now: float) -> None:
         self._spoke, total = now, max(self.total, self.compiled)

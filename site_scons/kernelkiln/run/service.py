@@ -51,6 +51,7 @@ class Service:
         self._planning = threading.Lock()
         self.record = RunRecord(1, [], [])
         self.delivered = self.without_graph = self.pooled_cuda = self.pooled_host = 0
+        self.has_read_graph = False
         engine.listeners.append(self._note_failure)
 
     def _note_failure(self, event: Event) -> None:
@@ -128,6 +129,7 @@ class Service:
             return self._alone(command, request, around), 0
 
     def _plan_ahead(self, tool: _Tool, asked: str, request: Request, around: Ancestry) -> None:
+        self.has_read_graph = True
         program = tool.unplanned[asked][0].words[0]
         tool.built |= tool.unplanned[asked][1].waits_for
         by_planner = defaultdict(list)

@@ -79,7 +79,7 @@ class Session:
         self._memory = BuildMemory()
         self._engine = Engine(settings, without_interception(environ), True, self.interrupted.is_set, self._memory)
         budget = self._engine.budget
-        self._progress = Progress(console, budget, settings.verbose, "file")
+        self._progress = Progress(console, budget, settings.verbose, "file", lambda: self._service.has_read_graph)
         self._journal = JournalKeeper(Journal(1, self._name, "", [], budget.capacity.cores, budget.memory_bytes))
         self._engine.listeners += [self._progress, self._journal.record]
         self._service = Service(self._engine, self.work)
