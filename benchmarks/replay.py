@@ -85,15 +85,19 @@ def _phase(job: Job, now: float) -> tuple[int, bool]:
     return int(truth.demand(files).peak_bytes * (progress if progress <= 1 else LATER_SHARE)), progress > 1
 
 
+def _group(row: _Row, as_recorded: bool) -> Group:
+    """The pool starts an unmeasured source early. The real build went by its guesses alone, so its items name none."""
+    sources = ["" if as_recorded else f"f{number}.cu" for number in range(row.files)]
+    items = (Item(f"f{number}", cast(Recipe, row), "", number, source=source) for number, source in enumerate(sources))
+    return Group(tuple(items), row.guess)
+
+
 def replay(rows: list[_Row], memory_bytes: int, as_recorded: bool = False) -> tuple[float, float, int]:
     """Wall time, the cores' busy share, and the peak. `as_recorded` runs the real build's units and learns nothing."""
     rows = [replace(row, samples=[]) for row in rows]
     capacity = Capacity(CORES, int(memory_bytes * ADMIT_SHARE))
     pool = Pool(capacity, memory_bytes, lambda unit: _row_of(unit).known)
-    groups = [
-        Group(tuple(Item(f"f{n}", cast(Recipe, row), "", n, source=f"f{n}.cu") for n in range(row.files)), row.guess)
-        for row in rows
-    ]
+    groups = [_group(row, as_recorded) for row in rows]
     units = [Unit(group.members) for group in groups] if as_recorded else pack(groups, capacity)
     for row, group in zip(rows, groups, strict=True):
         ticket = Ticket(Unit(group.members), flexible=not as_recorded, rigid=as_recorded)
