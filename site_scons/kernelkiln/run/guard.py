@@ -6,6 +6,7 @@ Arguments: a descriptor that kernelkiln holds the other end of, the number of fo
 import contextlib
 import ctypes
 import os
+import select
 import shutil
 import signal
 import subprocess
@@ -47,8 +48,12 @@ def main() -> None:
     os.set_inheritable(lifeline, False)
     # Descriptors stay open for the command, as a Make above us may have passed its job server's.
     child = subprocess.Popen(command, close_fds=False)
-    threading.Thread(target=watch, daemon=True).start()
+    watcher = threading.Thread(target=watch, daemon=True)
+    watcher.start()
     status = child.wait()
+    # A build fails when kernelkiln dies, and may end before the watcher has woken.
+    if select.select([lifeline], [], [], 0)[0]:
+        watcher.join()
     with ending:
         if signalled.is_set():
             _end_descendants()
