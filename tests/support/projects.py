@@ -142,5 +142,7 @@ def clean_environment(cache):
     kept = ("KERNELKILN_TOOLS", "KERNELKILN_OFFLINE")
     environ = {name: text for name, text in os.environ.items() if name in kept or not name.startswith(inherited)}
     environ.pop("CI", None)
+    # With this, each of the tests' many commands would compile the package's Python again.
+    environ.pop("PYTHONDONTWRITEBYTECODE", None)
     path = os.pathsep.join([str(Path(sys.executable).parent), environ["PATH"]])
     return environ | {"KERNELKILN_CACHE": str(cache), "PATH": path}
