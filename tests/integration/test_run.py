@@ -137,7 +137,9 @@ def test_the_builds_own_launcher_keeps_working(tree, needs, tmp_path):
     needs("ccache")
     tree.environ["CCACHE_DIR"] = str(tmp_path / "ccache")
     configure(tree, "Ninja", "-DCMAKE_CUDA_COMPILER_LAUNCHER=ccache")
-    assert "compiled 4 files in 4 units" in build(tree)
+    output = build(tree)
+    assert "compiled 4 files in 4 units" in output
+    assert re.search(r"4 files could not be fused.*TORCH_NO_COMPILER_WRAPPER=1", output)
     tree.run("cmake", "--build", "out", "--clean-first")
     statistics = dict(line.split("\t") for line in tree.run("ccache", "--print-stats").splitlines())
     assert int(statistics["direct_cache_hit"]) + int(statistics["preprocessed_cache_hit"]) == 4

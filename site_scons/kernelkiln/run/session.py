@@ -112,7 +112,8 @@ class Session:
         if service.without_graph > 1:
             self._console.say(
                 f"{count(service.without_graph, 'file')} could not be fused or compiled ahead: "
-                "a launcher such as ccache stood before nvcc, or the build was not Ninja's or CMake's"
+                "a launcher such as ccache stood before nvcc, or the build was not Ninja's or CMake's. "
+                "PyTorch adds an installed ccache by itself, unless TORCH_NO_COMPILER_WRAPPER=1 is set"
             )
         if progress.restored and self._settings.paths == "any":
             self._console.say(
