@@ -65,6 +65,14 @@ def test_a_glob_cannot_wait_for_a_builder_that_is_declared_later(tree):
     assert "no builder makes it" in tree.write({"kernels/k/kernel.toml": 'sources = ["c.c"]'}).scons(fails=True)
 
 
+def test_a_library_that_was_just_linked_is_not_called_up_to_date(fake):
+    said = "`build/lib/libtiny.so' is up to date"
+    first = fake.scons()
+    assert first.count("linked build/lib/libtiny.so") == 1
+    assert said not in first
+    assert said in fake.scons()
+
+
 def test_the_tree_shows_instances_and_explain_gives_the_reason(fake):
     listing = fake.scons("--tree=derived")
     assert "+-build/lib/libtiny_sm_80.so\n  +-fill_1@sm_80" in listing

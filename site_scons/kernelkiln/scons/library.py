@@ -127,9 +127,13 @@ class LibraryGraph:
     def _step(self, name: str, behaviour: Behaviour, after: Sequence[Node] = ()) -> Node:
         return self._behind_gate(nodes.step(self._env, f"{self._name}:{name}", behaviour, after))
 
-    def _library(self, library: LinkedFile, after: Sequence[Node] = ()) -> Node:
+    def _library(self, library: LinkedFile, after: Sequence[Node] = (), linked_by: Node | None = None) -> Node:
+        """If an earlier step links it, it is as stale as that step was, or SCons would call it up to date."""
         self._declared.add(library.path)
-        node = self._behind_gate(nodes.product(self._env, library.path, self._linking(library.path), after))
+        own = linking = self._linking(library.path)
+        if linked_by:
+            linking = Behaviour(lambda: nodes.why_it_was_stale(linked_by) or own.why_stale(), own.work)
+        node = self._behind_gate(nodes.product(self._env, library.path, linking, after))
         self.gate.show_items(node, ((instance.node, instance.order) for instance in library.instances))
         return node
 
@@ -159,7 +163,7 @@ class LibraryGraph:
         )
         after = [*linked, early, self.compiles("compile")]
         record = self._behind_gate(nodes.product(self._env, self._layout.record, package, after))
-        return [self._library(dispatcher, [record]), *linked]
+        return [self._library(dispatcher, [record], linked_by=early), *linked]
 
     def add_static_libraries(self, finished: Sequence[Node]) -> list[Node]:
         runtime = self._step(

@@ -46,8 +46,13 @@ def _is_up_to_date(node: Node) -> bool:
     return node.attributes.why_stale is None
 
 
+def why_it_was_stale(node: Node) -> str | None:
+    """The answer that SCons got in this build, if it has asked."""
+    return getattr(node.attributes, "why_stale", None)
+
+
 def _explain(node: Node) -> str:
-    why = getattr(node.attributes, "why_stale", None) or "AlwaysBuild() is specified"
+    why = why_it_was_stale(node) or "AlwaysBuild() is specified"
     return f"rebuilding `{node}' because {why}\n"
 
 
