@@ -97,6 +97,9 @@ def test_the_driver_library_links_without_a_stub(tree):
     code = '#include <cuda.h>\nextern "C" int f() { return cuInit(0); }\n'
     tree.write({MANIFEST: 'sources = ["a.cu"]\nlink = ["cuda"]\n', "kernels/k/a.cu": code}).scons()
     assert "[libcuda.so.1]" in tree.run("readelf", "-d", tree.library(""))
+    tree.edit("kernels/k/a.cu", "cuInit(0)", "0")
+    tree.scons()
+    assert "[libcuda.so.1]" not in tree.run("readelf", "-d", tree.library(""))
 
 
 def test_cutlass_comes_from_a_git_commit(tree, needs, toolkit, tmp_path):
