@@ -68,7 +68,7 @@ def _quoted(word: str) -> str:
 
 
 class CMake:
-    """`batch` instance files are included into one, as CUTLASS's build does.
+    """`batch` instances are joined into one file, as CUTLASS's build does.
 
     With `rule`, jobs = min(cores / 2, free GiB / 20). Configuring is not timed, unless Ninja itself does it.
     """
@@ -114,19 +114,18 @@ class CMake:
         return planning.planner.pricing.of(instances[0]).demand(self._batch or 1).peak_bytes
 
     def _sources(self, instances: Sequence[Item]) -> list[str]:
-        paths = []
-        for instance in instances:
-            paths.append(
-                self._workload.root / instance.source if instance.source else self._folder / f"{instance.name}.cu"
-            )
-            if not instance.source:
-                write_if_changed(paths[-1], unit_text(Unit((instance,))))
-        if self._batch:
-            batches = [paths[start : start + self._batch] for start in range(0, len(paths), self._batch)]
-            paths = [self._folder / f"unity_{index}.cu" for index in range(len(batches))]
-            for path, batch in zip(paths, batches, strict=True):
-                write_if_changed(path, "".join(f'#include "{member}"\n' for member in batch))
-        return list(map(str, paths))
+        size = self._batch or 1
+        return [str(self._source(instances[start : start + size])) for start in range(0, len(instances), size)]
+
+    def _source(self, batch: Sequence[Item]) -> Path:
+        """Generated instances have a preamble, which may stand only once in a file."""
+        first, root = batch[0], self._workload.root
+        if first.source and not self._batch:
+            return root / first.source
+        path = self._folder / f"{first.name}.cu"
+        includes = "".join(f'#include "{root / member.source}"\n' for member in batch if member.source)
+        write_if_changed(path, includes or unit_text(Unit(tuple(batch))))
+        return path
 
     def clean(self, keep_cache: bool) -> None:
         shutil.rmtree(self._folder / "build", ignore_errors=True)
