@@ -19,6 +19,7 @@ from filelock import FileLock
 from kernelkiln.base.errors import KilnError
 from kernelkiln.cli.call import Call
 from kernelkiln.run import intercept
+from kernelkiln.run.guard import Guard
 from kernelkiln.run.processes import BUILD_TOOL, is_running
 
 # After Ctrl-C the command has had the signal too, and gets this long to tidy up.
@@ -55,27 +56,21 @@ def run(call: Call) -> int:
         call.console.say("this is inside another run, whose budget and variables count")
         _become(command, dict(call.environ))
     settings = replace(settings, paths=settings.paths or ("any" if makes_wheel(command) else "exact"))
-    with open_session(settings, call.environ, call.cwd, call.console) as session:
-        lifeline, held = os.pipe()
-        os.set_inheritable(lifeline, True)
-        script = Path(intercept.__file__).with_name("guard.py")
-        folders = [str(session.private), str(session.work)]
-        words = [sys.executable, str(script), str(lifeline), str(len(folders)), *folders, *command]
-        guard = subprocess.Popen(words, env={**call.environ, **session.variables}, close_fds=False)
+    with contextlib.ExitStack() as last, open_session(settings, call.environ, call.cwd, call.console) as session:
+        guard = Guard(command, {**call.environ, **session.variables}, [session.private, session.work])
+        last.callback(guard.close)
         session.watch(guard.pid)
         signals: list[int] = []
         for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
             signal.signal(number, lambda number, _: signals.append(number))
-        while not signals and guard.poll() is None:
-            with contextlib.suppress(subprocess.TimeoutExpired):
-                guard.wait(0.1)
-        if not signals:
-            return guard.returncode
+        status = None
+        while not signals and status is None:
+            status = guard.wait(0.1)
+        if status is not None and not signals:
+            return status
         session.interrupted.set()
-        with contextlib.suppress(subprocess.TimeoutExpired):
-            guard.wait(GRACE_SECONDS if signals[0] == signal.SIGINT else 0)
-        os.close(held)
-        guard.wait()
+        guard.wait(GRACE_SECONDS if signals[0] == signal.SIGINT else 0)
+        guard.stop()
         return 128 + signals[0]
 
 
