@@ -14,9 +14,10 @@ import pytest
 
 from benchmarks.measure import measure
 from kernelkiln.base.quantities import MIB
+from kernelkiln.run.processes import is_running
 from kernelkiln.toolchain.elf import dynamic_symbols
 from support.foreign import CMAKE_START, HEADER, LIBRARY, cuda_files, returned, source
-from support.projects import wait_until
+from support.projects import any_file, wait_until
 
 NAMES = ("k1", "k2", "k3", "k4")
 GENERATORS = {"Ninja": "ninja", "Unix Makefiles": "make"}
@@ -177,13 +178,13 @@ def test_a_signal_leaves_no_process_and_the_socket_is_private(tree, number):
     configure(tree.write({"src/k4.cu": "#include <cub/cub.cuh>\n" + source("k4", 4)}))
     with tempfile.TemporaryDirectory() as temporary:
         process = tree.start(sys.executable, "-m", "kernelkiln", "run", "--", "ninja", "-C", "out", TMPDIR=temporary)
-        wait_until(lambda: list(Path(tree.environ["KERNELKILN_TOOLS"]).glob("runs/**/k4*.ii")))
+        wait_until(lambda: any_file(tree.environ["KERNELKILN_TOOLS"], "runs/**/k4*.ii"))
         family = psutil.Process(process.pid).children(recursive=True)
         (socket,) = Path(temporary).glob("*/socket")
         assert stat.S_IMODE(socket.parent.stat().st_mode) == 0o700
         (os.killpg if number == signal.SIGINT else os.kill)(process.pid, number)
         assert "Traceback" not in process.communicate()[0]
-        wait_until(lambda: not any(p.is_running() and p.status() != psutil.STATUS_ZOMBIE for p in family), 15)
+        wait_until(lambda: not any(map(is_running, family)), 15)
         assert (process.returncode != 0, os.listdir(temporary)) == (True, [])
     tree.run("ninja", "-C", "out")
     assert results(tree) == [1, 2, 3, 4]

@@ -11,7 +11,7 @@ import pytest
 
 from benchmarks.measure import measure
 from kernelkiln.base.quantities import MIB
-from support.projects import manifest, wait_until
+from support.projects import any_file, manifest, wait_until
 
 MANIFEST = "kernels/fill/kernel.toml"
 SCONS_WITH_OWN_LEDGER = """
@@ -102,7 +102,7 @@ def test_a_killed_build_leaves_no_real_compiler(project, tmp_path):
 
     def compiling():
         family[:] = psutil.Process(build.pid).children(recursive=True)
-        return any(project.root.glob("build/kiln/tmp/*/*.ii"))
+        return any_file(project.root, "build/kiln/tmp/*/*.ii")
 
     wait_until(compiling)
     build.kill()

@@ -1,6 +1,7 @@
 """Small projects on disk, and the commands that users type in them."""
 
 import ctypes
+import glob
 import json
 import os
 import re
@@ -44,6 +45,11 @@ def wait_until(condition, seconds=60):
     while not condition():
         assert time.monotonic() < deadline, "the condition never held"
         time.sleep(0.02)
+
+
+def any_file(folder, pattern):
+    """`Path.glob` raises when a running build removes a folder under it."""
+    return bool(glob.glob(pattern, root_dir=folder, recursive=True))
 
 
 class Output(str):

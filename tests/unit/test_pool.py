@@ -196,6 +196,20 @@ def test_time_left_is_unknown_until_a_compile_is_measured():
     assert pool.tick(10).seconds_left == 10
 
 
+def test_a_light_compile_tells_nothing_of_the_dear_ones_beside_it():
+    pool, _ = make_pool([(1, 100, 100), (1, 100, 100), (1, 5, 100)])
+    first, _, light = pool.step(0, Reading({}, PLENTY))[0]
+    pool.finish(light, Attempt(Ending.COMPILED), 5)
+    assert [pool.tick(now).seconds_left for now in (5, 90, 600)] == [None] * 3
+    pool.finish(first, Attempt(Ending.COMPILED), 600)
+    assert pool.tick(600).seconds_left == 260
+
+
+def test_time_left_is_known_at_once_from_learned_costs():
+    pool = files_pool(1, Cost(20, 2, 100, 0, measured=True))
+    assert pool.tick(0).seconds_left == 22
+
+
 def test_members_that_fuse_with_no_other_are_forked_once_and_a_kill_parts_them():
     pool = files_pool(5, Cost(20, 2, 100, 0), may_fork=True)
     (job,) = pool.step(0, Reading({}, PLENTY))[0]

@@ -58,6 +58,7 @@ class Job:
     # The rest describes the current attempt.
     number: int = 0
     demand: Demand = field(default_factory=lambda: Demand(0, 0))
+    is_measured: bool = False
     began: float = 0.0
     peak_passed: float | None = None
     extra_cores: int = 0

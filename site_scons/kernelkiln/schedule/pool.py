@@ -10,6 +10,7 @@ from kernelkiln.plan.admission import Capacity, Queue
 from kernelkiln.plan.costs import Cost, Demand
 from kernelkiln.plan.model import Unit
 from kernelkiln.plan.pack import Group, pack
+from kernelkiln.schedule.backlog import Backlog
 from kernelkiln.schedule.events import Cause, Ended, Event, Failed, Noted, Tick
 from kernelkiln.schedule.hidden_limit import HiddenLimit
 from kernelkiln.schedule.jobs import GROWTH, Job, State, Ticket
@@ -72,12 +73,12 @@ class Pool:
         self._hidden_limit = HiddenLimit()
         self._limit = capacity.memory_bytes
         self._foreign_cores = self._foreign_bytes = 0
-        self._queued_seconds = self._queued_byte_seconds = 0.0
+        self._backlog = Backlog()
         # After a setback nothing starts until a job ends by itself, so every retry follows some progress.
         self._holding = False
         self._paused_until = 0.0
         self._last_company = float("-inf")
-        self._warned = self._ran_short = self._has_measure = False
+        self._warned = self._ran_short = False
         self.running: dict[int, Job] = {}
         self.halted = False
         self.events: deque[Event] = deque()
@@ -112,7 +113,6 @@ class Pool:
     def submit(self, ticket: Ticket, units: Iterable[Unit] | None = None, priority: int = 0) -> None:
         """Queue the ticket's items, as these units or as one."""
         units = [ticket.unit] if units is None else list(units)
-        self._has_measure |= self._cost_of(ticket.unit).measured
         for unit, rank in zip(units, self._ranks(units), strict=True):
             self._enqueue(Job(unit, ticket, priority + rank))
 
@@ -157,14 +157,11 @@ class Pool:
             self._enqueue(Job(unit, tickets[id(unit.members[0])]))
 
     def _drain(self) -> list[Job]:
-        jobs, self._queued_seconds, self._queued_byte_seconds = self._queue.drain(), 0.0, 0.0
+        jobs = self._queue.drain()
+        self._backlog.clear_waiting()
         for job in jobs:
             job.ticket.open_jobs -= 1
         return jobs
-
-    def _count_queued(self, job: Job, sign: int) -> None:
-        self._queued_seconds += sign * job.demand.seconds
-        self._queued_byte_seconds += sign * job.demand.seconds * job.demand.peak_bytes
 
     def _wants_the_machine(self, job: Job) -> bool:
         return job.setbacks >= SETBACKS_BEFORE_ALONE and not self._isolated
@@ -172,11 +169,13 @@ class Pool:
     def _enqueue(self, job: Job) -> None:
         if self.halted or job.ticket.cancelled:
             return
-        seconds, peak_bytes, cores = self._cost_of(job.unit).demand(len(job.unit.members))
+        cost = self._cost_of(job.unit)
+        seconds, peak_bytes, cores = cost.demand(len(job.unit.members))
         cores = self._capacity.cores if self._wants_the_machine(job) else min(cores, self._capacity.cores)
         job.demand, job.state = Demand(seconds, max(peak_bytes, job.floor_bytes), cores), State.WAITING
+        job.is_measured = cost.measured
         job.ticket.open_jobs += 1
-        self._count_queued(job, 1)
+        self._backlog.count(job, 1)
         self._queue.add([job], job.demand, job.priority)
 
     def _replace(self, job: Job, parts: Iterable[Unit], priority: int) -> str:
@@ -283,7 +282,7 @@ class Pool:
             job.number, job.began, job.state = next(self._numbers), now, State.RUNNING
             job.used_bytes = job.peak_bytes = job.extra_cores = job.split_into = 0
             job.peak_passed = None
-            self._count_queued(job, -1)
+            self._backlog.count(job, -1)
             self.running[job.number] = job
         return taken
 
@@ -313,20 +312,19 @@ class Pool:
         if parts == 1 or not job.can_split or not self._smaller_units_help(job.unit, self._limit):
             return [job]
         job.ticket.open_jobs -= 1
-        self._count_queued(job, -1)
+        self._backlog.count(job, -1)
         smaller = self._replace(job, job.unit.divided(parts), job.priority)
         self.events.append(Noted(f"{job.unit} does not fit into {show_size(self._limit)}; it becomes {smaller}"))
         return []
 
     def tick(self, now: float) -> Tick:
-        running = list(self.running.values())
-        left = [job.seconds_left(now) for job in running]
-        by_cores = (sum(left) + self._queued_seconds) / self._capacity.cores
-        by_memory = self._queued_byte_seconds / max(self._limit, 1)
-        longest_waiting = self._queue.first().demand.seconds if self._queue else 0
-        seconds_left = max(by_cores, min(by_memory, self._queued_seconds), longest_waiting, *left)
+        running = self.running.values()
+        next_seconds = self._queue.first().demand.seconds if self._queue else 0
+        seconds_left = self._backlog.seconds_left(
+            now, running, next_seconds, Capacity(self._capacity.cores, self._limit)
+        )
         used, waiting = sum(job.used_bytes for job in running), bool(self._queue and self.idle_cores)
-        return Tick(now, used, max(self._limit, 0), len(running), seconds_left if self._has_measure else None, waiting)
+        return Tick(now, used, max(self._limit, 0), len(running), seconds_left, waiting)
 
     def finish(self, job: Job, attempt: Attempt, now: float) -> None:
         del self.running[job.number]
@@ -335,7 +333,8 @@ class Pool:
         if ending is Ending.COMPILED:
             job.ticket.compiled.append(job.unit)
             self._hidden_limit.survived(job.peak_bytes)
-            self._holding, self._has_measure = False, True
+            self._backlog.compiled_seconds += now - job.began
+            self._holding = False
         elif attempt.refusal:
             parts = after_refusal(job.unit, attempt.refusal.parts, job.ticket.may_fork)
             smaller = self._replace(job, parts, job.priority)
