@@ -5,7 +5,6 @@ from __future__ import annotations
 import os
 import shlex
 import shutil
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Protocol
 
@@ -16,7 +15,8 @@ from kernelkiln.base.quantities import GIB
 from kernelkiln.base.tools import tool_output
 from kernelkiln.engine.compiler import unit_text
 from kernelkiln.library.layout import Layout
-from kernelkiln.plan.model import Item, Unit
+from kernelkiln.plan.model import Unit
+from kernelkiln.plan.pack import chunks
 from kernelkiln.release.invoke import scons_command
 from kernelkiln.schedule.limits import Machine
 
@@ -76,19 +76,18 @@ class CMake:
     def __init__(self, workload: Workload, batch: int = 0, rule: bool = False, sample: int = 0) -> None:
         self._workload, self._batch, self._rule = workload, batch, rule
         self._folder = workload.root / "cmake"
-        self._names = [instance.name for instance in workload.plan()[1].wanted]
-        self.total, self.jobs, self._sample = len(self._names), 0, sample
+        self._instances = workload.plan()[1].wanted
+        self.total, self.jobs, self._sample = len(self._instances), 0, sample
         self._launcher: list[str] = []
         self.library = self._folder / "build/libpeer.so"
         self._choose(sample)
 
     def _choose(self, sample: int) -> None:
         """A sample is whole files, spread evenly over the workload."""
-        size = self._batch or 1
-        files = [self._names[start : start + size] for start in range(0, self.total, size)]
+        files = [[member.name for member in batch.members] for batch in chunks(self._instances, self._batch or 1)]
         wanted = min(sample or len(files), len(files))
         places = (index * len(files) // wanted + index % (len(files) // wanted) for index in range(wanted))
-        self._left_out = set(self._names).difference(*(files[place] for place in places))
+        self._left_out = set[str]().union(*files).difference(*(files[place] for place in places))
         self.timed = self.total - len(self._left_out)
 
     def _write(self) -> int:
@@ -97,7 +96,7 @@ class CMake:
         instances = [instance for instance in plan.wanted if instance.name not in self._left_out]
         _, _, _, *words = instances[0].recipe.command
         flags = [f"-I{root / flag[2:]}" if flag.startswith("-I") else flag for flag in words]
-        sources = self._sources(instances)
+        sources = [str(self._source(batch)) for batch in chunks(instances, self._batch or 1)]
         lines = [
             "cmake_minimum_required(VERSION 3.24)",
             "project(peer LANGUAGES CXX CUDA)",
@@ -113,18 +112,14 @@ class CMake:
             tool_output(["cmake", "-G", "Ninja", "-S", ".", "-B", "build", *options], environ, self._folder)
         return planning.planner.pricing.of(instances[0]).demand(self._batch or 1).peak_bytes
 
-    def _sources(self, instances: Sequence[Item]) -> list[str]:
-        size = self._batch or 1
-        return [str(self._source(instances[start : start + size])) for start in range(0, len(instances), size)]
-
-    def _source(self, batch: Sequence[Item]) -> Path:
+    def _source(self, batch: Unit) -> Path:
         """Generated instances have a preamble, which may stand only once in a file."""
-        first, root = batch[0], self._workload.root
+        first, root = batch.members[0], self._workload.root
         if first.source and not self._batch:
             return root / first.source
         path = self._folder / f"{first.name}.cu"
-        includes = "".join(f'#include "{root / member.source}"\n' for member in batch if member.source)
-        write_if_changed(path, includes or unit_text(Unit(tuple(batch))))
+        includes = "".join(f'#include "{root / member.source}"\n' for member in batch.members if member.source)
+        write_if_changed(path, includes or unit_text(batch))
         return path
 
     def clean(self, keep_cache: bool) -> None:
