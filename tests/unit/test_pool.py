@@ -3,6 +3,7 @@ import random
 import pytest
 
 from benchmarks.simulation import made_up_groups
+from kernelkiln.base.quantities import GIB
 from kernelkiln.plan.admission import Capacity
 from kernelkiln.plan.costs import Cost
 from kernelkiln.plan.model import Item, Kind, Recipe, Unit
@@ -203,6 +204,16 @@ def test_a_light_compile_tells_nothing_of_the_dear_ones_beside_it():
     assert [pool.tick(now).seconds_left for now in (5, 90, 600)] == [None] * 3
     pool.finish(first, Attempt(Ending.COMPILED), 600)
     assert pool.tick(600).seconds_left == 260
+
+
+def test_readings_are_rare_only_while_jobs_are_old_and_memory_is_ample():
+    pool, _ = make_pool([(1, 100, GIB)] * 2, cores=2, budget=20 * GIB)
+    jobs = pool.step(0, Reading({}, 100 * GIB))[0]
+    assert (pool.calm_seconds(1), pool.calm_seconds(50)) == (0.02, 1)
+    pool.step(50, Reading({job.number: 9 * GIB for job in jobs}, 100 * GIB))
+    assert pool.calm_seconds(50) == 0.25
+    pool.step(51, Reading({job.number: GIB for job in jobs}, 0))
+    assert pool.calm_seconds(51) == 0
 
 
 def test_time_left_is_known_at_once_from_learned_costs():

@@ -22,7 +22,9 @@ from kernelkiln.schedule.pool import Pool, Reading
 from kernelkiln.toolchain.outcome import Attempt, Ending
 from kernelkiln.toolchain.steps.assignment import Assignment
 
+# Reading the machine this often takes about a twentieth of a core, so it is done less often while all is calm.
 TICK_SECONDS = 0.05
+LONGEST_TICK_SECONDS = 0.5
 REPORT_SECONDS = 0.25
 REPACK_SECONDS = 1.0
 # Packing again takes at most this share of the time.
@@ -104,16 +106,18 @@ class Runner:
         self._machinery.ledger.close()
 
     def _run(self) -> None:
+        pause_seconds = TICK_SECONDS
         try:
             while not (self._closing and not self._pool.busy):
                 ended = []
                 with contextlib.suppress(queue.Empty):
-                    ended.append(self._inbox.get(timeout=TICK_SECONDS))
+                    ended.append(self._inbox.get(timeout=pause_seconds))
                     while True:
                         ended.append(self._inbox.get_nowait())
                 with self._changed:
-                    reported = self._reported
-                    self._turn(time.monotonic() - self._began, list(filter(None, ended)))
+                    reported, now = self._reported, time.monotonic() - self._began
+                    self._turn(now, list(filter(None, ended)))
+                    pause_seconds = min(max(self._pool.calm_seconds(now), TICK_SECONDS), LONGEST_TICK_SECONDS)
                     if ended or self._pool.halted or self._reported != reported:
                         self._changed.notify_all()
         except BaseException as fault:

@@ -9,7 +9,8 @@ from dataclasses import dataclass
 
 import psutil
 
-SAMPLE_SECONDS = 0.3
+# Finding a process's descendants reads the whole process table.
+SAMPLE_SECONDS = 1.0
 _SHELLS = ("sh", "bash", "dash", "ash", "nvcc")
 BUILD_TOOL = re.compile(r"ninja.*|g?make")
 

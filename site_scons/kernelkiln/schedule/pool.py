@@ -5,7 +5,7 @@ from collections import defaultdict, deque
 from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, replace
 
-from kernelkiln.base.quantities import count, show_size
+from kernelkiln.base.quantities import GIB, count, show_size
 from kernelkiln.plan.admission import Capacity, Queue
 from kernelkiln.plan.costs import Cost, Demand
 from kernelkiln.plan.model import Unit
@@ -32,6 +32,10 @@ UNCERTAIN_SECONDS = 15
 # A unit is split for time only when it is this late, and has run this long.
 LATE_RATIO = 2.5
 LEAST_SPLIT_SECONDS = 20
+# No compiler takes memory faster than this, on one core in one second.
+FASTEST_GROWTH_BYTES = 2 * GIB
+# A job may wait this share of its age for a core that has become idle.
+PATIENCE_SHARE = 0.02
 _FINAL = {Ending.DISK_FULL: Cause.DISK, Ending.REFUSED: Cause.EXECUTOR, Ending.LOST: Cause.EXECUTOR}
 
 
@@ -316,6 +320,14 @@ class Pool:
         smaller = self._replace(job, job.unit.divided(parts), job.priority)
         self.events.append(Noted(f"{job.unit} does not fit into {show_size(self._limit)}; it becomes {smaller}"))
         return []
+
+    def calm_seconds(self, now: float) -> float:
+        """How long the next step can wait, with no risk to memory and no delay that any job would feel."""
+        running = self.running.values()
+        headroom_bytes = self._limit - sum(job.used_bytes for job in running)
+        cores = self.busy_cores + sum(job.extra_cores for job in running)
+        youngest_seconds = min((now - job.began for job in running), default=0)
+        return min(headroom_bytes / (FASTEST_GROWTH_BYTES * max(cores, 1)), youngest_seconds * PATIENCE_SHARE)
 
     def tick(self, now: float) -> Tick:
         running = self.running.values()
