@@ -27,20 +27,41 @@ def compiled(output):
     return int(re.search(r"compiled (\d+) files? in", output)[1])
 
 
-@pytest.fixture
-def tree(empty, toolkit, needs, tmp_path):
+@pytest.fixture(scope="module")
+def new_tree(new_project, toolkit, needs):
     needs("cmake", "ninja", "make")
-    empty.environ |= {
-        "CUDACXX": f"{toolkit.bin}/nvcc",
-        "CUDAARCHS": "80-real",
-        "LIBRARY_PATH": ":".join(toolkit.library_dirs),
-        "KERNELKILN_TOOLS": str(tmp_path / "tools"),
-    }
-    return empty.write({"CMakeLists.txt": CMAKE_START + LIBRARY, **cuda_files()})
+
+    def make():
+        project = new_project()
+        project.environ |= {
+            "CUDACXX": f"{toolkit.bin}/nvcc",
+            "CUDAARCHS": "80-real",
+            "LIBRARY_PATH": ":".join(toolkit.library_dirs),
+            "KERNELKILN_TOOLS": str(project.root.with_name("tools")),
+        }
+        return project.write({"CMakeLists.txt": CMAKE_START + LIBRARY, **cuda_files()})
+
+    return make
 
 
-def configure(tree, generator="Ninja", *options):
-    tree.run("cmake", "-G", generator, "-B", "out", *options)
+@pytest.fixture
+def tree(new_tree):
+    return new_tree()
+
+
+@pytest.fixture(scope="module")
+def configure(new_tree):
+    """CMake takes longer to examine the compilers than these trees take to build, so it does that once."""
+    examined = new_tree()
+    examined.run("cmake", "-G", "Ninja", "-B", "out")
+    (findings,) = examined.root.glob("out/CMakeFiles/[0-9]*")
+
+    def configure(tree, generator="Ninja", *options):
+        shutil.copytree(findings, tree.root / "out/CMakeFiles" / findings.name)
+        known = ["-DCMAKE_PLATFORM_INFO_INITIALIZED=1", "-DCMAKE_CUDA_ARCHITECTURES=80-real"]
+        tree.run("cmake", "-G", generator, "-B", "out", *known, *options)
+
+    return configure
 
 
 def build(tree, *variables, **options):
@@ -52,7 +73,7 @@ def results(tree, *names):
 
 
 @pytest.mark.parametrize("generator", GENERATORS)
-def test_a_folder_configured_without_us_stays_true_with_us_and_without(tree, generator, cuobjdump):
+def test_a_folder_configured_without_us_stays_true_with_us_and_without(tree, configure, generator, cuobjdump):
     configure(tree, generator)
     assert "compiled 4 files in 1 unit (4 fused)" in build(tree)
     fused = cuobjdump.sass(tree.root / "out/libtree.so"), dynamic_symbols(tree.root / "out/libtree.so").strong
@@ -84,7 +105,7 @@ def test_a_folder_configured_without_us_stays_true_with_us_and_without(tree, gen
 
 
 @pytest.mark.parametrize("generator", GENERATORS)
-def test_generated_headers_shared_files_archives_and_relocatable_code(tree, generator):
+def test_generated_headers_shared_files_archives_and_relocatable_code(tree, configure, generator):
     lists = """
         add_custom_command(OUTPUT gen.h COMMAND cp ${CMAKE_SOURCE_DIR}/gen.in gen.h DEPENDS gen.in)
         add_library(tree SHARED src/k1.cu src/k2.cu gen.h)
@@ -114,7 +135,7 @@ def test_generated_headers_shared_files_archives_and_relocatable_code(tree, gene
     assert results(tree, "k1", "k2") == [201, 202]
 
 
-def test_diagnostics_stand_under_their_file_with_nvccs_status(tree):
+def test_diagnostics_stand_under_their_file_with_nvccs_status(tree, configure):
     configure(tree.write({"src/k2.cu": source("k2", 2, "void warns() { int unused; }")}))
     sections = re.split(r"\[\d/\d\] ", build(tree))
     assert ["k2.cu.o" in section for section in sections if '"unused"' in section] == [True]
@@ -134,7 +155,7 @@ def test_probes_and_other_products_run_as_they_are(tree):
     assert tree.start(sys.executable, "-m", "kernelkiln", "run", "--", "sh", "-c", "exit 7").wait() == 7
 
 
-def test_the_builds_own_launcher_keeps_working(tree, needs, tmp_path):
+def test_the_builds_own_launcher_keeps_working(tree, configure, needs, tmp_path):
     needs("ccache")
     tree.environ["CCACHE_DIR"] = str(tmp_path / "ccache")
     configure(tree, "Ninja", "-DCMAKE_CUDA_COMPILER_LAUNCHER=ccache")
@@ -147,7 +168,7 @@ def test_the_builds_own_launcher_keeps_working(tree, needs, tmp_path):
     assert results(tree) == [1, 2, 3, 4]
 
 
-def test_a_build_that_dies_of_its_own_j_finishes(tree):
+def test_a_build_that_dies_of_its_own_j_finishes(tree, configure):
     configure(tree.write(cuda_files(8)))
     prefix = ["env", "-i", *(f"{name}={text}" for name, text in tree.environ.items())]
     assert measure([*prefix, "ninja", "-C", "out", "-j8"], tree.root, 480 * MIB).status
@@ -174,7 +195,7 @@ def test_processes_that_compile_at_once_share_one_budget_with_the_host_compiler(
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL], ids=lambda number: number.name)
-def test_a_signal_leaves_no_process_and_the_socket_is_private(tree, number):
+def test_a_signal_leaves_no_process_and_the_socket_is_private(tree, configure, number):
     configure(tree.write({"src/k4.cu": "#include <cub/cub.cuh>\n" + source("k4", 4)}))
     with tempfile.TemporaryDirectory() as temporary:
         process = tree.start(sys.executable, "-m", "kernelkiln", "run", "--", "ninja", "-C", "out", TMPDIR=temporary)
@@ -190,7 +211,7 @@ def test_a_signal_leaves_no_process_and_the_socket_is_private(tree, number):
     assert results(tree) == [1, 2, 3, 4]
 
 
-def test_an_object_that_names_its_folder_is_not_taken_for_another(tree, tmp_path):
+def test_an_object_that_names_its_folder_is_not_taken_for_another(tree, configure, tmp_path):
     tree.write({"src/k4.cu": '#include <cstring>\nextern "C" int k4() { return strlen(__FILE__); }\n'})
     copy = tree.copy_to(tmp_path / "a longer name than the first has" / "tree")
     for each, expected in ((tree, 4), (copy, 1)):
@@ -202,7 +223,7 @@ def test_an_object_that_names_its_folder_is_not_taken_for_another(tree, tmp_path
 @pytest.mark.parametrize("generator", GENERATORS)
 def test_one_line_in_cmake(tree, generator):
     line = "set(CMAKE_CUDA_COMPILER_LAUNCHER kernelkiln launch)\n"
-    configure(tree.write({"CMakeLists.txt": CMAKE_START + line + LIBRARY}), generator)
+    tree.write({"CMakeLists.txt": CMAKE_START + line + LIBRARY}).run("cmake", "-G", generator, "-B", "out")
     tree.run("cmake", "--build", "out", "-j2", KERNELKILN_FUSE="4")
     assert results(tree) == [1, 2, 3, 4]
     assert tree.json("cache")["instances"] == 4 * tree.json("cache")["units"] == 4
@@ -272,7 +293,7 @@ def test_pytorchs_build_extension_and_init_from_its_record(torch_tree, module):
     assert [path.name[:8] for path in tree.root.glob("dist/*.whl")] == ["pkg-1.2+"]
 
 
-def test_init_keeps_separate_libraries_and_their_links(tree):
+def test_init_keeps_separate_libraries_and_their_links(tree, configure):
     lists = """
         add_library(base SHARED src/k1.cu src/k2.cu)
         add_library(top SHARED api/top.cpp)
@@ -308,7 +329,7 @@ def test_mistakes(empty, words, says):
     assert says in empty.kiln(*words, fails=True)
 
 
-def test_time_left_is_given_only_where_the_graph_is_known(tree):
+def test_time_left_is_given_only_where_the_graph_is_known(tree, configure):
     chatty = "import kernelkiln.report.progress as progress, runpy; progress.HEARTBEAT_SECONDS = 0\n"
     chatty += "runpy.run_module('kernelkiln', run_name='__main__')"
     run = ("-c", chatty, "run", "fuse=off", "cache=off", "--")

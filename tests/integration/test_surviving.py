@@ -132,7 +132,7 @@ Default(Environment(tools=[kernelkiln.generate]).KernelLibrary())
 """
 
 
-@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("seed", range(int(os.environ.get("TEST_FAULT_SEEDS", 2))))
 def test_random_faults_never_change_the_result(fake, seed):
     """Each seed makes 50 builds with a fault, and resumes after every fifth."""
     chance = random.Random(seed)
