@@ -28,8 +28,9 @@ def compiled(output):
 
 
 @pytest.fixture(scope="module")
-def new_tree(new_project, toolkit, needs):
+def new_tree(new_project, toolkit, needs, tmp_path_factory):
     needs("cmake", "ninja", "make")
+    tools = tmp_path_factory.mktemp("tools")
 
     def make():
         project = new_project()
@@ -37,7 +38,7 @@ def new_tree(new_project, toolkit, needs):
             "CUDACXX": f"{toolkit.bin}/nvcc",
             "CUDAARCHS": "80-real",
             "LIBRARY_PATH": ":".join(toolkit.library_dirs),
-            "KERNELKILN_TOOLS": str(project.root.with_name("tools")),
+            "KERNELKILN_TOOLS": str(tools),
         }
         return project.write({"CMakeLists.txt": CMAKE_START + LIBRARY, **cuda_files()})
 
