@@ -14,12 +14,13 @@ from kernelkiln.base.quantities import MIB
 from support.projects import any_file, manifest, wait_until
 
 MANIFEST = "kernels/fill/kernel.toml"
-SCONS_WITH_OWN_LEDGER = """
-import pathlib, SCons.Script
+# A job that keeps dying waits for the user's other builds, and those of other tests would count.
+OWN_LEDGER = """
+import pathlib
 from kernelkiln.schedule import ledger
 ledger.default_folder = lambda: pathlib.Path("ledger").absolute()
-SCons.Script.main()
 """
+SCONS_WITH_OWN_LEDGER = OWN_LEDGER + "import SCons.Script; SCons.Script.main()"
 
 
 def is_gone(pid):
@@ -70,7 +71,7 @@ def test_the_real_compiler_runs_out_under_ulimit(project):
     limited = "import os, resource, sys; resource.setrlimit(resource.RLIMIT_DATA, (90 << 20,) * 2)"
     limited += "; os.execv(sys.argv[1], sys.argv[1:])"
     output = project.python(
-        "-c", limited, sys.executable, "-m", "SCons", "-j1", "fill_2", fails=True, MALLOC_ARENA_MAX="1"
+        "-c", limited, sys.executable, "-c", SCONS_WITH_OWN_LEDGER, "-j1", "fill_2", fails=True, MALLOC_ARENA_MAX="1"
     )
     assert "does not fit into memory" in output
 
@@ -136,7 +137,7 @@ Default(Environment(tools=[kernelkiln.generate]).KernelLibrary())
 def test_random_faults_never_change_the_result(fake, seed):
     """Each seed makes 50 builds with a fault, and resumes after every fifth."""
     chance = random.Random(seed)
-    fake.write({"SConstruct": FAULTY_SCONSTRUCT, MANIFEST: manifest(range(6))})
+    fake.write({"SConstruct": OWN_LEDGER + FAULTY_SCONSTRUCT, MANIFEST: manifest(range(6))})
     clean = {}
     for version in range(10):
         fake.write({"kernels/fill/fill.cuh": f"// {version % 7}"})

@@ -7,7 +7,7 @@ from kernelkiln.base.quantities import GIB
 from kernelkiln.plan.admission import Capacity
 from kernelkiln.plan.costs import Cost
 from kernelkiln.plan.model import Item, Kind, Recipe, Unit
-from kernelkiln.schedule.events import Cause, Failed
+from kernelkiln.schedule.events import Cause, Failed, Noted
 from kernelkiln.schedule.jobs import Ticket
 from kernelkiln.schedule.pool import Pool, Reading
 from kernelkiln.toolchain.arch import named
@@ -69,6 +69,19 @@ def test_retries_are_bounded_beside_a_build_that_comes_and_goes(ending):
         pool.finish(job, Attempt(ending, peak_bytes=100), tries)
         tries += 1
     assert (tries, [failure.cause for failure in failures(pool)]) == (6, [Cause.MEMORY])
+
+
+def test_a_job_that_waits_for_other_builds_says_so_once():
+    pool, _ = make_pool([(1, 10, 300)])
+    beside = Reading({}, PLENTY, other_jobs=1)
+    for now in range(3):
+        pool.finish(pool.step(now, beside)[0][0], Attempt(Ending.EXHAUSTED), now)
+    pool.events.clear()
+    assert [pool.step(now, beside) for now in (3, 4)] == [([], [])] * 2
+    assert list(pool.events) == [
+        Noted("k0 [simulated] ran out of memory 3 times; it waits until your other builds have no compile running")
+    ]
+    assert len(pool.step(5, Reading({}, PLENTY))[0]) == 1
 
 
 def test_one_job_may_always_run():

@@ -83,6 +83,7 @@ class Pool:
         self._paused_until = 0.0
         self._last_company = float("-inf")
         self._warned = self._ran_short = False
+        self._said_to_wait: Job | None = None
         self.running: dict[int, Job] = {}
         self.halted = False
         self.events: deque[Event] = deque()
@@ -274,6 +275,10 @@ class Pool:
     def _admit(self, now: float, reading: Reading) -> list[Job]:
         # Beside other builds a kill proves nothing, and the job would be killed for as long as they last.
         if reading.other_jobs and self._queue and self._wants_the_machine(self._queue.first()):
+            if self._said_to_wait is not self._queue.first():
+                job = self._said_to_wait = self._queue.first()
+                why = f"{job.unit} ran out of memory {count(job.setbacks, 'time')}"
+                self.events.append(Noted(f"{why}; it waits until your other builds have no compile running"))
             return []
         running = self.running.values()
         memory = self._limit - self._claimed_bytes
