@@ -66,6 +66,7 @@ def test_a_neighbour_changes_nothing(tree, toolkit, declarations, expressions, f
         MANIFEST: 'sources = ["src/*.cu"]\nfuse = true\n',
         "src/common.h": hazards.HEADER,
         "src/config.h": "",
+        **hazards.LIBRARY,
         "src/s1.cu": hazards.source(1, "\n".join(map(hazards.DECLARATIONS.get, declarations)), expression),
         "src/s2.cu": hazards.source(2, "", expression),
     }

@@ -49,6 +49,7 @@ class Walk:
                 "kernels/k/k.cuh": LAUNCHERS % LAUNCHER_BODIES[0],
                 "far/config.h": "#define CONFIG 1\n",
                 "near/.keep": "",
+                **hazards.LIBRARY,
             }
         )
         for number in range(1, FILES + 1):
@@ -72,12 +73,14 @@ class Walk:
     def change(self):
         chance, project, value = self.chance, self.project, self.chance.randint(2, 9)
         kind = chance.choice(
-            ["file"] * 6 + ["header", "launcher", "shadow", "probe", "config", "move", "import", "clean"]
+            ["file"] * 6 + ["header", "library", "launcher", "shadow", "probe", "config", "move", "import", "clean"]
         )
         if kind == "file":
             self.write_file(chance.randint(1, FILES))
         elif kind == "header":
             project.write({"src/common.h": self.header + chance.choice(["", "", "", *hazards.HEADER_EXTRAS])})
+        elif kind == "library":
+            project.write(chance.choice([hazards.LIBRARY, hazards.LIBRARY_WITH_STATE]))
         elif kind == "launcher":
             project.write({"kernels/k/k.cuh": LAUNCHERS % chance.choice(LAUNCHER_BODIES)})
         elif kind == "shadow":
@@ -99,7 +102,7 @@ class Walk:
     def plain_object(self, file, folders):
         """An object is made again whenever any text that could matter differs."""
         root = self.project.root
-        headers = sorted(path for folder in (*folders, os.path.dirname(file)) for path in (root / folder).glob("*.*h"))
+        headers = sorted(path for folder in (*folders, os.path.dirname(file)) for path in (root / folder).rglob("*.*h"))
         texts = [(str(path.relative_to(root)), path.read_text()) for path in (root / file, *headers)]
         made = self.top / "objects" / f"{hashlib.sha256(repr(texts).encode()).hexdigest()}.o"
         if not made.exists():

@@ -3,6 +3,7 @@
 HEADER = """\
 #pragma once
 #include "config.h"
+#include "include/cutlass/library.h"
 #if __has_include("tuning.h")
 #include "tuning.h"
 #else
@@ -33,9 +34,16 @@ namespace detail { inline int depth() { return 1; } }
 namespace outer { inline int unused() { return 0; } }
 int scaled(int value);
 static inline int where() { return sizeof(__FILE__); }
+template <class T> int per_type;
+static const char key = 0;
+inline int is_first(const void* address) { static const void* first = address; return first == address; }
+inline namespace v1 { inline int version(long) { return 1; } }
 inline int started;
 inline int start(int n) { return started = started * 10 + n; }
 """
+# The check does not parse a header at this path.
+LIBRARY = {"src/include/cutlass/library.h": "#pragma once\ninline int library_calls;\n"}
+LIBRARY_WITH_STATE = {name: text.replace("inline", "static") for name, text in LIBRARY.items()}
 HEADER_EXTRAS = [
     "",
     "static int registered = start(7);\n",
@@ -49,6 +57,9 @@ DECLARATIONS = {
     "overload found by argument": "static int describe(Tag, int) { return 30 + @; }",
     "function specialisation": "template <> inline int pick<char>(char) { return 40; }",
     "class specialisation": "template <> struct Traits<int> { static const int value = 50; };",
+    "specialisation through an own type": "struct Config@ { using Element = int; };\n"
+    "template <> struct Traits<Config@::Element> { static const int value = 70; };",
+    "reopened inline namespace": "namespace v1 { static int version(int) { return 80 + @; } }",
     "operator": "static int operator+(int, Tag) { return 60 + @; }",
     "using-directive": "using namespace wide;",
     "using-declaration": "using wide::width;",
@@ -76,6 +87,10 @@ EXPRESSIONS = {
     "static constant": "first_of(@)",
     "static template": "calls<0>()",
     "template of a local type": "slot<Local>()",
+    "variable template of a local type": "++per_type<Local>",
+    "library's variable": "++library_calls",
+    "address": "is_first(&key)",
+    "inline namespace": "version(0)",
     "mutable member": "memo.hit()",
     "overloaded": "pick(0) + pick('c')",
     "traits": "Traits<int>::value",

@@ -5,14 +5,15 @@ import random
 import pytest
 
 from kernelkiln.toolchain.fusing import check
-from kernelkiln.toolchain.fusing.check import unjudged_state
 from kernelkiln.toolchain.fusing.declarations import Form, read_outline
 from kernelkiln.toolchain.fusing.headers import Headers
 from kernelkiln.toolchain.fusing.tokens import Unreadable
 from kernelkiln.toolchain.steps.preprocess import is_inert
 
 DEVICE = "__attribute__((device))"
-LIBRARY = "namespace std { template <class T> struct hash; template <class T> void sort(T a) { swap(a, a); } }"
+LIBRARY = (
+    "namespace std { template <class T> struct hash; template <class T> void sort(T a) { swap(a, a); visit(a); } }"
+)
 
 
 def verdict(header, *bodies):
@@ -48,6 +49,28 @@ HAZARDS = [
     ("shared_state", f"inline {DEVICE} int next() {{ static int n; return ++n; }}", *users("next()")),
     ("shared_state", f"struct S {{ {DEVICE} int f() {{ static int n; return ++n; }} }};", *users("S().f()")),
     ("shared_state", "static int n; struct T {}; inline int operator-(T) { return ++n; }", *users("-T()")),
+    ("shared_state", "struct M { mutable int n; }; constexpr M make(); constexpr auto m = make();", *users("m.n")),
+    ("shared_state", "struct T {}; static void visit(T) { static int n; ++n; }", *users("std::sort(T{})")),
+    ("shared_state", "template <int> struct Flag { friend auto seen(Flag); };", *users("sizeof(Flag<0>)")),
+    ("shared_address", "static const char key = 0;", *users("find(&key)")),
+    ("shared_address", "namespace n { constexpr int key = 0; }", *users("(long)&n::key")),
+    ("shared_address", "const int key = 0; inline auto id() { return std::addressof(key); }", *users("find(id())")),
+    ("shared_address", 'static const char key[] = "";', *users("find(1, key)")),
+    ("shared_address", "static __attribute__((global)) void kernel() {}", *users("configure(kernel, 1)")),
+    ("visible_name", "struct T {};", "T (pick)(int);", "int b() { return pick(1); }"),
+    ("visible_name", "inline namespace v1 {}", "namespace v1 { int pick(int); }", "int b() { return pick(1); }"),
+    ("visible_name", "", "inline namespace m {} namespace m { int pick(int); }", "int b() { return pick(1); }"),
+    ("visible_name", "struct T {}; template <class U> void visit(U u) { on(u); }", "void on(T);", "int b();"),
+    *(
+        ("visible_name", "template <auto> struct K {};", f"{own} template <> struct K<{argument}> {{}};", "K<4>* b();")
+        for own, argument in [
+            ("struct Own {};", "Own::Element"),
+            ("struct Own {};", "sizeof(Own)"),
+            ("struct Own {};", "std::conditional_t<true, int, Own>"),
+            ("struct Own {};", "Other::Own"),
+            ("enum { mine = 4 };", "mine"),
+        ]
+    ),
     ("visible_name", "", "static int pick(double);", "int b() { return pick(1); }"),
     ("visible_name", "", "enum { width = 3 };", "int b() { return width; }"),
     ("visible_name", "", "using other::max;", "int b() { return max(1, 2); }"),
@@ -72,6 +95,7 @@ HAZARDS = [
     ("far_reaching_declaration", "struct T {};", "int operator+(T, T);", "int b();"),
     ("far_reaching_declaration", "struct T {};", "template <> struct std::hash<T> {};", "int b();"),
     ("far_reaching_declaration", "struct T {};", "void swap(T& x, T& y) {}", "int b();"),
+    ("far_reaching_declaration", "struct T {};", "struct Own { Own(int); }; int operator+(T, Own);", "int b();"),
     ("far_reaching_declaration", "", "extern template int f<int>();", "int b();"),
     ("far_reaching_declaration", "", "static union { int x; };", "int b();"),
     ("lasting_pragma", "", "#pragma pack(1)\n", "int b();"),
@@ -97,7 +121,11 @@ HARMLESS = [
     ("", "using T = int; T a();", "using T = int; T b();"),
     ("", "namespace one { using namespace n; struct Mask {}; }", "namespace two { struct Mask {}; }"),
     ("", "namespace lib { int a() { return 1; } }", "namespace lib { int b() { return 1; } }"),
-    ("", "struct Own {}; int operator+(Own, Own); template <> struct std::hash<Own> {};", "int b();"),
+    ("", "struct Own {}; template <> struct std::hash<Own> {};", "int b();"),
+    ("", "namespace m { template <int> struct Own {}; } template <> struct std::hash<m::Own<1>*> {};", "int b();"),
+    ("const int mask = 3, table[] = {1, 2};", *users("(f(1) & mask) + (table[0] & mask) + g(mask, sizeof(table))")),
+    ("static int twice(int);", *users("twice(twice(1)) + s.twice")),
+    ("static const char key = 0;", "int a() { return find(&key); }", "int b() { return key; }"),
     ("", "void a() {\n#pragma unroll 4\nfor (;;) {} }", "#pragma GCC diagnostic push\n#pragma GCC diagnostic pop\n"),
 ]
 
@@ -122,12 +150,6 @@ def test_harmless_members_fuse(header, first, second):
 def test_only_those_that_clash_are_parted():
     refusal = verdict("static int n;", "int a() { return ++n; }", "int b();", "int c() { return n; }", "int d();")
     assert refusal == ([[0, 1, 3], [2]], "m0 and m2 would share the state of 'n'", "own.h")
-
-
-def test_state_that_only_the_object_shows():
-    listing = "_ZZ4slotIN12_GLOBAL__N_13TagEEivE4held b 0 4\n_ZZ13__device_stubvE3__f b 8 8\n_ZZ3ownvE1n b 4 4\n"
-    assert check.unjudged_state(listing, {"own"}) == "_ZZ4slotIN12_GLOBAL__N_13TagEEivE4held"
-    assert check.unjudged_state(listing, {"own", "slot"}) is None
 
 
 DECLARATIONS = [
@@ -184,18 +206,3 @@ def test_any_text_gets_a_verdict(seed):
 )
 def test_only_code_without_lasting_directives_is_preprocessed_in_one_run(body, inert):
     assert is_inert(body) == inert
-
-
-@pytest.mark.parametrize(
-    ("line", "is_state"),
-    [
-        ("_ZZ4slotIN29_GLOBAL__N__e00141c6_4_a_cu_f5LocalEEivE4held u 0 4", True),
-        ("_ZN6HolderIN29_GLOBAL__N__e00141c6_4_a_cu_f5LocalEE4heldE V 0 4", True),
-        ("_ZZL5countvE5calls b 0 4", True),
-        ("_ZZ5countvE5calls u 0 4", False),
-        ("_ZN4cuda3std3__439_GLOBAL__N__b5eb818b_7_unit_cu_0f1eb9a46ignoreE V 0 1", False),
-        ("_ZZL22____nv_dummy_param_refPvE5__ref b 10 8", False),
-    ],
-)
-def test_an_object_shows_the_state_that_each_file_would_have_had(line, is_state):
-    assert bool(unjudged_state(line + "\n", set())) == is_state

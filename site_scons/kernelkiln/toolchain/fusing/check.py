@@ -9,17 +9,11 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
-from kernelkiln.toolchain.fusing.declarations import (
-    BUILT_IN_TYPES,
-    SPECIFIERS,
-    Declaration,
-    Form,
-    Outline,
-    read_outline,
-)
+from kernelkiln.toolchain.fusing.declarations import Declaration, Form, Outline, read_outline, takes_classes
 from kernelkiln.toolchain.fusing.headers import Headers
 from kernelkiln.toolchain.fusing.state import runs_at_start
-from kernelkiln.toolchain.fusing.tokens import Unreadable, flat, is_name, split_at
+from kernelkiln.toolchain.fusing.symbols import Accounted
+from kernelkiln.toolchain.fusing.tokens import Brackets, Piece, Unreadable, is_group, split_at, with_template_arguments
 
 # These end with the statement or function that follows them.
 _LOCAL_PRAGMA = re.compile(
@@ -27,9 +21,6 @@ _LOCAL_PRAGMA = re.compile(
     r"|nv_exec_check_disable|hd_warning_disable|clang\s+loop)"
 )
 _DIAGNOSTIC_PRAGMA = re.compile(r"#\s*pragma\s+(?:(?:GCC|clang)\s+diagnostic|nv_diag\w*|diag_\w+)\s*(push|pop)?")
-# nvcc names an unnamed namespace after the file, which leaves what is instantiated from it a global symbol.
-_FILE_NAMESPACE = re.compile(r"_(?:GLOBAL__N|INTERNAL)_")
-_NAME_LENGTH = re.compile(r"(?:St|L)?(\d+)")
 
 
 class Refusal(NamedTuple):
@@ -53,11 +44,13 @@ class Member:
     def __init__(self, label: str, outline: Outline, headers: Headers, others: Counter[str]) -> None:
         self.label, self.outline, self.headers = label, outline, headers
         self._private = {
-            path for path in outline.namespaces if others[path[-1]] == 1 and path[-1] not in headers.namespace_names
+            path
+            for path in outline.namespaces
+            if others[path[-1]] == 1 and path[-1] not in headers.namespace_names | outline.inline_names
         }
         self.visible = [d for d in outline.declarations if d.has_c_linkage or not self._is_hidden(d.namespace)]
-        self.own_types = {n for d in outline.declarations if d.form is Form.TYPE for n in d.names if others[n] == 1}
-        self.own_types -= {name for name in self.own_types if headers.named(name)}
+        types = {name for d in outline.declarations if d.form is Form.TYPE for name in d.names if name in d.head}
+        self._own_types = {name for name in types if others[name] == 1 and name not in headers.mentions}
         self.mentions: set[str] = set()
         self.declared: dict[str, list[Declaration]] = {}
         self.used_before_declared: set[str] = set()
@@ -68,8 +61,11 @@ class Member:
             for name in () if self._concerns_own_type(declaration) else declaration.names:
                 self.declared.setdefault(name, []).append(declaration)
         roots = self.mentions.union(*(declaration.mentions for declaration in headers.nameless))
+        roots.update(*(declaration.mentions.difference(declaration.names) for declaration in headers.called_back))
         self.reach, reached = headers.reached(roots)
-        self.state = {id(declaration) for declaration in (*reached, *headers.nameless)} & headers.state.keys()
+        reached += [*headers.nameless, *headers.called_back]
+        self.state = set(map(id, reached)) & headers.state.keys()
+        self.addressed = headers.addressed([*outline.declarations, *reached])
         known = {d.signature for d in headers.outline.declarations if d.form is Form.USING_DIRECTIVE}
         self.directives = [d for d in self.visible if d.form is Form.USING_DIRECTIVE and d.signature not in known]
         self.namespaces = {path for path in outline.namespaces if not self._is_hidden(path)}
@@ -79,11 +75,21 @@ class Member:
         return any(namespace[:depth] in self._private for depth in range(1, len(namespace) + 1))
 
     def _concerns_own_type(self, declaration: Declaration) -> bool:
-        """An operator or a specialisation for a type that only this member has is out of its neighbours' reach."""
-        if declaration.form is not Form.OPERATOR and not declaration.is_specialisation:
+        """A specialisation for a type that only this member has is out of its neighbours' reach."""
+        return declaration.is_specialisation and any(map(self._has_own_argument, declaration.head[-1:]))
+
+    def _has_own_argument(self, arguments: Piece) -> bool:
+        """`Own::Element`, `sizeof(Own)` and an alias of `Own` may be anything, so only the type itself counts."""
+        if not isinstance(arguments, Brackets) or arguments.opener != "<":
             return False
-        subject = declaration.head[-1:] if declaration.is_specialisation else declaration.parameters
-        return not self.own_types.isdisjoint(flat(subject or ()))
+        namespaces = {name for path in self.outline.namespaces for name in path}
+        for argument in split_at(with_template_arguments(arguments), ","):
+            *qualifiers, last = split_at((piece for piece in argument if piece not in ("const", "*", "&")), "::")
+            is_type = len(last) == 1 or (len(last) == 2 and is_group(last[1], "<"))
+            in_namespace = all(str(piece) in namespaces for qualifier in qualifiers for piece in qualifier)
+            if is_type and in_namespace and str(last[0]) in self._own_types:
+                return True
+        return False
 
     def named(self, name: str) -> list[Declaration]:
         return [*self.headers.named(name), *(d for d in self.outline.declarations if name in d.names)]
@@ -98,7 +104,7 @@ class Member:
             elif declaration.is_specialisation:
                 if all(other.is_specialisation for name in declaration.names for other in self.named(name)):
                     yield declaration
-            elif _takes_classes(declaration) and self.headers.library_calls(declaration.names[0]):
+            elif takes_classes(declaration) and self.headers.library_calls(declaration.names[0]):
                 yield declaration
 
 
@@ -107,17 +113,6 @@ def _mentions(declaration: Declaration) -> set[str]:
     if not declaration.is_specialisation:
         return declaration.mentions
     return declaration.mentions - {name for name in declaration.names if declaration.tokens.count(name) == 1}
-
-
-def _takes_classes(declaration: Declaration) -> bool:
-    """Whether argument-dependent lookup could choose this function."""
-    if declaration.form is not Form.FUNCTION or not declaration.parameters:
-        return False
-    for parameter in split_at(declaration.parameters, ","):
-        words = [word for word in parameter if is_name(word) and word not in SPECIFIERS]
-        if not words or words[0] not in BUILT_IN_TYPES:
-            return True
-    return False
 
 
 def _describe(declaration: Declaration) -> str:
@@ -162,6 +157,13 @@ def shared_state(first: Member, second: Member) -> Hazard | None:
     return None
 
 
+def shared_address(first: Member, second: Member) -> Hazard | None:
+    for name in sorted(first.addressed.keys() & second.addressed.keys()):
+        file = first.headers.file_of(first.addressed[name])
+        return Hazard(f"{first.label} and {second.label} would share the address of '{name}'", file)
+    return None
+
+
 def _is_repeated(name: str, first: Member, second: Member) -> bool:
     """An alias or a prototype that both spell alike, before using it, means the same to both."""
     ours, theirs = first.declared[name], second.declared.get(name, [])
@@ -189,7 +191,12 @@ def using_directive(first: Member, second: Member) -> Hazard | None:
 
 
 ALONE_CHECKS: list[Callable[[Member], Hazard | None]] = [lasting_pragma, far_reaching_declaration, start_up_code]
-PAIR_CHECKS: list[Callable[[Member, Member], Hazard | None]] = [shared_state, visible_name, using_directive]
+PAIR_CHECKS: list[Callable[[Member, Member], Hazard | None]] = [
+    shared_state,
+    shared_address,
+    visible_name,
+    using_directive,
+]
 
 
 def read_members(labels: Sequence[str], headers: Headers, bodies: Sequence[str]) -> list[Member]:
@@ -232,38 +239,11 @@ def all_alone(members: int, reason: str) -> Refusal:
 
 def check_unit(
     labels: Sequence[str], texts: Sequence[tuple[Headers, Sequence[str]]]
-) -> tuple[Refusal | None, set[str]]:
-    """The verdict on each pass's headers and bodies, and the names whose state this has accounted for."""
+) -> tuple[Refusal | None, Accounted | None]:
+    """The verdict on each pass's headers and bodies, and what the check on the object need not refuse."""
     try:
         passes = [read_members(labels, headers, bodies) for headers, bodies in texts]
     except Unreadable:
-        return all_alone(len(labels), "a member's brackets do not match"), set()
-    judged = [d for member in passes[0] for d in member.outline.declarations if not d.is_template or d.body is not None]
-    judged += passes[0][0].headers.state.values()
-    return judge(passes), {name for declaration in judged for name in declaration.names}
-
-
-def _is_local_state(symbol: str, kind: str) -> bool:
-    """A function's static variable that is local to the file, or a static member of a template of a local type."""
-    if symbol.startswith("_ZZ"):
-        return kind in "bd" or bool(_FILE_NAMESPACE.search(symbol))
-    place = len("_ZN")
-    while length := _NAME_LENGTH.match(symbol, place):
-        place = length.end() + int(length[1])
-    return symbol[place : place + 1] == "I" and bool(_FILE_NAMESPACE.search(symbol, place))
-
-
-def unjudged_state(symbol_listing: str, judged: set[str]) -> str | None:
-    """A static variable in a unit's object that is local to it, and belongs to none of the `judged` names.
-
-    The text cannot show a template that became local through its arguments, nor what lies in a library's headers.
-    `symbol_listing` is from `nm --format=posix`.
-    """
-    mangled = [f"{len(name)}{name}" for name in judged]
-    for symbol, kind in re.findall(r"^(_Z[ZN]\S+) ([bduV]) ", symbol_listing, re.MULTILINE):
-        if not _is_local_state(symbol, kind):
-            continue
-        # nvcc's own variables, in the stubs that launch and register kernels, have reserved names.
-        if not re.search(r"E\d+__[a-zA-Z]\w*$", symbol) and not any(name in symbol for name in mangled):
-            return str(symbol)
-    return None
+        return all_alone(len(labels), "a member's brackets do not match"), None
+    on_host = passes[0]
+    return judge(passes), Accounted(on_host[0].headers, [d for member in on_host for d in member.outline.declarations])

@@ -83,10 +83,22 @@ class Declaration:
 
 @dataclass
 class Outline:
-    """The declarations of a text in order, and the namespaces that it opens."""
+    """The declarations of a text in order, the namespaces that it opens, and the names of the inline ones."""
 
     declarations: list[Declaration] = field(default_factory=list)
     namespaces: set[tuple[str, ...]] = field(default_factory=set)
+    inline_names: set[str] = field(default_factory=set)
+
+
+def takes_classes(declaration: Declaration) -> bool:
+    """Whether argument-dependent lookup could choose this function."""
+    if declaration.form is not Form.FUNCTION or not declaration.parameters:
+        return False
+    for parameter in split_at(declaration.parameters, ","):
+        words = [word for word in parameter if is_name(word) and word not in SPECIFIERS]
+        if not words or words[0] not in BUILT_IN_TYPES:
+            return True
+    return False
 
 
 def _without_attributes(pieces: Sequence[Piece], attributes: set[str]) -> list[Piece]:
@@ -236,6 +248,20 @@ def _read_using(declaration: Declaration, pieces: list[Piece]) -> None:
         declaration.form, declaration.names = Form.ALIAS, [str(part[-1]) for part in split_at(pieces, ",") if part]
 
 
+def _with_bare_name(pieces: list[Piece]) -> list[Piece]:
+    """`T (max)(T, T)` declares what `T max(T, T)` does."""
+    index = _parameter_list(pieces)
+    if (
+        index is None
+        or "operator" in pieces[:index]
+        or not any(is_group(p, "(") for p in pieces[index + 1 : index + 2])
+    ):
+        return pieces
+    inside = pieces[index]
+    is_a_name = bool(inside) and all(is_name(piece) or piece == "::" for piece in inside)
+    return [*pieces[:index], *inside, *pieces[index + 1 :]] if is_a_name else pieces
+
+
 def _classify(declaration: Declaration) -> None:
     pieces = with_template_arguments(_without_attributes(declaration.pieces, declaration.attributes))
     if len(pieces) > 2 and pieces[0] == "extern" and str(pieces[1])[0] == '"':
@@ -245,6 +271,7 @@ def _classify(declaration: Declaration) -> None:
         declaration.is_template = True
         declaration.is_specialisation |= not pieces[1]
         del pieces[:2]
+    pieces = _with_bare_name(pieces)
     parentheses = _parameter_list(pieces)
     braces = next((index for index, piece in enumerate(pieces) if is_group(piece, "{")), None)
     before_braces = pieces[:braces]
@@ -298,6 +325,7 @@ def _read_scope(scope: Brackets, outline: Outline, namespace: tuple[str, ...], u
             words = [str(word) for word in _without_attributes(pieces[:-1], set()) if word != "namespace"]
             parts = [part for part in split_at(words, "::") if part]
             path = (*namespace, *(str(part[0]) for part in parts if "inline" not in part))
+            outline.inline_names.update(str(part[-1]) for part in parts if "inline" in part)
             outline.namespaces.update(path[:depth] for depth in range(1, len(path) + 1))
             _read_scope(inner, outline, path, unnamed or words in ([], ["inline"]), c_linkage)
 

@@ -29,6 +29,10 @@ _WITHOUT_EFFECTS = BUILT_IN_TYPES | {
 _START_UP_ATTRIBUTES = frozenset({"constructor", "destructor", "section", "init_priority"})
 
 
+def may_have_static_storage(declaration: Declaration) -> bool:
+    return not declaration.mentions.isdisjoint(_STORAGE)
+
+
 def is_internal(declaration: Declaration) -> bool:
     """Whether each translation unit gets its own. That is taken to hold for every variable on the device."""
     head = declaration.head
@@ -93,6 +97,14 @@ def _holds_state(declaration: Declaration, internal: bool) -> bool:
     return False
 
 
+def _has_flag_for_compile_time(declaration: Declaration) -> bool:
+    """A friend that another template may define shows whether that template has been used in the file so far."""
+    if not (declaration.is_template and declaration.form is Form.TYPE and "friend" in declaration.mentions):
+        return False
+    friends = (member for member in class_members(declaration) if "friend" in member.head and not member.is_template)
+    return any(friend.body is None and ("auto" in friend.head or "constexpr" in friend.head) for friend in friends)
+
+
 def holds_own_state(declaration: Declaration) -> bool:
     """Whether something in it can change, and each translation unit would have a copy of that."""
     internal = is_internal(declaration)
@@ -100,7 +112,9 @@ def holds_own_state(declaration: Declaration) -> bool:
         return True
     if declaration.form is Form.UNKNOWN and not declaration.is_template and "static" in declaration.pieces:
         return True
-    return not declaration.mentions.isdisjoint(_STORAGE) and _holds_state(declaration, internal)
+    if _has_flag_for_compile_time(declaration):
+        return True
+    return may_have_static_storage(declaration) and _holds_state(declaration, internal)
 
 
 def _calls(pieces: Sequence[Piece]) -> Iterator[str]:

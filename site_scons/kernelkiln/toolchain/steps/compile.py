@@ -5,8 +5,9 @@ import os
 import re
 from collections.abc import Callable
 
-from kernelkiln.toolchain.fusing.check import all_alone, check_unit, unjudged_state
+from kernelkiln.toolchain.fusing.check import all_alone, check_unit
 from kernelkiln.toolchain.fusing.headers import Headers
+from kernelkiln.toolchain.fusing.symbols import Accounted
 from kernelkiln.toolchain.fusing.tokens import Unreadable
 from kernelkiln.toolchain.steps.assignment import Assignment
 from kernelkiln.toolchain.steps.depfile import read_inputs
@@ -24,7 +25,7 @@ class Compile:
     def __init__(self, assignment: Assignment, programs: Programs, cores: Cores, past_peak: Callable[[], None]) -> None:
         self._assignment, self._programs, self._cores, self._past_peak = assignment, programs, cores, past_peak
         self._fused = len(assignment.sources) > 1
-        self._judged: set[str] = set()
+        self._accounted: Accounted | None = None
         self.inputs: set[str] = set()
         self.read_ns: int | None = None
         self.names_folder = False
@@ -73,8 +74,8 @@ class Compile:
             if listing and self._fused:
                 self._preprocess(listing, None)
             self._run_whole()
-        if self._fused:
-            self._check_object()
+        if self._accounted:
+            self._check_object(self._accounted)
 
     def _run_whole(self) -> None:
         assignment = self._assignment
@@ -122,7 +123,8 @@ class Compile:
             return None
         if self._fused:
             labels = [source.label for source in assignment.sources]
-            refusal, self._judged = check_unit(labels, [(h, t.bodies) for h, t in zip(headers, passes, strict=True)])
+            bodies = [text.bodies for text in passes]
+            refusal, self._accounted = check_unit(labels, list(zip(headers, bodies, strict=True)))
             if refusal:
                 raise Apart(refusal)
         usable = shared and passes and not preprocessor.took_long_way and shared.may_splice(passes[0], headers[0])
@@ -175,9 +177,8 @@ class Compile:
             programs.run(steps.host_front_end.command)
             passes.compile_host_code(steps)
 
-    def _check_object(self) -> None:
-        listing = self._programs.output_of([self._assignment.nm, "--format=posix", self._assignment.output])
-        if symbol := unjudged_state(listing, self._judged):
-            raise Apart(
-                all_alone(len(self._assignment.sources), f"they would share the static variable {symbol[:120]}")
-            )
+    def _check_object(self, accounted: Accounted) -> None:
+        listing = self._programs.output_of([self._assignment.nm, "--format=sysv", self._assignment.output])
+        if symbol := accounted.shared_symbol(listing):
+            what = "type" if symbol.startswith("_ZTI") else "static variable"
+            raise Apart(all_alone(len(self._assignment.sources), f"they would share the {what} {symbol[:120]}"))
