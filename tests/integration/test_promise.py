@@ -155,6 +155,27 @@ def test_a_header_that_appears_counts_here_and_in_the_cache(tree, header, new):
     assert rebuilt_results(tree.write({new: "#define V 2"})) == (2, 2)
 
 
+@pytest.mark.parametrize(
+    ("macro", "use"), [('HAS __has_include("new.h")', "HAS"), ("HAS(x) __has_include(x)", 'HAS("new.h")')]
+)
+def test_a_macro_asks_for_a_header_beside_the_file_that_uses_it(tree, macro, use):
+    code = f'#include <has.h>\nextern "C" int @() {{\n#if {use}\nreturn 2;\n#endif\nreturn 1; }}\n'
+    files = {f"src/{name}.cu": code.replace("@", name) for name in "ab"} | {"far/has.h": f"#define {macro}\n"}
+    tree.write(files | {MANIFEST: 'sources = ["src/*.cu"]\nfuse = true\ninclude = ["far"]\n'}).scons("fuse=2")
+    assert "compiled 2 instances in 1 unit" in tree.write({"src/new.h": ""}).scons("fuse=2")
+    assert returned(tree.library(""), "a", "b") == [2, 2]
+
+
+def test_a_file_that_the_assembler_embeds_counts(tree):
+    embed = '#define EMBED(file) asm(".data\\nblob: .incbin \\"" file "\\"\\n.text");\n'
+    embed += 'extern "C" __attribute__((visibility("hidden"))) char blob;\n'
+    code = '#include "embed.h"\nEMBED("data/blob")\nextern "C" int tiny_k() { return blob; }\n'
+    tree.write({MANIFEST: 'sources = ["a.cu"]\n', "kernels/k/a.cu": code, "kernels/k/embed.h": embed})
+    for text in "AB":
+        tree.write({"data/blob": text}).scons()
+        assert returned(tree.library(""), "tiny_k") == [ord(text)]
+
+
 def test_a_file_that_a_flag_names_counts(tree):
     named = 'flags = ["--options-file", "a.rsp", "-Xcompiler", "@b.rsp"]\n'
     files = {MANIFEST: ONE_LAUNCHER + named, "kernels/k/k.cuh": "inline int f() { return A + B; }"}

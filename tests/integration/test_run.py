@@ -339,3 +339,18 @@ def test_time_left_is_given_only_where_the_graph_is_known(tree, configure):
     assert not re.search(r"about .* left", one_by_one)
     configure(tree)
     assert re.search(r"about .* left", tree.python(*run, "ninja", "-C", "out"))
+
+
+@pytest.mark.parametrize("in_one_run", [True, False])
+def test_files_of_one_name_in_two_folders_keep_their_unnamed_namespaces(tree, in_one_run):
+    code = '#include "own.h"\nnamespace { struct Local { enum { value = VALUE }; }; }\n'
+    code += 'template <class T> int read() { return T::value; }\nextern "C" int NAME() { return read<Local>(); }\n'
+    for value, folder in enumerate("ab"):
+        rule = "k.o:\n\tnvcc -arch=sm_80 -Xcompiler -fPIC -c k.cu -o k.o\n"
+        own = f"#define VALUE {value}\n#define NAME {folder}\n"
+        tree.write({f"{folder}/k.cu": code, f"{folder}/own.h": own, f"{folder}/Makefile": rule})
+    tree.write({"Makefile": "all:\n\t$(MAKE) -C a\n\t$(MAKE) -C b\n"})
+    for words in [[]] if in_one_run else [["-C", "a"], ["-C", "b"]]:
+        tree.kiln("run", "--", "make", *words)
+    tree.run("nvcc", "-shared", "a/k.o", "b/k.o", "-o", "both.so")
+    assert returned(tree.root / "both.so", "a", "b") == [0, 1]

@@ -45,6 +45,7 @@ HAZARDS = [
     ("shared_state", "namespace { struct S { inline static int n; }; }", *users("S::n")),
     ("shared_state", "struct M { mutable int n; }; constexpr M m{};", *users("m.n")),
     ("shared_state", f"{DEVICE} int flag;", *users("flag")),
+    ("shared_state", "extern __attribute__((constant)) int scale;", *users("scale")),
     ("shared_state", "__attribute__((constant)) float table[4];", *users("table[0]")),
     ("shared_state", f"inline {DEVICE} int next() {{ static int n; return ++n; }}", *users("next()")),
     ("shared_state", f"struct S {{ {DEVICE} int f() {{ static int n; return ++n; }} }};", *users("S().f()")),
@@ -96,6 +97,7 @@ HAZARDS = [
     ("far_reaching_declaration", "struct T {};", "template <> struct std::hash<T> {};", "int b();"),
     ("far_reaching_declaration", "struct T {};", "void swap(T& x, T& y) {}", "int b();"),
     ("far_reaching_declaration", "struct T {};", "struct Own { Own(int); }; int operator+(T, Own);", "int b();"),
+    ("far_reaching_declaration", "template <class> int hash();", "template <> struct std::hash<int*> {};", "int b();"),
     ("far_reaching_declaration", "", "extern template int f<int>();", "int b();"),
     ("far_reaching_declaration", "", "static union { int x; };", "int b();"),
     ("lasting_pragma", "", "#pragma pack(1)\n", "int b();"),
@@ -106,6 +108,7 @@ HAZARDS = [
     ("start_up_code", "__attribute__((constructor)) static void hello() {}", "int a();", "int b();"),
     ("start_up_code", "", "int first = [] { return puts(0); }();", "int b();"),
     ("start_up_code", "", "static const lib::Init init(kind, &function);", "int b();"),
+    ("start_up_code", "static const lib::Init init{kind, &function};", "int a();", "int b();"),
     ("start_up_code", "", 'asm(".section x");', "int b();"),
 ]
 HARMLESS = [
@@ -124,6 +127,13 @@ HARMLESS = [
     ("", "struct Own {}; template <> struct std::hash<Own> {};", "int b();"),
     ("", "namespace m { template <int> struct Own {}; } template <> struct std::hash<m::Own<1>*> {};", "int b();"),
     ("const int mask = 3, table[] = {1, 2};", *users("(f(1) & mask) + (table[0] & mask) + g(mask, sizeof(table))")),
+    ("struct P { int n; }; const int k = 1; const P p = {k}; const std::array<int, 1> q{k};", *users("p.n + q[0]")),
+    (
+        "namespace n { template <int> void run(); }",
+        "template <> void n::run<1>() {}",
+        "template <> void n::run<2>() {}",
+    ),
+    ("static const at::ScalarType kind = at::kFloat;", *users("kind")),
     ("static int twice(int);", *users("twice(twice(1)) + s.twice")),
     ("static const char key = 0;", "int a() { return find(&key); }", "int b() { return key; }"),
     ("", "void a() {\n#pragma unroll 4\nfor (;;) {} }", "#pragma GCC diagnostic push\n#pragma GCC diagnostic pop\n"),

@@ -197,7 +197,7 @@ class UnitCompiler:
         generated = workspace.argument(workspace.folders.sources) + "/"
         is_file = (path for path in attempt.inputs if "<instance" not in path and not path.startswith("<"))
         read = [path for path in is_file if not path.startswith(generated) and not path.endswith(">")]
-        searched, reads_clock = self._planner.includes.searched(unit.members, read)
+        searched, has_hidden_inputs = self._planner.includes.searched(unit.members, read)
         contents = map(places.portable, {*read, *searched.found, *recipe.named_files})
         inputs = workspace.digests.snapshot(
             [*contents, *searched.spelled_out], map(places.portable, searched.present), attempt.began_ns
@@ -205,7 +205,7 @@ class UnitCompiler:
         inputs |= dict.fromkeys(sorted(map(places.portable, searched.absent)), ABSENT)
         if attempt.names_folder or recipe.records_folders:
             inputs[LOCATION] = places.location
-        return inputs, not reads_clock and CHANGED_MEANWHILE not in inputs.values()
+        return inputs, not has_hidden_inputs and CHANGED_MEANWHILE not in inputs.values()
 
     def _store(self, unit: Unit, attempt: Attempt, made: Path) -> None:
         workspace, recipe = self._workspace, unit.recipe

@@ -11,7 +11,15 @@ from kernelkiln.engine.workspace import Workspace
 from kernelkiln.plan.costs import Weight
 from kernelkiln.plan.model import Item, Kind, Recipe
 from kernelkiln.toolchain.fusing.prologue import read_source, split_source
-from kernelkiln.toolchain.lookups import SYSTEM_FOLDERS, Directives, Lookup, Searched, read_directives, retrace
+from kernelkiln.toolchain.lookups import (
+    SYSTEM_FOLDERS,
+    Directives,
+    Lookup,
+    Searched,
+    possible_file_names,
+    read_directives,
+    retrace,
+)
 
 MAX_FILES = 2000
 MAX_FUSED_FILE_BYTES = 2**20
@@ -174,7 +182,7 @@ class Includes:
         return needed.intersection(self._promised)
 
     def searched(self, items: Iterable[Item], read: Collection[str]) -> tuple[Searched, bool]:
-        """What a compile looked for on the way to the files that it read, and whether it read the clock."""
+        """What a compile looked for on the way to the files that it read, and whether more than those decided it."""
         kinds: dict[str, str | None] = {}
 
         def kind_of(path: str) -> str | None:
@@ -194,8 +202,17 @@ class Includes:
         theirs = [
             (beside, d._replace(computes_probe=False)) for p, (beside, d) in files.items() if p.startswith(foreign)
         ]
-        searched = retrace(read, own + theirs, items[0].recipe.search_folders, kind_of)
-        return searched, any(directives.reads_clock for _, directives in own)
+        recipe = items[0].recipe
+        searched = retrace(read, own + theirs, recipe.search_folders, kind_of)
+        given = " ".join([*recipe.command, recipe.preamble, *(item.text for item in items)])
+        embeds_files = any(directives.embeds_files for _, directives in (*own, *theirs))
+        if embeds_files:
+            there = (path for path in read if not path.startswith(foreign) and kind_of(path))
+            names = possible_file_names(" ".join([given, *(read_source(self._absolute(path)) for path in there)]))
+            paths = (os.path.join(folder, name) for name in names for folder in ("", *recipe.search_folders))
+            searched.found.update(path for path in paths if kind_of(path) == "file")
+        reads_clock = read_directives(given).reads_clock or any(directives.reads_clock for _, directives in own)
+        return searched, embeds_files or reads_clock
 
 
 def _library_of(name: str) -> Weight | None:

@@ -17,7 +17,7 @@ from kernelkiln.toolchain.host import HEADER_PATH_VARIABLES, NVCC_FLAG_VARIABLES
 from kernelkiln.toolchain.lookups import SYSTEM_FOLDERS
 
 # Objects that an earlier way of compiling or checking made are not reused, so any change of that raises this.
-REVISION = 2
+REVISION = 3
 MAX_OPTIONS_FILE_BYTES = 16 * MIB
 _NVCC_PROFILE = ("CUDAFE_FLAGS", "PTXAS_FLAGS", "NVVM_FLAGS", "CICC_FLAGS", "INCLUDES", "SYSTEM_INCLUDES")
 RESULT_VARIABLES = (

@@ -90,7 +90,13 @@ def _items(members: Sequence[GraphCommand], planner: Planner, program: str) -> l
                 limit,
             )
             recipes[command.flags, links] = complete(recipe, workspace, 1, planner.capacity.cores)
-        identity = f"{portable(command.source)} {portable(command.output)}"
+        # Two folders of one tree may each compile a file of one name.
+        source, tree = (
+            os.path.normpath(workspace.places.absolute(command.source)),
+            workspace.places.folders.get("@tree"),
+        )
+        place = os.path.relpath(source, tree) if tree and source.startswith(f"{tree}/") else portable(command.source)
+        identity = f"{place} {portable(command.output)}"
         items.append(file_item(recipes[command.flags, links], order, command.source, identity))
     return items
 

@@ -12,7 +12,10 @@ _PROBE = re.compile(r'(?:has_include|HAS_INCLUDE)\w*\s*\(\s*(?:"([^"\n\0]+)"|<([
 # Where a macro passes a name on to `__has_include`, any such name in a directive may be the one.
 _NAME_IN_DIRECTIVE = re.compile(r'^[ \t]*#[ \t]*(?:if|elif|define)\b.*?["<]([\w./+-]+\.\w+)[">].*', re.MULTILINE)
 _QUOTED_NAME = re.compile(r'["<]([\w./+-]+\.\w+)[">]')
-_EMBEDDED = re.compile(r'\.incbin\s+\\"([^"\\\n]+)\\"')
+_PROBE_IN_MACRO = re.compile(r'^[ \t]*#[ \t]*define\b.*has_include\w*\s*\(\s*"([^"\n\0]+)"', re.MULTILINE)
+# The assembler reads these files itself, so no depfile has them.
+_EMBEDS = re.compile(r'(?:"|\\[nt]|[\s;(])\.(?:incbin\b|include\s+\\?")')
+_FILE_NAME = re.compile(r'"([^"\\\n\0]+)\\?"|([\w./+-]+\.\w+)')
 _CLOCK = re.compile(r"\b__(?:DATE|TIME|TIMESTAMP)__\b")
 
 
@@ -32,7 +35,8 @@ class Directives(NamedTuple):
     computes_include: bool = False
     computes_probe: bool = False
     possible_probes: tuple[str, ...] = ()
-    embedded: tuple[str, ...] = ()
+    probes_in_macros: tuple[str, ...] = ()
+    embeds_files: bool = False
     reads_clock: bool = False
 
 
@@ -48,9 +52,15 @@ def read_directives(text: str) -> Directives:
         computes_include=any(computed for *_, computed in includes),
         computes_probe=any(computed for *_, computed in probes),
         possible_probes=tuple(name for line in lines for name in _QUOTED_NAME.findall(line)),
-        embedded=tuple(_EMBEDDED.findall(text)) if ".incbin" in text else (),
+        probes_in_macros=tuple(_PROBE_IN_MACRO.findall(text)) if probes else (),
+        embeds_files=".inc" in text and bool(_EMBEDS.search(text)),
         reads_clock=("__DATE__" in text or "__TIME" in text) and bool(_CLOCK.search(text)),
     )
+
+
+def possible_file_names(text: str) -> set[str]:
+    """What could name an embedded file. Macros may paste the name into the assembler's line from anywhere."""
+    return {name for names in _FILE_NAME.findall(text) for name in names if name}
 
 
 class Searched(NamedTuple):
@@ -87,8 +97,11 @@ def retrace(
         taken = (lookup for lookup in found.lookups if lookup.probe or os.path.basename(lookup.name) in basenames)
         searches.update((beside if lookup.quoted else None, lookup) for lookup in taken)
         for name in found.possible_probes:
-            searches.update((asker, Lookup(name, True, True, True)) for asker in probing)
-        result.found.update(name for name in found.embedded if kind_of(name) == "file")
+            askers = (*probing, beside) if probing else ()
+            searches.update((asker, Lookup(name, True, True, True)) for asker in askers)
+        # A macro asks from the folder of the file that uses it.
+        for name in found.probes_in_macros:
+            searches.update((asker, Lookup(name, True, True, True)) for asker, _ in directives)
     if computing:
         named = {os.path.basename(lookup.name) for _, found in directives for lookup in found.lookups}
         spelled = {name for _, found in directives for name in found.possible_probes}

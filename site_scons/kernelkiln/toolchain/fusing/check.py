@@ -9,7 +9,14 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
-from kernelkiln.toolchain.fusing.declarations import Declaration, Form, Outline, read_outline, takes_classes
+from kernelkiln.toolchain.fusing.declarations import (
+    Declaration,
+    Form,
+    Outline,
+    read_outline,
+    specialises_one_of,
+    takes_classes,
+)
 from kernelkiln.toolchain.fusing.headers import Headers
 from kernelkiln.toolchain.fusing.state import runs_at_start
 from kernelkiln.toolchain.fusing.symbols import Accounted
@@ -102,7 +109,7 @@ class Member:
             if declaration.form in (Form.OPERATOR, Form.UNKNOWN, Form.EXTERN_TEMPLATE):
                 yield declaration
             elif declaration.is_specialisation:
-                if all(other.is_specialisation for name in declaration.names for other in self.named(name)):
+                if not specialises_one_of(declaration, (d for name in declaration.names for d in self.named(name))):
                     yield declaration
             elif takes_classes(declaration) and self.headers.library_calls(declaration.names[0]):
                 yield declaration

@@ -4,7 +4,7 @@ This is no full parser. What it does not recognise is `Form.UNKNOWN`, which keep
 """
 
 import enum
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 from kernelkiln.toolchain.fusing.tokens import (
@@ -99,6 +99,17 @@ def takes_classes(declaration: Declaration) -> bool:
         if not words or words[0] not in BUILT_IN_TYPES:
             return True
     return False
+
+
+def specialises_one_of(specialisation: Declaration, candidates: Iterable[Declaration]) -> bool:
+    """Whether its template is among these declarations of its name. One in another namespace is not."""
+    words = [piece for piece in specialisation.head if not is_group(piece, "<")]
+    qualifier = tuple(words[-3:-2]) if words[-2:-1] == ["::"] else ()
+    return any(
+        other.namespace[-1:] == (qualifier or specialisation.namespace[-1:])
+        for other in candidates
+        if other.is_template and not other.is_specialisation
+    )
 
 
 def _without_attributes(pieces: Sequence[Piece], attributes: set[str]) -> list[Piece]:

@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 
 from kernelkiln.toolchain.fusing.addresses import decays, has_own_address, named_values
-from kernelkiln.toolchain.fusing.declarations import Declaration, Form, read_outline, takes_classes
+from kernelkiln.toolchain.fusing.declarations import Declaration, Form, read_outline, specialises_one_of, takes_classes
 from kernelkiln.toolchain.fusing.state import holds_own_state, is_internal, runs_at_start
 from kernelkiln.toolchain.fusing.tokens import Unreadable
 
@@ -75,7 +75,7 @@ class Headers:
     def _extends(self, declaration: Declaration) -> bool:
         """A library's template may use the project's specialisation of it, or find its overload."""
         if declaration.is_specialisation:
-            return all(other.is_specialisation for name in declaration.names for other in self.named(name))
+            return not specialises_one_of(declaration, (d for name in declaration.names for d in self.named(name)))
         return declaration.form is Form.FUNCTION and declaration.names[0] in ("swap", "begin", "end", "get")
 
     @functools.cached_property

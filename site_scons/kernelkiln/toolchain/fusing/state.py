@@ -34,12 +34,17 @@ def may_have_static_storage(declaration: Declaration) -> bool:
 
 
 def is_internal(declaration: Declaration) -> bool:
-    """Whether each translation unit gets its own. That is taken to hold for every variable on the device."""
+    """Whether each translation unit gets its own.
+
+    That is taken to hold for every variable on the device: without `-rdc`, nvcc defines even an `extern` one in each.
+    """
     head = declaration.head
     if declaration.in_unnamed_namespace or "static" in head:
         return True
-    if declaration.form is not Form.VARIABLE or ("extern" in head and not declaration.initialiser):
+    if declaration.form is not Form.VARIABLE:
         return False
+    if "extern" in head and not declaration.initialiser:
+        return bool(declaration.attributes & MEMORY_SPACES - {"shared"})
     return bool(declaration.attributes & MEMORY_SPACES) or (is_constant(declaration) and "inline" not in head)
 
 
@@ -157,8 +162,10 @@ def runs_at_start(declaration: Declaration, named: Callable[[str], Sequence[Decl
     if "*" in head or "&" in head:
         return False
     type_names = set(filter(is_name, flat(head))) - set(declaration.names[-1:])
-    takes_arguments = bool(initialiser) and is_group(initialiser[0], "(") and any(map(is_name, flat(initialiser)))
-    if takes_arguments and type_names.isdisjoint(_WITHOUT_EFFECTS):
+    is_library_class = "std" not in type_names and "auto" not in head and not any(map(named, type_names))
+    in_parentheses = bool(initialiser) and is_group(initialiser[0], "(")
+    is_constructed = in_parentheses or (is_library_class and any(is_group(piece, "{") for piece in initialiser[:2]))
+    if is_constructed and any(map(is_name, flat(initialiser))) and type_names.isdisjoint(_WITHOUT_EFFECTS):
         return True
     return _constructs(declaration) or not all(map(is_plain, type_names))
 

@@ -14,7 +14,14 @@ from kernelkiln.toolchain.steps.depfile import read_inputs
 from kernelkiln.toolchain.steps.early_host import EarlyHostCompile
 from kernelkiln.toolchain.steps.front_end import SharedFrontEnd
 from kernelkiln.toolchain.steps.listing import Action, Listing, Steps
-from kernelkiln.toolchain.steps.passes import Countdown, Passes, ask_for_listing, names_a_folder, use_module_id
+from kernelkiln.toolchain.steps.passes import (
+    Countdown,
+    Passes,
+    ask_for_listing,
+    module_id_for_code,
+    names_a_folder,
+    use_module_id,
+)
 from kernelkiln.toolchain.steps.preprocess import Apart, Preprocessor, Text
 from kernelkiln.toolchain.steps.programs import Cores, Programs, StepFailed
 
@@ -69,7 +76,11 @@ class Compile:
         if listing and steps:
             self._programs.environ = self._programs.environ | listing.environ | (assignment.step_environ or {})
             use_module_id(steps, assignment.module_id)
-            self._run_steps(steps, self._preprocess(listing, steps))
+            shared = self._preprocess(listing, steps)
+            # Generated code is in its id already.
+            if not assignment.unit_file:
+                use_module_id(steps, module_id_for_code(assignment.module_id, listing))
+            self._run_steps(steps, shared)
         else:
             if listing and self._fused:
                 self._preprocess(listing, None)

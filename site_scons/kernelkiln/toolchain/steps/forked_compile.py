@@ -8,7 +8,14 @@ from kernelkiln.toolchain.fusing.check import all_alone
 from kernelkiln.toolchain.steps.assignment import Assignment, MemberAnswer, member_object
 from kernelkiln.toolchain.steps.forking import ForkingFrontEnd
 from kernelkiln.toolchain.steps.listing import Action
-from kernelkiln.toolchain.steps.passes import Countdown, Passes, ask_for_listing, names_a_folder, use_module_id
+from kernelkiln.toolchain.steps.passes import (
+    Countdown,
+    Passes,
+    ask_for_listing,
+    module_id_for_code,
+    names_a_folder,
+    use_module_id,
+)
 from kernelkiln.toolchain.steps.preprocess import Apart, Preprocessor
 from kernelkiln.toolchain.steps.programs import Cores, Programs
 
@@ -33,7 +40,6 @@ class _Member:
                 f"--ident={source.path}" if w == f"--ident={_ANY_SOURCE}" else w for w in action.command
             ]
         self.programs.environ = environ | listing.environ | (unit.step_environ or {})
-        use_module_id(self.steps, source.module_id)
         self.passes = Passes(self._assignment, self.programs, cores)
         self._inputs: set[str] = set()
 
@@ -43,6 +49,9 @@ class _Member:
 
     def preprocess(self, action: Action) -> None:
         self._inputs.update(Preprocessor(self._assignment, self.programs).single(action))
+
+    def take_module_id(self) -> None:
+        use_module_id(self.steps, module_id_for_code(self._assignment.sources[0].module_id, self.listing))
 
     def close(self) -> None:
         self.passes.join_device_code(self.steps)
@@ -64,6 +73,8 @@ def compile_forked(
     """Raises `StepFailed` if a program fails for any member, and `Apart` if nvcc's steps are not understood."""
     members = [_Member(assignment, position, environ, cores) for position in range(len(assignment.sources))]
     cores.run_all([functools.partial(m.preprocess, action) for m in members for action in m.listing.preprocessors])
+    for member in members:
+        member.take_module_id()
     front_ends = [
         ForkingFrontEnd(actions, assignment.fork_library, members[0].programs.environ)
         for actions in zip(*(member.front_ends for member in members), strict=True)

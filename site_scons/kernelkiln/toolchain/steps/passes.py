@@ -1,5 +1,6 @@
 """The steps of one translation unit after its preprocessing."""
 
+import hashlib
 import os
 import re
 import threading
@@ -28,6 +29,17 @@ def ask_for_listing(command: Sequence[str], folder: str, programs: Programs) -> 
     return listing
 
 
+def _code_of(preprocessor: Action) -> str:
+    """What it wrote, without the line markers, which name this machine's folders."""
+    return re.sub(r'\n# \d+ "[^\n]*', "", "\n" + read_bytes_as_text(preprocessor.output))
+
+
+def module_id_for_code(module_id: str, listing: Listing) -> str:
+    """The id, with its last digits taken from the code. Files of one name in two projects may meet in one program."""
+    code_digest = hashlib.sha256((module_id + _code_of(listing.preprocessors[0])).encode("latin-1")).hexdigest()
+    return re.sub(r"[0-9a-f]{8}$", code_digest[:8], module_id)
+
+
 def use_module_id(steps: Steps, module_id: str) -> None:
     """nvcc derives an id from the source's absolute path, in the host front end, and the device passes wait for it.
 
@@ -48,8 +60,7 @@ def names_a_folder(listing: Listing, folders: Sequence[str]) -> bool:
     if not folders:
         return False
     pattern = "|".join(re.escape(os.fsencode(folder).decode("latin-1")) for folder in folders)
-    texts = ("\n" + read_bytes_as_text(action.output) for action in listing.preprocessors)
-    return any(re.search(pattern, re.sub(r'\n# \d+ "[^\n]*', "", text)) for text in texts)
+    return any(re.search(pattern, _code_of(action)) for action in listing.preprocessors)
 
 
 class Countdown:

@@ -24,7 +24,7 @@ _TRIPWIRES = "".join(
         '# 1 "<kernelkiln>" 3\n',
         *(
             f'#undef {macro.partition("(")[0]}\n#define {macro} "{_TRIPWIRE}"\n'
-            for macro in ("__COUNTER__", "__TIMESTAMP__", "__INCLUDE_LEVEL__", "_Pragma(x)")
+            for macro in ("__COUNTER__", "__TIMESTAMP__", "__INCLUDE_LEVEL__", "_Pragma(x)", "__has_include(x)")
         ),
         '# 1 "<kernelkiln>"\n',
     ]
