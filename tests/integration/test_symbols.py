@@ -35,6 +35,7 @@ def shared_symbol(folder, library, header, expression, own=""):
         ("const int n = 1;", MEMBER + "static constexpr auto lambda = [] {};", "++Holder<decltype(lambda)>::n"),
         ("", "static int* const cell = (int[]){0};", "++*cell"),
         (TYPE_INFO, LOCAL, "(long)typeid(Local).name"),
+        ("int enrol();\nstatic const int once = enrol();", "", "0"),
         ("static void** api;", "", "(long)api"),
         ("namespace lib {\nstatic int count; }\nconst int count = 1;", "", "++lib::count"),
         ("namespace lib { namespace { int count; } }", "", "++lib::count"),
@@ -67,7 +68,7 @@ def test_a_members_own_name_excuses_no_other_variable(tmp_path, library, header,
         ("", "static int only_for_a;", "static int mine;", "++only_for_a + ++mine"),
         ("", SLOT, "namespace { struct Own { Own() { static int n; ++n; } }; }", "(Own(), slot<Own>())"),
         ("", MEMBER, "int twice() { static int n; { static int n; ++n; } return ++n; }", "twice()"),
-        (TYPE_INFO, "", "namespace { struct Own {}; }", "(long)typeid(Own).name"),
+        ("", "void risk();", "namespace { struct Own {}; } void c() { try { risk(); } catch (Own&) {} }", "0"),
     ],
 )
 def test_harmless_data_passes(tmp_path, library, header, own, expression):

@@ -113,6 +113,11 @@ class Member:
                     yield declaration
             elif takes_classes(declaration) and self.headers.library_calls(declaration.names[0]):
                 yield declaration
+            elif declaration.form is Form.ALIAS and any(
+                d.names[0] in declaration.names for d in self.headers.called_back
+            ):
+                # A using-declaration lets the library find the function through more types.
+                yield declaration
 
 
 def _mentions(declaration: Declaration) -> set[str]:

@@ -209,7 +209,7 @@ def _read_variables(declaration: Declaration, pieces: Sequence[Piece]) -> None:
         names = _last_name(part[:start])
         if not names:
             declaration.form = Form.UNKNOWN
-        if number and "*" in part[:start]:
+        if number and "*" in flat(part[:start]):
             declaration.head.append("*")
         declaration.head += [] if number else part[:start]
         declaration.names += names

@@ -135,7 +135,7 @@ class Headers:
             head = re.split(r"[;{}]", text[max(match.start() - _MOST_HEAD_CHARACTERS, 0) : match.start()])[-1]
             if re.match(r"\s*\n\w", head) or re.search(r"\bstatic\b", head):
                 try:
-                    declarations = read_outline(f"{head}{name};").declarations
+                    declarations = read_outline(head + text[match.start() : text.find(";", match.start())]).declarations
                 except Unreadable:
                     continue
                 is_function = match[0].endswith("(") and not re.search(r"\bconst(?:expr)?\b", head)

@@ -50,7 +50,8 @@ def is_internal(declaration: Declaration) -> bool:
 
 def is_constant(variable: Declaration) -> bool:
     declarators = [piece for piece in variable.head if isinstance(piece, Brackets) and piece.opener == "("]
-    head = declarators[0] if declarators and "*" in declarators[0] else variable.head
+    is_pointer_inside = declarators and "*" in declarators[0] and variable.head[-1] != "*"
+    head = declarators[0] if is_pointer_inside else variable.head
     outermost = split_at(head, "*")[-1]
     return "constexpr" in variable.head or "const" in outermost or ("&" in outermost and "const" in variable.head)
 

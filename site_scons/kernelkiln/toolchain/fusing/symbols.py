@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from kernelkiln.toolchain.fusing.declarations import Declaration, Form
 from kernelkiln.toolchain.fusing.headers import Headers
-from kernelkiln.toolchain.fusing.state import is_constant, may_have_static_storage
+from kernelkiln.toolchain.fusing.state import is_constant, may_have_static_storage, runs_at_start
 
 # nvcc names an unnamed namespace after the file, which leaves what is instantiated from it a global symbol.
 _FILE_NAMESPACES = ("_GLOBAL__N_", "_INTERNAL_")
@@ -78,8 +78,8 @@ class Accounted:
         text, names = symbol.text, symbol.names
         if text.startswith("_ZTI"):
             return self._local_types.isdisjoint(names)
-        # A guard belongs to a variable that is judged itself.
-        if not symbol.is_writable or text.startswith("_ZGV"):
+        # A variable's guard and the unwinder's pointer to a type belong to a symbol that is judged itself.
+        if not symbol.is_writable or text.startswith(("_ZGV", "DW.ref.")):
             return True
         if not names:
             return False
@@ -91,7 +91,8 @@ class Accounted:
         if _FIXED_IN_LIBRARIES.fullmatch(name):
             return True
         in_libraries = self._headers.library_variables(name)
-        return all(map(is_constant, in_libraries)) and (bool(in_libraries) or name in self._variables)
+        are_fixed = all(is_constant(each) and not runs_at_start(each, lambda _: ()) for each in in_libraries)
+        return are_fixed and (bool(in_libraries) or name in self._variables)
 
     def shared_symbol(self, listing: str) -> str | None:
         """A symbol of the unit's object that two members may share, and would not have shared alone."""
