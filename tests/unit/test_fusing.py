@@ -218,3 +218,20 @@ def test_any_text_gets_a_verdict(seed):
 )
 def test_only_code_without_lasting_directives_is_preprocessed_in_one_run(body, inert):
     assert is_inert(body) == inert
+
+
+@pytest.mark.parametrize(
+    ("folder", "is_cudas"),
+    [
+        ("site-packages/nvidia/cu13/include", True),
+        ("nvidia/curand/include", True),
+        ("/conda/targets/x86_64-linux/include", True),
+        ("src/nvidia/kernels/include", False),
+    ],
+)
+def test_cudas_libraries_are_left_to_the_check_on_the_object_wherever_they_lie(folder, is_cudas):
+    """CUTLASS's library calls cuRAND, whose tables are not declared const."""
+    text = f'# 1 "{folder}/random.h"\n{DEVICE} int table[4]; {DEVICE} int draw(State* s) {{ return *table; }}\n'
+    text += '# 1 "/usr/include/fill.h"\ntemplate <class S> int fill(S* s) { return draw(s); }\n'
+    refusal, _ = check.check_unit(["a", "b"], [(Headers(text, ()), users("1"))])
+    assert (refusal is None) == is_cudas

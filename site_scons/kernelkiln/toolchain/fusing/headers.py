@@ -11,10 +11,11 @@ from kernelkiln.toolchain.fusing.state import holds_own_state, is_internal, runs
 from kernelkiln.toolchain.fusing.tokens import Unreadable
 
 # The compiler's, the toolkit's, CUTLASS's, PyTorch's and Python's own headers are megabytes long, and are not parsed.
-# State in them is found in the object instead.
+# State in them is found in the object instead. CUDA's libraries may lie apart from nvcc, as pip or conda put them.
 _LIBRARY_PATH = re.compile(
     r"^/usr/(?:include|lib\w*)/|/sysroot/usr/include/|/lib\w*/(?:gcc|clang)/|/torch/include/"
     r"|/include/(?:c\+\+|cutlass|cute|python3[\w.]*)/"
+    r"|(?:^|/)(?:nvidia/cu\w+|targets/\w+-linux)/include/"
 )
 _LINE_MARKER = re.compile(r'\n# \d+ "((?:\\.|[^"\\\n])*)"[^\n]*')
 _OPENED_NAMESPACE = re.compile(r"namespace\b([^{};=]*)")
