@@ -48,9 +48,7 @@ def write_project(root: Path, family: str, manifest: dict[str, object]) -> Path:
     folder = root / "kernels" / family
     folder.mkdir(parents=True)
     (root / "SConstruct").write_text(COMMON_FILES["SConstruct"])
-    (root / "pyproject.toml").write_text(
-        '[tool.kernelkiln]\nlibrary = "bench"\ncutlass = "4.2"\nflags = ["-std=c++17", "-O3"]\n'
-    )
+    (root / "pyproject.toml").write_text('[tool.kernelkiln]\nlibrary = "bench"\ncutlass = "4.2"\nflags = ["-O3"]\n')
     (folder / "kernel.toml").write_text(toml_text(manifest))
     return folder
 
@@ -99,7 +97,7 @@ def _generated(root: Path, tree: Path | None) -> Workload:
         "sources": files,
         "fuse": True,
         "include": ["@cutlass/tools/library/include", "@cutlass/tools/library/src", "curand/nvidia/cu13/include"],
-        "flags": ["--expt-relaxed-constexpr", "-DNDEBUG"],
+        "flags": ["-std=c++17", "--expt-relaxed-constexpr", "-DNDEBUG"],
         # The rest of CUTLASS's library is not built.
         "link": ["-Wl,-z,undefs"],
     }
