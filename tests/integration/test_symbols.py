@@ -68,6 +68,7 @@ def test_a_members_own_name_excuses_no_other_variable(tmp_path, library, header,
         ("", "static int only_for_a;", "static int mine;", "++only_for_a + ++mine"),
         ("", SLOT, "namespace { struct Own { Own() { static int n; ++n; } }; }", "(Own(), slot<Own>())"),
         ("", MEMBER, "int twice() { static int n; { static int n; ++n; } return ++n; }", "twice()"),
+        (TYPE_INFO, "", "namespace { struct Own {}; }", "(long)typeid(Own).name"),
         ("", "void risk();", "namespace { struct Own {}; } void c() { try { risk(); } catch (Own&) {} }", "0"),
     ],
 )

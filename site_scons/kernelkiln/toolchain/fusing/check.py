@@ -111,13 +111,14 @@ class Member:
             elif declaration.is_specialisation:
                 if not specialises_one_of(declaration, (d for name in declaration.names for d in self.named(name))):
                     yield declaration
-            elif takes_classes(declaration) and self.headers.library_calls(declaration.names[0]):
+            elif self._offers_a_callback(declaration):
                 yield declaration
-            elif declaration.form is Form.ALIAS and any(
-                d.names[0] in declaration.names for d in self.headers.called_back
-            ):
-                # A using-declaration lets the library find the function through more types.
-                yield declaration
+
+    def _offers_a_callback(self, declaration: Declaration) -> bool:
+        """Whether a library's call could find it, or through a using-declaration a header's function for more types."""
+        if declaration.form is Form.ALIAS:
+            return any(function.names[0] in declaration.names for function in self.headers.called_back)
+        return takes_classes(declaration) and self.headers.library_calls(declaration.names[0])
 
 
 def _mentions(declaration: Declaration) -> set[str]:

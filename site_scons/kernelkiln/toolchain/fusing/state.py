@@ -50,6 +50,7 @@ def is_internal(declaration: Declaration) -> bool:
 
 def is_constant(variable: Declaration) -> bool:
     declarators = [piece for piece in variable.head if isinstance(piece, Brackets) and piece.opener == "("]
+    # A head ends with a star if a later declarator of the same declaration is a pointer.
     is_pointer_inside = declarators and "*" in declarators[0] and variable.head[-1] != "*"
     head = declarators[0] if is_pointer_inside else variable.head
     outermost = split_at(head, "*")[-1]
