@@ -73,6 +73,23 @@ def fake_gpus(tmp_path_factory):
     return lambda numbers: {"LD_LIBRARY_PATH": str(folder), "FAKE_GPUS": numbers}
 
 
+@pytest.fixture(scope="session")
+def use_package(fake_gpus):
+    """Runs code that has the project's package `tiny` and sees these GPUs.
+
+    Code that does not name PyTorch runs as if it were not installed. Otherwise tvm-ffi takes seconds to import it.
+    """
+
+    def use_package(project, gpus, code, start=False, build="build", **environ):
+        environ |= {"PYTHONPATH": f"{project.root / build / 'python'}:{REPOSITORY / 'tests'}", **fake_gpus(gpus)}
+        prelude = "import numpy, pytest, tiny\nfrom support.fake_tensor import OnGpu\n"
+        if "torch" not in code:
+            prelude = "import sys\nsys.modules['torch'] = None\n" + prelude
+        return (project.start if start else project.run)(sys.executable, "-c", prelude + code, **environ)
+
+    return use_package
+
+
 class FakeProject(Project):
     def behave(self, **behaviour):
         self.environ["FAKE_NVCC"] = json.dumps(

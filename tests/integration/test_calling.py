@@ -31,9 +31,6 @@ FILES = {
 }
 
 PRELUDE = """
-import numpy, pytest, tiny
-from support.fake_tensor import OnGpu
-
 def ran_on(kernel, device=0):
     out = numpy.zeros(3, "int32")
     kernel(OnGpu(out, device), None, 1, 0)
@@ -55,10 +52,9 @@ def small(empty):
 
 
 @pytest.fixture
-def script(fake_gpus):
-    def script(project, gpus, code, start=False, build="build", **environ):
-        environ |= {"PYTHONPATH": f"{project.root / build / 'python'}:{REPOSITORY / 'tests'}", **fake_gpus(gpus)}
-        return (project.start if start else project.run)("python", "-c", PRELUDE + textwrap.dedent(code), **environ)
+def script(use_package):
+    def script(project, gpus, code, **options):
+        return use_package(project, gpus, PRELUDE + textwrap.dedent(code), **options)
 
     return script
 

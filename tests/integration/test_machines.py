@@ -6,7 +6,7 @@ import zipfile
 
 import pytest
 
-from support.projects import REPOSITORY, manifest
+from support.projects import manifest
 
 MANIFEST = "kernels/k/kernel.toml"
 LAUNCHER = {
@@ -37,11 +37,9 @@ def built(new_project):
 
 
 @pytest.fixture
-def script(fake_gpus):
+def script(use_package):
     def script(project, code, gpus="80", **environ):
-        environ |= {"PYTHONPATH": f"{project.root / 'build/python'}:{REPOSITORY / 'tests'}", **fake_gpus(gpus)}
-        prelude = "import numpy, pytest, tiny\nfrom support.fake_tensor import OnGpu\n"
-        return project.python("-c", prelude + textwrap.dedent(code), **environ)
+        return use_package(project, gpus, textwrap.dedent(code), **environ)
 
     return script
 

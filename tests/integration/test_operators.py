@@ -8,8 +8,6 @@ import textwrap
 
 import pytest
 
-from support.projects import REPOSITORY
-
 MANIFEST, TABLE = "kernels/scale/kernel.toml", "kernels/scale/tuned/fake-90.toml"
 FILES = {
     "kernels/scale/scale.h": """
@@ -60,9 +58,6 @@ FILES = {
     "shapes.txt": "".join(f"dtype=fp32 rows={rows} columns=4\n" for rows in (1, 8, 64, 640)),
 }
 PRELUDE = """
-import numpy, pytest, tiny
-from support.fake_tensor import OnGpu
-
 def call(x, *arguments, **named):
     y = numpy.zeros(x.shape, x.dtype)
     tiny.scale(OnGpu(x), OnGpu(y), *arguments, **named)
@@ -90,10 +85,9 @@ def tuned(new_project, fake_gpus):
 
 
 @pytest.fixture
-def script(fake_gpus):
+def script(use_package):
     def script(project, code, gpus="90", **environ):
-        environ |= {"PYTHONPATH": f"{project.root / 'build/python'}:{REPOSITORY / 'tests'}", **fake_gpus(gpus)}
-        return project.run("python", "-c", PRELUDE + textwrap.dedent(code), **environ)
+        return use_package(project, gpus, PRELUDE + textwrap.dedent(code), **environ)
 
     return script
 
@@ -202,6 +196,11 @@ def test_a_table_that_the_manifest_has_outgrown_gets_a_note(tuned, empty):
     assert "2 of its rows no longer fit the manifest" in empty.kiln("plan", "arch=sm_90")
     empty.write({TABLE: "format = 2\n"})
     assert "upgrade kernelkiln" in empty.kiln("plan", "arch=sm_90", fails=True)
+
+
+def test_a_plain_call_takes_other_tensors_where_pytorch_is_installed(untuned, script):
+    pytest.importorskip("torch")
+    assert script(untuned, "import torch\nprint(tile_for(100), torch.ops.tiny.scale)").endswith("2 tiny.scale\n")
 
 
 def test_pytorch_traces_the_call_as_one_operator(untuned, script):

@@ -197,7 +197,8 @@ def test_processes_that_compile_at_once_share_one_budget_with_the_host_compiler(
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL], ids=lambda number: number.name)
 def test_a_signal_leaves_no_process_and_the_socket_is_private(tree, configure, number):
-    configure(tree.write({"src/k4.cu": "#include <cub/cub.cuh>\n" + source("k4", 4)}))
+    # The header keeps the compile in flight for some seconds.
+    configure(tree.write({"src/k4.cu": "#include <regex>\n" + source("k4", 4)}))
     with tempfile.TemporaryDirectory() as temporary:
         process = tree.start(sys.executable, "-m", "kernelkiln", "run", "--", "ninja", "-C", "out", TMPDIR=temporary)
         wait_until(lambda: any_file(tree.environ["KERNELKILN_TOOLS"], "runs/**/k4*.ii"))
