@@ -180,6 +180,26 @@ def files_pool(count, cost, cores=4, budget=1000, **ticket):
     return pool
 
 
+@pytest.mark.parametrize(("known_seconds", "order"), [(250, ["known", "unknown"]), (150, ["unknown", "known"])])
+def test_an_unmeasured_file_goes_first_unless_another_is_far_longer_than_any_file_so_far(known_seconds, order):
+    costs = {
+        "first": Cost(30, 0, 100, 0),
+        "unknown": Cost(20, 0, 100, 0),
+        "known": Cost(known_seconds, 0, 100, 0, measured=True),
+    }
+    recipe = Recipe("files", "", Kind.CUDA_FILE, (), ())
+    pool = Pool(Capacity(1, 1000), 1000, lambda unit: costs[unit.names[0]])
+    for number, name in enumerate(costs):
+        pool.submit(Ticket(Unit((Item(name, recipe, "", number, f"{name}.cu"),))))
+    started = []
+    for now in (0, 100, 200):
+        (job,) = pool.step(now, Reading({}, PLENTY))[0]
+        started += job.unit.names
+        pool.finish(job, Attempt(Ending.COMPILED), now + 100)
+        pool.repack(now + 100)
+    assert started == ["first", *order]
+
+
 def test_a_job_past_its_peak_lets_the_next_one_start():
     pool, _ = make_pool([(1, 10, 550)] * 2)
     (first,) = pool.step(0, Reading({}, PLENTY))[0]

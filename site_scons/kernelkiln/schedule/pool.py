@@ -14,6 +14,7 @@ from kernelkiln.schedule.backlog import Backlog
 from kernelkiln.schedule.events import Cause, Ended, Event, Failed, Noted, Tick
 from kernelkiln.schedule.hidden_limit import HiddenLimit
 from kernelkiln.schedule.jobs import GROWTH, Job, State, Ticket
+from kernelkiln.schedule.priority import first_priorities, queue_priority
 from kernelkiln.schedule.setbacks import after_error, after_refusal
 from kernelkiln.toolchain.logs import blame
 from kernelkiln.toolchain.outcome import Attempt, Ending
@@ -27,8 +28,6 @@ TRIES_ALONE = 3
 MAX_RESUBMISSIONS = 5
 PAUSE_SECONDS = 2.0
 MAX_EXTRA_CORES = 7
-# A file that is guessed to take longer includes a template library.
-UNCERTAIN_SECONDS = 15
 # A unit is split for time only when it is this late, and has run this long.
 LATE_RATIO = 2.5
 LEAST_SPLIT_SECONDS = 20
@@ -78,6 +77,7 @@ class Pool:
         self._limit = capacity.memory_bytes
         self._foreign_cores = self._foreign_bytes = 0
         self._backlog = Backlog()
+        self._longest_file_seconds = 0.0
         # After a setback nothing starts until a job ends by itself, so every retry follows some progress.
         self._holding = False
         self._paused_until = 0.0
@@ -118,16 +118,8 @@ class Pool:
     def submit(self, ticket: Ticket, units: Iterable[Unit] | None = None, priority: int = 0) -> None:
         """Queue the ticket's items, as these units or as one."""
         units = [ticket.unit] if units is None else list(units)
-        for unit, rank in zip(units, self._ranks(units), strict=True):
+        for unit, rank in zip(units, first_priorities(units, self._cost_of(units[0])), strict=True):
             self._enqueue(Job(unit, ticket, priority + rank))
-
-    def _ranks(self, units: list[Unit]) -> list[int]:
-        """An unmeasured file may take any time, so it goes early. The rest of its group wait for its measure."""
-        first, cost = units[0], self._cost_of(units[0])
-        is_probe = len(first.members) == 1 and first.members[0].source and not cost.measured
-        if is_probe and (units[1:] or cost.demand(1).seconds > UNCERTAIN_SECONDS):
-            return [2 if units[1:] else 1] + [-1] * (len(units) - 1)
-        return [0] * len(units)
 
     def halt(self) -> None:
         """Start nothing more."""
@@ -181,7 +173,7 @@ class Pool:
         job.is_measured = cost.measured
         job.ticket.open_jobs += 1
         self._backlog.count(job, 1)
-        self._queue.add([job], job.demand, job.priority)
+        self._queue.add([job], job.demand, queue_priority(job, self._longest_file_seconds))
 
     def _replace(self, job: Job, parts: Iterable[Unit], priority: int) -> str:
         units = list(parts)
@@ -351,6 +343,8 @@ class Pool:
             job.ticket.compiled.append(job.unit)
             self._hidden_limit.survived(job.peak_bytes)
             self._backlog.compiled_seconds += now - job.began
+            if len(job.unit.members) == 1 and job.unit.members[0].source:
+                self._longest_file_seconds = max(self._longest_file_seconds, now - job.began)
             self._holding = False
         elif attempt.refusal:
             parts = after_refusal(job.unit, attempt.refusal.parts, job.ticket.may_fork)
