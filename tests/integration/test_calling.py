@@ -119,10 +119,9 @@ def test_arguments_are_checked(built, script):
 def test_the_stubs_type_check_a_caller(built):
     pytest.importorskip("mypy")
     calls = ['tiny.which.select(kind="odd", size=1)(None, None, 1.0, 0)', 'tiny.which.select(kind="od", size=1)']
-    # mypy would spend most of a minute on PyTorch, which tvm_ffi imports.
-    config = "[mypy]\n[mypy-torch.*]\nfollow_imports = skip\nfollow_imports_for_stubs = True\n"
-    built.write({"use.py": "\n".join(["import tiny", *calls]), "mypy.ini": config})
-    output = built.python("-m", "mypy", "use.py", fails=True, MYPYPATH="build/python")
+    built.write({"use.py": "\n".join(["import tiny", *calls])})
+    # The caller has neither PyTorch nor tvm_ffi, which the package imports only where they are used.
+    output = built.python("-m", "mypy", "--no-site-packages", "use.py", fails=True, MYPYPATH="build/python")
     assert [line.split(":")[:2] for line in output.splitlines() if ": error" in line] == [["use.py", "3"]]
 
 

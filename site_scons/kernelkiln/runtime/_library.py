@@ -225,7 +225,7 @@ class Library:
     @functools.cached_property
     def _native(self) -> ctypes.CDLL:
         if self._record["torch"]:
-            import torch  # noqa: F401
+            import torch  # type: ignore[import-not-found, unused-ignore]  # noqa: F401
         try:
             native = ctypes.CDLL(str(self.path))
         except OSError as error:
@@ -258,7 +258,7 @@ class Library:
     @functools.cached_property
     def _module(self) -> Any:
         try:
-            import tvm_ffi
+            import tvm_ffi  # type: ignore[import-not-found, unused-ignore]
         except ImportError:
             raise KernelError("calling kernels from Python needs tvm-ffi: pip install apache-tvm-ffi") from None
         return tvm_ffi.load_module(str(self.path))

@@ -59,7 +59,7 @@ def register_with_torch(
     """The operator `library::family`, and a test for whether PyTorch is tracing. Without PyTorch it never is."""
     if importlib.util.find_spec("torch") is None:
         return None, bool
-    import torch
+    import torch  # type: ignore[import-not-found, unused-ignore]
 
     if not hasattr(torch.library, "custom_op"):
         return None, bool
