@@ -20,7 +20,7 @@ from kernelkiln.release.inspector import Inspector
 from kernelkiln.release.verify import sass_differences
 from kernelkiln.report.plan import table
 from kernelkiln.schedule.limits import Machine
-from kernelkiln.toolchain.binary import Sass
+from kernelkiln.toolkits.binary import Sass
 
 OURS = "kernelkiln"
 CONTENDERS: dict[str, Callable[[Workload, int], Contender]] = {

@@ -15,7 +15,7 @@ from kernelkiln.base.quantities import GIB
 from kernelkiln.base.tools import tool_output
 from kernelkiln.engine.compiler import unit_text
 from kernelkiln.library.layout import Layout
-from kernelkiln.plan.model import Unit
+from kernelkiln.model.items import Unit
 from kernelkiln.plan.pack import chunks
 from kernelkiln.release.invoke import scons_command
 from kernelkiln.schedule.limits import Machine

@@ -20,14 +20,14 @@ from pathlib import Path
 from typing import cast
 
 from kernelkiln.base.quantities import GIB, show_size
+from kernelkiln.model.items import Item, Recipe, Unit
+from kernelkiln.model.outcome import Attempt, Ending
 from kernelkiln.plan.admission import Capacity
 from kernelkiln.plan.costs import Cost, Sample, Weight, fit
-from kernelkiln.plan.model import Item, Recipe, Unit
 from kernelkiln.plan.pack import Group, pack
 from kernelkiln.report.plan import table
 from kernelkiln.schedule.jobs import Job, Ticket
 from kernelkiln.schedule.pool import ADMIT_SHARE, Pool, Reading
-from kernelkiln.toolchain.outcome import Attempt, Ending
 
 CORES = 16
 STEP_SECONDS = 0.5

@@ -10,15 +10,15 @@ from typing import cast
 
 from kernelkiln.base.quantities import GIB, show_seconds, show_size
 from kernelkiln.executors.slurm import Cluster, Node
+from kernelkiln.model.items import Item, Recipe
+from kernelkiln.model.outcome import Attempt, Ending
 from kernelkiln.plan.admission import Capacity
 from kernelkiln.plan.costs import MAX_UNIT_INSTANCES, Cost, Weight
-from kernelkiln.plan.model import Item, Recipe
 from kernelkiln.plan.pack import Group, pack
 from kernelkiln.report.plan import table
 from kernelkiln.schedule.jobs import Ticket
 from kernelkiln.schedule.pool import ADMIT_SHARE, Pool, Reading
 from kernelkiln.settings import UNLIMITED
-from kernelkiln.toolchain.outcome import Attempt, Ending
 
 INSTANCES = 5000
 CUTLASS = replace(Weight.CUTLASS.value, trusted_size=MAX_UNIT_INSTANCES, measured=True)

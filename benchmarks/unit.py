@@ -10,14 +10,14 @@ from pathlib import Path
 
 from benchmarks.workloads import WORKLOADS
 from kernelkiln.base.quantities import show_size
+from kernelkiln.compilers.nvcc.profiles import DEVELOPMENT_FLAG
 from kernelkiln.engine.compiler import OBJECT, UnitCompiler
 from kernelkiln.executors.process import LocalExecutor, Worker
 from kernelkiln.executors.runner import Allowance
-from kernelkiln.plan.model import Unit
+from kernelkiln.model.items import Unit
+from kernelkiln.model.outcome import Attempt, Ending
 from kernelkiln.release.inspector import Inspector
 from kernelkiln.report.plan import table
-from kernelkiln.toolchain.outcome import Attempt, Ending
-from kernelkiln.toolchain.profiles import DEVELOPMENT_FLAG
 
 # Whose steps are taken, whether the passes overlap, and more flags. The first "shared" makes the front end.
 WAYS = {

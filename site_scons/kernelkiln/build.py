@@ -19,7 +19,7 @@ from kernelkiln.release.metadata import add_requirements, distribution_config, h
 from kernelkiln.release.sources import make_sdist
 from kernelkiln.release.wheels import make_wheels, wheel_config
 from kernelkiln.settings import as_text, read_settings
-from kernelkiln.toolchain.libraries import WHEELS
+from kernelkiln.toolkits.libraries import WHEELS
 
 __all__ = [
     "build_editable",

@@ -15,6 +15,7 @@ import nox.command
 from kernelkiln.base.errors import KilnError, explain
 from kernelkiln.base.quantities import count
 from kernelkiln.frontends.manifest.project import load_project, load_table
+from kernelkiln.model.arch import named
 from kernelkiln.release import matrix
 from kernelkiln.release.contents import of_build
 from kernelkiln.release.display import audit_text, results_text
@@ -23,9 +24,8 @@ from kernelkiln.release.invoke import run_scons
 from kernelkiln.release.results import Result, Verdict, save_results, tests_passed
 from kernelkiln.report.console import Console
 from kernelkiln.settings import parse_assignments, read_settings
-from kernelkiln.toolchain.arch import named
-from kernelkiln.toolchain.compilers import host_compiler, make_locator, requirements
-from kernelkiln.toolchain.gpus import gpu_numbers
+from kernelkiln.toolkits.choice import host_compiler, make_locator, requirements
+from kernelkiln.toolkits.gpus import gpu_numbers
 
 __all__ = ["register"]
 COMPILE_ONLY = "--compile-only"

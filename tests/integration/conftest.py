@@ -8,11 +8,11 @@ from pathlib import Path
 import pytest
 
 from kernelkiln.frontends.manifest import models
+from kernelkiln.model.arch import named
 from kernelkiln.release.inspector import Inspector
 from kernelkiln.settings import read_settings
-from kernelkiln.toolchain.arch import named
-from kernelkiln.toolchain.compilers import make_locator
-from kernelkiln.toolchain.fit import Requirements
+from kernelkiln.toolkits.choice import make_locator
+from kernelkiln.toolkits.fit import Requirements
 from support.projects import REPOSITORY, Project, clean_environment
 
 SUPPORT = REPOSITORY / "tests/support"
@@ -121,7 +121,7 @@ def unchecked(tmp_path):
     """Makes a project use a copy of kernelkiln whose check lets everything fuse."""
     package = tmp_path / "unchecked" / "kernelkiln"
     shutil.copytree(REPOSITORY / "site_scons/kernelkiln", package)
-    with (package / "toolchain/fusing/check.py").open("a") as check:
+    with (package / "sharing/fusing/check.py").open("a") as check:
         check.write("\nALONE_CHECKS.clear()\nPAIR_CHECKS.clear()\n")
 
     def use(project):

@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from kernelkiln.toolchain.elf import dynamic_symbols
+from kernelkiln.compilers.gcc.elf import dynamic_symbols
 from support.projects import DEMO, HEADER, REPOSITORY, manifest
 
 ALL = {f"fill_{n}": n for n in (1, 2, 3, 4)}
@@ -204,7 +204,7 @@ def test_ten_thousand_objects_fit_on_a_link_line(project, monkeypatch):
 def test_a_fetched_toolkit_builds(project, tmp_path):
     tools = f"tools={tmp_path}"
     assert "offline=1 forbids fetching" in project.scons(tools, "cuda=13.99", "offline=1", fails=True)
-    fetch = "from kernelkiln.toolchain import locate; locate.USUAL_PLACES = locate.VARIABLES = ()\n"
+    fetch = "from kernelkiln.toolkits import locate; locate.USUAL_PLACES = locate.VARIABLES = ()\n"
     project.write({"SConstruct": fetch + (project.root / "SConstruct").read_text()})
     programs = tmp_path / "bin"
     programs.mkdir()

@@ -2,7 +2,7 @@ import re
 
 import pytest
 
-from kernelkiln.toolchain.gpus import gpu_numbers
+from kernelkiln.toolkits.gpus import gpu_numbers
 from support.projects import REPOSITORY, Project
 
 

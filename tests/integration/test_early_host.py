@@ -7,11 +7,11 @@ import time
 import pytest
 
 from kernelkiln.executors.preloading import prompt_stub_variables
-from kernelkiln.toolchain.steps import early_host
-from kernelkiln.toolchain.steps.assignment import Assignment, Source
-from kernelkiln.toolchain.steps.compile import Compile
-from kernelkiln.toolchain.steps.passes import ask_for_listing, use_module_id
-from kernelkiln.toolchain.steps.programs import Cores, Programs, StepFailed
+from kernelkiln.model.assignment import Assignment, Source
+from kernelkiln.sharing import early_host
+from kernelkiln.sharing.compile import Compile
+from kernelkiln.sharing.passes import ask_for_listing, use_module_id
+from kernelkiln.sharing.programs import Cores, Programs, StepFailed
 from support.projects import wait_until
 
 CODE = """

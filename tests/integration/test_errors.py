@@ -8,8 +8,8 @@ import subprocess
 
 import pytest
 
+from kernelkiln.model.arch import named
 from kernelkiln.report.diagnoses import Situation, advise
-from kernelkiln.toolchain.arch import named
 from support.projects import DEMO, HEADER, manifest
 
 MANIFEST, FILL = "kernels/fill/kernel.toml", "kernels/fill/fill.cuh"

@@ -6,12 +6,12 @@ from pathlib import Path
 
 import pytest
 
+from kernelkiln.compilers.nvcc.listing import Action
 from kernelkiln.executors.preloading import fork_library
-from kernelkiln.toolchain.steps.forking import ForkingFrontEnd
-from kernelkiln.toolchain.steps.listing import Action
-from kernelkiln.toolchain.steps.passes import ask_for_listing, use_module_id
-from kernelkiln.toolchain.steps.preprocess import read_bytes_as_text
-from kernelkiln.toolchain.steps.programs import Programs
+from kernelkiln.sharing.forking import ForkingFrontEnd
+from kernelkiln.sharing.passes import ask_for_listing, use_module_id
+from kernelkiln.sharing.preprocess import read_bytes_as_text
+from kernelkiln.sharing.programs import Programs
 from support.foreign import returned
 from support.projects import write_tree
 

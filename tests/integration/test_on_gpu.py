@@ -4,7 +4,7 @@ import shutil
 
 import pytest
 
-from kernelkiln.toolchain.gpus import gpu_numbers
+from kernelkiln.toolkits.gpus import gpu_numbers
 from support.projects import REPOSITORY
 
 pytestmark = pytest.mark.skipif(gpu_numbers()[:1] != [90], reason="it needs a Hopper GPU")

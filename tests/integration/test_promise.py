@@ -7,9 +7,9 @@ import subprocess
 
 import pytest
 
-from kernelkiln.toolchain import flags
-from kernelkiln.toolchain.fusing.prologue import split_source
-from kernelkiln.toolchain.host_code import read_host_code
+from kernelkiln.compilers.nvcc import flags
+from kernelkiln.sharing.fusing.prologue import split_source
+from kernelkiln.toolkits.host_code import read_host_code
 from support import differential, hazards
 from support.foreign import returned
 from support.projects import manifest

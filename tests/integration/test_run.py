@@ -14,8 +14,8 @@ import pytest
 
 from benchmarks.measure import measure
 from kernelkiln.base.quantities import MIB
+from kernelkiln.compilers.gcc.elf import dynamic_symbols
 from kernelkiln.run.processes import is_running
-from kernelkiln.toolchain.elf import dynamic_symbols
 from support.foreign import CMAKE_START, HEADER, LIBRARY, cuda_files, returned, source
 from support.projects import any_file, wait_until
 

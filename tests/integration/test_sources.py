@@ -6,7 +6,7 @@ import shutil
 
 import pytest
 
-from kernelkiln.toolchain.elf import dynamic_symbols
+from kernelkiln.compilers.gcc.elf import dynamic_symbols
 from support.projects import REPOSITORY
 
 SHARED = """

@@ -4,8 +4,8 @@ import subprocess
 
 import pytest
 
-from kernelkiln.toolchain.fusing.check import check_unit
-from kernelkiln.toolchain.fusing.headers import Headers
+from kernelkiln.sharing.fusing.check import check_unit
+from kernelkiln.sharing.fusing.headers import Headers
 
 LOCAL = "namespace { struct Local {}; }"
 SLOT = "template <class T> int slot() { static int n; return ++n; }"

@@ -5,8 +5,8 @@ import pytest
 
 from kernelkiln.frontends.manifest.expand import expand
 from kernelkiln.frontends.manifest.project import load_project
-from kernelkiln.toolchain import spelling
-from kernelkiln.toolchain.version import Version
+from kernelkiln.model.version import Version
+from kernelkiln.toolkits import spelling
 from support.projects import write_tree
 
 CUDA_13 = [f"sm_{number}" for number in (75, 80, 86, 87, 88, 89, 90)] + ["sm_90a"]

@@ -4,11 +4,11 @@ from pathlib import Path
 import pytest
 
 from kernelkiln.base.errors import KilnError
-from kernelkiln.toolchain import spelling
-from kernelkiln.toolchain.arch import Target, adapt, named
-from kernelkiln.toolchain.toolkit import Toolkit
-from kernelkiln.toolchain.torch import Torch
-from kernelkiln.toolchain.version import Version
+from kernelkiln.model.arch import Target, adapt, named
+from kernelkiln.model.version import Version
+from kernelkiln.toolkits import spelling
+from kernelkiln.toolkits.toolkit import Toolkit
+from kernelkiln.toolkits.torch import Torch
 
 ROWS = [
     line.split("\t") for line in (Path(__file__).parent / "data/arch-spellings.tsv").read_text("utf-8").splitlines()[1:]

@@ -6,13 +6,13 @@ import struct
 
 import pytest
 
+from kernelkiln.compilers.gcc.lookups import read_directives, retrace
+from kernelkiln.compilers.nvcc import flags
 from kernelkiln.frontends.adopt.compilation import read_command
 from kernelkiln.frontends.commands import ninja
 from kernelkiln.frontends.commands.command import is_heavy, read_compile
 from kernelkiln.frontends.commands.lookahead import simple_command
 from kernelkiln.frontends.commands.trees import movable_folders
-from kernelkiln.toolchain import flags
-from kernelkiln.toolchain.lookups import read_directives, retrace
 
 CHARACTERS = "ab ,$`\\\"'=-é"
 

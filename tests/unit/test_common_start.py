@@ -2,7 +2,7 @@ import random
 
 import pytest
 
-from kernelkiln.toolchain.steps.common_start import best_common_start, pieces
+from kernelkiln.sharing.common_start import best_common_start, pieces
 
 
 def code_of(text):

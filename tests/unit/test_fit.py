@@ -1,8 +1,8 @@
 import pytest
 
-from kernelkiln.toolchain.arch import named
-from kernelkiln.toolchain.fit import Requirements, best_release, clashes
-from kernelkiln.toolchain.version import Version
+from kernelkiln.model.arch import named
+from kernelkiln.model.version import Version
+from kernelkiln.toolkits.fit import Requirements, best_release, clashes
 
 
 @pytest.mark.parametrize(

@@ -4,11 +4,11 @@ import random
 
 import pytest
 
-from kernelkiln.toolchain.fusing import check
-from kernelkiln.toolchain.fusing.declarations import Form, read_outline
-from kernelkiln.toolchain.fusing.headers import Headers
-from kernelkiln.toolchain.fusing.tokens import Unreadable
-from kernelkiln.toolchain.steps.preprocess import is_inert
+from kernelkiln.sharing.fusing import check
+from kernelkiln.sharing.fusing.declarations import Form, read_outline
+from kernelkiln.sharing.fusing.headers import Headers
+from kernelkiln.sharing.fusing.tokens import Unreadable
+from kernelkiln.sharing.preprocess import is_inert
 
 DEVICE = "__attribute__((device))"
 LIBRARY = (

@@ -6,13 +6,13 @@ import pytest
 from benchmarks import simulation
 from benchmarks.simulation import CUTLASS, made_up_groups
 from kernelkiln.base.quantities import GIB
+from kernelkiln.compilers.nvcc.flags import threads
+from kernelkiln.model.items import Item, Kind, Recipe, Unit
 from kernelkiln.plan import shard
 from kernelkiln.plan.admission import Capacity
 from kernelkiln.plan.costs import Cost, Sample, Weight, first_guess, fit, forked_cost
 from kernelkiln.plan.cover import cover
-from kernelkiln.plan.model import Item, Kind, Recipe, Unit
 from kernelkiln.plan.pack import Group, pack
-from kernelkiln.toolchain.flags import threads
 
 
 def random_groups(chance):

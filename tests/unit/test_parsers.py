@@ -5,13 +5,14 @@ import shlex
 import pytest
 
 from kernelkiln.base.errors import KilnError
+from kernelkiln.compilers.endings import classify
+from kernelkiln.compilers.gcc.depfile import parse_depfile
+from kernelkiln.compilers.nvcc.listing import UnknownListing, split_words
+from kernelkiln.compilers.nvcc.ptxas import Resources, parse_resources
 from kernelkiln.frontends.manifest.usage import parse_usage, read_usage
-from kernelkiln.toolchain.binary import parse_sass
-from kernelkiln.toolchain.fusing.prologue import split_source
-from kernelkiln.toolchain.outcome import Ending, classify
-from kernelkiln.toolchain.ptxas import Resources, parse_resources
-from kernelkiln.toolchain.steps.depfile import parse_depfile
-from kernelkiln.toolchain.steps.listing import UnknownListing, split_words
+from kernelkiln.model.outcome import Ending
+from kernelkiln.sharing.fusing.prologue import split_source
+from kernelkiln.toolkits.binary import parse_sass
 
 
 @pytest.mark.parametrize(

@@ -4,15 +4,14 @@ import pytest
 
 from benchmarks.simulation import made_up_groups
 from kernelkiln.base.quantities import GIB
+from kernelkiln.model.arch import named
+from kernelkiln.model.items import Item, Kind, Recipe, Unit
+from kernelkiln.model.outcome import Attempt, Ending, Refusal
 from kernelkiln.plan.admission import Capacity
 from kernelkiln.plan.costs import Cost
-from kernelkiln.plan.model import Item, Kind, Recipe, Unit
 from kernelkiln.schedule.events import Cause, Failed, Noted
 from kernelkiln.schedule.jobs import Ticket
 from kernelkiln.schedule.pool import Pool, Reading
-from kernelkiln.toolchain.arch import named
-from kernelkiln.toolchain.fusing.check import Refusal
-from kernelkiln.toolchain.outcome import Attempt, Ending
 
 PLENTY = 10**9
 
@@ -257,7 +256,7 @@ def test_time_left_is_known_at_once_from_learned_costs():
 def test_members_that_fuse_with_no_other_are_forked_once_and_a_kill_parts_them():
     pool = files_pool(5, Cost(20, 2, 100, 0), may_fork=True)
     (job,) = pool.step(0, Reading({}, PLENTY))[0]
-    pool.finish(job, Attempt(Ending.APART, refusal=Refusal([[0], [1, 2], [3], [4]], "state")), 1)
+    pool.finish(job, Attempt(Ending.FUSION_REFUSED, refusal=Refusal([[0], [1, 2], [3], [4]], "state")), 1)
     forked, fused = pool.step(2, Reading({}, PLENTY))[0]
     assert (forked.unit.names, forked.unit.is_forked, fused.unit.is_fused) == (["f0", "f3", "f4"], True, True)
     pool.finish(fused, Attempt(Ending.COMPILED), 3)

@@ -9,7 +9,7 @@ from kernelkiln.base.quantities import count
 from kernelkiln.cli.call import Call
 from kernelkiln.engine.budget import find_budget
 from kernelkiln.frontends.manifest.context import resolve
-from kernelkiln.library.planning import LibraryPlanner, selected_instances
+from kernelkiln.library.selection import LibraryPlanner, selected_instances
 from kernelkiln.plan.pack import STABLE_UNIT_INSTANCES
 from kernelkiln.release.display import MAX_PROBLEMS_SHOWN, audit_text
 from kernelkiln.release.inspector import Inspector

@@ -20,12 +20,13 @@ from kernelkiln.frontends.manifest.context import Context, resolve
 from kernelkiln.frontends.manifest.family import MANIFEST
 from kernelkiln.frontends.manifest.instances import Instance
 from kernelkiln.frontends.manifest.project import load_project
-from kernelkiln.library.build import LibraryBuild
+from kernelkiln.library.finishing import LibraryBuild
 from kernelkiln.library.layout import RECORD, Layout, demand_folder
 from kernelkiln.library.link import Linker
-from kernelkiln.library.planning import LibraryPlanner, Selection
 from kernelkiln.library.products import Products
 from kernelkiln.library.record import Record, read_record
+from kernelkiln.library.selection import LibraryPlanner, Selection
+from kernelkiln.model.arch import Target, named
 from kernelkiln.report.console import Console
 from kernelkiln.report.failures import instance_provenance
 from kernelkiln.report.progress import Progress
@@ -33,8 +34,7 @@ from kernelkiln.runtime._demand import ORIGIN
 from kernelkiln.settings import Settings, read_settings
 from kernelkiln.store.lock import lock_folder
 from kernelkiln.store.outputs import Outputs
-from kernelkiln.toolchain.arch import Target, named
-from kernelkiln.toolchain.locate import INSTALLED
+from kernelkiln.toolkits.locate import INSTALLED
 
 
 def _as_built(arch: Target, record: Record) -> Target:

@@ -17,26 +17,26 @@ from kernelkiln import __version__
 from kernelkiln.base.errors import KilnError
 from kernelkiln.base.quantities import count, show_size
 from kernelkiln.cli.call import Call
+from kernelkiln.compilers.gcc.host import HostCompiler, nvcc_command
 from kernelkiln.engine.recipes import RESULT_VARIABLES
 from kernelkiln.frontends.manifest import models
 from kernelkiln.frontends.manifest.expand import expand
 from kernelkiln.frontends.manifest.family import Family
+from kernelkiln.model.arch import Target, named
+from kernelkiln.model.version import Version
 from kernelkiln.report.diagnoses import Situation
 from kernelkiln.report.failures import describe_error
 from kernelkiln.report.plan import table
 from kernelkiln.schedule.limits import Machine, process_limit_bytes
 from kernelkiln.settings import read_settings
-from kernelkiln.toolchain import locate, spelling
-from kernelkiln.toolchain.arch import Target, named
-from kernelkiln.toolchain.compilers import host_compiler, make_locator, requested_targets
-from kernelkiln.toolchain.fit import Requirements
-from kernelkiln.toolchain.gpus import find_driver
-from kernelkiln.toolchain.health import check_toolkit
-from kernelkiln.toolchain.host import HostCompiler, nvcc_command
-from kernelkiln.toolchain.smoke import smoke_test
-from kernelkiln.toolchain.toolkit import Toolkit
-from kernelkiln.toolchain.torch import find_torch
-from kernelkiln.toolchain.version import Version
+from kernelkiln.toolkits import locate, spelling
+from kernelkiln.toolkits.choice import host_compiler, make_locator, requested_targets
+from kernelkiln.toolkits.fit import Requirements
+from kernelkiln.toolkits.gpus import find_driver
+from kernelkiln.toolkits.health import check_toolkit
+from kernelkiln.toolkits.smoke import smoke_test
+from kernelkiln.toolkits.toolkit import Toolkit
+from kernelkiln.toolkits.torch import find_torch
 
 
 @dataclass(frozen=True)

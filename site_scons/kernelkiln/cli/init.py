@@ -16,7 +16,7 @@ from kernelkiln.frontends.adopt.families import all_targets, family_tables
 from kernelkiln.frontends.commands.record import RECORD_FILE, run_folder
 from kernelkiln.frontends.manifest.family import MANIFEST
 from kernelkiln.frontends.manifest.project import PYPROJECT
-from kernelkiln.toolchain import spelling
+from kernelkiln.toolkits import spelling
 
 LAST_RUN = "last-run"
 

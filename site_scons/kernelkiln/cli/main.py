@@ -29,7 +29,7 @@ COMMANDS = {
     "run": _Command("running", "run any build, with its nvcc compiles pooled, cached and fused", "-- COMMAND ..."),
     "launch": _Command("running", "the same from inside a build, as CMake's compiler launcher", "COMPILER ..."),
     "serve": _Command("running", "", "FOLDER PID", 2),
-    "plan": _Command("planning", "what will be built and skipped, in what time and memory"),
+    "plan": _Command("previews", "what will be built and skipped, in what time and memory"),
     "doctor": _Command("doctor", "check this machine, and print what a bug report needs"),
     "report": _Command(
         "reporting", "write the last build's timeline as HTML and as a Perfetto trace", "[FILE.html]", 1
@@ -46,8 +46,8 @@ COMMANDS = {
         "store", "show, prune, export or import the cache", "[show | prune | clear | export FILE | import FILE]", 2
     ),
     "costs": _Command("store", "write what was learned to kernelkiln-costs.json, for committing"),
-    "matrix": _Command("planning", "list the cells of the nox matrix; with --json, for a CI service"),
-    "schema": _Command("planning", "print a JSON Schema, or with --markdown the reference", "[kernel | project]", 1),
+    "matrix": _Command("previews", "list the cells of the nox matrix; with --json, for a CI service"),
+    "schema": _Command("previews", "print a JSON Schema, or with --markdown the reference", "[kernel | project]", 1),
     "demand": _Command("demand", "", "PACKAGE INSTANCE ARCH", 3),
 }
 

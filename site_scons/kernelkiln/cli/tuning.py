@@ -19,9 +19,9 @@ from kernelkiln.cli.call import Call
 from kernelkiln.frontends.manifest import tuned, usage
 from kernelkiln.library.layout import Layout
 from kernelkiln.library.record import Record, read_record
+from kernelkiln.model.arch import named
 from kernelkiln.release.invoke import run_scons
-from kernelkiln.toolchain.arch import named
-from kernelkiln.toolchain.gpus import Gpu, find_driver
+from kernelkiln.toolkits.gpus import Gpu, find_driver
 from kernelkiln.tuning.choosing import slowdown
 from kernelkiln.tuning.protocol import Prepare
 from kernelkiln.tuning.results import TUNE_FOLDER, Measured, Results, read_results

@@ -7,9 +7,9 @@ from functools import cached_property
 from typing import TYPE_CHECKING
 
 from kernelkiln.engine.engine import Engine, Submission
-from kernelkiln.engine.planning import Plan, Planner
+from kernelkiln.engine.planner import Plan, Planner
 from kernelkiln.engine.reuse import Ready
-from kernelkiln.plan.model import Unit
+from kernelkiln.model.items import Unit
 from kernelkiln.schedule.events import Noted, Queued, Restored
 from kernelkiln.schedule.jobs import Ticket
 from kernelkiln.settings import UNLIMITED

@@ -12,7 +12,7 @@ import msgspec
 
 from kernelkiln.base.errors import KilnError, explain
 from kernelkiln.base.files import digest, file_digest, replacing, write_atomic, write_if_changed
-from kernelkiln.engine.planning import Planner
+from kernelkiln.engine.planner import Planner
 from kernelkiln.engine.reuse import Ready
 from kernelkiln.engine.workspace import Workspace, check_path_for_nvcc
 from kernelkiln.executors.preloading import (
@@ -22,14 +22,14 @@ from kernelkiln.executors.preloading import (
     prompt_stub_variables,
 )
 from kernelkiln.executors.runner import Allowance
+from kernelkiln.model.assignment import PLAIN_TAIL_MARK, Assignment, Source, member_object
+from kernelkiln.model.items import Item, Kind, Unit
+from kernelkiln.model.outcome import Attempt, Ending
 from kernelkiln.plan.costs import Cost
-from kernelkiln.plan.model import Item, Kind, Unit
 from kernelkiln.schedule.events import Event, Noted
 from kernelkiln.schedule.setbacks import pick
 from kernelkiln.store.inputs import ABSENT, CHANGED_MEANWHILE, LOCATION
 from kernelkiln.store.receipts import FORMAT, Receipt, Stored
-from kernelkiln.toolchain.outcome import Attempt, Ending
-from kernelkiln.toolchain.steps.assignment import PLAIN_TAIL_MARK, Assignment, Source, member_object
 
 OBJECT = "unit.o"
 # gcc collects no garbage below twice this many KiB. That leaves the object as it is, and cicc's peak is higher anyway.

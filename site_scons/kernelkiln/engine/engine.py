@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, S
 from typing import TYPE_CHECKING
 
 from kernelkiln.engine.budget import find_budget
-from kernelkiln.plan.model import Recipe, Unit
+from kernelkiln.model.items import Recipe, Unit
 from kernelkiln.schedule import ledger
 from kernelkiln.schedule.events import Event
 from kernelkiln.schedule.jobs import Ticket

@@ -7,11 +7,7 @@ from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
 
 from kernelkiln.base.files import stamp
-from kernelkiln.engine.workspace import Workspace
-from kernelkiln.plan.costs import Weight
-from kernelkiln.plan.model import Item, Kind, Recipe
-from kernelkiln.toolchain.fusing.prologue import read_source, split_source
-from kernelkiln.toolchain.lookups import (
+from kernelkiln.compilers.gcc.lookups import (
     SYSTEM_FOLDERS,
     Directives,
     Lookup,
@@ -20,6 +16,10 @@ from kernelkiln.toolchain.lookups import (
     read_directives,
     retrace,
 )
+from kernelkiln.engine.workspace import Workspace
+from kernelkiln.model.items import Item, Kind, Recipe
+from kernelkiln.plan.costs import Weight
+from kernelkiln.sharing.fusing.prologue import read_source, split_source
 
 MAX_FILES = 2000
 MAX_FUSED_FILE_BYTES = 2**20

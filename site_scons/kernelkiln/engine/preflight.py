@@ -9,10 +9,10 @@ from kernelkiln.base.errors import KilnError, ToolFailed
 from kernelkiln.base.files import write_atomic
 from kernelkiln.base.quantities import MIB, show_size
 from kernelkiln.base.tools import run_tool
-from kernelkiln.engine.planning import Plan, Planner
+from kernelkiln.engine.planner import Plan, Planner
 from kernelkiln.engine.workspace import Workspace, check_path_for_nvcc
-from kernelkiln.plan.model import Item
-from kernelkiln.toolchain.health import check_toolkit
+from kernelkiln.model.items import Item
+from kernelkiln.toolkits.health import check_toolkit
 
 # Measured on CUTLASS: a compile's temporary files and its object, as shares of its peak memory.
 SCRATCH_SHARE = 0.03

@@ -9,8 +9,8 @@ from dataclasses import replace
 from kernelkiln.base.files import digest
 from kernelkiln.engine.includes import Includes
 from kernelkiln.engine.workspace import Workspace
+from kernelkiln.model.items import Item, Unit
 from kernelkiln.plan.costs import Cost, Sample, first_guess, fit, forked_cost, remember
-from kernelkiln.plan.model import Item, Unit
 from kernelkiln.store.learned import COSTS_FILE, Learned, read_learned
 
 SAVE_SECONDS = 5

@@ -9,12 +9,12 @@ from pathlib import Path
 
 from kernelkiln.base.files import digest, read_text
 from kernelkiln.base.quantities import MIB
+from kernelkiln.compilers.gcc.host import HEADER_PATH_VARIABLES, NVCC_FLAG_VARIABLES
+from kernelkiln.compilers.gcc.lookups import SYSTEM_FOLDERS
+from kernelkiln.compilers.nvcc import flags
 from kernelkiln.engine.workspace import Workspace
-from kernelkiln.plan.model import Kind, Recipe
-from kernelkiln.toolchain import flags
-from kernelkiln.toolchain.gpus import gpu_numbers
-from kernelkiln.toolchain.host import HEADER_PATH_VARIABLES, NVCC_FLAG_VARIABLES
-from kernelkiln.toolchain.lookups import SYSTEM_FOLDERS
+from kernelkiln.model.items import Kind, Recipe
+from kernelkiln.toolkits.gpus import gpu_numbers
 
 # Objects that an earlier way of compiling or checking made are not reused, so any change of that raises this.
 REVISION = 3

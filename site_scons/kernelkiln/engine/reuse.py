@@ -6,8 +6,8 @@ from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
 
 from kernelkiln.engine.workspace import Workspace
+from kernelkiln.model.items import Item, Recipe, Unit
 from kernelkiln.plan.cover import cover
-from kernelkiln.plan.model import Item, Recipe, Unit
 from kernelkiln.store.inputs import ABSENT, CHANGED_MEANWHILE, LOCATION, Inputs
 from kernelkiln.store.receipts import Receipt, Stored, read_receipts
 

@@ -8,13 +8,13 @@ from pathlib import Path
 
 from kernelkiln.base.errors import KilnError
 from kernelkiln.base.tools import Probes
+from kernelkiln.compilers.gcc.host import HostCompiler
 from kernelkiln.settings import Settings
 from kernelkiln.store.cache import Cache
 from kernelkiln.store.folders import Folders
 from kernelkiln.store.inputs import Digests, Places
 from kernelkiln.store.receipts import InputSets
-from kernelkiln.toolchain.host import HostCompiler
-from kernelkiln.toolchain.toolkit import Toolkit
+from kernelkiln.toolkits.toolkit import Toolkit
 
 
 @dataclass(frozen=True, eq=False)

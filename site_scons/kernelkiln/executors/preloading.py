@@ -6,7 +6,7 @@ from pathlib import Path
 
 from kernelkiln.base.quantities import MIB
 from kernelkiln.base.tools import run_tool
-from kernelkiln.toolchain.steps import forking
+from kernelkiln.sharing import forking
 
 # Compilers chase pointers through gigabytes of heap. Below this peak, huge pages do not pay.
 HUGE_PAGES_LEAST_PEAK_BYTES = 512 * MIB

@@ -12,10 +12,10 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Protocol
 
+from kernelkiln.compilers.endings import classify
+from kernelkiln.model.assignment import ANSWER_PREFIX, PAST_PEAK_LINE, Answer, Assignment, MemberAnswer
+from kernelkiln.model.outcome import Attempt, Ending, Refusal
 from kernelkiln.plan.costs import Demand
-from kernelkiln.toolchain.fusing.check import Refusal
-from kernelkiln.toolchain.outcome import Attempt, Ending, classify
-from kernelkiln.toolchain.steps.assignment import ANSWER_PREFIX, PAST_PEAK_LINE, Answer, Assignment, MemberAnswer
 
 WORKER_COMMAND = (sys.executable, "-I", "-S", str(Path(__file__).with_name("worker") / "start.py"))
 
@@ -31,7 +31,7 @@ def attempt_in(output: str) -> Attempt | None:
     except (ValueError, TypeError):
         return None
     refusal = Refusal(*answer.refusal) if answer.refusal else None
-    ending = Ending.APART if refusal else classify(answer.status, answer.log)
+    ending = Ending.FUSION_REFUSED if refusal else classify(answer.status, answer.log)
     whole = Attempt(ending, measured=True, **answer._asdict())
     whole = replace(whole, inputs=tuple(answer.inputs), refusal=refusal, members=())
     members = (MemberAnswer(*member) for member in answer.members)
@@ -116,4 +116,4 @@ class LocalExecutor:
         if worker.stopped:
             return Attempt(Ending.STOPPED)
         ending = classify(status or 1, output)
-        return Attempt(Ending.REFUSED if ending is Ending.ERROR else ending, output)
+        return Attempt(Ending.EXECUTOR_FAILED if ending is Ending.ERROR else ending, output)

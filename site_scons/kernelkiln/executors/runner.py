@@ -12,15 +12,15 @@ from typing import NamedTuple, Protocol
 from kernelkiln.base.errors import KilnError, explain
 from kernelkiln.executors.meter import CompileServer, Meter
 from kernelkiln.executors.process import Executor, Worker
+from kernelkiln.model.assignment import Assignment
+from kernelkiln.model.items import Unit
+from kernelkiln.model.outcome import Attempt, Ending
 from kernelkiln.plan.costs import Cost
-from kernelkiln.plan.model import Unit
 from kernelkiln.schedule.events import Event, Started
 from kernelkiln.schedule.jobs import Job
 from kernelkiln.schedule.ledger import Ledger
 from kernelkiln.schedule.limits import Machine
 from kernelkiln.schedule.pool import Pool, Reading
-from kernelkiln.toolchain.outcome import Attempt, Ending
-from kernelkiln.toolchain.steps.assignment import Assignment
 
 # Reading the machine this often takes about a twentieth of a core, so it is done less often while all is calm.
 TICK_SECONDS = 0.05
@@ -198,7 +198,7 @@ class Runner:
 
     def _attempt(self, job: Job, worker: Worker, assignment: Assignment) -> None:
         compiler = self._compiler_of(job.unit)
-        attempt = Attempt(Ending.REFUSED, "kernelkiln failed; the traceback above says where")
+        attempt = Attempt(Ending.EXECUTOR_FAILED, "kernelkiln failed; the traceback above says where")
         try:
             compiler.prepare(job.unit)
             ran = self._machinery.executor.run(worker, assignment, job.demand, job.resubmissions)
@@ -212,6 +212,6 @@ class Runner:
         except (KilnError, OSError) as error:
             number = getattr(error, "errno", None)
             endings = {errno.ENOSPC: Ending.DISK_FULL, errno.EDQUOT: Ending.DISK_FULL, errno.ENOMEM: Ending.EXHAUSTED}
-            attempt = Attempt(endings.get(number or 0, Ending.REFUSED), explain(error))
+            attempt = Attempt(endings.get(number or 0, Ending.EXECUTOR_FAILED), explain(error))
         finally:
             self._inbox.put((job, attempt))

@@ -15,10 +15,10 @@ from kernelkiln.base.errors import KilnError, suggest
 from kernelkiln.base.quantities import MIB
 from kernelkiln.base.tools import tool_output
 from kernelkiln.executors.process import WORKER_COMMAND, Worker, attempt_in, encode
+from kernelkiln.model.assignment import Assignment
+from kernelkiln.model.outcome import Attempt, Ending
 from kernelkiln.plan.admission import Capacity
 from kernelkiln.plan.costs import Demand
-from kernelkiln.toolchain.outcome import Attempt, Ending
-from kernelkiln.toolchain.steps.assignment import Assignment
 
 DEFAULT_MAX_SLOTS = 256
 # Slurm kills at the very figure that was asked for.
@@ -141,4 +141,4 @@ class SlurmExecutor:
             return attempt
         if _OUT_OF_MEMORY.search(output) or (attempt and "CANCELLED" not in output):
             return replace(attempt or Attempt(Ending.KILLED, output), ending=Ending.KILLED)
-        return Attempt(Ending.REFUSED if _REFUSED.search(output) else Ending.LOST, output)
+        return Attempt(Ending.EXECUTOR_FAILED if _REFUSED.search(output) else Ending.LOST, output)

@@ -7,14 +7,14 @@ from dataclasses import dataclass
 
 from kernelkiln.base.errors import KilnError
 from kernelkiln.base.files import digest
+from kernelkiln.compilers.gcc.host import nvcc_command
+from kernelkiln.compilers.nvcc import flags
+from kernelkiln.compilers.nvcc.profiles import profile_flags
 from kernelkiln.engine.recipes import complete
 from kernelkiln.engine.workspace import Workspace
-from kernelkiln.plan.model import Item, Kind, Recipe
+from kernelkiln.model.arch import Target
+from kernelkiln.model.items import Item, Kind, Recipe
 from kernelkiln.settings import UNLIMITED
-from kernelkiln.toolchain import flags
-from kernelkiln.toolchain.arch import Target
-from kernelkiln.toolchain.host import nvcc_command
-from kernelkiln.toolchain.profiles import profile_flags
 
 _OWNED_FLAGS = ("-o", "-c", "-ccbin", *flags.TARGET_FLAGS, *flags.DEPFILE_FLAGS, *flags.OTHER_PRODUCT_FLAGS)
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from kernelkiln.frontends.manifest.context import Context
 from kernelkiln.frontends.manifest.instances import Variant
 from kernelkiln.frontends.manifest.items import Recipes
-from kernelkiln.plan.model import Kind
+from kernelkiln.model.items import Kind
 
 COMPILE_COMMANDS = "compile_commands.json"
 # clang's CUDA wrapper includes these, and newer or smaller toolkits lack them.

@@ -11,6 +11,10 @@ from pathlib import Path
 from kernelkiln.base.errors import ToolFailed
 from kernelkiln.base.files import digest, holds, read_state, replacing, stamp, write_if_changed, write_state
 from kernelkiln.base.tools import Notify, run_tool, tool_output
+from kernelkiln.compilers.gcc.elf import keep_search_paths
+from kernelkiln.compilers.gcc.host import nvcc_command
+from kernelkiln.compilers.gcc.linking import device_link_inputs, library_candidates, parse_link_depfile, response_file
+from kernelkiln.compilers.nvcc import flags
 from kernelkiln.engine.recipes import with_options_files
 from kernelkiln.engine.reuse import Ready
 from kernelkiln.frontends.manifest.context import Context
@@ -19,12 +23,8 @@ from kernelkiln.frontends.manifest.launchers import entry_symbol
 from kernelkiln.library.codegen.dispatcher import dispatcher_source
 from kernelkiln.library.contents import LinkedFile, LinkRole, libraries
 from kernelkiln.library.layout import Layout
-from kernelkiln.toolchain import flags
-from kernelkiln.toolchain.arch import merge
-from kernelkiln.toolchain.elf import keep_search_paths
-from kernelkiln.toolchain.host import nvcc_command
-from kernelkiln.toolchain.libraries import driver_stub_source, site_folder
-from kernelkiln.toolchain.linking import device_link_inputs, library_candidates, parse_link_depfile, response_file
+from kernelkiln.model.arch import merge
+from kernelkiln.toolkits.libraries import driver_stub_source, site_folder
 
 FORMAT = 1
 _LINK_VARIABLES = ("LIBRARY_PATH", "LD_RUN_PATH")

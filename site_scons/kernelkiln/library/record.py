@@ -15,7 +15,7 @@ from kernelkiln.frontends.manifest.models import Scalar
 from kernelkiln.library.codegen.signature import Argument, axes, call_arguments, passings
 from kernelkiln.library.contents import LinkedFile, LinkRole
 from kernelkiln.library.layout import Layout
-from kernelkiln.plan.model import Recipe
+from kernelkiln.model.items import Recipe
 
 
 class AxisRecord(msgspec.Struct):

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from kernelkiln.toolchain.arch import Target
+from kernelkiln.model.arch import Target
 
 # One more Blackwell instance costs this many Hopper ones. The fixed part is about the same.
 BLACKWELL_RATIO = 2.5

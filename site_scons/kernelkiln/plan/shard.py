@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from kernelkiln.plan.model import Item
+from kernelkiln.model.items import Item
 from kernelkiln.plan.pack import Group
 
 # Runners pack for their own cores, so shares are priced as if every unit had this many instances.

@@ -11,19 +11,20 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 
 from kernelkiln.base.quantities import count, parse_size, show_size, some
+from kernelkiln.compilers.gcc import elf
+from kernelkiln.compilers.nvcc.flags import is_relocatable
 from kernelkiln.frontends.manifest.launchers import entry_symbol
 from kernelkiln.frontends.manifest.models import Release
 from kernelkiln.library.contents import LinkRole
 from kernelkiln.library.record import LibraryRecord, Record
+from kernelkiln.model.arch import Target, named
+from kernelkiln.model.version import Version
 from kernelkiln.release import manylinux
 from kernelkiln.release.contents import Contents
 from kernelkiln.release.stubs import find_stubs
-from kernelkiln.toolchain import catalog, elf
-from kernelkiln.toolchain.arch import Target, named
-from kernelkiln.toolchain.binary import Cuobjdump
-from kernelkiln.toolchain.flags import is_relocatable
-from kernelkiln.toolchain.libraries import requirement
-from kernelkiln.toolchain.version import Version
+from kernelkiln.toolkits import catalog
+from kernelkiln.toolkits.binary import Cuobjdump
+from kernelkiln.toolkits.libraries import requirement
 
 _SOURCE_PATH = re.compile(
     rb"(?<=[\0 ])/(?!usr/|dvs/)(?:[\w.+@ -]{1,255}/){1,40}[\w.+-]{1,255}\.(?:cuh?|h|hpp|inl|cpp|cc)\b"

@@ -6,7 +6,7 @@ from kernelkiln.base.quantities import count, show_size
 from kernelkiln.release.audit import Audit
 from kernelkiln.release.results import Result
 from kernelkiln.report.plan import table
-from kernelkiln.toolchain import catalog
+from kernelkiln.toolkits import catalog
 
 MAX_PROBLEMS_SHOWN = 20
 

@@ -12,9 +12,9 @@ from kernelkiln.frontends.manifest.models import Release
 from kernelkiln.release import contents
 from kernelkiln.release.audit import Audit, audit
 from kernelkiln.settings import Settings
-from kernelkiln.toolchain.binary import Cuobjdump
-from kernelkiln.toolchain.compilers import make_locator
-from kernelkiln.toolchain.toolkit import Toolkit
+from kernelkiln.toolkits.binary import Cuobjdump
+from kernelkiln.toolkits.choice import make_locator
+from kernelkiln.toolkits.toolkit import Toolkit
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from fnmatch import fnmatchcase
 from importlib import resources
 from typing import Any
 
-from kernelkiln.toolchain.elf import Needs
+from kernelkiln.compilers.gcc.elf import Needs
 
 OLDEST_TAG = "manylinux_2_17"
 _ALWAYS_THERE = ("ld-linux*", "libcuda.so.1")

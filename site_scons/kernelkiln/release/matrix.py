@@ -6,11 +6,11 @@ from dataclasses import dataclass
 from kernelkiln.frontends.manifest.expand import expand
 from kernelkiln.frontends.manifest.models import Matrix
 from kernelkiln.frontends.manifest.project import Project
-from kernelkiln.toolchain import catalog, spelling
-from kernelkiln.toolchain.arch import FIRST_WITH_SUFFIX, Target
-from kernelkiln.toolchain.fit import Requirements, host_clashes
-from kernelkiln.toolchain.gpus import gpu_numbers
-from kernelkiln.toolchain.version import Version
+from kernelkiln.model.arch import FIRST_WITH_SUFFIX, Target
+from kernelkiln.model.version import Version
+from kernelkiln.toolkits import catalog, spelling
+from kernelkiln.toolkits.fit import Requirements, host_clashes
+from kernelkiln.toolkits.gpus import gpu_numbers
 
 ANY_TOOLKIT = "default"
 

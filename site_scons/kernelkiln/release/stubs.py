@@ -5,8 +5,8 @@ from collections.abc import Iterator, Sequence
 from fnmatch import fnmatchcase
 from pathlib import Path
 
-from kernelkiln.toolchain.binary import Cuobjdump
-from kernelkiln.toolchain.elf import kernel_sizes
+from kernelkiln.compilers.gcc.elf import kernel_sizes
+from kernelkiln.toolkits.binary import Cuobjdump
 
 # Only kernels this small are disassembled. A stub is a few instructions, or a printf and a trap.
 LARGEST_STUB_BYTES = 1024

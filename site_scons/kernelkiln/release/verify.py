@@ -16,9 +16,9 @@ from kernelkiln.base.tools import run_tool
 from kernelkiln.engine.compiler import prefix_maps, unit_text
 from kernelkiln.engine.reuse import Ready
 from kernelkiln.engine.workspace import Workspace
-from kernelkiln.plan.model import Item, Unit
-from kernelkiln.toolchain.binary import Cuobjdump, Sass
-from kernelkiln.toolchain.host_code import HostCode, read_host_code
+from kernelkiln.model.items import Item, Unit
+from kernelkiln.toolkits.binary import Cuobjdump, Sass
+from kernelkiln.toolkits.host_code import HostCode, read_host_code
 
 
 @dataclass

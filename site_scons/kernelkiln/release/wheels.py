@@ -14,12 +14,14 @@ from hatchling.builders.plugin.interface import IncludedFile
 from hatchling.builders.wheel import WheelBuilder
 
 from kernelkiln.base.errors import KilnError
+from kernelkiln.compilers.gcc.elf import dynamic_needs
 from kernelkiln.frontends.manifest.project import Project
 from kernelkiln.library.contents import LinkRole
 from kernelkiln.library.interface import RUNTIME_MODULES, origin_text
 from kernelkiln.library.layout import RECORD, Layout
 from kernelkiln.library.products import is_marked
 from kernelkiln.library.record import Record, read_record
+from kernelkiln.model.version import Version
 from kernelkiln.release import manylinux
 from kernelkiln.release.contents import library_path
 from kernelkiln.release.metadata import (
@@ -32,9 +34,7 @@ from kernelkiln.release.metadata import (
 )
 from kernelkiln.release.sources import kernel_files
 from kernelkiln.runtime._demand import ORIGIN
-from kernelkiln.toolchain.elf import dynamic_needs
-from kernelkiln.toolchain.libraries import requirement
-from kernelkiln.toolchain.version import Version
+from kernelkiln.toolkits.libraries import requirement
 
 Members = Mapping[str, Path | str]
 """From a path in the wheel to a file, or to the text of one."""

@@ -3,7 +3,7 @@
 import re
 from collections import Counter
 
-from kernelkiln.toolchain.logs import message_blocks
+from kernelkiln.compilers.messages import message_blocks
 
 MAX_WIDTH = 220
 MAX_BLOCK_LINES = 8

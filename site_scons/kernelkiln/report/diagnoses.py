@@ -5,10 +5,10 @@ import re
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
 
-from kernelkiln.toolchain import catalog
-from kernelkiln.toolchain.arch import Target, named
-from kernelkiln.toolchain.fit import GLIBC_ADVICE
-from kernelkiln.toolchain.version import Version
+from kernelkiln.model.arch import Target, named
+from kernelkiln.model.version import Version
+from kernelkiln.toolkits import catalog
+from kernelkiln.toolkits.fit import GLIBC_ADVICE
 
 _ALL_BLACKWELL = ("sm_100f", "sm_101f", "sm_110f", "sm_120f")
 # Instructions that only suffixed targets have, by the words of ptxas's complaint. The first match wins.

@@ -10,12 +10,12 @@ from kernelkiln.base.quantities import count, show_size, some
 from kernelkiln.engine.workspace import Workspace
 from kernelkiln.frontends.manifest.context import Context
 from kernelkiln.frontends.manifest.expressions import as_cxx
-from kernelkiln.plan.model import Item
+from kernelkiln.model.items import Item
 from kernelkiln.report.condense import condensed_errors
 from kernelkiln.report.diagnoses import Situation, advise
 from kernelkiln.schedule.events import Cause, Failed
 from kernelkiln.settings import COMMAND_LINE
-from kernelkiln.toolchain.toolkit import Toolkit
+from kernelkiln.toolkits.toolkit import Toolkit
 
 _NOT_FOR_ONE_INSTANCE = ("only", "usage", "shard", "fuse", "jobs")
 

@@ -7,12 +7,12 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
+from kernelkiln.compilers.gcc import elf
+from kernelkiln.compilers.nvcc.ptxas import parse_resources
 from kernelkiln.frontends.manifest.launchers import entry_symbol
 from kernelkiln.store.folders import Folders
 from kernelkiln.store.receipts import Stored
-from kernelkiln.toolchain import elf
-from kernelkiln.toolchain.binary import Cuobjdump
-from kernelkiln.toolchain.ptxas import parse_resources
+from kernelkiln.toolkits.binary import Cuobjdump
 
 
 @dataclass(frozen=True)

@@ -7,14 +7,14 @@ from typing import Any
 
 from kernelkiln.base.quantities import count, show_seconds, show_size, some
 from kernelkiln.engine.budget import Budget
-from kernelkiln.engine.planning import Plan, Planner
+from kernelkiln.engine.planner import Plan, Planner
 from kernelkiln.engine.reuse import NEVER_BUILT
 from kernelkiln.frontends.manifest.context import Context
 from kernelkiln.frontends.manifest.instances import Skip
-from kernelkiln.library.planning import LibraryPlanner, Selection
-from kernelkiln.plan.model import Unit
+from kernelkiln.library.selection import LibraryPlanner, Selection
+from kernelkiln.model.items import Unit
 from kernelkiln.schedule.pool import ADMIT_SHARE
-from kernelkiln.toolchain.compilers import Compilers
+from kernelkiln.toolkits.choice import Compilers
 
 MAX_REASONS_SHOWN = 5
 WORTHWHILE_GAIN = 0.95

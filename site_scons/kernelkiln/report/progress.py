@@ -8,15 +8,15 @@ from collections.abc import Callable
 
 from kernelkiln.base.quantities import count, show_seconds, show_size, some
 from kernelkiln.engine.budget import Budget
-from kernelkiln.engine.planning import Plan
+from kernelkiln.engine.planner import Plan
 from kernelkiln.engine.workspace import Workspace
-from kernelkiln.plan.model import Kind, Recipe
+from kernelkiln.model.items import Kind, Recipe
+from kernelkiln.model.outcome import Ending
 from kernelkiln.report.condense import messages
 from kernelkiln.report.console import Console
 from kernelkiln.report.failures import Describe, describe_failure
 from kernelkiln.schedule.events import Cause, Ended, Event, Failed, Noted, Queued, Restored, Started, Tick
-from kernelkiln.toolchain.fusing.headers import is_library_path
-from kernelkiln.toolchain.outcome import Ending
+from kernelkiln.sharing.fusing.headers import is_library_path
 
 HEARTBEAT_SECONDS = 30
 MAX_WARNINGS_SHOWN = 20
@@ -119,13 +119,13 @@ class Progress:
         if attempt.ending is Ending.COMPILED and event.unit.recipe.kind is not Kind.COMMAND:
             self._compiled(event)
         elif event.next_step:
-            self.retries += attempt.ending is not Ending.APART
+            self.retries += attempt.ending is not Ending.FUSION_REFUSED
             endings = {
                 Ending.ERROR: "failed",
                 Ending.EXHAUSTED: "ran out of memory",
                 Ending.CRASHED: "crashed",
                 Ending.LOST: "was lost",
-                Ending.APART: "is not safe to fuse",
+                Ending.FUSION_REFUSED: "is not safe to fuse",
             }
             happened = endings.get(attempt.ending, f"was {attempt.ending.value} at {show_size(attempt.peak_bytes)}")
             self._line(f"{event.unit} {happened}; {event.next_step}", event.time)

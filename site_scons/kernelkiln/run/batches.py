@@ -8,9 +8,11 @@ from pathlib import Path
 
 from kernelkiln.base.files import digest, read_text
 from kernelkiln.base.tools import Probes
+from kernelkiln.compilers.gcc.host import NVCC_FLAG_VARIABLES, find_host_compiler
+from kernelkiln.compilers.nvcc import flags
 from kernelkiln.engine.build import Build
 from kernelkiln.engine.engine import Engine
-from kernelkiln.engine.planning import Planner
+from kernelkiln.engine.planner import Planner
 from kernelkiln.engine.recipes import MAX_OPTIONS_FILE_BYTES, RESULT_VARIABLES, complete
 from kernelkiln.engine.reuse import ExistingObjects, Ready
 from kernelkiln.engine.workspace import Workspace, toolkit_place
@@ -18,16 +20,14 @@ from kernelkiln.frontends.commands.command import CompileCommand, read_compile
 from kernelkiln.frontends.commands.lookahead import mtime_ns
 from kernelkiln.frontends.commands.trees import movable_folders
 from kernelkiln.frontends.sources import file_item
-from kernelkiln.plan.model import Item, Kind, Recipe, Unit
+from kernelkiln.model.items import Item, Kind, Recipe, Unit
 from kernelkiln.run.delivery import Delivery, GraphCommand
 from kernelkiln.run.intercept import Request
 from kernelkiln.settings import UNLIMITED
 from kernelkiln.store.folders import Folders
 from kernelkiln.store.inputs import Places
-from kernelkiln.toolchain import flags
-from kernelkiln.toolchain.host import NVCC_FLAG_VARIABLES, find_host_compiler
-from kernelkiln.toolchain.spelling import targets_in_flags
-from kernelkiln.toolchain.toolkit import probe
+from kernelkiln.toolkits.spelling import targets_in_flags
+from kernelkiln.toolkits.toolkit import probe
 
 
 def opened_arguments(cwd: str, arguments: Sequence[str]) -> list[str]:

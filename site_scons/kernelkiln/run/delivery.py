@@ -13,12 +13,12 @@ from pathlib import Path
 
 from kernelkiln.base.files import replacing, write_atomic
 from kernelkiln.base.tools import tool_output
+from kernelkiln.compilers.messages import message_blocks, named_in
 from kernelkiln.engine.reuse import Ready
 from kernelkiln.engine.workspace import Workspace
 from kernelkiln.frontends.commands.command import CompileCommand
 from kernelkiln.frontends.commands.lookahead import Upcoming, mtime_ns
 from kernelkiln.store.inputs import ABSENT, CHANGED_MEANWHILE, LOCATION
-from kernelkiln.toolchain.logs import message_blocks, named_in
 
 # Under this second name, the tool looks at a file's time without taking it for a target, which would make a cycle.
 _SECOND_NAME = "/proc/self/root"

@@ -12,11 +12,11 @@ import psutil
 
 from kernelkiln.base.errors import KilnError, explain
 from kernelkiln.engine.engine import Engine
-from kernelkiln.engine.planning import Planner
+from kernelkiln.engine.planner import Planner
 from kernelkiln.frontends.commands.command import CompileCommand, is_heavy, is_nvcc, source_and_output
 from kernelkiln.frontends.commands.lookahead import Upcoming, look_ahead
 from kernelkiln.frontends.commands.record import Command, RunRecord
-from kernelkiln.plan.model import Item
+from kernelkiln.model.items import Item
 from kernelkiln.report.failures import Provenance, out_of_memory
 from kernelkiln.run.batches import Batch, Workspaces, opened_arguments, understood
 from kernelkiln.run.delivery import GraphCommand

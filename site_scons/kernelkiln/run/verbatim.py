@@ -6,16 +6,16 @@ import shutil
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from kernelkiln.compilers.nvcc import flags
 from kernelkiln.engine.engine import Engine
 from kernelkiln.executors.runner import Allowance
 from kernelkiln.frontends.commands.command import is_nvcc
+from kernelkiln.model.assignment import Assignment
+from kernelkiln.model.items import Item, Kind, Recipe, Unit
+from kernelkiln.model.outcome import Attempt, Ending
 from kernelkiln.plan.costs import Cost, Sample, Weight, fit, remember
-from kernelkiln.plan.model import Item, Kind, Recipe, Unit
 from kernelkiln.run.intercept import Request
 from kernelkiln.schedule.jobs import Ticket
-from kernelkiln.toolchain import flags
-from kernelkiln.toolchain.outcome import Attempt, Ending
-from kernelkiln.toolchain.steps.assignment import Assignment
 
 # The build tool can do nothing else while it waits for these, and they are not compiled ahead.
 PRIORITY = 1

@@ -3,9 +3,9 @@
 import enum
 from dataclasses import dataclass
 
+from kernelkiln.model.items import Item, Unit
+from kernelkiln.model.outcome import Attempt
 from kernelkiln.plan.costs import Demand
-from kernelkiln.plan.model import Item, Unit
-from kernelkiln.toolchain.outcome import Attempt
 
 
 class Cause(enum.Enum):

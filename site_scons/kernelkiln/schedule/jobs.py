@@ -3,8 +3,8 @@
 import enum
 from dataclasses import dataclass, field
 
+from kernelkiln.model.items import Unit
 from kernelkiln.plan.costs import FORKED_PEAK_RATIO, Demand
-from kernelkiln.plan.model import Unit
 
 GROWTH = 1.2
 # What the optimiser and the host compiler take at most, as a share of the front end's peak.

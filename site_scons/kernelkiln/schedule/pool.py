@@ -6,9 +6,11 @@ from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, replace
 
 from kernelkiln.base.quantities import GIB, count, show_size
+from kernelkiln.compilers.messages import blame
+from kernelkiln.model.items import Unit
+from kernelkiln.model.outcome import Attempt, Ending
 from kernelkiln.plan.admission import Capacity, Queue
 from kernelkiln.plan.costs import Cost, Demand
-from kernelkiln.plan.model import Unit
 from kernelkiln.plan.pack import Group, pack
 from kernelkiln.schedule.backlog import Backlog
 from kernelkiln.schedule.events import Cause, Ended, Event, Failed, Noted, Tick
@@ -16,8 +18,6 @@ from kernelkiln.schedule.hidden_limit import HiddenLimit
 from kernelkiln.schedule.jobs import GROWTH, Job, State, Ticket
 from kernelkiln.schedule.priority import first_priorities, queue_priority
 from kernelkiln.schedule.setbacks import after_error, after_refusal
-from kernelkiln.toolchain.logs import blame
-from kernelkiln.toolchain.outcome import Attempt, Ending
 
 # Predictions are packed into this share of a limit. Jobs are stopped only past the larger share.
 ADMIT_SHARE = 0.95
@@ -35,7 +35,7 @@ LEAST_SPLIT_SECONDS = 20
 FASTEST_GROWTH_BYTES = 2 * GIB
 # A job may wait this share of its age for a core that has become idle.
 PATIENCE_SHARE = 0.02
-_FINAL = {Ending.DISK_FULL: Cause.DISK, Ending.REFUSED: Cause.EXECUTOR, Ending.LOST: Cause.EXECUTOR}
+_FINAL = {Ending.DISK_FULL: Cause.DISK, Ending.EXECUTOR_FAILED: Cause.EXECUTOR, Ending.LOST: Cause.EXECUTOR}
 
 
 @dataclass(frozen=True)

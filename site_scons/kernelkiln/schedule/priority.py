@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
+from kernelkiln.model.items import Unit
 from kernelkiln.plan.costs import Cost
-from kernelkiln.plan.model import Unit
 from kernelkiln.schedule.jobs import Job
 
 PROBE, EARLY, USUAL, AFTER_PROBE = 2, 1, 0, -1

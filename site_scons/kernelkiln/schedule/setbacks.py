@@ -3,8 +3,8 @@
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from kernelkiln.plan.model import Item, Unit
-from kernelkiln.toolchain.logs import Blame
+from kernelkiln.compilers.messages import Blame
+from kernelkiln.model.items import Item, Unit
 
 
 class Retry(NamedTuple):

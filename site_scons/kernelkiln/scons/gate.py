@@ -14,7 +14,7 @@ from kernelkiln.report.plan import reasons
 from kernelkiln.scons import nodes
 from kernelkiln.scons.nodes import Behaviour, Node
 from kernelkiln.scons.process import option, process
-from kernelkiln.toolchain.compilers import Compilers
+from kernelkiln.toolkits.choice import Compilers
 
 
 class Work(Protocol):

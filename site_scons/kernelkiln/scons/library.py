@@ -8,18 +8,20 @@ from typing import Any
 
 from kernelkiln.base.errors import KilnError, Problems
 from kernelkiln.base.files import holds, write_if_changed
+from kernelkiln.compilers.gcc.linking import library_candidates
+from kernelkiln.compilers.nvcc.flags import possible_files
 from kernelkiln.engine.build import Build
 from kernelkiln.engine.includes import Includes
 from kernelkiln.frontends.manifest.context import Context
 from kernelkiln.frontends.manifest.items import Recipes
 from kernelkiln.frontends.manifest.sources import find_sources
 from kernelkiln.library import interface
-from kernelkiln.library.build import LibraryBuild
 from kernelkiln.library.contents import LinkedFile, LinkRole, libraries
 from kernelkiln.library.editor import COMPILE_COMMANDS, database_text, is_our_database, stand_in_headers
+from kernelkiln.library.finishing import LibraryBuild
 from kernelkiln.library.link import Linker, link_entries
-from kernelkiln.library.planning import LibraryPlanner, Selection
 from kernelkiln.library.products import Products
+from kernelkiln.library.selection import LibraryPlanner, Selection
 from kernelkiln.report.failures import instance_provenance
 from kernelkiln.report.plan import opening_lines, work_lines
 from kernelkiln.scons import nodes
@@ -27,8 +29,6 @@ from kernelkiln.scons.gate import Gate
 from kernelkiln.scons.goals import Goals
 from kernelkiln.scons.nodes import Behaviour, Node
 from kernelkiln.scons.process import process
-from kernelkiln.toolchain.flags import possible_files
-from kernelkiln.toolchain.linking import library_candidates
 
 
 def in_source_tree(paths: Iterable[str], root: Path, variant: Path) -> dict[str, str]:

@@ -15,22 +15,22 @@ import SCons.Subst
 from kernelkiln.base.errors import KilnError, ToolFailed
 from kernelkiln.base.files import digest, read_state, replacing, stamp, write_state
 from kernelkiln.base.tools import run_tool, tool_output
+from kernelkiln.compilers.gcc.host import nvcc_command
+from kernelkiln.compilers.nvcc import flags
 from kernelkiln.engine.build import Build
 from kernelkiln.engine.includes import Includes
-from kernelkiln.engine.planning import Planner
+from kernelkiln.engine.planner import Planner
 from kernelkiln.engine.reuse import Ready
 from kernelkiln.engine.workspace import Workspace
 from kernelkiln.frontends.sources import FlaggedFile, file_items
-from kernelkiln.plan.model import Item
+from kernelkiln.model.items import Item
 from kernelkiln.report.failures import Provenance
 from kernelkiln.report.plan import compiler_lines, work_lines
 from kernelkiln.scons import nodes
 from kernelkiln.scons.gate import Gate
 from kernelkiln.scons.nodes import Node
 from kernelkiln.scons.process import process
-from kernelkiln.toolchain import flags
-from kernelkiln.toolchain.compilers import Compilers
-from kernelkiln.toolchain.host import nvcc_command
+from kernelkiln.toolkits.choice import Compilers
 
 FORMAT = 1
 

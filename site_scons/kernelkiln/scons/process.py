@@ -27,7 +27,7 @@ from kernelkiln.store.folders import Folders
 from kernelkiln.store.journal import Journal, JournalKeeper
 from kernelkiln.store.lock import lock_folder
 from kernelkiln.store.outputs import Outputs
-from kernelkiln.toolchain.compilers import Compilers
+from kernelkiln.toolkits.choice import Compilers
 
 
 def option(name: str) -> Any:

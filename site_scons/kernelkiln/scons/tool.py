@@ -21,8 +21,8 @@ from kernelkiln.frontends.manifest.project import load_project, load_table
 from kernelkiln.frontends.manifest.select import why_absent
 from kernelkiln.library.editor import COMPILE_COMMANDS
 from kernelkiln.library.layout import Layout
-from kernelkiln.library.planning import selected_instances, with_goals
 from kernelkiln.library.products import Products
+from kernelkiln.library.selection import selected_instances, with_goals
 from kernelkiln.report.failures import describe_error
 from kernelkiln.report.reference import scons_help
 from kernelkiln.scons import clean, nodes
@@ -33,7 +33,7 @@ from kernelkiln.scons.process import option, process
 from kernelkiln.settings import COMMAND_LINE, VARIABLES, Settings
 from kernelkiln.store.folders import Folders
 from kernelkiln.store.inputs import Places
-from kernelkiln.toolchain.compilers import Compilers, find_compilers
+from kernelkiln.toolkits.choice import Compilers, find_compilers
 
 if TYPE_CHECKING:
     from kernelkiln.scons.objects import ObjectGraph

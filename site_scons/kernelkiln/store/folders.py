@@ -8,7 +8,7 @@ from pathlib import Path
 
 from kernelkiln.base.errors import KilnError
 from kernelkiln.base.files import PARTIAL_SUFFIX, digest
-from kernelkiln.plan.model import Unit
+from kernelkiln.model.items import Unit
 from kernelkiln.store.receipts import Stored, read_receipts
 
 INTERNAL = "kiln"

@@ -15,10 +15,10 @@ import sys
 import threading
 import time
 
-from kernelkiln.toolchain.steps.assignment import ANSWER_PREFIX, PAST_PEAK_LINE, Answer, Assignment
-from kernelkiln.toolchain.steps.compile import Compile
-from kernelkiln.toolchain.steps.preprocess import Apart
-from kernelkiln.toolchain.steps.programs import Cores, Programs, StepFailed
+from kernelkiln.model.assignment import ANSWER_PREFIX, PAST_PEAK_LINE, Answer, Assignment
+from kernelkiln.sharing.compile import Compile
+from kernelkiln.sharing.preprocess import Apart
+from kernelkiln.sharing.programs import Cores, Programs, StepFailed
 
 MAX_LOG_CHARACTERS = 8 * 2**20
 RELAY_GRACE_SECONDS = 20
@@ -87,7 +87,7 @@ def _answer(assignment: Assignment, cores: Cores) -> Answer:
         os.utime(assignment.scratch)
         began_ns = os.stat(assignment.scratch).st_ctime_ns
         if assignment.is_forked:
-            from kernelkiln.toolchain.steps.forked_compile import compile_forked
+            from kernelkiln.sharing.forked_compile import compile_forked
 
             members = compile_forked(assignment, programs.environ, cores, past_peak)
         else:

@@ -7,10 +7,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from kernelkiln.base.errors import KilnError
-from kernelkiln.toolchain import flags
-from kernelkiln.toolchain.arch import Target, merge
-from kernelkiln.toolchain.flags import Flag
-from kernelkiln.toolchain.spelling import targets_in_flags
+from kernelkiln.compilers.nvcc import flags
+from kernelkiln.compilers.nvcc.flags import Flag
+from kernelkiln.model.arch import Target, merge
+from kernelkiln.toolkits.spelling import targets_in_flags
 
 # kernelkiln decides these itself.
 _IMPLIED = ("-c", "-o", "-fPIC", "-forward-unknown-to-host-linker", *flags.DEPFILE_FLAGS, *flags.FORWARDING_FLAGS)

@@ -12,10 +12,10 @@ import msgspec
 from kernelkiln.base.errors import KilnError
 from kernelkiln.base.files import read_text
 from kernelkiln.base.quantities import MIB
+from kernelkiln.compilers.nvcc import flags
 from kernelkiln.frontends.adopt.compilation import Compilation, read_command
 from kernelkiln.frontends.commands.record import Command, RunRecord
 from kernelkiln.frontends.manifest.sources import SUFFIXES
-from kernelkiln.toolchain import flags
 
 MAX_DATABASE_BYTES = 256 * MIB
 _LAUNCHERS = ("ccache", "sccache", "distcc", "icecc")

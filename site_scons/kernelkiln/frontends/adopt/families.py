@@ -13,8 +13,8 @@ from typing import Any
 
 from kernelkiln.frontends.adopt.compilation import Compilation
 from kernelkiln.frontends.adopt.database import Binary
-from kernelkiln.toolchain.arch import Target, merge
-from kernelkiln.toolchain.fusing.prologue import read_source, split_source
+from kernelkiln.model.arch import Target, merge
+from kernelkiln.sharing.fusing.prologue import read_source, split_source
 
 Table = dict[str, Any]
 Files = Mapping[tuple[Binary, str], Compilation]

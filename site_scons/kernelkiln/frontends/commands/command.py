@@ -5,7 +5,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from kernelkiln.toolchain import flags
+from kernelkiln.compilers.nvcc import flags
 
 # CMake and autoconf try compilers out in these.
 _PROBE = re.compile(r"CMakeScratch|CMakeTmp|CompilerId|\bconftest\.|meson-private")

@@ -13,8 +13,8 @@ from pathlib import Path
 
 from kernelkiln.base.errors import KilnError
 from kernelkiln.base.tools import run_tool
+from kernelkiln.compilers.nvcc import flags
 from kernelkiln.frontends.commands import ninja
-from kernelkiln.toolchain import flags
 
 _SHELL_SYNTAX = re.compile(r"""(?:\\.|'[^']*'|"(?:\\.|[^"\\$`])*"|[^\\'"$`&|;<>(){}*?~#\n])*""", re.DOTALL)
 _NINJA_OPTIONS_WITH_VALUE = ("-C", "-f", "-j", "-k", "-l", "-d", "-w", "-t", "--status")

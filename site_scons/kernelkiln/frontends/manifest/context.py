@@ -9,21 +9,21 @@ from pathlib import Path
 
 from kernelkiln.base.errors import KilnError
 from kernelkiln.base.tools import Notify, Probes
+from kernelkiln.compilers.gcc.host import HostCompiler
+from kernelkiln.compilers.gcc.linking import library_candidates
 from kernelkiln.engine.workspace import Workspace, toolkit_place
 from kernelkiln.frontends.manifest.cutlass import Cutlass, find_cutlass
 from kernelkiln.frontends.manifest.expand import expand
 from kernelkiln.frontends.manifest.instances import Expansion
 from kernelkiln.frontends.manifest.project import Project
+from kernelkiln.model.arch import Target
 from kernelkiln.settings import Settings
 from kernelkiln.store.folders import Folders
 from kernelkiln.store.inputs import Places
-from kernelkiln.toolchain.arch import Target
-from kernelkiln.toolchain.compilers import Compilers, find_compilers
-from kernelkiln.toolchain.host import HostCompiler
-from kernelkiln.toolchain.libraries import WHEELS, CudaLibrary, find_library, header_folders
-from kernelkiln.toolchain.linking import library_candidates
-from kernelkiln.toolchain.toolkit import Toolkit
-from kernelkiln.toolchain.torch import Torch, find_torch
+from kernelkiln.toolkits.choice import Compilers, find_compilers
+from kernelkiln.toolkits.libraries import WHEELS, CudaLibrary, find_library, header_folders
+from kernelkiln.toolkits.toolkit import Toolkit
+from kernelkiln.toolkits.torch import Torch, find_torch
 
 
 @dataclass(frozen=True)

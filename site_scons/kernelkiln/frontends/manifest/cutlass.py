@@ -7,8 +7,8 @@ from pathlib import Path
 
 from kernelkiln.base.errors import KilnError
 from kernelkiln.frontends.manifest.project import Project
-from kernelkiln.toolchain.fetch import GIT_PREFIX, Fetcher
-from kernelkiln.toolchain.version import PATTERN
+from kernelkiln.model.version import PATTERN
+from kernelkiln.toolkits.fetch import GIT_PREFIX, Fetcher
 
 
 @dataclass(frozen=True)

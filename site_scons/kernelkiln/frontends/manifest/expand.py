@@ -6,6 +6,7 @@ from collections.abc import Collection, Mapping, Sequence
 from fnmatch import fnmatchcase
 
 from kernelkiln.base.errors import KilnError, Problems
+from kernelkiln.compilers.nvcc.flags import language_of
 from kernelkiln.frontends.manifest.axes import Value
 from kernelkiln.frontends.manifest.expressions import Condition
 from kernelkiln.frontends.manifest.family import Family, Rule
@@ -13,11 +14,10 @@ from kernelkiln.frontends.manifest.instances import Expansion, Instance, Skip, V
 from kernelkiln.frontends.manifest.options import Options
 from kernelkiln.frontends.manifest.sources import SourceFile
 from kernelkiln.frontends.manifest.tuned import Winners
-from kernelkiln.plan.model import HOST, Kind
+from kernelkiln.model.arch import Target, adapt, merge
+from kernelkiln.model.items import HOST, Kind
+from kernelkiln.model.version import Version
 from kernelkiln.settings import UNLIMITED
-from kernelkiln.toolchain.arch import Target, adapt, merge
-from kernelkiln.toolchain.flags import language_of
-from kernelkiln.toolchain.version import Version
 
 MAX_GENERATED_CHARACTERS = 256 * 2**20
 Variables = Mapping[str, object]

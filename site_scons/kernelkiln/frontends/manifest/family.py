@@ -20,10 +20,10 @@ from kernelkiln.frontends.manifest.options import Options, read_options
 from kernelkiln.frontends.manifest.params import Param, parse_param
 from kernelkiln.frontends.manifest.sources import Promised, SourceFile, find_sources, name_sources
 from kernelkiln.frontends.manifest.tuned import TunedTable, read_tables
+from kernelkiln.model.arch import Target
+from kernelkiln.model.version import Version
 from kernelkiln.settings import UNLIMITED
-from kernelkiln.toolchain import spelling
-from kernelkiln.toolchain.arch import Target
-from kernelkiln.toolchain.version import Version
+from kernelkiln.toolkits import spelling
 
 T = TypeVar("T")
 MANIFEST = "kernel.toml"

@@ -7,8 +7,8 @@ from typing import NamedTuple
 from kernelkiln.frontends.manifest.axes import Value
 from kernelkiln.frontends.manifest.family import Family
 from kernelkiln.frontends.manifest.options import Options
-from kernelkiln.plan.model import Kind, arch_name
-from kernelkiln.toolchain.arch import Target
+from kernelkiln.model.arch import Target
+from kernelkiln.model.items import Kind, arch_name
 
 
 @dataclass(frozen=True, eq=False)

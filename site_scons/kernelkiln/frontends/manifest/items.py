@@ -6,16 +6,16 @@ from collections.abc import Iterable
 from kernelkiln.base.errors import KilnError
 from kernelkiln.base.files import digest
 from kernelkiln.base.tools import run_tool
+from kernelkiln.compilers.gcc.host import nvcc_command
+from kernelkiln.compilers.nvcc import flags
+from kernelkiln.compilers.nvcc.profiles import profile_flags
 from kernelkiln.engine.recipes import complete, with_options_files
 from kernelkiln.engine.workspace import check_path_for_nvcc
 from kernelkiln.frontends.manifest.context import Context
 from kernelkiln.frontends.manifest.instances import Instance, Variant
 from kernelkiln.frontends.manifest.launchers import launcher_text, preamble
 from kernelkiln.frontends.manifest.options import Options
-from kernelkiln.plan.model import Item, Kind, Recipe
-from kernelkiln.toolchain import flags
-from kernelkiln.toolchain.host import nvcc_command
-from kernelkiln.toolchain.profiles import profile_flags
+from kernelkiln.model.items import Item, Kind, Recipe
 
 WITHOUT_TORCH_FLAGS = (
     "it does not compile with PyTorch's C++ standard and __CUDA_NO_HALF macros, and was compiled again without them; "

@@ -4,8 +4,8 @@ import functools
 
 from kernelkiln.frontends.manifest.instances import Instance, Variant
 from kernelkiln.frontends.manifest.options import Options
-from kernelkiln.plan.model import generated_place
-from kernelkiln.toolchain.steps.assignment import PLAIN_TAIL_MARK
+from kernelkiln.model.assignment import PLAIN_TAIL_MARK
+from kernelkiln.model.items import generated_place
 
 THREW_STATUS = -32768
 # The dispatcher keeps the message. An architecture's library does not link it, and finds it only if it is loaded.

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from kernelkiln.base.errors import Problems
+from kernelkiln.compilers.nvcc import flags as grammar
 from kernelkiln.frontends.manifest.models import FlagsTable, Scalar, Shared
-from kernelkiln.toolchain import flags as grammar
 
 _OWNED_FLAGS = {
     **dict.fromkeys(grammar.TARGET_FLAGS, "name architectures with `arch`"),

@@ -14,8 +14,8 @@ from kernelkiln.frontends.manifest.checking import check, read_toml
 from kernelkiln.frontends.manifest.family import MANIFEST, Family, read_family
 from kernelkiln.frontends.manifest.options import read_options
 from kernelkiln.frontends.manifest.sources import Promised
-from kernelkiln.toolchain import spelling
-from kernelkiln.toolchain.version import Version
+from kernelkiln.model.version import Version
+from kernelkiln.toolkits import spelling
 
 PYPROJECT = "pyproject.toml"
 _KEYS = f"{PYPROJECT}: tool.kernelkiln."

@@ -13,7 +13,7 @@ from kernelkiln.frontends.manifest.checking import read_toml
 from kernelkiln.frontends.manifest.expressions import as_cxx
 from kernelkiln.frontends.manifest.models import Scalar
 from kernelkiln.frontends.manifest.operator import Operator
-from kernelkiln.toolchain.arch import Target
+from kernelkiln.model.arch import Target
 
 FOLDER = "tuned"
 FORMAT = 1

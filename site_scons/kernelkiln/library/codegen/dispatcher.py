@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from importlib import resources
 
+from kernelkiln.compilers.nvcc.flags import least_driver
 from kernelkiln.frontends.manifest.expand import instance_name
 from kernelkiln.frontends.manifest.expressions import as_cxx
 from kernelkiln.frontends.manifest.family import Family
@@ -12,9 +13,8 @@ from kernelkiln.library.codegen.headers import library_header, select_declaratio
 from kernelkiln.library.codegen.literals import VALUE_FIELD, c_array, c_string, label_texts
 from kernelkiln.library.codegen.operators import call_functions, operator_tables
 from kernelkiln.library.codegen.signature import Axis, axes, passings
-from kernelkiln.toolchain.arch import TEGRA, Target, merge
-from kernelkiln.toolchain.flags import least_driver
-from kernelkiln.toolchain.version import Version
+from kernelkiln.model.arch import TEGRA, Target, merge
+from kernelkiln.model.version import Version
 
 _C_FILES = ("devices.c", "dispatch.c", "operators.c", "ffi.h", "bindings.c", "operator_bindings.c")
 

@@ -1,0 +1,1 @@
+"""What each compiler's commands, steps, files and messages mean."""

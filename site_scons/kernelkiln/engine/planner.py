@@ -1,0 +1,163 @@
+"""From items to the work of one build: what is kept, what the cache has, and the units to compile."""
+
+from collections import Counter, defaultdict
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+from kernelkiln.base.errors import KilnError
+from kernelkiln.engine.includes import Includes
+from kernelkiln.engine.pricing import Pricing
+from kernelkiln.engine.reuse import ExistingObjects, Ready
+from kernelkiln.engine.workspace import Workspace
+from kernelkiln.model.items import Item, Unit
+from kernelkiln.plan import shard
+from kernelkiln.plan.admission import Capacity, Forecast, forecast
+from kernelkiln.plan.costs import Demand
+from kernelkiln.plan.pack import STABLE_UNIT_INSTANCES, Group, pack, pack_fixed
+from kernelkiln.settings import UNLIMITED
+
+# When more of a group's members than this changed, a generator or a checkout did it, and nobody is working on them.
+MAX_EDITED_MEMBERS = 2
+
+
+@dataclass(frozen=True)
+class Plan:
+    """What is reused, what is compiled, why, and the estimates.
+
+    `wanted` is what the result will hold. `groups` has the `units` that may be packed again among themselves.
+    """
+
+    wanted: tuple[Item, ...]
+    ready: tuple[Ready, ...]
+    groups: tuple[tuple[Unit, ...], ...]
+    demands: Mapping[Unit, Demand]
+    # By the order of each item that is compiled.
+    reasons: Mapping[int, str]
+    guessed: frozenset[Unit]
+    forecast: Forecast
+
+    @cached_property
+    def units(self) -> tuple[Unit, ...]:
+        """Longest first."""
+        return tuple(sorted((unit for group in self.groups for unit in group), key=lambda u: -self.demands[u].seconds))
+
+    @property
+    def has_work(self) -> bool:
+        return bool(self.groups) or any(ready.cached for ready in self.ready)
+
+
+class Planner:
+    """Plans the items of one workspace for a machine."""
+
+    def __init__(self, workspace: Workspace, capacity: Capacity) -> None:
+        self.workspace, self.capacity = workspace, capacity
+        self.includes = Includes(workspace)
+
+    @cached_property
+    def pricing(self) -> Pricing:
+        return Pricing(self.workspace, self.includes)
+
+    def _groups(self, items: Iterable[Item], pricing: Pricing, edited: Callable[[Item], bool] | None) -> list[Group]:
+        """An item that is being worked on is compiled alone, so that the next edit leaves its neighbours be."""
+        alike: dict[object, list[Item]] = defaultdict(list)
+        for item in items:
+            alike[self.includes.likeness(item), pricing.cohort(item)].append(item)
+        groups = []
+        for members in alike.values():
+            alone = list(filter(edited, members)) if edited and len(members) > 1 else []
+            alone = alone if len(alone) <= MAX_EDITED_MEMBERS else []
+            parts = [[item] for item in alone] + [[item for item in members if item not in alone]]
+            groups += [Group.of(Unit(tuple(part)), pricing.of(part[0])) for part in parts if part]
+        return groups
+
+    def may_fork(self, item: Item) -> bool:
+        settings = self.workspace.settings
+        return settings.most_members > 1 and not settings.stable and bool(self.includes.pytorch_start(item))
+
+    def _with_forks(self, groups: Iterable[Group]) -> list[Group]:
+        """Files that are fused with no other, and begin alike, become groups that fork."""
+        others, alike = [], defaultdict(list)
+        for group in groups:
+            first = group.members[0]
+            if len(group.members) == 1 and self.may_fork(first):
+                alike[first.recipe, self.includes.pytorch_start(first)].append(first)
+            else:
+                others.append(group)
+        wholes = (Unit(tuple(members), forks=len(members) > 1) for members in alike.values())
+        return others + [Group.of(whole, self.pricing.of_unit(whole)) for whole in wholes]
+
+    def _from_sources_alone(self, items: Iterable[Item]) -> list[Group]:
+        return self._groups(items, Pricing(self.workspace, self.includes, committed_only=True), None)
+
+    def _pack(self, groups: Sequence[Group], capacity: Capacity) -> list[Unit]:
+        most = self.workspace.settings.most_members
+        return pack(groups, capacity) if most == UNLIMITED else pack_fixed(groups, most, capacity)
+
+    def demand(self, unit: Unit) -> Demand:
+        return self.pricing.of_unit(unit).demand(len(unit.members))
+
+    def forecast(self, items: Sequence[Item], capacity: Capacity) -> Forecast:
+        """How these would build on another machine."""
+        units = self._pack(self._with_forks(self._groups(items, self.pricing, None)), capacity)
+        return forecast(Counter(map(self.demand, units)).items(), capacity)
+
+    def share(self, items: Sequence[Item]) -> list[Item]:
+        """The items of the shard that the settings name."""
+        settings = self.workspace.settings
+        assert settings.shard
+        if not settings.cache or settings.cache_readonly:
+            raise KilnError("shard= compiles into the cache, which is off or read-only; add cache=FOLDER")
+        groups, (number, shards) = self._from_sources_alone(items), settings.shard
+        if settings.stable:
+            units = pack_fixed(groups, STABLE_UNIT_INSTANCES, None)
+            return [member for unit in units[number - 1 :: shards] for member in unit.members]
+        return shard.divide(groups, shards)[number - 1]
+
+    def plan(
+        self,
+        items: Sequence[Item],
+        needed: Collection[int] | None = None,
+        about_to_change: Collection[str] = (),
+        edited: Callable[[Item], bool] | None = None,
+    ) -> Plan:
+        """With `needed`, only the items of those orders are compiled, and the others are kept if they are current.
+
+        `edited` tells which items are being worked on, where the build folder's receipts cannot.
+        """
+        settings, existing = self.workspace.settings, ExistingObjects(self.workspace, about_to_change)
+        stable = None
+        if settings.stable and needed is None:
+            stable = pack_fixed(self._from_sources_alone(items), STABLE_UNIT_INSTANCES, None)
+        needed = {item.order for item in items} if needed is None else needed
+        ready = existing.reusable(items, needed, self._one_of(stable) if stable else self._is_small_enough)
+        have = {member.order for entry in ready for member in entry.unit.members}
+        missing = [item for item in items if item.order in needed and item.order not in have]
+        by_group: dict[int, list[Unit]] = defaultdict(list)
+        if stable is not None:
+            for number, unit in enumerate(stable):
+                if rest := tuple(member for member in unit.members if member.order not in have):
+                    by_group[number].append(Unit(rest))
+        elif missing:
+            groups = self._with_forks(self._groups(missing, self.pricing, edited or existing.was_edited))
+            numbers = {member.order: number for number, group in enumerate(groups) for member in group.members}
+            for unit in self._pack(groups, self.capacity):
+                by_group[numbers[unit.members[0].order]].append(unit)
+        demands = {unit: self.demand(unit) for units in by_group.values() for unit in units}
+        return Plan(
+            wanted=tuple(item for item in items if item.order in needed or item.order in have),
+            ready=tuple(ready),
+            groups=tuple(map(tuple, by_group.values())),
+            demands=demands,
+            reasons={item.order: existing.why_not(item) for item in missing},
+            guessed=frozenset(unit for unit in demands if not self.pricing.of_unit(unit).measured),
+            forecast=forecast(Counter(demands.values()).items(), self.capacity),
+        )
+
+    def _is_small_enough(self, unit: Unit) -> bool:
+        return len(unit.members) <= min(self.workspace.settings.most_members, unit.recipe.limit)
+
+    def _one_of(self, units: Iterable[Unit]) -> Callable[[Unit], bool]:
+        """Accepts these units, or the parts that one is known to fall into because its members clash."""
+        labels = {(unit.recipe, unit.label) for unit in units}
+        return lambda unit: (unit.recipe, unit.label) in labels or self.pricing.is_cohort(unit)

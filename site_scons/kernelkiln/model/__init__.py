@@ -1,0 +1,1 @@
+"""Plain data: targets, items, units, plans, actions, and what a worker is asked and answers."""

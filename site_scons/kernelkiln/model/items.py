@@ -1,0 +1,144 @@
+"""What the engine works on: items, the recipes that compile them, and the units that they are compiled in."""
+
+import enum
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import NamedTuple
+
+from kernelkiln.base.files import digest
+from kernelkiln.model.arch import Target
+
+HOST = "host"
+MAX_LABEL_CHARACTERS = 120
+
+
+class Kind(enum.Enum):
+    """What an item is. A `COMMAND` is another build tool's, which runs as it stands and leaves no receipt."""
+
+    GENERATED = "generated"
+    CUDA_FILE = "cu"
+    CXX_FILE = "c++"
+    C_FILE = "c"
+    COMMAND = "command"
+
+    @property
+    def is_cuda(self) -> bool:
+        return self in (Kind.GENERATED, Kind.CUDA_FILE)
+
+
+def arch_name(targets: tuple[Target, ...]) -> str:
+    return "+".join(target.name for target in targets) or HOST
+
+
+@dataclass(frozen=True, eq=False)
+class Recipe:
+    """How items are compiled. Items share a unit only if they share a recipe, and equal recipes are one object."""
+
+    # The items' name in reports, and the start of their keys among the learned costs.
+    group: str
+    cost_key: str
+    kind: Kind
+    targets: tuple[Target, ...]
+    # The compiler and its flags in order, without the source and the output.
+    command: tuple[str, ...]
+    # The most members of a unit.
+    limit: int = 1
+    # A command to try if an item does not compile with the first, and what to tell the user then.
+    fallback: tuple[str, ...] = ()
+    fallback_warning: str = ""
+    # What generated code starts with.
+    preamble: str = ""
+    # Digests of all that decides the result besides files, each named for what its change means.
+    parts: Mapping[str, str] = field(default_factory=dict)
+    # Where headers are looked for, in order, and those that flags include.
+    search_folders: tuple[str, ...] = ()
+    forced_includes: tuple[str, ...] = ()
+    # Other files that flags name.
+    named_files: tuple[str, ...] = ()
+    records_folders: bool = False
+    # Whether nvcc must run its steps itself.
+    runs_whole: bool = False
+    threads: int = 1
+    memory_hint_bytes: int | None = None
+
+    @cached_property
+    def arch(self) -> str:
+        return arch_name(self.targets)
+
+    @cached_property
+    def key(self) -> str:
+        return digest(sorted(self.parts.items()))
+
+
+class Item(NamedTuple):
+    """One thing to compile: the file `source`, or generated `text`.
+
+    `key` changes with its name, its path or its text. `order` numbers the items of one build.
+    """
+
+    name: str
+    recipe: Recipe
+    key: str
+    order: int
+    source: str = ""
+    text: str = ""
+
+    @property
+    def node(self) -> str:
+        return f"{self.name}@{self.recipe.arch}"
+
+    @property
+    def place(self) -> str:
+        """What the compiler's messages call it."""
+        return self.source or generated_place(self.name)
+
+
+def generated_place(name: str) -> str:
+    return f"<instance {name}>"
+
+
+@dataclass(frozen=True, eq=False)
+class Unit:
+    """Items that share one compile.
+
+    They are fused into one translation unit and one object, unless the unit `forks`. Then they share only the parse
+    of the headers that they start with, and each gets an object of its own.
+    """
+
+    members: tuple[Item, ...]
+    forks: bool = False
+
+    @property
+    def is_forked(self) -> bool:
+        return self.forks and len(self.members) > 1
+
+    @property
+    def is_fused(self) -> bool:
+        return not self.forks and len(self.members) > 1
+
+    @property
+    def recipe(self) -> Recipe:
+        return self.members[0].recipe
+
+    @property
+    def names(self) -> list[str]:
+        return [member.name for member in self.members]
+
+    @cached_property
+    def label(self) -> str:
+        """A file name: short enough for any file system, and the same wherever the unit is built."""
+        first, others = self.members[0].name, len(self.members) - 1
+        if not others and len(first) <= MAX_LABEL_CHARACTERS:
+            return first
+        return f"{first[:MAX_LABEL_CHARACTERS]}-{others + 1}-{digest(self.names)[:8]}"
+
+    def __str__(self) -> str:
+        others = f" +{len(self.members) - 1}" if len(self.members) > 1 else ""
+        return f"{self.members[0].name}{others} [{self.recipe.arch}]"
+
+    def divided(self, parts: int) -> list["Unit"]:
+        """Runs of neighbours, as equal in size as can be."""
+        size, longer = divmod(len(self.members), parts)
+        cuts = [index * size + min(index, longer) for index in range(parts + 1)]
+        return [Unit(self.members[cuts[index] : cuts[index + 1]], self.forks) for index in range(parts)]

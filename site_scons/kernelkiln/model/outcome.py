@@ -1,0 +1,52 @@
+"""How one attempt at a compile ended."""
+
+import enum
+from dataclasses import dataclass
+from typing import NamedTuple
+
+
+class Refusal(NamedTuple):
+    """The members, by position, that may stay together, and why not all may. `file` is the header to blame, if any."""
+
+    parts: list[list[int]]
+    reason: str
+    file: str = ""
+
+
+class Ending(enum.Enum):
+    """The ways in which an attempt can end."""
+
+    COMPILED = "compiled"
+    ERROR = "error"
+    CRASHED = "crashed"
+    KILLED = "killed"
+    EXHAUSTED = "out of memory"
+    STOPPED = "stopped"
+    LOST = "lost"
+    DISK_FULL = "disk full"
+    EXECUTOR_FAILED = "refused"
+    FUSION_REFUSED = "not fused"
+
+
+@dataclass(frozen=True)
+class Attempt:
+    """One run of a compile, with the fields of a worker's `Answer`. `measured` is false if a launcher hid the work.
+
+    A forked unit that was compiled has an attempt for each of its `members`.
+    """
+
+    ending: Ending
+    log: str = ""
+    seconds: float = 0.0
+    cpu_seconds: float = 0.0
+    peak_bytes: int = 0
+    measured: bool = False
+    inputs: tuple[str, ...] = ()
+    began_ns: int = 0
+    host: str = ""
+    status: int = 1
+    work_seconds: float = 0.0
+    own_seconds: float = 0.0
+    names_folder: bool = False
+    refusal: Refusal | None = None
+    members: tuple["Attempt", ...] = ()

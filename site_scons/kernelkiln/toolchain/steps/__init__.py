@@ -1,1 +1,0 @@
-"""Running the steps of one compile. Workers run this, so it keeps to the standard library."""
