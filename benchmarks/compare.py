@@ -17,10 +17,10 @@ from benchmarks.measure import Measurement
 from benchmarks.workloads import WORKLOADS, Workload
 from kernelkiln.base.quantities import parse_size, show_size
 from kernelkiln.release.inspector import Inspector
-from kernelkiln.release.verify import sass_differences
 from kernelkiln.report.plan import table
 from kernelkiln.schedule.limits import Machine
 from kernelkiln.toolkits.binary import Sass
+from kernelkiln.toolkits.comparison import kernel_differences
 
 OURS = "kernelkiln"
 CONTENDERS: dict[str, Callable[[Workload, int], Contender]] = {
@@ -84,7 +84,7 @@ def _run(
 
 
 def same_sass(theirs: Sass, ours: Sass) -> str:
-    differing = sass_differences(theirs, {key: ours[key] for key in theirs if key in ours})
+    differing = list(kernel_differences(theirs, {key: ours[key] for key in theirs if key in ours}))
     return f"{len(theirs) - len(differing)} of {len(theirs)} kernels"
 
 

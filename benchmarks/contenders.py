@@ -13,7 +13,6 @@ from benchmarks.workloads import Workload
 from kernelkiln.base.files import write_if_changed
 from kernelkiln.base.quantities import GIB
 from kernelkiln.base.tools import tool_output
-from kernelkiln.engine.compiler import unit_text
 from kernelkiln.library.layout import Layout
 from kernelkiln.model.items import Unit
 from kernelkiln.plan.pack import chunks
@@ -119,7 +118,7 @@ class CMake:
             return root / first.source
         path = self._folder / f"{first.name}.cu"
         includes = "".join(f'#include "{root / member.source}"\n' for member in batch.members if member.source)
-        write_if_changed(path, includes or unit_text(batch))
+        write_if_changed(path, includes or batch.recipe.preamble + "".join(member.text for member in batch.members))
         return path
 
     def clean(self, keep_cache: bool) -> None:

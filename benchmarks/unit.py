@@ -11,25 +11,27 @@ from pathlib import Path
 from benchmarks.workloads import WORKLOADS
 from kernelkiln.base.quantities import show_size
 from kernelkiln.compilers.nvcc.profiles import DEVELOPMENT_FLAG
-from kernelkiln.engine.compiler import OBJECT, UnitCompiler
+from kernelkiln.engine.compiler import UnitCompiler
+from kernelkiln.engine.keeping import Keeper
+from kernelkiln.engine.preloads import Preloads
 from kernelkiln.executors.process import LocalExecutor, Worker
 from kernelkiln.executors.runner import Allowance
+from kernelkiln.model.assignment import member_object
 from kernelkiln.model.items import Unit
 from kernelkiln.model.outcome import Attempt, Ending
 from kernelkiln.release.inspector import Inspector
 from kernelkiln.report.plan import table
 
-# Whose steps are taken, whether the passes overlap, and more flags. The first "shared" makes the front end.
+# On how many cores, whether with huge pages, and with which more flags.
 WAYS = {
-    "plain nvcc": ("nvcc", False, []),
-    "--split-compile=2": ("nvcc", False, ["--split-compile=2"]),
-    "a second architecture in the same run": ("nvcc", False, ["-gencode", "arch=compute_100a,code=sm_100a"]),
-    "host compile at -O0": ("nvcc", False, ["-Xcompiler", "-O0"]),
-    "host and device passes side by side": ("shared", True, []),
-    "host front end shared with an earlier unit": ("shared", False, []),
-    "huge pages, front end shared": ("huge", False, []),
-    "profile=dev, front end shared": ("shared", False, [DEVELOPMENT_FLAG]),
-    "--Ofast-compile=max, front end shared": ("shared", False, ["--Ofast-compile=max"]),
+    "fused": (1, False, []),
+    "--split-compile=2": (1, False, ["--split-compile=2"]),
+    "a second architecture in the same run": (1, False, ["-gencode", "arch=compute_100a,code=sm_100a"]),
+    "host compile at -O0": (1, False, ["-Xcompiler", "-O0"]),
+    "host and device passes side by side": (2, False, []),
+    "huge pages": (1, True, []),
+    "profile=dev": (1, False, [DEVELOPMENT_FLAG]),
+    "--Ofast-compile=max": (1, False, ["--Ofast-compile=max"]),
 }
 ROUNDS = 3
 
@@ -37,17 +39,18 @@ ROUNDS = 3
 def _round(root: Path) -> Iterator[tuple[Attempt, bool]]:
     """Each way's compile, and whether its SASS is that of the first."""
     planning, plan = WORKLOADS["gemm24"](root, None).plan()
-    unit, compiler = Unit(plan.wanted[:2]), UnitCompiler(planning.planner, print)
+    planner, unit = planning.planner, Unit(plan.wanted[:2])
+    workspace = planner.workspace
+    compiler = UnitCompiler(planner, Keeper(workspace, planner.includes, print), Preloads(workspace, print))
     tool = Inspector(planning.context.settings, os.environ, print).tool
     first = None
     planning.context.workspace.folders.scratch.mkdir(parents=True)
-    for steps, overlap, flags in WAYS.values():
-        order = compiler.assignment(unit, Allowance(2 if overlap else 1, huge_pages=steps == "huge"))
-        order = order._replace(command=[*order.command, *flags], runs_whole=steps == "nvcc")
-        compiler.prepare(unit)
+    for cores, huge_pages, flags in WAYS.values():
+        order = compiler.prepare(unit, Allowance(cores, huge_pages))
+        order = order._replace(command=[*order.command, *flags])
         attempt = LocalExecutor(os.environ).run(Worker(), order, planning.planner.demand(unit), 0)
         assert attempt.ending is Ending.COMPILED, attempt.log
-        sass = tool.sass(root / order.scratch / OBJECT)
+        sass = tool.sass(root / member_object(order.scratch, 0))
         shutil.rmtree(root / order.scratch)
         first = first or sass
         yield attempt, all(sass.get(key) == first[key] for key in first)

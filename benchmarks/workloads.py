@@ -11,12 +11,12 @@ from pathlib import Path
 
 from kernelkiln.base.tools import tool_output
 from kernelkiln.engine.budget import find_budget
-from kernelkiln.engine.planner import Plan
 from kernelkiln.frontends.adopt.starter import COMMON_FILES, toml_text
 from kernelkiln.frontends.manifest import models
 from kernelkiln.frontends.manifest.context import resolve
 from kernelkiln.frontends.manifest.project import load_project
 from kernelkiln.library.selection import LibraryPlanner, selected_instances
+from kernelkiln.model.plan import Plan
 from kernelkiln.schedule.limits import Machine
 from kernelkiln.settings import read_settings
 from kernelkiln.toolkits.choice import make_locator

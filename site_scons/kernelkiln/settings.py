@@ -54,6 +54,14 @@ def _fuse(text: str) -> str | int:
     return "stable" if text.lower() == "stable" else "auto"
 
 
+def _files(text: str) -> int:
+    if text.lower() in ("all", *_NO):
+        return UNLIMITED if text.lower() == "all" else 0
+    if not re.fullmatch("[0-9]{1,9}", text):
+        raise KilnError("write all, off or a number of files")
+    return int(text)
+
+
 def _shard(text: str) -> tuple[int, int]:
     match = re.fullmatch(r"([0-9]{1,4}) */ *([0-9]{1,4})", text)
     if not match or not 1 <= int(match[1]) <= int(match[2]):
@@ -128,6 +136,9 @@ class Settings:
         "For `kernelkiln run`: `any` reuses an object from a copy of the tree although `__FILE__` in it names that "
         "copy, and `exact` does not. Default: `any` when pip, uv or `build` makes a wheel.",
         _choice("exact", "any"),
+    )
+    verify: int = _variable(
+        "For `kernelkiln run`: compile this many fused files, or `all`, again with plain nvcc, and compare.", _files, 0
     )
     launcher: tuple[str, ...] = _variable("A command put before each compile, such as `ccache`.", _command, ())
     huge_pages: bool = _variable("Give heavy compiles huge pages when memory is ample. Default: `1`.", _switch, True)

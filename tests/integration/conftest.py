@@ -13,7 +13,8 @@ from kernelkiln.release.inspector import Inspector
 from kernelkiln.settings import read_settings
 from kernelkiln.toolkits.choice import make_locator
 from kernelkiln.toolkits.fit import Requirements
-from support.projects import REPOSITORY, Project, clean_environment
+from support.projects import REPOSITORY, Project, clean_environment, write_tree
+from support.toolkits import installer_layout
 
 SUPPORT = REPOSITORY / "tests/support"
 
@@ -48,6 +49,17 @@ def settings():
 @pytest.fixture(scope="session")
 def toolkit(settings):
     return make_locator(settings, os.environ, print).choose(None, "", Requirements([named("sm_100f")])).toolkit
+
+
+@pytest.fixture(scope="session")
+def cuda_12(settings):
+    return make_locator(settings, os.environ, print).choose("12.9", "", Requirements([named("sm_80")])).toolkit
+
+
+@pytest.fixture(scope="session")
+def installed(toolkit, tmp_path_factory):
+    """The toolkit's folder in the layout of NVIDIA's installer."""
+    return installer_layout(tmp_path_factory.mktemp("installed") / "cuda", toolkit)
 
 
 @pytest.fixture(scope="session")
@@ -109,8 +121,14 @@ def fake(project):
     (home / "bin").mkdir(parents=True)
     (home / "lib").mkdir()
     (home / "lib/libcudart_static.a").write_text("!<arch>\n")
-    for name in ("nvcc", "ptxas"):
-        (home / "bin" / name).write_text(f"#!{sys.executable} -IS\n{(SUPPORT / 'fake_nvcc.py').read_text()}")
+    write_tree(home, {"include/dlfcn.h": "", "include/exception": ""})
+    programs = dict.fromkeys(
+        ("nvcc", "ptxas", "cicc"), f"#!{sys.executable} -IS\n{(SUPPORT / 'fake_nvcc.py').read_text()}"
+    )
+    programs["cudafe++"] = '#!/bin/sh\n: > "$8"\n'
+    programs["fatbinary"] = '#!/bin/sh\nfor word; do echo > "${word#*=}"; done\n'
+    for name, text in programs.items():
+        (home / "bin" / name).write_text(text)
         (home / "bin" / name).chmod(0o755)
     own = {"KERNELKILN_CUDA": str(home), "KERNELKILN_TOOLS": str(home / "tools")}
     return FakeProject(project.root, project.environ | own).behave()
@@ -129,3 +147,21 @@ def unchecked(tmp_path):
         return project
 
     return use
+
+
+@pytest.fixture(scope="session")
+def released(tmp_path_factory):
+    """The environment in which commands are those of an earlier release."""
+
+    def released(commit):
+        old = subprocess.run(["git", "-C", REPOSITORY, "archive", commit, "site_scons"], capture_output=True)
+        if old.returncode:
+            pytest.skip(f"the checkout does not have the release {commit}")
+        folder = tmp_path_factory.mktemp("released")
+        subprocess.run(["tar", "-x", "-C", folder], input=old.stdout, check=True)
+        environ = {"PYTHONPATH": str(folder / "site_scons")}
+        command = [sys.executable, "-c", "import kernelkiln; print(kernelkiln.__file__)"]
+        assert str(folder) in subprocess.check_output(command, env=os.environ | environ, text=True)
+        return environ
+
+    return released

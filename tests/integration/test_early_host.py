@@ -1,17 +1,18 @@
 """The host compile beside the kernels' optimiser and assembler, with the real programs."""
 
+import functools
 import os
 import subprocess
-import time
 
 import pytest
 
+from kernelkiln.compilers.gcc.objects import ObjectFile
+from kernelkiln.compilers.nvcc.listing import ask_for_listing
 from kernelkiln.executors.preloading import prompt_stub_variables
-from kernelkiln.model.assignment import Assignment, Source
-from kernelkiln.sharing import early_host
-from kernelkiln.sharing.compile import Compile
-from kernelkiln.sharing.passes import ask_for_listing, use_module_id
-from kernelkiln.sharing.programs import Cores, Programs, StepFailed
+from kernelkiln.executors.worker.graph import GraphRunner, run_program
+from kernelkiln.model.action import Load
+from kernelkiln.model.assignment import Assignment, Source, StepOptions, Way
+from kernelkiln.sharing.graphs import graph_of
 from support.projects import wait_until
 
 CODE = """
@@ -23,41 +24,26 @@ int launch(int* out, int unused) { fill<1><<<1, 1>>>(out); fill<2><<<1, 1>>>(out
 """
 
 
-class SlowPtxas(Programs):
-    """ptxas waits until the host compiler has run, or until it is clear that it will not."""
-
-    def __init__(self, patience, meanwhile):
-        super().__init__(dict(os.environ))
-        self.patience, self.meanwhile, self.host_steps = patience, meanwhile, []
-
-    def output_of(self, command, given=b""):
-        deadline = time.monotonic() + self.patience
-        if command[0] == "ptxas":
-            while not self.host_steps and time.monotonic() < deadline:
-                time.sleep(0.05)
-            self.meanwhile()
-        try:
-            return super().output_of(command, given)
-        finally:
-            if any(word.endswith((".cudafe1.cpp", ".s")) for word in command) and "-x" in command:
-                self.host_steps.append("early" if "-S" in command else command[command.index("-x") + 1])
-
-
 @pytest.fixture
-def build(tmp_path, toolkit, monkeypatch):
-    monkeypatch.setattr(early_host, "PATIENCE_SECONDS", 0.3)
+def build(tmp_path, toolkit):
+    """The object's sections and the messages. If it `is_early`, ptxas waits until the host compiler has ended."""
 
-    def build(flags, cores, patience=0, code=CODE, meanwhile=bool):
-        source, scratch = tmp_path / "k.cu", tmp_path / "scratch"
-        source.write_text(code)
-        scratch.mkdir(exist_ok=True)
-        for old in scratch.iterdir():
-            old.unlink()
-        command = [f"{toolkit.bin}/nvcc", "-arch=sm_80", *flags]
-        files = (str(tmp_path), str(scratch), str(scratch / "k.o"), [Source("k.cu", str(source))])
-        programs = SlowPtxas(patience, meanwhile)
-        Compile(Assignment(command, *files, module_id="_one"), programs, Cores(cores), bool).run()
-        return programs.host_steps, (scratch / "k.o").read_bytes(), "".join(programs.outputs)
+    def build(flags, is_early):
+        (tmp_path / "k.cu").write_text(CODE)
+        command, source = (
+            [f"{toolkit.bin}/nvcc", "-arch=sm_80", *flags],
+            Source("k.cu", str(tmp_path / "k.cu"), "", "_one"),
+        )
+        options = StepOptions(may_patch_object=is_early)
+        assignment = Assignment(command, "", str(tmp_path), Way.ALONE, [source], steps=options)
+        output = tmp_path / "0/unit.o"
+        actions = graph_of(assignment, functools.partial(run_program, os.environ)).actions
+        actions = [each.after(str(output)) if each.demand is Load.KERNELS and is_early else each for each in actions]
+        runner = GraphRunner(os.environ, 2, int)
+        runner.run(actions)
+        assert len(runner.done) == len(actions)
+        sections = ObjectFile(output.read_bytes()).sections
+        return [section for section in sections if section.is_content], "".join(done.messages for done in runner.done)
 
     return build
 
@@ -66,44 +52,22 @@ def build(tmp_path, toolkit, monkeypatch):
     "flags",
     [
         ["-O3", "-Xcompiler=-fPIC,-Wall,-Wextra,-fno-rtti,-fvisibility=hidden"],
-        ["-rdc=true"],
-        ["-gencode=arch=compute_90,code=sm_90"],
+        ["-gencode=arch=compute_90,code=sm_90", "-lineinfo"],
     ],
+    ids=["optimised", "architectures"],
 )
 def test_the_object_and_the_messages_are_those_of_nvccs_order(build, flags):
-    steps, *in_order = build(flags, cores=1)
-    assert steps == ["c++"]
-    assert build(flags, cores=3, patience=60) == (["early", "assembler"], *in_order)
+    in_order = build(flags, is_early=False)
+    assert build(flags, is_early=True) == in_order
     assert ("unused parameter" in in_order[1]) == ("-O3" in flags)
-
-
-@pytest.mark.parametrize("flag", ["-g", "-Xcompiler=-flto", "-Xcompiler=--coverage"])
-def test_flags_that_could_tell_the_difference_keep_nvccs_order(build, flag):
-    assert build([flag], cores=2, patience=1)[0] == ["c++"]
-
-
-def test_a_stub_that_was_not_whole_yet_is_compiled_again(build, tmp_path):
-    def write_on():
-        with (tmp_path / "scratch/k.cudafe1.stub.c").open("a") as stub:
-            stub.write("int written_late;\n")
-
-    steps, made, _ = build([], cores=2, patience=60, meanwhile=write_on)
-    assert steps == ["early", "c++"]
-    assert b"written_late" in made
-
-
-def test_the_host_compilers_error_is_reported(build):
-    with pytest.raises(StepFailed) as failure:
-        build(["-Xcompiler=-Wall,-Wextra,-Werror"], cores=2, patience=60)
-    assert "unused parameter" in failure.value.output
 
 
 def test_the_stub_is_whole_before_cicc_ends(tmp_path, toolkit):
     (tmp_path / "k.cu").write_text(CODE)
     command = [f"{toolkit.bin}/nvcc", "-arch=sm_80", "-c", str(tmp_path / "k.cu")]
-    listing = ask_for_listing(command, str(tmp_path), Programs(dict(os.environ)))
-    use_module_id(listing.steps, "_one")
-    environ, cicc = os.environ | listing.environ, listing.steps.devices[0][0]
+    listing = ask_for_listing(command, str(tmp_path), functools.partial(run_program, os.environ))
+    (tmp_path / "k.module_id").write_text("_one")
+    environ, cicc = os.environ | listing.environ, listing.devices[0][0]
     subprocess.run(listing.preprocessors[-1].command, env=environ, check=True)
     # cicc cannot end while nobody reads its PTX.
     os.mkfifo(cicc.output)
@@ -115,3 +79,13 @@ def test_the_stub_is_whole_before_cicc_ends(tmp_path, toolkit):
     finally:
         process.kill()
         process.wait()
+
+
+def test_an_object_with_code_for_the_link_is_never_patched(empty, tmp_path):
+    wrapper = tmp_path / "g++"
+    wrapper.write_text('#!/bin/sh\nexec g++ -flto -ffat-lto-objects "$@"\n')
+    wrapper.chmod(0o755)
+    empty.write({"k.cu": CODE + "int main() {}"})
+    empty.kiln("run", "--", "nvcc", f"-ccbin={wrapper}", "-arch=sm_80", "-Xfatbin=-compress=false", "-c", "k.cu")
+    empty.run("g++", "-flto", "-r", "-flinker-output=nolto-rel", "k.o", "-o", "linked.o")
+    assert b".entry _Z4fillILi1E" in (empty.root / "linked.o").read_bytes()

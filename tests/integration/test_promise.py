@@ -7,9 +7,9 @@ import subprocess
 
 import pytest
 
+from kernelkiln.compilers.gcc.flags import parse_host
 from kernelkiln.compilers.nvcc import flags
 from kernelkiln.sharing.fusing.prologue import split_source
-from kernelkiln.toolkits.host_code import read_host_code
 from support import differential, hazards
 from support.foreign import returned
 from support.projects import manifest
@@ -42,10 +42,10 @@ def plain(project, toolkit, *words):
     return project.root / "plain.so"
 
 
-def test_a_random_history_always_agrees_with_plain_nvcc(toolkit, monkeypatch):
-    monkeypatch.setenv("LIBRARY_PATH", ":".join(toolkit.library_dirs))
-    counts = differential.walk(seed=1, steps=8, nvcc=toolkit.nvcc)
-    assert counts["compiled a fused unit"] and counts["refused a unit"]
+@pytest.mark.parametrize(("door", "seed", "steps"), [("scons", 1, 3), ("ninja", 2, 4), ("make", 3, 4)])
+def test_a_random_history_always_agrees_with_plain_nvcc(installed, needs, door, seed, steps):
+    needs("ninja", "make")
+    assert differential.walk(door, seed, steps, installed)["compiled a fused unit"]
 
 
 @pytest.mark.parametrize(
@@ -53,12 +53,12 @@ def test_a_random_history_always_agrees_with_plain_nvcc(toolkit, monkeypatch):
     [
         (["define", "pushed macro", "spliced undef"], ["macro", "counter"], True),
         ([], ["counter"], True),
-        ([], ["template of a local type"], False),
-        ([], ["static constant"], False),
+        ([], ["template of a local type"], True),
+        ([], ["static constant", "address by reference", "virtual call"], True),
         (["pragma in a macro"], ["layout"], False),
         (["overload"], ["overloaded"], False),
     ],
-    ids=["macros", "counter", "object-check", "state", "pragma", "overload"],
+    ids=["macros", "counter", "local-type", "state", "pragma", "overload"],
 )
 def test_a_neighbour_changes_nothing(tree, toolkit, declarations, expressions, fuses):
     expression = " + ".join(["where() + sizeof(__FILE__) * __LINE__", *map(hazards.EXPRESSIONS.get, expressions)])
@@ -74,7 +74,7 @@ def test_a_neighbour_changes_nothing(tree, toolkit, declarations, expressions, f
     assert returned(tree.library(""), "f1", "f2") == returned(
         plain(tree, toolkit, "src/s1.cu", "src/s2.cu"), "f1", "f2"
     )
-    assert ("compiled 2 instances in 1 unit" in output, "is not safe to fuse" in output) == (fuses, not fuses)
+    assert ("compiled 2 instances in 1 unit" in output, "is not fused" in output) == (fuses, not fuses)
 
 
 def test_a_header_that_asks_which_file_is_compiled_parts_the_unit(tree):
@@ -86,11 +86,18 @@ def test_a_header_that_asks_which_file_is_compiled_parts_the_unit(tree):
     assert ("the headers read differently" in output, returned(tree.library(""), "a", "bcd")) == (True, [9, 11])
 
 
-def test_launchers_that_share_state_fall_apart_until_the_header_is_mended(project):
+def test_launchers_fuse_and_keep_their_own_state(project):
     stateful = "static int first;\ntemplate <int N> int fill(int*) { if (!first) first = N; return first; }\n"
     project.write({"kernels/fill/kernel.toml": manifest([1, 2]), "kernels/fill/fill.cuh": stateful})
-    assert "fill_1 and fill_2 would share the state of 'first'" in project.scons("fuse=2")
+    assert "compiled 2 instances in 1 unit" in project.scons("fuse=2")
     assert project.results() == {"fill_1": 1, "fill_2": 2}
+
+
+def test_launchers_that_cannot_be_cut_fall_apart_until_the_header_is_mended(project):
+    enrols = "inline int sum;\ntemplate <int N> inline int id = sum += N;\n"
+    enrols += "template <int N> int fill(int*) { return id<N> ? N : 0; }\n"
+    project.write({"kernels/fill/kernel.toml": manifest([1, 2]), "kernels/fill/fill.cuh": enrols})
+    assert "an instance of 'id' runs code when the program starts" in project.scons("fuse=2")
     assert "in 2 units" in project.scons("-n", "fuse=2", NVCC_APPEND_FLAGS="-DNEW")
     project.write({"kernels/fill/fill.cuh": "template <int N> int fill(int*) { return N; }\n"})
     assert "compiled 2 instances in 1 unit" in project.scons("fuse=2")
@@ -114,28 +121,6 @@ def test_families_and_rules_keep_their_own_templates(tree):
         "s.so",
     )
     assert returned(tree.root / "s.so", "tiny_k_a", "tiny_k_b", "tiny_other") == [2, 4, 9]
-
-
-def test_the_shared_front_end_gives_the_host_code_of_the_real_one(project, tmp_path):
-    compiler, log = tmp_path / "g++", tmp_path / "log"
-    keep = f"for word; do case $word in *.cudafe1.cpp) tail -n 30 $word >> {log};; esac; done"
-    compiler.write_text(f'#!/bin/sh\n{keep}\nexec g++ "$@"\n')
-    compiler.chmod(0o755)
-    project.scons("fuse=off", "-j1", f"cxx={compiler}")
-    # cudafe++ sets its own spaces and parentheses, so these came from the splice.
-    assert [f"try {{ return fill<{n}>(out); }}" in log.read_text() for n in (1, 2, 3, 4)] == [False, True, True, True]
-    project.scons("fuse=off", "launcher=env", "build=plain", "cache=off")
-    for n in (2, 3, 4):
-        ours, real = (read_host_code(project.root / build / f"obj/sm_80/fill_{n}.o") for build in ("build", "plain"))
-        assert f"tiny_fill_{n}" in real.contents
-        assert ours.contents == real.contents
-
-
-def test_a_launcher_that_names_a_managed_variable_gets_the_real_front_end(tree):
-    header = "__managed__ int state[100];\nstruct Run { long n; int operator()() const { return n; } };\n"
-    text = 'headers = ["k.cuh"]\ncall = "Run{ {{ size }} }"\naxes.size = { plain = "7", managed = "sizeof(state)" }\n'
-    tree.write({MANIFEST: text, "kernels/k/k.cuh": header}).scons("fuse=off", "-j1")
-    assert tree.results() == {"k_plain": 7, "k_managed": 400}
 
 
 @pytest.mark.parametrize(
@@ -248,16 +233,16 @@ def test_the_device_link_gets_the_libraries_of_link(tree, toolkit):
 def test_the_host_compiler_gets_what_nvcc_would_give_it(empty, toolkit, text):
     def listed(words):
         lines = empty.run(toolkit.nvcc, *words, "--dryrun", "-c", "a.cpp").splitlines()
-        return flags.parse_host(shlex.split(next(line for line in lines if " -c " in line))[2:])
+        return parse_host(shlex.split(next(line for line in lines if " -c " in line))[2:])
 
     always = {flag[:2] for flag in listed([])}
     theirs = [flag[:2] for flag in listed(shlex.split(text)) if flag[:2] not in always]
     assert sorted(theirs, key=str) == sorted(
-        (flag[:2] for flag in flags.parse_host(flags.host_flags(shlex.split(text)))), key=str
+        (flag[:2] for flag in parse_host(flags.host_flags(shlex.split(text)))), key=str
     )
     assert [f for f in theirs if f[0] in ("-D", "-U", "-I", "-O1", "-O2")] == [
         flag[:2]
-        for flag in flags.parse_host(flags.host_flags(shlex.split(text)))
+        for flag in parse_host(flags.host_flags(shlex.split(text)))
         if flag.name in ("-D", "-U", "-I", "-O1", "-O2")
     ]
 
@@ -307,14 +292,13 @@ def test_a_path_stays_text_behind_a_launcher(project, tmp_path):
     assert moved.results() == {"fill_7": 7}
 
 
-def test_verify_names_the_member_whose_host_code_or_state_differs(tree, unchecked):
+def test_verify_names_the_member_whose_host_code_differs(tree, unchecked):
     header = "static int n;\ntemplate <class T> int pick(T) { return 1; }\n"
     files = {MANIFEST: 'sources = ["src/*.cu"]\nfuse = true\n', "src/c.h": header}
     files["src/a.cu"] = '#include "c.h"\nstatic int pick(int) { return 2; }\nint a() { return ++n + pick(0); }\n'
     files["src/b.cu"] = '#include "c.h"\nint b() { return ++n + pick(0); }\n'
     output = unchecked(tree.write(files)).kiln("verify", fails=True)
     assert "k_b (src/b.cu): _Z1bv has different host code" in output
-    assert "k_a, k_b: each has its own _ZL1n alone" in output
     assert "k_a (src/a.cu)" not in output
 
 

@@ -17,6 +17,7 @@ from kernelkiln.base.quantities import MIB
 from kernelkiln.compilers.gcc.elf import dynamic_symbols
 from kernelkiln.run.processes import is_running
 from support.foreign import CMAKE_START, HEADER, LIBRARY, cuda_files, returned, source
+from support.objects import strong_symbols
 from support.projects import any_file, wait_until
 
 NAMES = ("k1", "k2", "k3", "k4")
@@ -83,26 +84,24 @@ def test_a_folder_configured_without_us_stays_true_with_us_and_without(tree, con
     assert "Building" not in tree.run("cmake", "--build", "out")
     assert "no CUDA compile came through" in build(tree)
 
-    # Without us, any one lost object or edited file brings its whole unit along.
+    # Without us, a lost object is compiled by itself.
     next(tree.root.glob("out/**/k1.cu.o")).unlink()
-    assert tree.run("cmake", "--build", "out", "-j2").count("Building CUDA") == 4
+    assert tree.run("cmake", "--build", "out", "-j2").count("Building CUDA") == 1
     assert (cuobjdump.sass(tree.root / "out/libtree.so"), dynamic_symbols(tree.root / "out/libtree.so").strong) == fused
 
     tree.edit("src/fill.cuh", "BASE 0", "BASE 10")
     assert "(4 fused)" in build(tree)
     tree.edit("src/k3.cu", "<3>", "<30>")
-    assert "compiled 4 files in 2 units" in build(tree)
-    tree.edit("src/k3.cu", "<30>", "<31>")
     assert compiled(build(tree)) == 1
-    assert results(tree) == [11, 12, 41, 14]
+    assert results(tree) == [11, 12, 40, 14]
 
     (tree.root / "src/k1.cu").unlink()
     tree.write({"src/k5.cu": source("k5", 5)})
     build(tree)
-    assert results(tree, *NAMES, "k5") == [None, 12, 41, 14, 15]
+    assert results(tree, *NAMES, "k5") == [None, 12, 40, 14, 15]
     (tree.root / "src/k4.cu").unlink()
     tree.run("cmake", "--build", "out", "-j2")
-    assert results(tree, *NAMES, "k5") == [None, 12, 41, None, 15]
+    assert results(tree, *NAMES, "k5") == [None, 12, 40, None, 15]
 
 
 @pytest.mark.parametrize("generator", GENERATORS)
@@ -128,7 +127,8 @@ def test_generated_headers_shared_files_archives_and_relocatable_code(tree, conf
         "rdc/c.cu": '#include "far.cuh"\n__global__ void c(int* p) { *p = far(2); }\n',
     }
     configure(tree.write(files), generator)
-    build(tree)
+    output = build(tree)
+    assert ("(6 fused)" in output, "nothing is fused under -rdc=true" in output) == (True, True)
     assert results(tree, "k1", "k2") == [101, 102]
     assert returned(tree.root / "out/libother.so", "k1", "k2", "caller", "k4") == [None, 2, 3, None]
     assert returned(tree.root / "out/libparts.so", "go") == [5]
@@ -160,9 +160,7 @@ def test_the_builds_own_launcher_keeps_working(tree, configure, needs, tmp_path)
     needs("ccache")
     tree.environ["CCACHE_DIR"] = str(tmp_path / "ccache")
     configure(tree, "Ninja", "-DCMAKE_CUDA_COMPILER_LAUNCHER=ccache")
-    output = build(tree)
-    assert "compiled 4 files in 4 units" in output
-    assert re.search(r"4 files could not be fused.*TORCH_NO_COMPILER_WRAPPER=1", output)
+    assert "compiled 4 files in 1 unit (4 fused)" in build(tree)
     tree.run("cmake", "--build", "out", "--clean-first")
     statistics = dict(line.split("\t") for line in tree.run("ccache", "--print-stats").splitlines())
     assert int(statistics["direct_cache_hit"]) + int(statistics["preprocessed_cache_hit"]) == 4
@@ -193,6 +191,47 @@ def test_processes_that_compile_at_once_share_one_budget_with_the_host_compiler(
     assert report["peak_bytes"] <= 400 * MIB
     assert [job["members"] for job in jobs if job["family"] == "g++" and job["ending"] == "compiled"] == [["host.cpp"]]
     assert len(list(tree.root.glob("*.o"))) == 4
+
+
+@pytest.mark.parametrize("generator", GENERATORS)
+def test_a_target_that_takes_some_objects_of_another_gets_those_files(tree, configure, generator):
+    lists = """
+        add_library(part SHARED $<FILTER:$<TARGET_OBJECTS:tree>,EXCLUDE,k1.cu>)
+        set_target_properties(part PROPERTIES LINKER_LANGUAGE CUDA)
+        target_link_libraries(part PRIVATE cudart_static)
+    """
+    configure(tree.write({"CMakeLists.txt": CMAKE_START + LIBRARY + lists}), generator)
+    assert "(4 fused)" in build(tree)
+    assert returned(tree.root / "out/libpart.so", *NAMES) == [None, 2, 3, 4]
+    tree.edit("src/k1.cu", "<1>", "<10>")
+    tree.run("cmake", "--build", "out", "--target", "tree" if generator == "Ninja" else "tree/fast")
+    assert results(tree) == [10, 2, 3, 4]
+
+
+@pytest.mark.parametrize(
+    ("generator", "target"), [("Ninja", "tree"), ("Unix Makefiles", "tree"), ("Unix Makefiles", "tree/fast")]
+)
+def test_a_folder_with_the_empty_objects_of_an_earlier_release_goes_on(tree, configure, released, generator, target):
+    configure(tree, generator)
+    assert "(4 fused)" in build(tree, **released("0821fc3"))
+    assert not strong_symbols(next(tree.root.glob("out/**/k4.cu.o")))
+    tree.edit("src/k1.cu", "<1>", "<10>")
+    output = tree.kiln("run", "--", "cmake", "--build", "out", "--target", target, fails=None)
+    if "No such file" in output or "No rule" in output:
+        # This Make had already taken the empty objects for current. Its link fails, and the next build is whole.
+        assert target == "tree/fast"
+        build(tree)
+    assert results(tree) == [10, 2, 3, 4]
+    assert all(strong_symbols(path) for path in tree.root.glob("out/**/k?.cu.o"))
+
+
+def test_a_header_that_a_step_rewrites_after_files_were_compiled_ahead(tree):
+    script = 'for n in 1 2 3; do "$CUDACXX" -arch=sm_80 -Xcompiler=-fPIC -c src/k$n.cu -o k$n.o\n'
+    tree.write({"build.sh": script + "sed -i 's/BASE 0/BASE 10/' src/fill.cuh; done\n"})
+    output = tree.kiln("run", "fuse=4", "--", "sh", "build.sh")
+    assert re.findall(r"compiled \S+ (\+\d)", output) == ["+3", "+2"]
+    tree.run("nvcc", "-shared", "k1.o", "k2.o", "k3.o", "-o", "out.so")
+    assert returned(tree.root / "out.so", "k1", "k2", "k3") == [1, 12, 13]
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL], ids=lambda number: number.name)

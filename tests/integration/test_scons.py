@@ -1,19 +1,15 @@
 """SCons owns the graph."""
 
-import io
 import json
 import shutil
-import subprocess
-import tarfile
 
 import pytest
 
 from support.foreign import cuda_files, returned, source
-from support.projects import REPOSITORY, manifest
+from support.projects import manifest
 
 START = 'import kernelkiln\nenv = Environment(tools=["default", kernelkiln.generate])\n'
 C_FAMILY = {"kernels/k/kernel.toml": 'sources = ["a.c"]', "kernels/k/a.c": "int f(void) { return 1; }"}
-LAST_RELEASE = "96cea59"
 
 
 @pytest.fixture
@@ -216,14 +212,9 @@ def test_damaged_state_is_made_again(tree, damage):
     assert returned(tree.library(""), "f") == [1]
 
 
-def test_all_that_the_last_release_made_still_works(project, tmp_path, fake_gpus):
-    old = subprocess.run(["git", "-C", REPOSITORY, "archive", LAST_RELEASE, "site_scons"], capture_output=True)
-    if old.returncode:
-        pytest.skip("the checkout does not have the last release's commit")
-    with tarfile.open(fileobj=io.BytesIO(old.stdout)) as archive:
-        archive.extractall(tmp_path)
-    released, gpu = {"PYTHONPATH": str(tmp_path / "site_scons")}, fake_gpus("80")
-    assert str(tmp_path) in project.python("-c", "import kernelkiln; print(kernelkiln.__file__)", **released)
+@pytest.mark.parametrize("commit", ["96cea59", "0821fc3"])
+def test_all_that_an_earlier_release_made_still_works(project, released, fake_gpus, commit):
+    released, gpu = released(commit), fake_gpus("80")
     use = """
         #include <stdio.h>
         #include <tiny.h>
@@ -241,7 +232,7 @@ def test_all_that_the_last_release_made_still_works(project, tmp_path, fake_gpus
     assert project.json("cache", "import", "old.tgz", "cache=new")["imported"]
     assert "first guess" not in project.kiln("plan", "build=fresh", "cache=off")
     assert [each["name"] for each in project.json("plan", "usage=used.log")["instances"]] == ["fill_3"]
-    # Its objects say nothing of the headers that were not found, so they cannot be shown to be current.
+    # Its objects hold whole units, or say nothing of the headers that were not found.
     assert project.scons().compiled == 2
     assert project.run("./use", **gpu) == "3"
     assert project.python("-c", script, PYTHONPATH="build/python", **gpu) == "sm_80 2\n"

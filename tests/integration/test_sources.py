@@ -71,8 +71,7 @@ def test_files_that_clash_fall_apart_and_that_is_remembered(tree):
     )
     assert "splitting it" in tree.scons("fuse=3")
     assert call(tree, "fill_3") == 3
-    tree.edit("src/shared.cuh", "NoGuard", "StillNoGuard")
-    output = tree.scons("fuse=3")
+    output = tree.scons("fuse=3", NVCC_APPEND_FLAGS="-DNEW")
     assert ("splitting" in output, output.compiled) == (False, 3)
 
 

@@ -1,6 +1,7 @@
 """Random small projects, edited and built step by step, against plain nvcc.
 
 `python -m support.differential FIRST_SEED SEEDS STEPS`, with `tests` on PYTHONPATH, runs more of it than the tests do.
+The seeds take turns among the doors: manifests, and `kernelkiln run` with Ninja and with Make.
 """
 
 import hashlib
@@ -8,14 +9,23 @@ import os
 import random
 import re
 import shutil
+import signal
 import sys
 import tempfile
+import time
 from collections import Counter
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
+import psutil
+
+from kernelkiln.base.tools import Probes
+from kernelkiln.toolkits.binary import without_file_ids
+from kernelkiln.toolkits.toolkit import probe
 from support import hazards
-from support.projects import Project, clean_environment
+from support.objects import strong_symbols
+from support.projects import Project, clean_environment, wait_until
+from support.toolkits import installer_layout
 
 FILES = 3
 CALL = "import ctypes, sys; l = ctypes.CDLL(sys.argv[1]); print([l[name]() for name in sys.argv[2:] * 2])"
@@ -29,38 +39,40 @@ LAUNCHER_BODIES = ["return N + CONFIG;", "return N * 2;", "if (!configured) conf
 
 
 class Walk:
-    """One project's history. `counts` has its steps, and those that fused or refused to."""
+    """One project's history. `cuda` is a toolkit's folder, and `counts` says what its steps did."""
 
-    def __init__(self, top, seed, nvcc="nvcc"):
-        self.top, self.chance, self.nvcc, self.counts = top, random.Random(seed), nvcc, Counter()
+    changes = (
+        *["file"] * 2,
+        *["files", "header", "config"] * 3,
+        "library",
+        "shadow",
+        "probe",
+        "move",
+        "import",
+        "clean",
+    )
+
+    def __init__(self, top, seed, cuda):
+        self.top, self.chance, self.cuda, self.counts = top, random.Random(seed), cuda, Counter()
         (top / "objects").mkdir()
         (top / "p0").mkdir()
-        self.project = Project(top / "p0", clean_environment(top / "cache0")).create(families=False)
+        environ = clean_environment(top / "cache0") | {"KERNELKILN_CUDA": str(cuda)}
+        self.project = Project(top / "p0", environ).create(families=False)
         self.history = []
         # Files that begin with PyTorch's header are forked where they are not fused.
         self.header = hazards.HEADER + ("#include <torch/all.h>\n" if seed % 2 else "")
-        self.project.write(
-            {
-                "kernels/files/kernel.toml": 'sources = ["src/*.cu"]\nfuse = true\ninclude = ["near", "far"]\n',
-                "kernels/k/kernel.toml": 'headers = ["k.cuh"]\ncall = "run<{{ n }}>"\n'
-                'include = ["far"]\naxes.n = [1, 2]\n',
-                "src/common.h": self.header,
-                "far/torch/all.h": "#pragma once\n",
-                "kernels/k/k.cuh": LAUNCHERS % LAUNCHER_BODIES[0],
-                "far/config.h": "#define CONFIG 1\n",
-                "near/.keep": "",
-                **hazards.LIBRARY,
-            }
-        )
-        for number in range(1, FILES + 1):
+        files = {"src/common.h": self.header, "far/torch/all.h": "#pragma once\n", "far/config.h": "#define CONFIG 1\n"}
+        self.project.write(files | {"near/.keep": "", **hazards.LIBRARY})
+        self.numbers = list(range(1, FILES + 1))
+        for number in self.numbers:
             self.write_file(number)
 
     def write_file(self, number):
         chance = self.chance
-        declarations = list(hazards.DECLARATIONS.values()) if chance.random() < 0.4 else hazards.HARMLESS_DECLARATIONS
-        expressions = list(hazards.EXPRESSIONS.values()) if chance.random() < 0.65 else hazards.HARMLESS_EXPRESSIONS
+        declarations = list(hazards.DECLARATIONS.values()) if chance.random() < 0.25 else hazards.HARMLESS_DECLARATIONS
         # A hazard needs a victim, so a file often uses what a neighbour does, and several things at once.
-        expression = " + ".join(f"({text}) * {3**n}" for n, text in enumerate(chance.sample(expressions, 3)))
+        texts = [*chance.sample(list(hazards.EXPRESSIONS.values()), 3), chance.choice(hazards.HARMLESS_EXPRESSIONS)]
+        expression = " + ".join(f"({text}) * {3**n}" for n, text in enumerate(texts))
         self.project.write({f"src/s{number}.cu": hazards.source(number, chance.choice(declarations), expression)})
 
     def toggle(self, name, text):
@@ -70,15 +82,17 @@ class Walk:
         else:
             path.write_text(text)
 
+    def clean(self):
+        shutil.rmtree(self.project.root / "build", ignore_errors=True)
+
     def change(self):
-        chance, project, value = self.chance, self.project, self.chance.randint(2, 9)
-        kind = chance.choice(
-            ["file"] * 6 + ["header", "library", "launcher", "shadow", "probe", "config", "move", "import", "clean"]
-        )
-        if kind == "file":
-            self.write_file(chance.randint(1, FILES))
+        chance, project, value = self.chance, self.project, self.chance.randint(2, 99)
+        kind = chance.choice(self.changes)
+        if kind in ("file", "files"):
+            for number in chance.sample(self.numbers, 1 if kind == "file" else FILES):
+                self.write_file(number)
         elif kind == "header":
-            project.write({"src/common.h": self.header + chance.choice(["", "", "", *hazards.HEADER_EXTRAS])})
+            project.write({"src/common.h": f"{self.header}{chance.choice(['', *hazards.HEADER_EXTRAS])}// {value}\n"})
         elif kind == "library":
             project.write(chance.choice([hazards.LIBRARY, hazards.LIBRARY_WITH_STATE]))
         elif kind == "launcher":
@@ -88,7 +102,7 @@ class Walk:
         elif kind == "probe":
             self.toggle("near/tuning.h", f"#define TUNING {value}\n")
         elif kind == "config":
-            project.write({"far/config.h": f"#define CONFIG {value % 3}\n"})
+            project.write({"far/config.h": f"#define CONFIG {value}\n"})
         elif kind == "move":
             self.project = project.copy_to(self.top / f"p{len(self.history) + 1}")
         else:
@@ -96,71 +110,177 @@ class Walk:
                 project.kiln("cache", "export", self.top / "all.tgz")
                 project.environ["KERNELKILN_CACHE"] = str(self.top / f"cache{len(self.history)}")
                 project.kiln("cache", "import", self.top / "all.tgz")
-            shutil.rmtree(project.root / "build", ignore_errors=True)
+            self.clean()
         return kind
 
-    def plain_object(self, file, folders):
+    def plain_object(self, file, folders, flags):
         """An object is made again whenever any text that could matter differs."""
         root = self.project.root
         headers = sorted(path for folder in (*folders, os.path.dirname(file)) for path in (root / folder).rglob("*.*h"))
         texts = [(str(path.relative_to(root)), path.read_text()) for path in (root / file, *headers)]
         made = self.top / "objects" / f"{hashlib.sha256(repr(texts).encode()).hexdigest()}.o"
         if not made.exists():
-            flags = ["-gencode", "arch=compute_80,code=sm_80", "-Xcompiler", "-fPIC", *(f"-I{f}" for f in folders)]
-            self.project.run(self.nvcc, *flags, "-c", file, "-o", made)
+            self.project.run(self.cuda / "bin/nvcc", *flags, *(f"-I{f}" for f in folders), "-c", file, "-o", made)
         return made
 
-    def plain_results(self, names, files, folders):
-        objects = [self.plain_object(file, folders) for file in files]
-        self.project.run(self.nvcc, "-shared", *objects, "-o", self.top / "plain.so", "--no-device-link")
-        return self.project.python("-IS", "-c", CALL, self.top / "plain.so", *names)
+    @property
+    def runtime(self):
+        return [f"-L{self.cuda}/lib64", "-lcudart_static", "-ldl", "-lrt", "-lpthread"]
+
+    def results(self, library, names):
+        return self.project.python("-IS", "-c", CALL, library, *names)
+
+    def plain_results(self, names, inputs):
+        self.project.run("g++", "-shared", *inputs, *self.runtime, "-o", self.top / "plain.so")
+        return self.results(self.top / "plain.so", names)
 
     def step(self):
-        kind, chance, project = self.change(), self.chance, self.project
-        words = [f"-j{chance.randint(1, 3)}", f"fuse={chance.choice(['auto', 2, 3, 3, 3])}"]
-        output = project.scons(*words)
-        self.history.append(f"{kind} {' '.join(words)}")
-        functions, entries = [f"f{n}" for n in range(1, FILES + 1)], ["tiny_k_1", "tiny_k_2"]
-        project.write(
-            {
-                f"alone/k{n}.cu": f'#include "k.cuh"\nextern "C" int tiny_k_{n}() {{ return run<{n}>(); }}'
-                for n in (1, 2)
-            }
-        )
-        expected = (
-            self.plain_results(functions, [f"src/s{n}.cu" for n in range(1, FILES + 1)], ["near", "far"]),
-            self.plain_results(entries, ["alone/k1.cu", "alone/k2.cu"], ["kernels/k", "far"]),
-        )
-        found = (
-            project.python("-IS", "-c", CALL, project.library(""), *functions),
-            project.python("-IS", "-c", CALL, project.library(), *entries),
-        )
-        sources = "".join(path.read_text() for path in sorted(project.root.glob("src/*.cu")))
+        self.history.append(self.change())
+        output, found, expected = self.build_and_compare()
+        sources = "".join(path.read_text() for path in sorted(self.project.root.glob("src/*.cu")))
         assert found == expected, f"{found} != {expected} after {self.history}\n{output}\n{sources}"
         self.counts["steps"] += 1
-        self.counts["compiled a fused unit"] += bool(re.search(r"compiled \w+ \+\d(?!.*, forked)", output))
+        self.counts["compiled a fused unit"] += bool(re.search(r"compiled \S+ \+\d(?!.*, forked)", output))
         self.counts["compiled a forked unit"] += ", forked" in output
-        self.counts["linked fused files"] += any(project.root.glob("build/obj/sm_80/files_*-*.o"))
-        self.counts["refused a unit"] += "not safe to fuse" in output
+        self.counts["refused a unit"] += "is not fused" in output
 
 
-def walk(seed, steps, nvcc="nvcc"):
+class ManifestWalk(Walk):
+    """`scons`, on a family of files and one of launchers."""
+
+    changes = (*Walk.changes, "launcher")
+    flags = ("-gencode", "arch=compute_80,code=sm_80", "-Xcompiler", "-fPIC")
+
+    def __init__(self, top, seed, cuda):
+        super().__init__(top, seed, cuda)
+        launchers = 'headers = ["k.cuh"]\ncall = "run<{{ n }}>"\ninclude = ["far"]\naxes.n = [1, 2]\n'
+        files = 'sources = ["src/*.cu"]\nfuse = true\ninclude = ["near", "far"]\n'
+        alone = {
+            f"alone/k{n}.cu": f'#include "k.cuh"\nextern "C" int tiny_k_{n}() {{ return run<{n}>(); }}' for n in (1, 2)
+        }
+        own = {"kernels/k/kernel.toml": launchers, "kernels/k/k.cuh": LAUNCHERS % LAUNCHER_BODIES[0]}
+        self.project.write({"kernels/files/kernel.toml": files, **own, **alone})
+
+    def build_and_compare(self):
+        chance, project = self.chance, self.project
+        words = [f"-j{chance.randint(1, 3)}", f"fuse={chance.choice(['auto', 2, 3, 3, 3])}"]
+        self.history[-1] += f" {' '.join(words)}"
+        output = project.scons(*words)
+        functions, entries = [f"f{n}" for n in self.numbers], ["tiny_k_1", "tiny_k_2"]
+        files = [self.plain_object(f"src/s{n}.cu", ["near", "far"], self.flags) for n in self.numbers]
+        launchers = [self.plain_object(f"alone/k{n}.cu", ["kernels/k", "far"], self.flags) for n in (1, 2)]
+        found = self.results(project.library(""), functions), self.results(project.library(), entries)
+        return output, found, (self.plain_results(functions, files), self.plain_results(entries, launchers))
+
+
+def _contents(path):
+    """An object's strong symbols, and the kernels in its PTX."""
+    kernels = re.findall(r"\.entry (\w+)", path.read_bytes().decode("latin-1"))
+    return sorted(strong_symbols(path)), sorted(map(without_file_ids, kernels))
+
+
+class RunWalk(Walk):
+    """`kernelkiln run` before Ninja or Make, with kills, plain builds, archives and any order of the link."""
+
+    def __init__(self, top, seed, cuda, tool):
+        super().__init__(top, seed, cuda)
+        self.tool = tool
+        del self.project.environ["KERNELKILN_CUDA"]
+        self.flags = ["-arch=sm_80", "-Xcompiler=-fPIC", "-Xfatbin=-compress=false", f"-I{cuda}/include"]
+        self.flags += self.chance.choice([[], ["-O2"], ["-O3", "-lineinfo"], ["-O1", "-g"]])
+
+    def write_graph(self, order, link):
+        compile_one = f"{self.cuda}/bin/nvcc {' '.join(self.flags)} -Inear -Ifar -MD -MP -MF OUT.d -c IN -o OUT"
+        objects = " ".join(f"build/s{number}.o" for number in order)
+        link = f"ar rcs build/all.a {objects} && g++ -shared {' '.join([*link, *self.runtime])} -o build/all.so"
+        if self.tool == "ninja":
+            command = compile_one.replace("OUT", "$out").replace("IN", "$in")
+            lines = ["builddir = build", "rule cu", f"  command = {command}", "  depfile = $out.d", "  deps = gcc"]
+            lines += ["rule link", f"  command = {link}", f"build build/all.so: link {objects}"]
+            lines += [f"build build/s{number}.o: cu src/s{number}.cu" for number in order]
+        else:
+            lines = [f"build/all.so: {objects}", f"\t{link}", "build/%.o: src/%.cu"]
+            lines += ["\t" + compile_one.replace("OUT", "$@").replace("IN", "$<"), "-include build/*.d"]
+        self.project.write(
+            {"build.ninja" if self.tool == "ninja" else "Makefile": "\n".join([*lines, ""]), "build/.keep": ""}
+        )
+
+    def forget_link(self):
+        for name in ("all.a", "all.so"):
+            (self.project.root / "build" / name).unlink(missing_ok=True)
+
+    def kill_a_run(self, command):
+        """It is killed once it has delivered an object, or after a while."""
+        root = self.project.root
+        before, deadline = self.object_times(), time.monotonic() + self.chance.choice([0.5, 1.5, 20])
+        process = self.project.start(sys.executable, "-m", "kernelkiln", *command)
+        while process.poll() is None and self.object_times() == before and time.monotonic() < deadline:
+            time.sleep(0.002)
+        if process.poll() is None:
+            os.killpg(process.pid, signal.SIGKILL)
+            self.counts["killed a run"] += 1
+        output = process.communicate()[0]
+        wait_until(lambda: not any(each.info["cwd"] == str(root) for each in psutil.process_iter(["cwd"])))
+        self.forget_link()
+        return output
+
+    def object_times(self):
+        return [path.stat().st_mtime_ns for path in self.project.root.glob("build/s?.o")]
+
+    def build_and_compare(self):
+        chance, project = self.chance, self.project
+        if self.history[-1] in ("shadow", "probe"):
+            # No build tool notices a header that has appeared.
+            self.clean()
+        order, is_archive = chance.sample(self.numbers, FILES), chance.random() < 0.3
+        functions = [f"f{number}" for number in (order[1:] if is_archive else order)]
+        wanted = [f"-Wl,-u,{name}" for name in functions]
+        self.write_graph(order, [*wanted, "build/all.a"] if is_archive else [f"build/s{n}.o" for n in order])
+        self.forget_link()
+        tool = [self.tool, f"-j{chance.randint(1, 3)}"]
+        run = ["run", f"jobs={chance.randint(1, 3)}", f"fuse={chance.choice(['auto', 2, 3, 3, 3])}", "--", *tool]
+        is_killed, is_plain = chance.random() < 0.15, chance.random() < 0.1
+        is_plain = is_plain or (is_killed and chance.random() < 0.5)
+        self.history[-1] += f" {' '.join(run)} {order} {is_archive=} {is_killed=} {is_plain=}"
+        output = self.kill_a_run(run) if is_killed else ""
+        output += project.run(*tool) if is_plain else project.kiln(*run)
+        self.counts.update({"built plainly": is_plain, "linked an archive": is_archive})
+
+        objects = [self.plain_object(f"src/s{number}.cu", ["near", "far"], self.flags) for number in order]
+        (self.top / "plain.a").unlink(missing_ok=True)
+        project.run("ar", "rcs", self.top / "plain.a", *objects)
+        results = self.plain_results(functions, [*wanted, self.top / "plain.a"] if is_archive else objects)
+        ours = [_contents(project.root / f"build/s{number}.o") for number in order]
+        return (
+            output,
+            (self.results(project.root / "build/all.so", functions), ours),
+            (results, list(map(_contents, objects))),
+        )
+
+
+def walk(door, seed, steps, cuda):
     with tempfile.TemporaryDirectory() as folder:
-        history = Walk(Path(folder), seed, nvcc)
+        top = Path(folder).resolve()
+        history = ManifestWalk(top, seed, cuda) if door == "scons" else RunWalk(top, seed, cuda, door)
         for _ in range(steps):
             history.step()
-        return history.counts
+        return history.counts + Counter({f"steps by {door}": steps})
 
 
-if __name__ == "__main__":
-    first, seeds, steps = map(int, sys.argv[1:])
-    total = Counter()
-    with ProcessPoolExecutor(len(os.sched_getaffinity(0))) as processes:
-        for seed, result in [(seed, processes.submit(walk, seed, steps)) for seed in range(first, first + seeds)]:
+def main(first, seeds, steps):
+    total, doors = Counter(), ("ninja", "make", "ninja", "make", "scons")
+    with tempfile.TemporaryDirectory() as folder, ProcessPoolExecutor(len(os.sched_getaffinity(0))) as processes:
+        cuda = installer_layout(Path(folder, "cuda"), probe(shutil.which("nvcc"), os.environ, Probes(None)))
+        numbers = range(first, first + seeds)
+        for seed, result in [(n, processes.submit(walk, doors[n % len(doors)], n, steps, cuda)) for n in numbers]:
             if error := result.exception():
                 total["walks with a difference or a failure"] += 1
                 print(f"seed {seed}: {error}")
             else:
                 total += result.result()
             print(dict(total), flush=True)
-    sys.exit(bool(total["walks with a difference or a failure"]))
+    return bool(total["walks with a difference or a failure"])
+
+
+if __name__ == "__main__":
+    sys.exit(main(*map(int, sys.argv[1:])))

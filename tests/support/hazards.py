@@ -39,9 +39,17 @@ static const char key = 0;
 inline int is_first(const void* address) { static const void* first = address; return first == address; }
 inline namespace v1 { inline int version(long) { return 1; } }
 inline int started;
-inline int start(int n) { return started = started * 10 + n; }
+inline int start(int n) { return started = (started * 10 + n) % 100003; }
+static __device__ int on_device;
+template <int N> __global__ void add() { on_device += N; }
+template <int N> int launch() { if (started < 0) add<N><<<1, 1>>>(); return N; }
+template <int N> int special();
+template <int N> struct Runner { int go() { return launch<N>(); } };
+template <int N> struct Enrolled { static inline int id = start(N); };
+struct Next { int n = 0; virtual int operator()() { return ++n; } };
+static Next next_one;
+inline int uses(const char& key) { static const char* first = &key; return first == &key; }
 """
-# The check does not parse a header at this path.
 LIBRARY = {"src/include/cutlass/library.h": "#pragma once\ninline int library_calls;\n"}
 LIBRARY_WITH_STATE = {name: text.replace("inline", "static") for name, text in LIBRARY.items()}
 HEADER_EXTRAS = [
@@ -72,6 +80,8 @@ DECLARATIONS = {
     "pushed macro": "KEEP_SIZE\n#undef SIZE\n#define SIZE 5",
     "start-up code": "static int own_start@ = start(@);",
     "own static": "static int mine = @;\nint use_mine@() { return mine; }",
+    "constant that is read at start-up": "static const int early@ = started;\nint use_early@() { return early@; }",
+    "constructor": "__attribute__((constructor)) static void hello@() { start(@); }",
 }
 HARMLESS_DECLARATIONS = [
     "",
@@ -79,6 +89,11 @@ HARMLESS_DECLARATIONS = [
     "static int helper@(int x) { return x + @; }",
     "struct Own@ { int a; };",
     "using Int = int;",
+    "template int launch<1@>();",
+    "template struct Runner<2@>;",
+    "template <> int special<@>() { return launch<3@>(); }",
+    "namespace { __global__ void own@() { on_device = @; } }\nvoid launch_own@() { own@<<<1, 1>>>(); }",
+    "int table@[] = {@, 2};\n__constant__ int constant@ = @;",
 ]
 # What its function may return.
 EXPRESSIONS = {
@@ -102,6 +117,9 @@ EXPRESSIONS = {
     "layout": "sizeof(Layout@)",
     "counter": "NEXT_ID * 10 + NEXT_ID",
     "start-up order": "started",
+    "virtual call": "next_one()",
+    "address by reference": "uses(key)",
+    "start-up code of a template": "Enrolled<@>::id",
 }
 HARMLESS_EXPRESSIONS = [
     "@",
@@ -109,6 +127,8 @@ HARMLESS_EXPRESSIONS = [
     "where() + sizeof(__FILE__) + __LINE__",
     "shared_by_all()",
     "__INCLUDE_LEVEL__",
+    "launch<@>()",
+    "launch<4@>() + launch<9>()",
 ]
 
 

@@ -6,11 +6,12 @@ import struct
 
 import pytest
 
+from kernelkiln.compilers.arguments import words_of
 from kernelkiln.compilers.gcc.lookups import read_directives, retrace
 from kernelkiln.compilers.nvcc import flags
 from kernelkiln.frontends.adopt.compilation import read_command
 from kernelkiln.frontends.commands import ninja
-from kernelkiln.frontends.commands.command import is_heavy, read_compile
+from kernelkiln.frontends.commands.command import Invocation, read_compile
 from kernelkiln.frontends.commands.lookahead import simple_command
 from kernelkiln.frontends.commands.trees import movable_folders
 
@@ -26,7 +27,7 @@ def test_any_macro_reaches_the_host_compiler_as_it_is(seed):
     ]
     words = [word for flag in spelled for word in flag]
     assert flags.host_flags(words) == [f"-D{macro}" for macro in macros]
-    assert flags.words_of(flags.parse(words)) == words
+    assert words_of(flags.parse(words)) == words
 
 
 @pytest.mark.parametrize("seed", range(50))
@@ -51,14 +52,18 @@ def test_init_reads_nvccs_forms():
 
 def test_a_compile_command_is_taken_apart():
     words = ["nvcc", "-O3", "--generate-dependencies-with-compile", "-MF", "o.d", "-dc", "a.cu", "-o", "x/a.o", "-t4"]
-    found = read_compile("/b", words, words[1:])
-    assert (found.flags, found.object_path, found.depfile) == (("-O3", "-t4", "-rdc=true"), "/b/x/a.o", "o.d")
+    found = read_compile(Invocation("/b", words), {})
+    assert (found.flags, found.object_path, str(found.depfile.path)) == (
+        ("-O3", "-t4", "-rdc=true"),
+        "/b/x/a.o",
+        "/b/o.d",
+    )
 
 
 @pytest.mark.parametrize("more", ["b.cu", "--keep", "-ptx", "-Xcompiler=-gsplit-dwarf", "-o /dev/null", "-x c++"])
 def test_what_is_not_one_object_is_not_taken_apart(more):
     words = ["nvcc", "-c", "a.cu", *more.split()]
-    assert read_compile("/b", words, words[1:]) is None
+    assert read_compile(Invocation("/b", words), {}) is None
 
 
 @pytest.mark.parametrize(
@@ -72,13 +77,14 @@ def test_what_is_not_one_object_is_not_taken_apart(more):
     ],
 )
 def test_only_heavy_compiles_wait_for_the_pool(command, heavy):
-    assert is_heavy("/b", command.split()) == heavy
-    assert not is_heavy("/b/CMakeFiles/CMakeScratch", command.split())
+    assert Invocation("/b", command.split()).is_heavy == heavy
+    assert not Invocation("/b/CMakeFiles/CMakeScratch", command.split()).is_heavy
 
 
 def test_only_commands_that_need_no_shell_are_compiled_ahead():
     assert simple_command("cd ../x && /c/nvcc '-DA=$b' \"-Ia b\"", "/o/p") == ("/o/x", ("/c/nvcc", "-DA=$b", "-Ia b"))
-    for line in ("nvcc $FLAGS", "nvcc `f`", "nvcc a && cp a b", "ccache nvcc a", "nvcc *.cu", "nvcc a > log"):
+    assert simple_command("/bin/ccache nvcc a", "/o") == ("/o", ("nvcc", "a"))
+    for line in ("nvcc $FLAGS", "nvcc `f`", "nvcc a && cp a b", "distcc nvcc a", "nvcc *.cu", "nvcc a > log"):
         assert simple_command(line, "/o") is None
 
 

@@ -5,7 +5,7 @@ import pytest
 from kernelkiln.base.errors import KilnError
 from kernelkiln.base.quantities import GIB, MIB
 from kernelkiln.executors.slurm import Node, SlurmExecutor, parse_sinfo
-from kernelkiln.plan.costs import Demand
+from kernelkiln.model.plan import Demand
 from kernelkiln.schedule.ledger import Ledger, Others
 from kernelkiln.schedule.limits import Machine
 from support.projects import write_tree

@@ -262,3 +262,52 @@ def test_members_that_fuse_with_no_other_are_forked_once_and_a_kill_parts_them()
     pool.finish(fused, Attempt(Ending.COMPILED), 3)
     pool.finish(forked, Attempt(Ending.EXHAUSTED), 4)
     assert [job.unit.names for job in pool.step(5, Reading({}, PLENTY))[0]] == [["f0"], ["f3"], ["f4"]]
+
+
+def guessing_pool(jobs, **options):
+    groups = made_up_groups([(1, Cost(seconds, 0, peak, 0), 0) for seconds, peak in jobs])
+    pool = Pool(Capacity(options["cores"], 1000), 1000, lambda unit: groups[unit.recipe].cost, keep_going=True)
+    tickets = [Ticket(Unit(group.members), wanted=set()) for group in groups]
+    for ticket in tickets:
+        pool.submit(ticket)
+    return pool, tickets
+
+
+def want(pool, ticket):
+    pool.want(ticket, ticket.unit.members[0].order)
+
+
+def test_guesses_leave_one_core_for_what_is_asked_for():
+    pool, tickets = guessing_pool([(30, 10), (20, 10), (10, 10), (5, 10)], cores=3)
+    assert [job.ticket for job in pool.step(0, Reading({}, PLENTY))[0]] == tickets[:2]
+    want(pool, tickets[3])
+    assert [job.ticket for job in pool.step(1, Reading({}, PLENTY))[0]] == [tickets[3]]
+
+
+def test_a_guess_gives_its_memory_up_for_what_is_asked_for():
+    pool, (guess, asked) = guessing_pool([(30, 600), (20, 600)], cores=4)
+    (running,) = pool.step(0, Reading({}, PLENTY))[0]
+    want(pool, asked)
+    assert pool.step(1, Reading({}, PLENTY)) == ([], [running])
+    pool.finish(running, Attempt(Ending.STOPPED), 2)
+    assert ([job.ticket for job in pool.step(3, Reading({}, PLENTY))[0]], guess.open_jobs) == ([asked], 1)
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_whatever_is_guessed_or_withdrawn_what_is_asked_for_settles(seed):
+    chance = random.Random(seed)
+    jobs = [(chance.randint(1, 50), chance.randint(10, 900)) for _ in range(8)]
+    pool, tickets = guessing_pool(jobs, cores=chance.randint(1, 4))
+    asked, withdrawn = chance.sample(tickets, 4), []
+    for now in range(200):
+        if now < len(asked):
+            want(pool, asked[now])
+        elif now == len(asked):
+            pool.withdraw(withdrawn := chance.sample(tickets, 3))
+        for job in pool.step(now, Reading({}, PLENTY))[1]:
+            pool.finish(job, Attempt(Ending.STOPPED), now)
+        assert sum(job.demand.peak_bytes for job in pool.running.values()) <= 1000
+        if pool.running and chance.random() < 0.3:
+            pool.finish(chance.choice(list(pool.running.values())), Attempt(Ending.COMPILED), now)
+    assert all(ticket.compiled for ticket in asked)
+    assert not pool.busy and not any(ticket.open_jobs for ticket in withdrawn)

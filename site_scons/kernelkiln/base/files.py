@@ -98,3 +98,10 @@ def stamp(path: str | Path) -> list[int] | None:
     except (OSError, ValueError):
         return None
     return [status.st_ctime_ns, status.st_mtime_ns, status.st_size, status.st_ino]
+
+
+def mtime_ns(path: str) -> int | None:
+    try:
+        return os.stat(path).st_mtime_ns
+    except OSError:
+        return None

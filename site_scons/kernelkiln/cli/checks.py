@@ -10,6 +10,7 @@ from kernelkiln.cli.call import Call
 from kernelkiln.engine.budget import find_budget
 from kernelkiln.frontends.manifest.context import resolve
 from kernelkiln.library.selection import LibraryPlanner, selected_instances
+from kernelkiln.model.plan import by_unit
 from kernelkiln.plan.pack import STABLE_UNIT_INSTANCES
 from kernelkiln.release.display import MAX_PROBLEMS_SHOWN, audit_text
 from kernelkiln.release.inspector import Inspector
@@ -48,11 +49,12 @@ def verify(call: Call) -> int:
     call.console.say(f"compiling {count(len(plan.wanted), 'instance')} with plain nvcc, one at a time")
     tool = Inspector(settings, call.environ, call.console.say).tool
     result = Verifier(context.workspace, tool).compare(plan.ready, at_once)
+    units = len(by_unit(plan.ready))
     verdict = count(len(result.differences), "difference") if result.differences else "the same"
     compared = f"{count(result.kernels, 'kernel')}, {count(result.symbols, 'exported symbol')}, host code and data"
     lines = [
         *result.differences[:MAX_PROBLEMS_SHOWN],
-        f"{verdict}: {compared}, in {count(len(plan.ready), 'unit')} against {len(plan.wanted)}",
+        f"{verdict}: {compared}, in {count(units, 'unit')} against {len(plan.wanted)}",
     ]
-    call.show({**asdict(result), "fused_units": len(plan.ready), "unfused_units": len(plan.wanted)}, "\n".join(lines))
+    call.show({**asdict(result), "fused_units": units, "unfused_units": len(plan.wanted)}, "\n".join(lines))
     return int(bool(result.differences))

@@ -31,7 +31,7 @@ def report(call: Call) -> int:
     except KilnError as error:
         tool = None
         call.console.say(f"leaving out the sizes of kernels: {error}")
-    analysis, rows = analyse(journal), instance_rows(Folders(build), journal.library, tool)
+    analysis, rows = analyse(journal), instance_rows(Folders(build), tool)
     folder = own if build == tuning else build
     page = call.cwd / call.operands[0] if call.operands else folder / "report.html"
     if page.suffix not in (".html", ".htm"):

@@ -67,7 +67,7 @@ def run(call: Call) -> int:
         while not signals and status is None:
             status = guard.wait(0.1)
         if status is not None and not signals:
-            return status
+            return status or int(session.found_differences)
         session.interrupted.set()
         guard.wait(GRACE_SECONDS if signals[0] == signal.SIGINT else 0)
         guard.stop()

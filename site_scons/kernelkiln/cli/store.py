@@ -39,7 +39,7 @@ def cache(call: Call) -> int:
         done["removed"] = store.prune(settings.cache_size if verb == "prune" else 0)
         shutil.rmtree(demand_folder(settings), ignore_errors=True)
     usage = store.usage()
-    lines = [f"{what} {count(number, 'unit')}" for what, number in done.items()]
+    lines = [f"{what} {count(number, 'object')}" for what, number in done.items()]
     held = f"{count(usage.instances, 'instance')} in {count(usage.units, 'unit')}"
     lines.append(f"{store.folder}: {held}, {show_size(usage.size_bytes)} of {show_size(settings.cache_size)}")
     call.show(

@@ -72,3 +72,13 @@ def blame(places: Sequence[str], log: str) -> Blame:
         if not named and not culprits and (outside_templates or from_preprocessor):
             return Blame(shared=True)
     return Blame(tuple(culprits))
+
+
+def share_of(log: str, places: Sequence[str]) -> list[str]:
+    """Each member's part of its unit's log: what names it, and what names no member, as a header's warning does."""
+    blocks = message_blocks(log) if places[1:] else []
+    shares = [log[: max(log.find(blocks[0].text), 0)] if blocks else log] * len(places)
+    for block in blocks:
+        for position in named_in(block, places) or range(len(places)):
+            shares[position] += f"{block.text}\n"
+    return shares

@@ -2,70 +2,104 @@
 
 import contextlib
 import shutil
+from collections import Counter
 from collections.abc import Callable, Collection, Iterable
 from functools import cached_property
 from typing import TYPE_CHECKING
 
+from kernelkiln.base.conditions import never
 from kernelkiln.engine.engine import Engine, Submission
-from kernelkiln.engine.planner import Plan, Planner
-from kernelkiln.engine.reuse import Ready
+from kernelkiln.engine.planner import Planner
 from kernelkiln.model.items import Unit
+from kernelkiln.model.plan import Plan, Ready, by_unit
+from kernelkiln.model.receipt import Stored
 from kernelkiln.schedule.events import Noted, Queued, Restored
 from kernelkiln.schedule.jobs import Ticket
+from kernelkiln.schedule.priority import Priority
 from kernelkiln.settings import UNLIMITED
-from kernelkiln.store.receipts import Stored
+from kernelkiln.store.receipts import remove_stored
 
 if TYPE_CHECKING:
-    from kernelkiln.engine.compiler import UnitCompiler
+    from kernelkiln.engine.keeping import Keeper
 
 # A first unit of an untried group goes ahead of the long ones if it costs less than this share of the build.
 CANARY_SHARE = 0.05
 
 
 class Build:
-    """One plan on its way to objects. Items are named by their orders."""
+    """One plan on its way to objects. Items are named by their orders.
 
-    def __init__(self, engine: Engine, planner: Planner, plan: Plan) -> None:
+    If it `is_guess`, an item is compiled only on idle cores until somebody waits for it.
+    """
+
+    def __init__(self, engine: Engine, planner: Planner, plan: Plan, is_guess: bool = False) -> None:
         self._engine, self.planner, self.plan, self._workspace = engine, planner, plan, planner.workspace
-        self._kept = [ready for ready in plan.ready if not ready.cached]
-        self._stored: dict[Unit, Stored] = {}
+        self._is_guess = is_guess
+        self._kept = {ready.item.order: ready for ready in plan.ready if not ready.cached}
+        self._made: dict[int, Ready] = {}
         self._tickets: list[Ticket] = []
+        self._ticket_of: dict[int, Ticket] = {}
+        self.restored: set[int] = set()
 
     @cached_property
-    def _compiler(self) -> "UnitCompiler":
-        from kernelkiln.engine.compiler import UnitCompiler
+    def _keeper(self) -> "Keeper":
+        from kernelkiln.engine.keeping import Keeper
 
-        compiler = UnitCompiler(self.planner, self._engine.emit)
-        self._stored = compiler.stored
-        return compiler
+        keeper = Keeper(self._workspace, self.planner.includes, self._engine.say_once)
+        self._made = keeper.ready
+        return keeper
 
-    def start(self) -> None:
-        """Take what the cache has, and queue every compile."""
+    def _restore(self) -> list[tuple[Unit, ...]]:
+        """Take what the cache has. Returns the groups to compile in place of what is damaged there."""
+        groups: list[tuple[Unit, ...]] = []
+        for entries in by_unit(ready for ready in self.plan.ready if ready.cached):
+            lost = [ready.item for ready in entries if not self._keeper.restore(ready)]
+            # The bytes of a stable unit's objects depend on the whole unit.
+            lost = [ready.item for ready in entries] if lost and self._workspace.settings.stable else lost
+            for item in lost:
+                self._made.pop(item.order, None)
+            if lost:
+                groups.append((Unit(tuple(lost)),))
+                self._engine.emit(Noted(f"the cache's copy of {groups[-1][0]} is damaged or gone; compiling it"))
+            if taken := tuple(ready.item for ready in entries if ready.item not in lost):
+                self.restored.update(item.order for item in taken)
+                self._engine.emit(Restored(Unit(taken)))
+        return groups
+
+    def _say_what_cannot_fuse(self) -> None:
+        items = Counter(member.recipe for unit in self.plan.units for member in unit.members)
+        for recipe, number in items.items() if self._workspace.settings.most_members > 1 else ():
+            if number > 1 and recipe.would_fuse and recipe.against_cutting:
+                why = "such a unit could not be cut into an object for each file"
+                self._engine.say_once(f"nothing is fused under {recipe.against_cutting}: {why}")
+
+    def start(self, wanted: Collection[int] = ()) -> None:
+        """Take what the cache has, and queue every compile. The `wanted` items are no guess."""
         engine, settings = self._engine, self._workspace.settings
         self._workspace.folders.scratch.mkdir(parents=True, exist_ok=True)
-        groups = list(self.plan.groups)
-        for ready in self.plan.ready:
-            if ready.cached and self._compiler.restore(ready):
-                engine.emit(Restored(ready.unit))
-            elif ready.cached:
-                engine.emit(Noted(f"the cache's copy of {ready.unit} is damaged or gone; compiling it"))
-                groups.append((ready.unit,))
+        self._say_what_cannot_fuse()
         flexible = settings.most_members == UNLIMITED and not settings.stable
         canaries = self._canaries()
         submissions: list[Submission] = []
-        for units in groups:
+        for units in (*self.plan.groups, *self._restore()):
             whole = Unit(tuple(member for unit in units for member in unit.members), units[0].forks)
             ticket = Ticket(whole, flexible, settings.stable, self.planner.may_fork(whole.members[0]))
+            ticket.wanted = set(wanted) if self._is_guess else None
             self._tickets.append(ticket)
-            early = [unit for unit in units if unit in canaries]
-            rest = [unit for unit in units if unit not in canaries]
-            submissions += [(ticket, part, priority) for part, priority in ((early, 1), (rest, 0)) if part]
+            self._ticket_of |= dict.fromkeys((member.order for member in whole.members), ticket)
+            for priority, is_canary in ((Priority.CANARY, True), (Priority.NORMAL, False)):
+                if part := [unit for unit in units if (unit in canaries) == is_canary]:
+                    submissions.append((ticket, part, priority))
         if submissions:
-            engine.emit(Queued(sum(len(ticket.unit.members) for ticket in self._tickets)))
-            engine.submit(self._compiler, submissions)
+            from kernelkiln.engine.compiler import UnitCompiler
+            from kernelkiln.engine.preloads import Preloads
+
+            preloads = self.planner.preloads = self.planner.preloads or Preloads(self._workspace, engine.say_once)
+            engine.emit(Queued(len(self._ticket_of)))
+            engine.submit(UnitCompiler(self.planner, self._keeper, preloads), submissions)
 
     def _canaries(self) -> set[Unit]:
-        """A wrong suffix then shows in seconds, not after the long compiles."""
+        """Cheap units run first, so that a wrong architecture fails early."""
         plan = self.plan
         untried = {unit.recipe: unit for unit in plan.units if unit in plan.guessed and not unit.members[0].source}
         seconds_left = plan.forecast.seconds * self.planner.capacity.cores * CANARY_SHARE
@@ -77,27 +111,30 @@ class Build:
         return chosen
 
     def objects(self, orders: Iterable[int]) -> list[Ready] | None:
-        """The units that hold these items now, in their order. None if one has no object."""
-        missing = set(orders)
-        made = [Ready(unit, stored) for unit, stored in list(self._stored.items())]
-        found = [r for r in self._kept + made if not missing.isdisjoint(member.order for member in r.unit.members)]
-        missing.difference_update(member.order for ready in found for member in ready.unit.members)
-        return None if missing else sorted(found, key=lambda ready: min(member.order for member in ready.unit.members))
+        """These items' objects, in their order. None if one has none."""
+        found = [self._made.get(order) or self._kept.get(order) for order in sorted(set(orders))]
+        return None if None in found else [ready for ready in found if ready]
 
-    def wait(self, orders: Collection[int], or_until: Callable[[], object] = bool) -> list[Ready] | None:
-        """The units that hold these items, once they are compiled. None if one will have no object."""
-        wanted = set(orders)
-        tickets = [t for t in self._tickets if not wanted.isdisjoint(member.order for member in t.unit.members)]
+    def wait(self, orders: Collection[int], or_until: Callable[[], object] = never) -> list[Ready] | None:
+        """These items' objects, once they are compiled. None if one will have none."""
+        pending = [order for order in orders if order in self._ticket_of]
+        for order in pending if self._is_guess else ():
+            self._engine.want(self._ticket_of[order], order)
 
-        def is_settled(ticket: Ticket) -> bool:
-            compiled = {member.order for unit in ticket.compiled for member in unit.members}
-            return not ticket.open_jobs or all(m.order in compiled for m in ticket.unit.members if m.order in wanted)
+        def are_settled() -> bool:
+            while pending and self._ticket_of[pending[-1]].has_settled(pending[-1]):
+                pending.pop()
+            return not pending
 
-        self._engine.wait_until(lambda: or_until() or all(map(is_settled, tickets)))
-        return self.objects(wanted)
+        self._engine.wait_until(lambda: or_until() or are_settled())
+        return self.objects(orders)
 
     def cancel(self) -> None:
         self._engine.cancel(self._tickets)
+
+    def withdraw_guesses(self) -> None:
+        """What somebody waits for goes on."""
+        self._engine.withdraw(self._tickets)
 
     def keep_lessons(self) -> None:
         """Save what was learned. Nothing of this build may be running."""
@@ -126,7 +163,7 @@ class Build:
         with contextlib.suppress(OSError):
             for stored in folders.all_stored():
                 if stored.path not in keep and is_outdated(stored):
-                    stored.remove()
+                    remove_stored(stored)
                     (folders.sources / stored.path.parent.name / f"{stored.path.stem}.cu").unlink(missing_ok=True)
                 else:
                     in_use.add(stored.receipt.inputs)

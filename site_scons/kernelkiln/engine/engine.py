@@ -5,21 +5,23 @@ import threading
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING
 
+from kernelkiln.base.conditions import never
 from kernelkiln.engine.budget import find_budget
 from kernelkiln.model.items import Recipe, Unit
 from kernelkiln.schedule import ledger
-from kernelkiln.schedule.events import Event
+from kernelkiln.schedule.events import Event, Noted
 from kernelkiln.schedule.jobs import Ticket
 from kernelkiln.schedule.limits import Machine
 from kernelkiln.schedule.pool import Pool
+from kernelkiln.schedule.priority import Priority
 from kernelkiln.settings import Settings
 
 if TYPE_CHECKING:
-    from kernelkiln.executors.runner import Compiler, Runner
+    from kernelkiln.executors.runner import Preparer, Runner
 
 # The variables that belong to the pool, and so are one for a process.
 POOL_VARIABLES = ("memory", "jobs", "executor", "partition", "account", "slots")
-Submission = tuple[Ticket, Sequence[Unit], int]
+Submission = tuple[Ticket, Sequence[Unit], Priority]
 """A ticket, its first units, and their priority."""
 
 
@@ -34,7 +36,7 @@ class Engine:
         settings: Settings,
         environ: Mapping[str, str],
         keep_going: bool = False,
-        interrupted: Callable[[], bool] = bool,
+        interrupted: Callable[[], bool] = never,
         foreign_bytes: Callable[[Collection[int]], int] = lambda _: 0,
     ) -> None:
         self.settings, self._environ, self._keep_going = settings, environ, keep_going
@@ -42,9 +44,10 @@ class Engine:
         self.machine = Machine()
         self.budget = find_budget(settings, environ, self.machine)
         self.listeners: list[Callable[[Event], None]] = []
-        self._compilers: dict[Recipe, Compiler] = {}
+        self._compilers: dict[Recipe, Preparer] = {}
         self._lock = threading.Lock()
         self._emitting = threading.RLock()
+        self._said: set[str] = set()
         self._runner: Runner | None = None
         self._foreign_cores = 0
 
@@ -53,7 +56,13 @@ class Engine:
             for listener in self.listeners:
                 listener(event)
 
-    def _compiler_of(self, unit: Unit) -> "Compiler":
+    def say_once(self, text: str) -> None:
+        with self._emitting:
+            if text not in self._said:
+                self._said.add(text)
+                self.emit(Noted(text))
+
+    def _compiler_of(self, unit: Unit) -> "Preparer":
         return self._compilers[unit.recipe]
 
     def _start(self) -> "Runner":
@@ -72,14 +81,12 @@ class Engine:
         budget_bytes = None if cluster else settings.memory
         pool = Pool(capacity, budget_bytes, lambda u: self._compiler_of(u).cost(u), self._keep_going, executor.isolated)
         shared = ledger.Ledger(ledger.default_folder())
-        machinery = Machinery(
-            executor, self.machine, shared, capacity.cores, server, self.interrupted, self._foreign_bytes
-        )
+        machinery = Machinery(executor, self.machine, shared, server, self.interrupted, self._foreign_bytes)
         self._pool, runner = pool, Runner(pool, self._compiler_of, machinery, self.emit)
         runner.foreign_cores = self._foreign_cores
         return runner
 
-    def submit(self, compiler: "Compiler", submissions: Sequence[Submission]) -> None:
+    def submit(self, compiler: "Preparer", submissions: Sequence[Submission]) -> None:
         with self._lock:
             self._compilers.update((ticket.unit.recipe, compiler) for ticket, _, _ in submissions)
             self._runner = self._runner or self._start()
@@ -96,6 +103,16 @@ class Engine:
         if self._runner:
             with self._runner.pool() as pool:
                 pool.cancel(tickets)
+
+    def want(self, ticket: Ticket, order: int) -> None:
+        if self._runner:
+            with self._runner.pool() as pool:
+                pool.want(ticket, order)
+
+    def withdraw(self, tickets: Iterable[Ticket]) -> None:
+        if self._runner:
+            with self._runner.pool() as pool:
+                pool.withdraw(tickets)
 
     def halt(self) -> None:
         """Start nothing more. What runs goes on."""
@@ -122,8 +139,7 @@ class Engine:
         finally:
             self._count_foreign(-1)
             if self._runner:
-                with self._runner.pool():
-                    pass
+                self._runner.wake()
 
     def close(self) -> None:
         """Stop what still runs."""

@@ -63,6 +63,7 @@ class Includes:
         self._workspace, self._absolute, self._promised = workspace, workspace.places.absolute, promised
         self._found: dict[tuple[str, str | None, tuple[str, ...]], str | None] = {}
         self._surveys: dict[object, HeaderSurvey] = {}
+        self._own_headers: dict[object, frozenset[str]] = {}
         self._prologues: dict[str, str | None] = {}
 
     def prologue(self, item: Item) -> str | None:
@@ -71,8 +72,6 @@ class Includes:
             return None
         if not item.source:
             return item.recipe.preamble
-        if item.recipe.runs_whole:
-            return None
         if item.source not in self._prologues:
             path, split = self._absolute(item.source), None
             if os.path.isfile(path) and os.path.getsize(path) <= MAX_FUSED_FILE_BYTES:
@@ -142,6 +141,17 @@ class Includes:
                     if path and path not in visited and self._is_own(name, path):
                         visited.add(path)
                         pending.append((os.path.dirname(path), directives_of(path)))
+
+    def own_headers(self, item: Item) -> frozenset[str]:
+        """The project's headers that an item may include."""
+        likeness = self.likeness(item)
+        if likeness not in self._own_headers:
+            visited: set[str] = set()
+            for _ in self._walk([item], visited):
+                if len(visited) > MAX_FILES:
+                    break
+            self._own_headers[likeness] = frozenset(visited)
+        return self._own_headers[likeness]
 
     def survey(self, item: Item) -> HeaderSurvey:
         likeness = self.likeness(item)

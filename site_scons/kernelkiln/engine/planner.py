@@ -1,50 +1,24 @@
 """From items to the work of one build: what is kept, what the cache has, and the units to compile."""
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Iterable, Sequence
 from functools import cached_property
+from typing import TYPE_CHECKING
 
 from kernelkiln.base.errors import KilnError
 from kernelkiln.engine.includes import Includes
 from kernelkiln.engine.pricing import Pricing
-from kernelkiln.engine.reuse import ExistingObjects, Ready
+from kernelkiln.engine.reuse import ExistingObjects
 from kernelkiln.engine.workspace import Workspace
 from kernelkiln.model.items import Item, Unit
+from kernelkiln.model.plan import Demand, Forecast, Plan
 from kernelkiln.plan import shard
-from kernelkiln.plan.admission import Capacity, Forecast, forecast
-from kernelkiln.plan.costs import Demand
+from kernelkiln.plan.admission import Capacity, forecast
 from kernelkiln.plan.pack import STABLE_UNIT_INSTANCES, Group, pack, pack_fixed
 from kernelkiln.settings import UNLIMITED
 
-# When more of a group's members than this changed, a generator or a checkout did it, and nobody is working on them.
-MAX_EDITED_MEMBERS = 2
-
-
-@dataclass(frozen=True)
-class Plan:
-    """What is reused, what is compiled, why, and the estimates.
-
-    `wanted` is what the result will hold. `groups` has the `units` that may be packed again among themselves.
-    """
-
-    wanted: tuple[Item, ...]
-    ready: tuple[Ready, ...]
-    groups: tuple[tuple[Unit, ...], ...]
-    demands: Mapping[Unit, Demand]
-    # By the order of each item that is compiled.
-    reasons: Mapping[int, str]
-    guessed: frozenset[Unit]
-    forecast: Forecast
-
-    @cached_property
-    def units(self) -> tuple[Unit, ...]:
-        """Longest first."""
-        return tuple(sorted((unit for group in self.groups for unit in group), key=lambda u: -self.demands[u].seconds))
-
-    @property
-    def has_work(self) -> bool:
-        return bool(self.groups) or any(ready.cached for ready in self.ready)
+if TYPE_CHECKING:
+    from kernelkiln.engine.preloads import Preloads
 
 
 class Planner:
@@ -53,23 +27,18 @@ class Planner:
     def __init__(self, workspace: Workspace, capacity: Capacity) -> None:
         self.workspace, self.capacity = workspace, capacity
         self.includes = Includes(workspace)
+        # Its builds share these. The first that compiles anything makes them.
+        self.preloads: Preloads | None = None
 
     @cached_property
     def pricing(self) -> Pricing:
         return Pricing(self.workspace, self.includes)
 
-    def _groups(self, items: Iterable[Item], pricing: Pricing, edited: Callable[[Item], bool] | None) -> list[Group]:
-        """An item that is being worked on is compiled alone, so that the next edit leaves its neighbours be."""
+    def _groups(self, items: Iterable[Item], pricing: Pricing) -> list[Group]:
         alike: dict[object, list[Item]] = defaultdict(list)
         for item in items:
             alike[self.includes.likeness(item), pricing.cohort(item)].append(item)
-        groups = []
-        for members in alike.values():
-            alone = list(filter(edited, members)) if edited and len(members) > 1 else []
-            alone = alone if len(alone) <= MAX_EDITED_MEMBERS else []
-            parts = [[item] for item in alone] + [[item for item in members if item not in alone]]
-            groups += [Group.of(Unit(tuple(part)), pricing.of(part[0])) for part in parts if part]
-        return groups
+        return [Group.of(Unit(tuple(members)), pricing.of(members[0])) for members in alike.values()]
 
     def may_fork(self, item: Item) -> bool:
         settings = self.workspace.settings
@@ -88,7 +57,7 @@ class Planner:
         return others + [Group.of(whole, self.pricing.of_unit(whole)) for whole in wholes]
 
     def _from_sources_alone(self, items: Iterable[Item]) -> list[Group]:
-        return self._groups(items, Pricing(self.workspace, self.includes, committed_only=True), None)
+        return self._groups(items, Pricing(self.workspace, self.includes, committed_only=True))
 
     def _pack(self, groups: Sequence[Group], capacity: Capacity) -> list[Unit]:
         most = self.workspace.settings.most_members
@@ -99,7 +68,7 @@ class Planner:
 
     def forecast(self, items: Sequence[Item], capacity: Capacity) -> Forecast:
         """How these would build on another machine."""
-        units = self._pack(self._with_forks(self._groups(items, self.pricing, None)), capacity)
+        units = self._pack(self._with_forks(self._groups(items, self.pricing)), capacity)
         return forecast(Counter(map(self.demand, units)).items(), capacity)
 
     def share(self, items: Sequence[Item]) -> list[Item]:
@@ -119,19 +88,15 @@ class Planner:
         items: Sequence[Item],
         needed: Collection[int] | None = None,
         about_to_change: Collection[str] = (),
-        edited: Callable[[Item], bool] | None = None,
     ) -> Plan:
-        """With `needed`, only the items of those orders are compiled, and the others are kept if they are current.
-
-        `edited` tells which items are being worked on, where the build folder's receipts cannot.
-        """
+        """With `needed`, only the items of those orders are compiled, and the others are kept if they are current."""
         settings, existing = self.workspace.settings, ExistingObjects(self.workspace, about_to_change)
         stable = None
         if settings.stable and needed is None:
             stable = pack_fixed(self._from_sources_alone(items), STABLE_UNIT_INSTANCES, None)
         needed = {item.order for item in items} if needed is None else needed
-        ready = existing.reusable(items, needed, self._one_of(stable) if stable else self._is_small_enough)
-        have = {member.order for entry in ready for member in entry.unit.members}
+        ready = existing.in_whole_units(items, self._one_of(stable)) if stable else existing.reusable(items, needed)
+        have = {entry.item.order for entry in ready}
         missing = [item for item in items if item.order in needed and item.order not in have]
         by_group: dict[int, list[Unit]] = defaultdict(list)
         if stable is not None:
@@ -139,7 +104,7 @@ class Planner:
                 if rest := tuple(member for member in unit.members if member.order not in have):
                     by_group[number].append(Unit(rest))
         elif missing:
-            groups = self._with_forks(self._groups(missing, self.pricing, edited or existing.was_edited))
+            groups = self._with_forks(self._groups(missing, self.pricing))
             numbers = {member.order: number for number, group in enumerate(groups) for member in group.members}
             for unit in self._pack(groups, self.capacity):
                 by_group[numbers[unit.members[0].order]].append(unit)
@@ -153,9 +118,6 @@ class Planner:
             guessed=frozenset(unit for unit in demands if not self.pricing.of_unit(unit).measured),
             forecast=forecast(Counter(demands.values()).items(), self.capacity),
         )
-
-    def _is_small_enough(self, unit: Unit) -> bool:
-        return len(unit.members) <= min(self.workspace.settings.most_members, unit.recipe.limit)
 
     def _one_of(self, units: Iterable[Unit]) -> Callable[[Unit], bool]:
         """Accepts these units, or the parts that one is known to fall into because its members clash."""

@@ -9,9 +9,10 @@ from kernelkiln.base.errors import KilnError, ToolFailed
 from kernelkiln.base.files import write_atomic
 from kernelkiln.base.quantities import MIB, show_size
 from kernelkiln.base.tools import run_tool
-from kernelkiln.engine.planner import Plan, Planner
+from kernelkiln.engine.planner import Planner
 from kernelkiln.engine.workspace import Workspace, check_path_for_nvcc
 from kernelkiln.model.items import Item
+from kernelkiln.model.plan import Plan
 from kernelkiln.toolkits.health import check_toolkit
 
 # Measured on CUTLASS: a compile's temporary files and its object, as shares of its peak memory.

@@ -31,6 +31,7 @@ class Pricing:
         self._known = read_learned(workspace.root, [] if committed_only else files)
         self._new, self._saved_at = Learned(), time.monotonic()
         self._costs: dict[object, Cost] = {}
+        self._header_digests: dict[frozenset[str], str] = {}
         self._by_any_toolkit: dict[str, list[str]] = defaultdict(list)
         for key in sorted(self._known.samples):
             self._by_any_toolkit[key.rpartition("@")[0]].append(key)
@@ -99,30 +100,28 @@ class Pricing:
         if time.monotonic() - self._saved_at >= SAVE_SECONDS:
             self.save()
 
-    def _contents(self, portable: str) -> str:
-        return (self._workspace.digests.current(portable)[0] or "")[:8] if portable else ""
+    def _contents(self, path: str) -> str:
+        return self._workspace.digests.current(self._workspace.places.portable(path))[0] or ""
 
     def _cohort_key(self, item: Item) -> str:
-        return digest(item.recipe.cost_key, item.key)[:24]
+        """It changes with the item's text and with the project's headers, since those decided the cohort."""
+        headers = self._includes.own_headers(item)
+        if headers not in self._header_digests:
+            self._header_digests[headers] = digest(sorted(map(self._contents, headers)))
+        text = self._contents(item.source) if item.source else ""
+        return digest(item.recipe.cost_key, item.key, text, self._header_digests[headers])[:24]
 
     def cohort(self, item: Item) -> str:
-        """Items fuse only within a cohort. One that a header caused lasts until that header changes."""
-        cohorts = self._known.cohorts
-        if not cohorts:
-            return ""
-        name, _, cause = (cohorts.get(self._cohort_key(item)) or cohorts.get(item.key, "")).partition(" ")
-        contents, _, file = cause.partition(" ")
-        return name if contents == self._contents(file) else ""
+        """Items fuse only within a cohort."""
+        return self._known.cohorts.get(self._cohort_key(item), "") if self._known.cohorts else ""
 
     def is_cohort(self, unit: Unit) -> bool:
         return self.cohort(unit.members[0]) == digest(unit.names)[:8]
 
-    def learn_cohorts(self, parts: Iterable[Unit], header: str = "") -> None:
+    def learn_cohorts(self, parts: Iterable[Unit]) -> None:
         """These cannot be compiled together, so each stays among its own."""
-        file = self._workspace.places.portable(header) if header else ""
         for part in parts:
-            cohort = f"{digest(part.names)[:8]} {self._contents(file)} {file}".strip()
-            self._new.cohorts |= dict.fromkeys(map(self._cohort_key, part.members), cohort)
+            self._new.cohorts |= dict.fromkeys(map(self._cohort_key, part.members), digest(part.names)[:8])
 
     def save(self) -> None:
         new, self._new, self._saved_at = self._new, Learned(), time.monotonic()

@@ -9,11 +9,13 @@ from pathlib import Path
 
 from kernelkiln.base.files import digest, read_text
 from kernelkiln.base.quantities import MIB
+from kernelkiln.compilers.gcc.flags import forced_includes, parse_host
 from kernelkiln.compilers.gcc.host import HEADER_PATH_VARIABLES, NVCC_FLAG_VARIABLES
 from kernelkiln.compilers.gcc.lookups import SYSTEM_FOLDERS
 from kernelkiln.compilers.nvcc import flags
 from kernelkiln.engine.workspace import Workspace
 from kernelkiln.model.items import Kind, Recipe
+from kernelkiln.sharing.cuttable import MOST_MEMBERS_WITH_DEBUG_INFORMATION, flag_against_cutting
 from kernelkiln.toolkits.gpus import gpu_numbers
 
 # Objects that an earlier way of compiling or checking made are not reused, so any change of that raises this.
@@ -49,7 +51,7 @@ def _host_words(workspace: Workspace, words: Sequence[str]) -> list[str]:
 
 def _search_folders(workspace: Workspace, host_words: Sequence[str], kind: Kind) -> tuple[str, ...]:
     """In the compiler's order. A folder that is also a system folder is searched only as that."""
-    parsed = flags.parse_host(host_words)
+    parsed = parse_host(host_words)
 
     def given(name: str) -> list[str]:
         return [flag.value.rstrip("/") or "/" for flag in parsed if flag.name == name and flag.value]
@@ -99,14 +101,23 @@ def complete(recipe: Recipe, workspace: Workspace, program_words: int, cores: in
         parts["the machine that `native` means"] = _this_machine()
     if any(folder in macro for macro in macros for folder in places.movable):
         parts["the folder that a macro names"] = places.location
-    forced = flags.forced_includes(host_words)
+    forced = forced_includes(host_words)
     named = {name for name in flags.possible_files([*words, *host_words]) if name not in forced}
     launcher = () if settings.stable else settings.launcher
     own_steps = recipe.kind.is_cuda and not launcher and not flags.has_side_products(words)
     command = tuple(flags.without_threads(recipe.command)) if own_steps else recipe.command
     busy_words = flags.without_threads(words) if own_steps else words
+    against_cutting = flag_against_cutting(flags.parse(words), host_words)
+    if not own_steps:
+        against_cutting = "launcher=" if launcher else "a flag that makes nvcc run its steps itself"
+    limit = 1 if against_cutting else recipe.limit
+    if flags.records_folders([], host_words):
+        limit = min(limit, MOST_MEMBERS_WITH_DEBUG_INFORMATION)
     return replace(
         recipe,
+        limit=limit,
+        against_cutting=against_cutting,
+        would_fuse=recipe.kind.is_cuda and recipe.limit > 1,
         command=command,
         fallback=tuple(flags.without_threads(recipe.fallback)) if own_steps else recipe.fallback,
         parts=parts,

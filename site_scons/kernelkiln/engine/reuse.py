@@ -1,26 +1,18 @@
-"""Finding the units that need no compile, and saying why the rest do."""
+"""Finding the items that need no compile, and saying why the rest do."""
 
 import os
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 
 from kernelkiln.engine.workspace import Workspace
 from kernelkiln.model.items import Item, Recipe, Unit
+from kernelkiln.model.plan import Ready, by_unit
+from kernelkiln.model.receipt import Receipt, Stored
 from kernelkiln.plan.cover import cover
 from kernelkiln.store.inputs import ABSENT, CHANGED_MEANWHILE, LOCATION, Inputs
-from kernelkiln.store.receipts import Receipt, Stored, read_receipts
+from kernelkiln.store.receipts import is_untouched, read_receipts
 
 NEVER_BUILT = "it is not built yet"
-
-
-@dataclass(frozen=True)
-class Ready:
-    """A unit whose object exists, in the build folder or in the cache."""
-
-    unit: Unit
-    stored: Stored
-    cached: bool = False
 
 
 class ExistingObjects:
@@ -52,59 +44,74 @@ class ExistingObjects:
             self._holds[path, recorded] = workspace.digests.holds(path, recorded)
         return self._holds[path, recorded]
 
-    def first_change(self, inputs: Inputs) -> str | None:
+    def _first_change(self, inputs: Inputs) -> str | None:
         for path, recorded in inputs.items():
             if not self._is_as_recorded(path, recorded):
                 endings = {ABSENT: "appeared", CHANGED_MEANWHILE: "changed during its last compile"}
                 return "its folder changed" if path == LOCATION else f"{path} {endings.get(recorded, 'changed')}"
         return None
 
-    def _input_change(self, receipt: Receipt, cached: bool) -> str | None:
+    def input_change(self, receipt: Receipt, cached: bool = False) -> str | None:
         if (receipt.inputs, cached) not in self._changes:
             cache = self._workspace.cache
             inputs = (cache.input_sets if cached and cache else self._workspace.input_sets).get(receipt.inputs)
-            change = "its record of headers is lost" if inputs is None else self.first_change(inputs)
+            change = "its record of headers is lost" if inputs is None else self._first_change(inputs)
             self._changes[receipt.inputs, cached] = change
-        return self._changes[receipt.inputs, cached]
+        return self._first_change(receipt.own_inputs) or self._changes[receipt.inputs, cached]
 
-    def _usable(self, entries: Iterable[Stored], by_name: dict[str, Item], cached: bool) -> list[Ready]:
-        found = []
+    def _current(self, entries: Iterable[Stored], items: Sequence[Item], cached: bool) -> Iterator[Ready]:
+        """The entries that are these items' objects, as their files are now. The items have one recipe."""
+        by_member = {(item.name, item.key): item for item in items}
         for entry in entries:
-            members = [
-                member
-                for name, key in entry.receipt.members.items()
-                if (member := by_name.get(name)) and member.key == key
-            ]
-            whole = members and len(members) == len(entry.receipt.members)
-            if whole and not self._input_change(entry.receipt, cached) and (cached or entry.object_is_untouched()):
-                found.append(Ready(Unit(tuple(members)), entry, cached))
-        return found
+            members = list(entry.receipt.members.items())
+            item = by_member.get(members[0]) if len(members) == 1 else None
+            if item and not self.input_change(entry.receipt, cached) and (cached or is_untouched(entry)):
+                yield Ready(item, entry, cached)
 
-    def reusable(
-        self, eligible: Sequence[Item], needed: Collection[int], accept: Callable[[Unit], bool]
-    ) -> list[Ready]:
-        """Disjoint units of `eligible` items. The cache is asked only for those whose order is `needed`."""
-        by_recipe: dict[Recipe, dict[str, Item]] = defaultdict(dict)
-        for item in eligible:
-            by_recipe[item.recipe][item.name] = item
+    def _by_recipe(self, items: Iterable[Item]) -> Iterator[tuple[list[Item], list[Stored]]]:
+        """The items of each recipe, with what the build folder has for that recipe."""
+        by_recipe: dict[Recipe, list[Item]] = defaultdict(list)
+        for item in items:
+            by_recipe[item.recipe].append(item)
         on_disk: dict[str, list[Stored]] = defaultdict(list)
         for arch in {recipe.arch for recipe in by_recipe}:
             for entry in self.built(arch):
                 on_disk[entry.receipt.recipe].append(entry)
+        return ((alike, on_disk[recipe.key]) for recipe, alike in by_recipe.items())
 
-        chosen, cache = [], self._workspace.cache
-        for recipe, by_name in by_recipe.items():
-            key = recipe.key
-            candidates = [ready for ready in self._usable(on_disk[key], by_name, False) if accept(ready.unit)]
-            best = _disjoint(candidates)
-            have = {member.order for ready in best for member in ready.unit.members}
-            if cache and any(i.order in needed and i.order not in have for i in by_name.values()):
-                here = {ready.stored.receipt.identity for ready in candidates}
-                entries = [entry for entry in cache.entries(key) if entry.receipt.identity not in here]
-                offers = [ready for ready in self._usable(entries, by_name, True) if accept(ready.unit)]
-                offers = [ready for ready in offers if any(member.order in needed for member in ready.unit.members)]
-                best = _disjoint(candidates + offers) if offers else best
-            chosen += best
+    def _in_cache(self, items: Sequence[Item]) -> Iterator[Ready]:
+        cache = self._workspace.cache
+        return self._current(cache.entries(items[0].recipe.key) if cache and items else (), items, True)
+
+    def _suits_fuse(self, ready: Ready) -> bool:
+        return ready.stored.receipt.unit_size <= min(self._workspace.settings.most_members, ready.item.recipe.limit)
+
+    def reusable(self, eligible: Sequence[Item], needed: Collection[int]) -> list[Ready]:
+        """An object for each item that has one. The cache is asked only for those whose order is `needed`."""
+        chosen: dict[int, Ready] = {}
+        for items, on_disk in self._by_recipe(eligible):
+            chosen |= {r.item.order: r for r in filter(self._suits_fuse, self._current(on_disk, items, False))}
+            lacking = [item for item in items if item.order in needed and item.order not in chosen]
+            chosen |= {r.item.order: r for r in filter(self._suits_fuse, self._in_cache(lacking))}
+        return [chosen[order] for order in sorted(chosen)]
+
+    def in_whole_units(self, eligible: Sequence[Item], accept: Callable[[Unit], bool]) -> list[Ready]:
+        """Only objects whose whole unit is there and accepted. Their bytes are then those of a fresh build."""
+
+        def whole(entries: Iterable[Ready]) -> list[list[Ready]]:
+            distinct = {(ready.item.order, ready.stored.receipt.unit): ready for ready in entries}
+            units = by_unit(distinct[key] for key in sorted(distinct))
+            complete = (unit for unit in units if len(unit) == unit[0].stored.receipt.unit_size)
+            accepted = [unit for unit in complete if accept(Unit(tuple(ready.item for ready in unit)))]
+            return [accepted[n] for n in cover([[ready.item.order for ready in unit] for unit in accepted])]
+
+        chosen: list[Ready] = []
+        for items, on_disk in self._by_recipe(eligible):
+            here = list(self._current(on_disk, items, False))
+            units = whole(here)
+            if sum(map(len, units)) < len(items):
+                units = whole([*self._in_cache(items), *here])
+            chosen += [ready for unit in units for ready in unit]
         return chosen
 
     def _holder(self, item: Item) -> Stored | None:
@@ -114,15 +121,6 @@ class ExistingObjects:
             entries = sorted(self.built(arch), key=lambda entry: entry.receipt.mtime_ns)
             self._holders[arch] = {name: entry for entry in entries for name in entry.receipt.members}
         return self._holders[arch].get(item.name)
-
-    def was_edited(self, item: Item) -> bool:
-        """Whether its own code is not what was last compiled here."""
-        entry = self._holder(item)
-        if entry is None or entry.receipt.members[item.name] != item.key:
-            return entry is not None
-        path = self._workspace.places.portable(item.source) if item.source else ""
-        recorded = (self._workspace.input_sets.get(entry.receipt.inputs) or {}).get(path)
-        return recorded is not None and not self._is_as_recorded(path, recorded)
 
     def why_not(self, item: Item) -> str:
         """Why the newest object that holds this item will not do."""
@@ -134,12 +132,10 @@ class ExistingObjects:
                 return f"{part} changed"
         if entry.receipt.members[item.name] != item.key:
             return f"{item.source or 'its generated code'} changed"
-        if change := self._input_change(entry.receipt, False):
+        if change := self.input_change(entry.receipt):
             return change
-        if not entry.object_is_untouched():
+        if not is_untouched(entry):
             return "its object is missing or was changed"
-        return "its unit holds an instance that changed or is not wanted, or does not suit fuse="
-
-
-def _disjoint(candidates: Sequence[Ready]) -> list[Ready]:
-    return [candidates[i] for i in cover([[member.order for member in ready.unit.members] for ready in candidates])]
+        if len(entry.receipt.members) > 1:
+            return "an earlier release gave it no object of its own"
+        return "the unit that it was cut from does not suit fuse="

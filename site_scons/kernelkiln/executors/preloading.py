@@ -4,12 +4,13 @@ import re
 from collections.abc import Mapping
 from pathlib import Path
 
+from kernelkiln import sharing
 from kernelkiln.base.quantities import MIB
 from kernelkiln.base.tools import run_tool
-from kernelkiln.sharing import forking
 
 # Compilers chase pointers through gigabytes of heap. Below this peak, huge pages do not pay.
 HUGE_PAGES_LEAST_PEAK_BYTES = 512 * MIB
+FORK_SOURCE = Path(sharing.__file__).with_name("forking.c")
 
 
 def _is_usable(source: Path, compiler: str, library: str, root: Path, environ: Mapping[str, str]) -> bool:
@@ -43,4 +44,4 @@ def huge_page_variables(compiler: str, library: str, root: Path, environ: Mappin
 
 def fork_library(compiler: str, library: str, root: Path, environ: Mapping[str, str]) -> str:
     """`library`, which makes a front end fork. Empty if it cannot be made or loaded."""
-    return library if _is_usable(Path(forking.__file__).with_suffix(".c"), compiler, library, root, environ) else ""
+    return library if _is_usable(FORK_SOURCE, compiler, library, root, environ) else ""

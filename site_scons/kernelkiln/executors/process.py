@@ -15,7 +15,7 @@ from typing import Protocol
 from kernelkiln.compilers.endings import classify
 from kernelkiln.model.assignment import ANSWER_PREFIX, PAST_PEAK_LINE, Answer, Assignment, MemberAnswer
 from kernelkiln.model.outcome import Attempt, Ending, Refusal
-from kernelkiln.plan.costs import Demand
+from kernelkiln.model.plan import Demand
 
 WORKER_COMMAND = (sys.executable, "-I", "-S", str(Path(__file__).with_name("worker") / "start.py"))
 
@@ -33,9 +33,8 @@ def attempt_in(output: str) -> Attempt | None:
     refusal = Refusal(*answer.refusal) if answer.refusal else None
     ending = Ending.FUSION_REFUSED if refusal else classify(answer.status, answer.log)
     whole = Attempt(ending, measured=True, **answer._asdict())
-    whole = replace(whole, inputs=tuple(answer.inputs), refusal=refusal, members=())
-    members = (MemberAnswer(*member) for member in answer.members)
-    return replace(whole, members=tuple(replace(whole, **m._asdict(), seconds=m.work_seconds) for m in members))
+    members = tuple(MemberAnswer(*member) for member in answer.members)
+    return replace(whole, inputs=tuple(answer.inputs), refusal=refusal, members=members)
 
 
 class Worker:

@@ -9,6 +9,7 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple, Protocol
 
+from kernelkiln.base.conditions import never
 from kernelkiln.base.errors import KilnError, explain
 from kernelkiln.executors.meter import CompileServer, Meter
 from kernelkiln.executors.process import Executor, Worker
@@ -32,19 +33,18 @@ REPACK_SHARE = 0.03
 
 
 class Allowance(NamedTuple):
-    """What an attempt may spend to save time. With `beside`, a step that other units wait for needs no core."""
+    """What an attempt may spend to save time."""
 
     cores: int = 1
-    beside: bool = False
     huge_pages: bool = False
 
 
-class Compiler(Protocol):
+class Preparer(Protocol):
     """What the runner needs to know about compiling a unit."""
 
     def cost(self, unit: Unit) -> Cost: ...
-    def assignment(self, unit: Unit, allowance: Allowance) -> Assignment: ...
-    def prepare(self, unit: Unit) -> None: ...
+    def shown(self, unit: Unit) -> tuple[str, ...]: ...
+    def prepare(self, unit: Unit, allowance: Allowance) -> Assignment: ...
     def collect(self, unit: Unit, attempt: Attempt) -> None: ...
     def learn(self, unit: Unit, attempt: Attempt) -> None: ...
 
@@ -59,9 +59,8 @@ class Machinery:
     executor: Executor
     machine: Machine
     ledger: Ledger
-    cores: int
     server: CompileServer | None = None
-    interrupted: Callable[[], bool] = bool
+    interrupted: Callable[[], bool] = never
     foreign_bytes: Callable[[Collection[int]], int] = lambda _: 0
 
 
@@ -69,7 +68,7 @@ class Runner:
     """Starts and stops the workers that the pool asks for, and tells the pool how they ended."""
 
     def __init__(
-        self, pool: Pool, compiler_of: Callable[[Unit], Compiler], machinery: Machinery, emit: Callable[[Event], None]
+        self, pool: Pool, compiler_of: Callable[[Unit], Preparer], machinery: Machinery, emit: Callable[[Event], None]
     ) -> None:
         self._pool, self._compiler_of, self._machinery, self._emit = pool, compiler_of, machinery, emit
         self._meter = Meter()
@@ -89,6 +88,12 @@ class Runner:
         """The pool, with no step taken meanwhile: jobs that enter together start longest first."""
         with self._changed:
             yield self._pool
+            self._changed.notify_all()
+        self._inbox.put(None)
+
+    def wake(self) -> None:
+        """Take a step now, since something outside the pool has changed."""
+        with self._changed:
             self._changed.notify_all()
         self._inbox.put(None)
 
@@ -143,7 +148,7 @@ class Runner:
             pool.repack(now)
             self._learned = False
             self._next_repack = now + max((time.monotonic() - began) / REPACK_SHARE, REPACK_SECONDS)
-        start, stop = self._step(now) if pool.busy or ended else ([], [])
+        start, stop = self._step(now) if pool.busy or pool.may_guess or ended else ([], [])
         while pool.events:
             self._emit(pool.events.popleft())
         for job in stop:
@@ -160,13 +165,10 @@ class Runner:
         roomy = bool(jobs) and self._pool.roomy
         for job in jobs:
             compiler = self._compiler_of(job.unit)
-            beside = self._machinery.cores > 1 and not job.setbacks
-            assignment = compiler.assignment(job.unit, Allowance(1 + job.extra_cores, beside, roomy))
-            self._behind_launcher |= bool(assignment.launcher)
-            shown = (*assignment.launcher, *assignment.command, *(source.label for source in assignment.sources))
+            allowance, shown = Allowance(1 + job.extra_cores, roomy), compiler.shown(job.unit)
             self._emit(Started(job.number, now, job.unit, job.demand, shown, compiler.cost(job.unit).fixed_seconds))
             worker = self._workers[job.number] = Worker()
-            threading.Thread(target=self._attempt, args=(job, worker, assignment), daemon=True).start()
+            threading.Thread(target=self._attempt, args=(job, worker, allowance), daemon=True).start()
 
     def _step(self, now: float) -> tuple[list[Job], list[Job]]:
         pool, machinery = self._pool, self._machinery
@@ -196,11 +198,12 @@ class Runner:
             machinery.ledger.publish(pool.promised_bytes, len(pool.running))
         return decision
 
-    def _attempt(self, job: Job, worker: Worker, assignment: Assignment) -> None:
+    def _attempt(self, job: Job, worker: Worker, allowance: Allowance) -> None:
         compiler = self._compiler_of(job.unit)
         attempt = Attempt(Ending.EXECUTOR_FAILED, "kernelkiln failed; the traceback above says where")
         try:
-            compiler.prepare(job.unit)
+            assignment = compiler.prepare(job.unit, allowance)
+            self._behind_launcher |= bool(assignment.launcher)
             ran = self._machinery.executor.run(worker, assignment, job.demand, job.resubmissions)
             # A cache hit, or a compile on a server, says nothing of what compiling costs.
             seen = not assignment.launcher or worker.session in self._meter.compiled_in

@@ -17,8 +17,8 @@ from kernelkiln.base.tools import tool_output
 from kernelkiln.executors.process import WORKER_COMMAND, Worker, attempt_in, encode
 from kernelkiln.model.assignment import Assignment
 from kernelkiln.model.outcome import Attempt, Ending
+from kernelkiln.model.plan import Demand
 from kernelkiln.plan.admission import Capacity
-from kernelkiln.plan.costs import Demand
 
 DEFAULT_MAX_SLOTS = 256
 # Slurm kills at the very figure that was asked for.
@@ -131,7 +131,7 @@ class SlurmExecutor:
         now = time.monotonic()
         self._next_submission = turn = max(now, self._next_submission + 1 / SUBMISSIONS_PER_SECOND)
         time.sleep(turn - now + resubmissions)
-        remote = assignment._replace(share_beside=False, sample_with=[path for path in sys.path if path])
+        remote = assignment._replace(sample_with=[path for path in sys.path if path])
         relay = Assignment(self.command(demand, resubmissions), assignment.cwd, relay=encode(remote))
         _, output = worker.run(relay, self._environ)
         attempt = attempt_in(output)

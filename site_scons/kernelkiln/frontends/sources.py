@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from kernelkiln.base.errors import KilnError
@@ -21,12 +21,11 @@ _OWNED_FLAGS = ("-o", "-c", "-ccbin", *flags.TARGET_FLAGS, *flags.DEPFILE_FLAGS,
 
 @dataclass(frozen=True)
 class FlaggedFile:
-    """A file, the object that it becomes, and its flags. `links` stands for what the object feeds, if that is known."""
+    """A file, the object that it becomes, and its flags."""
 
     path: str
     target: str
     flags: tuple[str, ...]
-    links: Hashable | None
 
 
 def file_item(recipe: Recipe, order: int, source: str, identity: str) -> Item:
@@ -43,7 +42,7 @@ def file_items(files: Sequence[FlaggedFile], workspace: Workspace, targets: Sequ
     items = []
     for order, file in enumerate(files):
         is_cu = file.path.endswith(".cu")
-        identity = (file.flags, file.links, is_cu)
+        identity = (file.flags, is_cu)
         if identity not in recipes:
             parsed = flags.parse(file.flags)
             if owned := [flag for flag in parsed if flag.name in _OWNED_FLAGS]:
@@ -55,8 +54,7 @@ def file_items(files: Sequence[FlaggedFile], workspace: Workspace, targets: Sequ
                 )
             group = os.path.basename(os.path.dirname(workspace.places.absolute(file.path)))
             command = (*nvcc, *before, *file.flags, *after)
-            limit = 1 if file.links is None else UNLIMITED
-            recipe = Recipe(group, f"objects/{workspace.root.name}", Kind.CUDA_FILE, tuple(targets), command, limit)
+            recipe = Recipe(group, f"objects/{workspace.root.name}", Kind.CUDA_FILE, tuple(targets), command, UNLIMITED)
             recipes[identity] = complete(recipe, workspace, len(nvcc), cores)
         items.append(file_item(recipes[identity], order, file.path, f"{file.path} {file.target}"))
     return items

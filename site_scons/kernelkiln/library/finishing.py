@@ -8,7 +8,6 @@ from pathlib import Path
 from kernelkiln.base.errors import ToolFailed, closest
 from kernelkiln.base.tools import Notify
 from kernelkiln.engine.build import Build
-from kernelkiln.engine.reuse import Ready
 from kernelkiln.frontends.manifest.context import Context
 from kernelkiln.frontends.manifest.expand import instance_name
 from kernelkiln.library import interface
@@ -17,7 +16,8 @@ from kernelkiln.library.layout import STATIC_RUNTIME
 from kernelkiln.library.link import Linker
 from kernelkiln.library.products import Products, are_current
 from kernelkiln.library.selection import Selection
-from kernelkiln.store.receipts import Stored
+from kernelkiln.model.plan import Ready
+from kernelkiln.model.receipt import Stored
 
 
 class LibraryBuild:

@@ -8,13 +8,13 @@ from pathlib import Path
 import msgspec
 
 from kernelkiln.base.errors import KilnError
-from kernelkiln.engine.reuse import Ready
 from kernelkiln.frontends.manifest.context import Context
 from kernelkiln.frontends.manifest.instances import Instance
 from kernelkiln.library.codegen import headers, python
 from kernelkiln.library.contents import LinkedFile, LinkRole
 from kernelkiln.library.layout import STATIC_RUNTIME, Layout
 from kernelkiln.library.record import make_record
+from kernelkiln.model.plan import Ready
 from kernelkiln.runtime._demand import ORIGIN
 
 RUNTIME_MODULES = ("_demand.py", "_errors.py", "_library.py", "_operator.py")

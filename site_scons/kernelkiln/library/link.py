@@ -16,7 +16,6 @@ from kernelkiln.compilers.gcc.host import nvcc_command
 from kernelkiln.compilers.gcc.linking import device_link_inputs, library_candidates, parse_link_depfile, response_file
 from kernelkiln.compilers.nvcc import flags
 from kernelkiln.engine.recipes import with_options_files
-from kernelkiln.engine.reuse import Ready
 from kernelkiln.frontends.manifest.context import Context
 from kernelkiln.frontends.manifest.instances import Variant
 from kernelkiln.frontends.manifest.launchers import entry_symbol
@@ -24,6 +23,7 @@ from kernelkiln.library.codegen.dispatcher import dispatcher_source
 from kernelkiln.library.contents import LinkedFile, LinkRole, libraries
 from kernelkiln.library.layout import Layout
 from kernelkiln.model.arch import merge
+from kernelkiln.model.plan import Ready
 from kernelkiln.toolkits.libraries import driver_stub_source, site_folder
 
 FORMAT = 1
@@ -67,7 +67,7 @@ class Linker:
         return with_options_files(self._workspace, variant.options.flags)[0]
 
     def _variant(self, ready: Ready) -> Variant:
-        return self._context.expansion.instances[ready.unit.members[0].order].variant
+        return self._context.expansion.instances[ready.item.order].variant
 
     def _dependencies(self, library: LinkedFile) -> list[str]:
         """The libraries of others, and where they are."""
@@ -209,7 +209,7 @@ class Linker:
             part, root = f"{scratch}/part{number}", self._context.root
             inputs = self._with_device_link(library, alike, f"{part}-device.o")
             (root / f"{part}.objects").write_text(response_file(inputs))
-            entries = (entry_symbol(self._layout.library, name) for ready in alike for name in ready.unit.names)
+            entries = (entry_symbol(self._layout.library, ready.item.name) for ready in alike)
             (root / f"{part}.entries").write_text("\n".join([*entries, "__cudaRegisterLinkedBinary*", ""]))
             command = [self._context.host.path, "-r", "-nostdlib", "-Wl,--force-group-allocation", "-o", f"{part}.o"]
             self._run([*command, f"@{part}.objects"], library)

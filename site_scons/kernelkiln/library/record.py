@@ -8,7 +8,6 @@ import msgspec
 
 from kernelkiln import __version__
 from kernelkiln.base.errors import KilnError
-from kernelkiln.engine.reuse import Ready
 from kernelkiln.frontends.manifest.context import Context
 from kernelkiln.frontends.manifest.family import Family
 from kernelkiln.frontends.manifest.models import Scalar
@@ -16,6 +15,7 @@ from kernelkiln.library.codegen.signature import Argument, axes, call_arguments,
 from kernelkiln.library.contents import LinkedFile, LinkRole
 from kernelkiln.library.layout import Layout
 from kernelkiln.model.items import Recipe
+from kernelkiln.model.plan import Ready
 
 
 class AxisRecord(msgspec.Struct):
@@ -97,13 +97,13 @@ def family_record(family: Family) -> FamilyRecord:
 def _library_record(context: Context, layout: Layout, library: LinkedFile, objects: Sequence[Ready]) -> LibraryRecord:
     groups: dict[Recipe, GroupRecord] = {}
     for ready in objects:
-        recipe = ready.unit.recipe
+        recipe = ready.item.recipe
         if recipe not in groups:
             words = recipe.command[3 if recipe.command[1] == "-ccbin" else 1 :]
             build = f"-I{context.places.argument('@build/include')}"
             flags = ["-I@build/include" if word == build else context.places.portable_text(word) for word in words]
             groups[recipe] = GroupRecord(recipe.group, list(map(str, recipe.targets)), flags, [])
-        groups[recipe].instances += ready.unit.names
+        groups[recipe].instances.append(ready.item.name)
         groups[recipe].units += 1
         groups[recipe].size_bytes += ready.stored.receipt.size_bytes
     file = library.path.relative_to(layout.python if library.role is LinkRole.MODULE else layout.lib).as_posix()

@@ -8,13 +8,14 @@ from functools import cached_property
 from kernelkiln.base.errors import KilnError, Problems
 from kernelkiln.base.quantities import count, some
 from kernelkiln.engine.budget import Budget
-from kernelkiln.engine.planner import Plan, Planner
+from kernelkiln.engine.planner import Planner
 from kernelkiln.frontends.manifest.context import Context
 from kernelkiln.frontends.manifest.expand import instance_name
 from kernelkiln.frontends.manifest.instances import Instance
 from kernelkiln.frontends.manifest.items import Recipes
 from kernelkiln.frontends.manifest.select import select
 from kernelkiln.frontends.manifest.usage import read_usage
+from kernelkiln.model.plan import Plan
 
 
 @dataclass(frozen=True)

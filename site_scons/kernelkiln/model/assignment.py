@@ -1,19 +1,28 @@
 """What the build asks of a worker, and what it answers. Each travels as one line of JSON."""
 
+import enum
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 ANSWER_PREFIX = "kernelkiln-answer "
 # A worker prints this line when the step with the highest memory peak is behind it.
 PAST_PEAK_LINE = "kernelkiln-past-peak"
-# What follows this line in generated code is plain C++, which lets units share the host front end's work.
-PLAIN_TAIL_MARK = "struct kernelkiln_launchers_follow;"
+
+
+class Way(str, enum.Enum):
+    """How a unit's members share work."""
+
+    VERBATIM = "another tool's command, as it stands"
+    WHOLE = "one file, by one run of the compiler"
+    ALONE = "one file, step by step"
+    FORKED = "files that share the parse of their headers"
+    FUSED = "files that share a translation unit"
 
 
 class Source(NamedTuple):
     """One member of a unit. Generated code has its `text`, and lies at `path` when it is compiled alone.
 
-    In a forked unit, each member has a `module_id` of its own.
+    `module_id` names its unnamed namespaces.
     """
 
     label: str
@@ -23,56 +32,59 @@ class Source(NamedTuple):
 
 
 def member_object(scratch: str, position: int) -> str:
-    """Where a forked unit leaves one member's object."""
+    """Where a compile leaves one member's object."""
     return f"{scratch}/{position}/unit.o"
+
+
+class StepOptions(NamedTuple):
+    """What nvcc's steps get beyond what nvcc gives them. `cut_flags` are for the host compile of a fused unit."""
+
+    environ: dict[str, str] | None = None
+    host_is_gcc: bool = True
+    host_flags: Sequence[str] = ()
+    cut_flags: Sequence[str] = ()
+    may_split_ptxas: bool = False
+    # Whether the host compile may come before the fatbin, which is then put into its object.
+    may_patch_object: bool = False
+    # Without it, the front ends of a forked unit share nothing.
+    fork_library: str = ""
 
 
 class Assignment(NamedTuple):
     """One compile, or with `relay` a scheduler's client that starts another worker on that text.
 
-    `command` is the compiler with its flags. Without `sources` it is whole, and runs as it stands.
+    `command` is the compiler with its flags, and `fallback` one to try if that finds an error.
     """
 
     command: Sequence[str]
     cwd: str
     scratch: str = ""
-    output: str = ""
+    way: Way = Way.VERBATIM
     sources: Sequence[Source] = ()
-    # What generated sources start with, and the file that holds them all.
+    # What generated sources start with.
     preamble: str = ""
-    unit_file: str = ""
     launcher: Sequence[str] = ()
     fallback: Sequence[str] = ()
     fallback_warning: str = ""
-    nm: str = "nm"
-    # Set for CUDA code. The worker then runs nvcc's steps itself, unless the command `runs_whole`.
-    module_id: str = ""
-    runs_whole: bool = False
-    # A forked unit makes an object for each source. Without the library, its front ends share nothing.
-    is_forked: bool = False
-    fork_library: str = ""
-    # Where workers leave the host passes' work on `preamble` for each other.
-    shared_folder: str = ""
-    share_beside: bool = False
+    steps: StepOptions = StepOptions()
     cores: int = 1
-    may_split_ptxas: bool = False
-    host_is_gcc: bool = True
-    host_flags: Sequence[str] = ()
-    library_folders: Sequence[str] = ()
     # The answer says whether the code names one of these folders, as `__FILE__` does.
     movable_folders: Sequence[str] = ()
     environ: dict[str, str] | None = None
-    step_environ: dict[str, str] | None = None
     sample_with: Sequence[str] = ()
     relay: str = ""
 
     @classmethod
     def from_json(cls, fields: dict[str, Any]) -> "Assignment":
-        return cls(**fields)._replace(sources=[Source(*source) for source in fields["sources"]])
+        sources = [Source(*source) for source in fields["sources"]]
+        return cls(**fields)._replace(way=Way(fields["way"]), sources=sources, steps=StepOptions(*fields["steps"]))
 
 
 class MemberAnswer(NamedTuple):
-    """One member of a forked unit, as if it had been compiled alone. The fields are those of an `Answer`."""
+    """One member of a unit. `inputs` are the files that only some members read, and `log` is about it alone.
+
+    The seconds are those of the actions that served it alone.
+    """
 
     log: str
     inputs: list[str]
@@ -85,19 +97,20 @@ class Answer(NamedTuple):
     """How a compile went. `began_ns` is the file system's own time just before the compiler read anything.
 
     `work_seconds` is what the steps would take one after another, and `own_seconds` the part of it that optimises and
-    assembles kernels, which no unit can share. `refusal` is set if the members may not be compiled together.
+    assembles kernels, which no unit can share. All members read the `inputs`. `log` has all messages, and `shared_log`
+    those of the actions that served all. `refusal` is set if the members may not be compiled together.
     """
 
     status: int
     log: str
+    shared_log: str
     seconds: float
     work_seconds: float
     own_seconds: float
     cpu_seconds: float
     peak_bytes: int
     inputs: list[str]
-    names_folder: bool
     began_ns: int
     host: str
-    refusal: tuple[list[list[int]], str, str] | None
+    refusal: tuple[list[list[int]], str] | None
     members: list[MemberAnswer]

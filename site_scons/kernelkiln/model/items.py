@@ -57,6 +57,9 @@ class Recipe:
     # Other files that flags name.
     named_files: tuple[str, ...] = ()
     records_folders: bool = False
+    # The flag or setting under which a unit could not be cut, if there is one, and whether that is why `limit` is 1.
+    against_cutting: str = ""
+    would_fuse: bool = False
     # Whether nvcc must run its steps itself.
     runs_whole: bool = False
     threads: int = 1
@@ -89,6 +92,11 @@ class Item(NamedTuple):
         return f"{self.name}@{self.recipe.arch}"
 
     @property
+    def generated_file(self) -> str:
+        """All its code, if it is generated."""
+        return self.recipe.preamble + self.text
+
+    @property
     def place(self) -> str:
         """What the compiler's messages call it."""
         return self.source or generated_place(self.name)
@@ -102,8 +110,8 @@ def generated_place(name: str) -> str:
 class Unit:
     """Items that share one compile.
 
-    They are fused into one translation unit and one object, unless the unit `forks`. Then they share only the parse
-    of the headers that they start with, and each gets an object of its own.
+    They are fused into one translation unit, unless the unit `forks`. Then they share only the parse of the headers
+    that they start with. Either way, each gets an object of its own.
     """
 
     members: tuple[Item, ...]

@@ -4,13 +4,25 @@ import enum
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from kernelkiln.model.assignment import MemberAnswer
+
 
 class Refusal(NamedTuple):
-    """The members, by position, that may stay together, and why not all may. `file` is the header to blame, if any."""
+    """The members, by position, that may stay together, and why not all may."""
 
     parts: list[list[int]]
     reason: str
-    file: str = ""
+
+
+class Refused(Exception):
+    """The members may not share this unit."""
+
+    def __init__(self, refusal: Refusal) -> None:
+        self.refusal = refusal
+
+    @classmethod
+    def all_alone(cls, members: int, reason: str) -> "Refused":
+        return cls(Refusal([[position] for position in range(members)], reason))
 
 
 class Ending(enum.Enum):
@@ -30,10 +42,7 @@ class Ending(enum.Enum):
 
 @dataclass(frozen=True)
 class Attempt:
-    """One run of a compile, with the fields of a worker's `Answer`. `measured` is false if a launcher hid the work.
-
-    A forked unit that was compiled has an attempt for each of its `members`.
-    """
+    """One run of a compile, with the fields of a worker's `Answer`. `measured` is false if a launcher hid the work."""
 
     ending: Ending
     log: str = ""
@@ -47,6 +56,6 @@ class Attempt:
     status: int = 1
     work_seconds: float = 0.0
     own_seconds: float = 0.0
-    names_folder: bool = False
+    shared_log: str = ""
     refusal: Refusal | None = None
-    members: tuple["Attempt", ...] = ()
+    members: tuple[MemberAnswer, ...] = ()

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Generic, TypeVar
 
-from kernelkiln.plan.costs import Demand
+from kernelkiln.model.plan import Demand, Forecast
 
 T = TypeVar("T")
 # Only so many kinds of job are tried behind a blocked one, which keeps planning linear.
@@ -88,14 +88,6 @@ class Queue(Generic[T]):
             if not ends_in_time:
                 spare_cores, spare_memory = spare_cores - demand.cores, spare_memory - demand.peak_bytes
         return taken
-
-
-@dataclass(frozen=True)
-class Forecast:
-    """How long some jobs take together, and the most memory that they hold at once."""
-
-    seconds: float
-    peak_bytes: int
 
 
 def _timeline(queue: Queue[int], capacity: Capacity, started: Iterable[Demand]) -> Iterator[tuple[float, int]]:

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from kernelkiln.model.arch import Target
+from kernelkiln.model.plan import Demand
 
 # One more Blackwell instance costs this many Hopper ones. The fixed part is about the same.
 BLACKWELL_RATIO = 2.5
@@ -17,14 +18,6 @@ FORKED_PEAK_RATIO = 1.8
 MAX_SAMPLES = 12
 MAX_SAMPLES_OF_A_SIZE = 3
 MAX_UNIT_INSTANCES = 256
-
-
-class Demand(NamedTuple):
-    """What one compile is predicted to need."""
-
-    seconds: float
-    peak_bytes: int
-    cores: int = 1
 
 
 class Sample(NamedTuple):

@@ -6,8 +6,9 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from kernelkiln.model.items import Item, Unit
+from kernelkiln.model.plan import Demand
 from kernelkiln.plan.admission import Capacity, forecast
-from kernelkiln.plan.costs import FORKED_PEAK_RATIO, Cost, Demand
+from kernelkiln.plan.costs import FORKED_PEAK_RATIO, Cost
 from kernelkiln.settings import UNLIMITED
 
 # An interruption loses a whole unit, and past this length the fixed cost is already small beside the rest.

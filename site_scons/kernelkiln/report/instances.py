@@ -9,15 +9,15 @@ from pathlib import Path
 
 from kernelkiln.compilers.gcc import elf
 from kernelkiln.compilers.nvcc.ptxas import parse_resources
-from kernelkiln.frontends.manifest.launchers import entry_symbol
+from kernelkiln.model.receipt import Stored
 from kernelkiln.store.folders import Folders
-from kernelkiln.store.receipts import Stored
+from kernelkiln.store.receipts import is_untouched, read_log
 from kernelkiln.toolkits.binary import Cuobjdump
 
 
 @dataclass(frozen=True)
 class InstanceRow:
-    """`seconds` is an equal share of its unit's. Where its own kernels cannot be told apart, the rest is `of_unit`."""
+    """`seconds` are its own and a share of its unit's. The rest is `of_unit` in an object of format 1 with several."""
 
     name: str
     arch: str
@@ -30,35 +30,30 @@ class InstanceRow:
     of_unit: bool
 
 
-def _rows(stored: Stored, library: str, tool: Cuobjdump | None) -> Iterator[InstanceRow]:
-    receipt, resources = stored.receipt, parse_resources(stored.read_log())
+def _rows(stored: Stored, tool: Cuobjdump | None) -> Iterator[InstanceRow]:
+    receipt, resources = stored.receipt, parse_resources(read_log(stored))
     sizes: dict[str, int] = {}
     if tool and resources:
         with tempfile.TemporaryDirectory() as folder:
             for cubin in tool.extract_cubins(stored.object, Path(folder, "cubins")):
                 sizes |= elf.kernel_sizes(cubin)
-    fused = len(receipt.members) > 1
-    entries = {name: entry_symbol(library, name) for name in receipt.members}
-    launched = elf.launched_kernels(stored.object, entries.values(), resources) if fused else {}
     for name in receipt.members:
-        own = launched.get(entries[name])
-        kernels = {kernel: resources[kernel] for kernel in own or resources}
         yield InstanceRow(
             name=name,
             arch=receipt.arch,
             seconds=round(receipt.seconds / len(receipt.members), 2),
-            kernels=len(kernels),
-            code_bytes=sum(sizes.get(kernel, 0) for kernel in kernels) if tool else None,
-            registers=max((kernel.registers for kernel in kernels.values()), default=0),
-            spill_bytes=max((kernel.spill_bytes for kernel in kernels.values()), default=0),
-            wgmma_serialised=any(kernel.wgmma_serialised for kernel in kernels.values()),
-            of_unit=fused and not own,
+            kernels=len(resources),
+            code_bytes=sum(sizes.get(kernel, 0) for kernel in resources) if tool else None,
+            registers=max((kernel.registers for kernel in resources.values()), default=0),
+            spill_bytes=max((kernel.spill_bytes for kernel in resources.values()), default=0),
+            wgmma_serialised=any(kernel.wgmma_serialised for kernel in resources.values()),
+            of_unit=len(receipt.members) > 1,
         )
 
 
-def instance_rows(folders: Folders, library: str, tool: Cuobjdump | None) -> list[InstanceRow]:
+def instance_rows(folders: Folders, tool: Cuobjdump | None) -> list[InstanceRow]:
     """Those that spill or serialise come first. An instance that is in several objects shows its newest."""
-    units = [stored for stored in folders.all_stored() if stored.object_is_untouched()]
+    units = [stored for stored in folders.all_stored() if is_untouched(stored)]
     units.sort(key=lambda stored: stored.receipt.mtime_ns)
-    rows = {(row.name, row.arch): row for stored in units for row in _rows(stored, library, tool)}
+    rows = {(row.name, row.arch): row for stored in units for row in _rows(stored, tool)}
     return sorted(rows.values(), key=lambda row: (not row.wgmma_serialised, -row.spill_bytes, row.name, row.arch))

@@ -7,12 +7,13 @@ from typing import Any
 
 from kernelkiln.base.quantities import count, show_seconds, show_size, some
 from kernelkiln.engine.budget import Budget
-from kernelkiln.engine.planner import Plan, Planner
+from kernelkiln.engine.planner import Planner
 from kernelkiln.engine.reuse import NEVER_BUILT
 from kernelkiln.frontends.manifest.context import Context
 from kernelkiln.frontends.manifest.instances import Skip
 from kernelkiln.library.selection import LibraryPlanner, Selection
 from kernelkiln.model.items import Unit
+from kernelkiln.model.plan import Plan, units_of
 from kernelkiln.schedule.pool import ADMIT_SHARE
 from kernelkiln.toolkits.choice import Compilers
 
@@ -75,9 +76,9 @@ def reasons(plan: Plan) -> dict[str, list[str]]:
 
 def work_lines(plan: Plan, verbose: bool, noun: str = "instance") -> list[str]:
     parts = []
-    if kept := _size(ready.unit for ready in plan.ready if not ready.cached):
+    if kept := sum(not ready.cached for ready in plan.ready):
         parts.append(f"{kept} up to date")
-    if cached := _size(ready.unit for ready in plan.ready if ready.cached):
+    if cached := sum(ready.cached for ready in plan.ready):
         parts.append(f"{cached} in the cache")
     if not plan.units:
         return [f"{count(len(plan.wanted), noun)}: {', '.join([*parts, 'nothing to compile'])}"]
@@ -160,7 +161,11 @@ def plan_json(planning: LibraryPlanner, selection: Selection, plan: Plan) -> dic
             for skip in context.expansion.skipped
         ],
         "units": [entry(unit) | {"why": plan.reasons[unit.members[0].order]} for unit in plan.units],
-        "reused": [entry(ready.unit) | {"from": "cache" if ready.cached else "build"} for ready in plan.ready],
+        "reused": [
+            entry(unit) | {"from": origin}
+            for origin, cached in (("build", False), ("cache", True))
+            for unit in units_of(ready for ready in plan.ready if ready.cached == cached)
+        ],
         "notes": selection.notes,
         "seconds": round(plan.forecast.seconds, 2),
         "peak_memory": plan.forecast.peak_bytes,

@@ -7,20 +7,27 @@ from collections import Counter
 from collections.abc import Callable
 
 from kernelkiln.base.quantities import count, show_seconds, show_size, some
+from kernelkiln.compilers.gcc.lookups import SYSTEM_FOLDERS
 from kernelkiln.engine.budget import Budget
-from kernelkiln.engine.planner import Plan
 from kernelkiln.engine.workspace import Workspace
 from kernelkiln.model.items import Kind, Recipe
 from kernelkiln.model.outcome import Ending
+from kernelkiln.model.plan import Plan
 from kernelkiln.report.condense import messages
 from kernelkiln.report.console import Console
 from kernelkiln.report.failures import Describe, describe_failure
 from kernelkiln.schedule.events import Cause, Ended, Event, Failed, Noted, Queued, Restored, Started, Tick
-from kernelkiln.sharing.fusing.headers import is_library_path
 
 HEARTBEAT_SECONDS = 30
 MAX_WARNINGS_SHOWN = 20
 MAX_JOBS_SHOWN = 8
+
+
+def _is_foreign(place: str, workspace: Workspace) -> bool:
+    """Whether a message is about the system's headers, or those of a library that the build itself added."""
+    places = workspace.places
+    libraries = (f"{folder}/" for folder in places.folders.values() if folder not in places.movable)
+    return place.startswith((*SYSTEM_FOLDERS, "/usr/lib/", f"{workspace.toolkit.root}/", *libraries))
 
 
 class Progress:
@@ -106,7 +113,7 @@ class Progress:
     def _warn(self, log: str, workspace: Workspace) -> None:
         """Warnings in the libraries' headers are only counted: their users can do nothing about them."""
         for key, (text, times) in messages(log, "warning").items():
-            is_foreign = is_library_path(key) or key.startswith(f"{workspace.toolkit.root}/")
+            is_foreign = _is_foreign(key, workspace)
             if key not in self._warnings and not is_foreign and self._warnings_shown < MAX_WARNINGS_SHOWN:
                 self._console.text(textwrap.indent(text, "  "))
                 self._warnings_shown += 1
@@ -125,7 +132,7 @@ class Progress:
                 Ending.EXHAUSTED: "ran out of memory",
                 Ending.CRASHED: "crashed",
                 Ending.LOST: "was lost",
-                Ending.FUSION_REFUSED: "is not safe to fuse",
+                Ending.FUSION_REFUSED: "is not fused",
             }
             happened = endings.get(attempt.ending, f"was {attempt.ending.value} at {show_size(attempt.peak_bytes)}")
             self._line(f"{event.unit} {happened}; {event.next_step}", event.time)

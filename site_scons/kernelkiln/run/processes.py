@@ -9,6 +9,8 @@ from dataclasses import dataclass
 
 import psutil
 
+from kernelkiln.frontends.commands.lookahead import LAUNCHERS
+
 # Finding a process's descendants reads the whole process table.
 SAMPLE_SECONDS = 1.0
 _SHELLS = ("sh", "bash", "dash", "ash", "nvcc")
@@ -17,26 +19,41 @@ BUILD_TOOL = re.compile(r"ninja.*|g?make")
 
 @dataclass(frozen=True)
 class Ancestry:
-    """`tool` is the Ninja or Make that started the compiler, with only shells between.
+    """`tool` is the Ninja or Make that started the compiler, with only shells and launchers between.
 
-    Behind a launcher such as ccache there is none: the launcher stores each object as that of one file.
+    Behind a launcher, a command may never come, since the launcher may have its object. `may_compile_more` is false if
+    the user asked for single objects, so that nothing else is to be expected.
     """
 
     cwds: list[str]
     tool: psutil.Process | None
+    has_launcher: bool
+    may_compile_more: bool
+
+
+def _drives_a_build(process: psutil.Process) -> bool:
+    name, arguments = process.name(), process.cmdline()[1:]
+    if BUILD_TOOL.fullmatch(name):
+        goals = [word for word in arguments if not word.startswith("-") and "=" not in word]
+        return not (goals and goals[-1].endswith(".o"))
+    return name not in (*LAUNCHERS, "nvcc") and not (name in _SHELLS and "-c" in arguments[:2])
 
 
 def ancestry(pid: int, cwd: str, top_pid: int) -> Ancestry:
-    cwds, tool, is_direct = [cwd], None, True
+    """`top_pid` is kernelkiln's own process above the command, or else the build tool."""
+    cwds, tool, is_direct, has_launcher, may_compile_more = [cwd], None, True, False, False
     with contextlib.suppress(psutil.Error):
         for process in psutil.Process(pid).parents():
             cwds.append(process.cwd())
             if is_direct and BUILD_TOOL.fullmatch(process.name()):
                 tool = process
-            is_direct = is_direct and process.name() in _SHELLS
+            has_launcher = has_launcher or (is_direct and process.name() in LAUNCHERS)
+            is_direct = is_direct and process.name() in (*_SHELLS, *LAUNCHERS)
+            if process.pid != top_pid or process == tool:
+                may_compile_more = may_compile_more or _drives_a_build(process)
             if process.pid == top_pid:
                 break
-    return Ancestry(cwds, tool)
+    return Ancestry(cwds, tool, has_launcher, may_compile_more)
 
 
 def is_running(process: psutil.Process) -> bool:

@@ -24,6 +24,7 @@ from kernelkiln.report.progress import Progress
 from kernelkiln.run.intercept import Server, intercepting, preload_library, temporary_folder, without_interception
 from kernelkiln.run.processes import BuildMemory
 from kernelkiln.run.service import Service
+from kernelkiln.schedule.events import Event, Failed, Restored
 from kernelkiln.settings import COMMAND_LINE, Settings, read_settings
 from kernelkiln.store.cache import Cache
 from kernelkiln.store.folders import Folders
@@ -79,14 +80,25 @@ class Session:
         self._memory = BuildMemory()
         self._engine = Engine(settings, without_interception(environ), True, self.interrupted.is_set, self._memory)
         budget = self._engine.budget
-        self._progress = Progress(console, budget, settings.verbose, "file", lambda: self._service.has_read_graph)
+        self._progress = Progress(
+            console, budget, settings.verbose, "file", lambda: self._service.foresight.has_read_graph
+        )
         self._journal = JournalKeeper(Journal(1, self._name, "", [], budget.capacity.cores, budget.memory_bytes))
-        self._engine.listeners += [self._progress, self._journal.record]
-        self._service = Service(self._engine, self.work)
+        self._engine.listeners += [self._show, self._journal.record]
+        self._service = Service(self._engine, self.work, self._folder, self._progress)
         self._server = Server(private, self._service)
         self._server.service_actions = self._service.drop_ended_tools  # type: ignore[method-assign]
         threading.Thread(target=self._server.serve_forever, args=(POLL_SECONDS,), daemon=True).start()
         console.say(budget_line(budget))
+
+    def _show(self, event: Event) -> None:
+        """The service passes on failures and cache hits, when a compiler asks for those files."""
+        if not isinstance(event, Failed | Restored):
+            self._progress(event)
+
+    @property
+    def found_differences(self) -> bool:
+        return bool(self._service.verification.result.differences)
 
     def watch(self, top_pid: int) -> None:
         """The build is this process and all below it."""
@@ -95,7 +107,9 @@ class Session:
     def _save(self) -> None:
         service, journal = self._service, self._journal.journal
         service.keep_lessons()
-        toolkits = {planner.workspace.toolkit.nvcc_version for planner in service.workspaces.planners.values()}
+        toolkits = {
+            planner.workspace.toolkit.nvcc_version for planner in service.foresight.workspaces.planners.values()
+        }
         journal.cuda, journal.targets = ", ".join(sorted(toolkits)), sorted({job.arch for job in journal.jobs})
         self._journal.save(Folders(self._folder).journal)
         with contextlib.suppress(OSError):
@@ -109,12 +123,6 @@ class Session:
         if not (progress.total or progress.restored or service.delivered or service.pooled_cuda):
             self._console.say(NO_COMPILE)
             return
-        if service.without_graph > 1:
-            self._console.say(
-                f"{count(service.without_graph, 'file')} could not be fused or compiled ahead: "
-                "a launcher such as ccache stood before nvcc, or the build was not Ninja's or CMake's. "
-                "PyTorch adds an installed ccache by itself, unless TORCH_NO_COMPILER_WRAPPER=1 is set"
-            )
         if progress.restored and self._settings.paths == "any":
             self._console.say(
                 "`__FILE__` in a reused object names the folder of its first build; paths=exact forbids that"
@@ -124,6 +132,10 @@ class Session:
         )
         if pooled := service.pooled_cuda + service.pooled_host:
             more += f", ran {count(pooled, 'other compile')} within the budget"
+        if in_vain := service.foresight.compiled_in_vain:
+            more += f", of which the build did not ask for {in_vain}"
+        for line in service.verification.lines():
+            self._console.say(line)
         progress.finish(self.interrupted.is_set(), more)
 
     def close(self) -> None:

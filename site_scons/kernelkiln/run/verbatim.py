@@ -9,16 +9,14 @@ from pathlib import Path
 from kernelkiln.compilers.nvcc import flags
 from kernelkiln.engine.engine import Engine
 from kernelkiln.executors.runner import Allowance
-from kernelkiln.frontends.commands.command import is_nvcc
+from kernelkiln.frontends.commands.command import Invocation
 from kernelkiln.model.assignment import Assignment
 from kernelkiln.model.items import Item, Kind, Recipe, Unit
 from kernelkiln.model.outcome import Attempt, Ending
 from kernelkiln.plan.costs import Cost, Sample, Weight, fit, remember
 from kernelkiln.run.intercept import Request
 from kernelkiln.schedule.jobs import Ticket
-
-# The build tool can do nothing else while it waits for these, and they are not compiled ahead.
-PRIORITY = 1
+from kernelkiln.schedule.priority import Priority
 
 
 @dataclass
@@ -29,13 +27,13 @@ class _Command:
     log: str = ""
 
 
-def _weight(request: Request) -> Weight:
-    text = " ".join(request.words)
-    if is_nvcc(request.program) and "cutlass" in text:
+def _weight(invocation: Invocation) -> Weight:
+    text = " ".join(invocation.words)
+    if invocation.compiler.is_cuda and "cutlass" in text:
         return Weight.CUTLASS
     if "/torch/include" in text:
         return Weight.TORCH
-    return Weight.CCCL if is_nvcc(request.program) else Weight.HOST
+    return Weight.CCCL if invocation.compiler.is_cuda else Weight.HOST
 
 
 class VerbatimCompiler:
@@ -47,14 +45,19 @@ class VerbatimCompiler:
         self._commands: dict[int, _Command] = {}
         self._samples: dict[Weight, list[Sample]] = {}
 
-    def submit(self, request: Request, source: str) -> Ticket:
+    def run(self, request: Request, invocation: Invocation, source: str) -> Ticket:
+        """Returns when it has ended, or its compiler has gone."""
         number = next(self._numbers)
         cores = self._engine.budget.capacity.cores
-        threads = flags.threads(request.words[1:], cores, cores) if is_nvcc(request.program) else 1
+        threads = flags.threads(request.words[1:], cores, cores) if invocation.compiler.is_cuda else 1
         recipe = Recipe(os.path.basename(request.words[0]), "", Kind.COMMAND, (), request.words, threads=threads)
-        self._commands[number] = _Command(request, _weight(request), self._scratch / str(number))
+        self._commands[number] = _Command(request, _weight(invocation), self._scratch / str(number))
         ticket = Ticket(Unit((Item(os.path.basename(source), recipe, "", number, source),)))
-        self._engine.submit(self, [(ticket, [ticket.unit], PRIORITY)])
+        # The build tool can do nothing else while it waits for these, and they are not compiled ahead.
+        self._engine.submit(self, [(ticket, [ticket.unit], Priority.EARLY)])
+        self._engine.wait_until(lambda: not ticket.open_jobs or request.is_abandoned())
+        if ticket.open_jobs:
+            self._engine.cancel([ticket])
         return ticket
 
     def _of(self, unit: Unit) -> _Command:
@@ -68,14 +71,15 @@ class VerbatimCompiler:
         cost = fit(self._samples.get(weight, ()), weight.value)
         return replace(cost.scaled(memory=unit.recipe.threads), cores=unit.recipe.threads, measured=False)
 
-    def assignment(self, unit: Unit, allowance: Allowance) -> Assignment:
+    def shown(self, unit: Unit) -> tuple[str, ...]:
+        return unit.recipe.command
+
+    def prepare(self, unit: Unit, allowance: Allowance) -> Assignment:
         command = self._of(unit)
+        command.scratch.mkdir(parents=True, exist_ok=True)
         return Assignment(
             command.request.words, command.request.cwd, str(command.scratch), environ=command.request.environ
         )
-
-    def prepare(self, unit: Unit) -> None:
-        self._of(unit).scratch.mkdir(parents=True, exist_ok=True)
 
     def collect(self, unit: Unit, attempt: Attempt) -> None:
         self._of(unit).log = attempt.log

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from kernelkiln.model.items import Item, Unit
 from kernelkiln.model.outcome import Attempt
-from kernelkiln.plan.costs import Demand
+from kernelkiln.model.plan import Demand
 
 
 class Cause(enum.Enum):

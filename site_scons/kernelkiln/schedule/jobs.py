@@ -4,7 +4,8 @@ import enum
 from dataclasses import dataclass, field
 
 from kernelkiln.model.items import Unit
-from kernelkiln.plan.costs import FORKED_PEAK_RATIO, Demand
+from kernelkiln.model.plan import Demand
+from kernelkiln.plan.costs import FORKED_PEAK_RATIO
 
 GROWTH = 1.2
 # What the optimiser and the host compiler take at most, as a share of the front end's peak.
@@ -29,7 +30,7 @@ class Ticket:
 
     While its jobs wait, a `flexible` ticket may be packed again. The units of a `rigid` one are never split to save
     memory or time, because the bytes of a release must not depend on the machine. With `may_fork`, members that
-    cannot be fused become a forked unit.
+    cannot be fused become a forked unit. If only some items are `wanted`, by their orders, the others are a guess.
     """
 
     unit: Unit
@@ -40,6 +41,13 @@ class Ticket:
     cancelled: bool = False
     compiled: list[Unit] = field(default_factory=list)
     split_by_error: bool = False
+    wanted: set[int] | None = None
+    guesses_withdrawn: bool = False
+    # The orders of the items that are compiled, have failed for good or were dropped.
+    ended: set[int] = field(default_factory=set)
+
+    def has_settled(self, order: int) -> bool:
+        return order in self.ended or not self.open_jobs
 
 
 @dataclass(eq=False)
@@ -66,6 +74,15 @@ class Job:
     peak_bytes: int = 0
     # Set when it is stopped in order to be split into so many parts.
     split_into: int = 0
+
+    @property
+    def is_guess(self) -> bool:
+        wanted = self.ticket.wanted
+        return wanted is not None and not any(member.order in wanted for member in self.unit.members)
+
+    @property
+    def is_cancelled(self) -> bool:
+        return self.ticket.cancelled or (self.ticket.guesses_withdrawn and self.is_guess)
 
     @property
     def can_split(self) -> bool:

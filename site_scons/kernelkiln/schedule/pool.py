@@ -9,8 +9,9 @@ from kernelkiln.base.quantities import GIB, count, show_size
 from kernelkiln.compilers.messages import blame
 from kernelkiln.model.items import Unit
 from kernelkiln.model.outcome import Attempt, Ending
+from kernelkiln.model.plan import Demand
 from kernelkiln.plan.admission import Capacity, Queue
-from kernelkiln.plan.costs import Cost, Demand
+from kernelkiln.plan.costs import Cost
 from kernelkiln.plan.pack import Group, pack
 from kernelkiln.schedule.backlog import Backlog
 from kernelkiln.schedule.events import Cause, Ended, Event, Failed, Noted, Tick
@@ -72,6 +73,7 @@ class Pool:
         self._capacity, self._budget, self._cost_of = capacity, budget_bytes, cost_of
         self._keep_going, self._isolated = keep_going, isolated
         self._queue: Queue[Job] = Queue()
+        self._guesses: Queue[Job] = Queue()
         self._numbers = itertools.count(1)
         self._hidden_limit = HiddenLimit()
         self._limit = capacity.memory_bytes
@@ -91,6 +93,16 @@ class Pool:
     @property
     def busy(self) -> bool:
         return bool(self.running or self._queue)
+
+    @property
+    def _cores_for_guesses(self) -> int:
+        """One core is kept from them, so that a job that is asked for never waits for guesses alone."""
+        held = sum(job.demand.cores for job in self.running.values() if job.is_guess)
+        return min(self.idle_cores, self._capacity.cores - 1 - held)
+
+    @property
+    def may_guess(self) -> bool:
+        return bool(self._guesses) and not self._queue and self._cores_for_guesses > 0
 
     @property
     def busy_cores(self) -> int:
@@ -130,6 +142,21 @@ class Pool:
         """Drop their waiting jobs. The next step stops those that run."""
         for ticket in tickets:
             ticket.cancelled = True
+        self._queue_again()
+
+    def withdraw(self, tickets: Iterable[Ticket]) -> None:
+        """Cancel those of their jobs that are guesses."""
+        for ticket in tickets:
+            ticket.guesses_withdrawn = True
+        self._queue_again()
+
+    def want(self, ticket: Ticket, order: int) -> None:
+        """An item is no longer a guess."""
+        if ticket.wanted is not None and order not in ticket.wanted:
+            ticket.wanted.add(order)
+            self._queue_again()
+
+    def _queue_again(self) -> None:
         for job in self._drain():
             self._enqueue(job)
 
@@ -154,7 +181,7 @@ class Pool:
             self._enqueue(Job(unit, tickets[id(unit.members[0])]))
 
     def _drain(self) -> list[Job]:
-        jobs = self._queue.drain()
+        jobs = [*self._queue.drain(), *self._guesses.drain()]
         self._backlog.clear_waiting()
         for job in jobs:
             job.ticket.open_jobs -= 1
@@ -164,7 +191,8 @@ class Pool:
         return job.setbacks >= SETBACKS_BEFORE_ALONE and not self._isolated
 
     def _enqueue(self, job: Job) -> None:
-        if self.halted or job.ticket.cancelled:
+        if self.halted or job.is_cancelled:
+            job.ticket.ended.update(member.order for member in job.unit.members)
             return
         cost = self._cost_of(job.unit)
         seconds, peak_bytes, cores = cost.demand(len(job.unit.members))
@@ -172,6 +200,9 @@ class Pool:
         job.demand, job.state = Demand(seconds, max(peak_bytes, job.floor_bytes), cores), State.WAITING
         job.is_measured = cost.measured
         job.ticket.open_jobs += 1
+        if job.is_guess:
+            self._guesses.add([job], job.demand, job.priority)
+            return
         self._backlog.count(job, 1)
         self._queue.add([job], job.demand, queue_priority(job, self._longest_file_seconds))
 
@@ -207,11 +238,11 @@ class Pool:
         self._hidden_limit.observe(now, used)
         self._limit = min(int(self._fixed_limit * ADMIT_SHARE), used + reading.spare_bytes - reading.promised_bytes)
         going = [job for job in self.running.values() if job.state is not State.STOPPING]
-        stop = [job for job in going if job.ticket.cancelled]
+        stop = [job for job in going if job.is_cancelled]
         if not stop and (victim := self._victim(going, used, reading)):
             stop, self._holding = [victim], True
-        elif not stop and (late := self._late_unit(going, now)):
-            stop = [late]
+        elif not stop and (other := self._guess_in_the_way(going) or self._late_unit(going, now)):
+            stop = [other]
         for job in stop:
             job.state = State.STOPPING
         if stop or now < self._paused_until or (self._holding and self.running):
@@ -280,12 +311,28 @@ class Pool:
         else:
             taken = [job for job, _ in self._queue.admit(now, self.idle_cores, memory, releases)]
         for job in taken:
+            self._backlog.count(job, -1)
+        self._begin(taken, now)
+        if self.may_guess:
+            guesses = self._guesses.admit(now, self._cores_for_guesses, self._limit - self._claimed_bytes, ())
+            taken += self._begin([job for job, _ in guesses], now)
+        return taken
+
+    def _begin(self, jobs: list[Job], now: float) -> list[Job]:
+        for job in jobs:
             job.number, job.began, job.state = next(self._numbers), now, State.RUNNING
             job.used_bytes = job.peak_bytes = job.extra_cores = job.split_into = 0
             job.peak_passed = None
-            self._backlog.count(job, -1)
             self.running[job.number] = job
-        return taken
+        return jobs
+
+    def _guess_in_the_way(self, going: list[Job]) -> Job | None:
+        """A guess that holds the memory or the cores for which an asked job waits, with no other asked job running."""
+        if not self._queue or not going or len(going) < len(self.running) or not all(job.is_guess for job in going):
+            return None
+        demand = self._queue.first().demand
+        fits = demand.cores <= self.idle_cores and demand.peak_bytes <= self._limit - self._claimed_bytes
+        return None if fits else going[-1]
 
     def _share_idle_cores(self, now: float) -> None:
         """Cores that no waiting job can use go to the jobs with the most left to do, as far as memory allows."""
@@ -341,6 +388,7 @@ class Pool:
         ending, failure, next_step = attempt.ending, None, ""
         if ending is Ending.COMPILED:
             job.ticket.compiled.append(job.unit)
+            job.ticket.ended.update(member.order for member in job.unit.members)
             self._hidden_limit.survived(job.peak_bytes)
             self._backlog.compiled_seconds += now - job.began
             if len(job.unit.members) == 1 and job.unit.members[0].source:
@@ -363,10 +411,13 @@ class Pool:
         elif job.split_into and ending is Ending.STOPPED:
             smaller = self._replace(job, job.unit.divided(job.split_into), job.priority)
             next_step = f"it ran far past its estimate while cores were idle; retrying as {smaller}"
-        elif not self.halted and not job.ticket.cancelled:
+        elif self.halted or job.is_cancelled or (job.is_guess and ending is Ending.STOPPED):
+            self._enqueue(job)
+        else:
             failure, next_step = self._after_shortage(job, attempt, now)
         self.events.append(Ended(job.number, now, job.unit, replace(attempt, peak_bytes=job.peak_bytes), next_step))
         if failure:
+            job.ticket.ended.update(member.order for member in failure.culprits)
             self.events.append(replace(failure, status=attempt.status))
             if not self._keep_going or failure.cause in (Cause.DISK, Cause.EXECUTOR):
                 self.halt()

@@ -11,11 +11,11 @@ from kernelkiln.library.editor import COMPILE_COMMANDS, is_our_database
 from kernelkiln.library.layout import STATIC_RUNTIME
 from kernelkiln.library.products import Products
 from kernelkiln.library.record import read_record
+from kernelkiln.model.receipt import Stored
 from kernelkiln.scons import nodes
 from kernelkiln.scons.nodes import Behaviour, Node
 from kernelkiln.store.folders import OWN_FOLDERS, Folders
 from kernelkiln.store.outputs import remove_empty_folders
-from kernelkiln.store.receipts import Stored
 
 NOTHING = Behaviour(lambda: None, int)
 

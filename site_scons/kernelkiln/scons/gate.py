@@ -10,6 +10,7 @@ from kernelkiln.base.errors import KilnError
 from kernelkiln.base.quantities import some
 from kernelkiln.engine.build import Build
 from kernelkiln.engine.reuse import NEVER_BUILT
+from kernelkiln.model.plan import units_of
 from kernelkiln.report.plan import reasons
 from kernelkiln.scons import nodes
 from kernelkiln.scons.nodes import Behaviour, Node
@@ -101,7 +102,7 @@ class Gate:
         if self._build is None:
             return ""
         plan = self._build.plan
-        cached = [f"take from the cache {ready.unit}" for ready in plan.ready if ready.cached]
+        cached = [f"take from the cache {unit}" for unit in units_of(ready for ready in plan.ready if ready.cached)]
         return "\n".join([*(f"compile {unit}" for unit in plan.units), *cached])
 
     def behaviour(

@@ -2,8 +2,6 @@
 
 import os
 import shlex
-import shutil
-from collections import defaultdict
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -13,17 +11,18 @@ from typing import Any
 import SCons.Subst
 
 from kernelkiln.base.errors import KilnError, ToolFailed
-from kernelkiln.base.files import digest, read_state, replacing, stamp, write_state
-from kernelkiln.base.tools import run_tool, tool_output
+from kernelkiln.base.files import digest, read_state, stamp, write_state
+from kernelkiln.base.tools import run_tool
 from kernelkiln.compilers.gcc.host import nvcc_command
 from kernelkiln.compilers.nvcc import flags
 from kernelkiln.engine.build import Build
+from kernelkiln.engine.delivery import deliver
 from kernelkiln.engine.includes import Includes
 from kernelkiln.engine.planner import Planner
-from kernelkiln.engine.reuse import Ready
 from kernelkiln.engine.workspace import Workspace
 from kernelkiln.frontends.sources import FlaggedFile, file_items
 from kernelkiln.model.items import Item
+from kernelkiln.model.plan import Ready
 from kernelkiln.report.failures import Provenance
 from kernelkiln.report.plan import compiler_lines, work_lines
 from kernelkiln.scons import nodes
@@ -70,11 +69,7 @@ class _Object:
 
 
 class ObjectGraph:
-    """The objects of every `KernelObjects` call that has the same compilers and build folder.
-
-    The first member's file holds its unit's code, and the others' hold none. So only files that feed the same links
-    share a unit.
-    """
+    """The objects of every `KernelObjects` call that has the same compilers and build folder."""
 
     def __init__(self, env: Any, workspace: Workspace, compilers: Compilers) -> None:
         self._env, self._workspace, self._compilers, self._process = env, workspace, compilers, process()
@@ -104,15 +99,10 @@ class ObjectGraph:
         return target
 
     def _items(self) -> list[Item]:
-        users: dict[Node, set[str]] = defaultdict(set)
-        for built in nodes.built_files(self._env.fs):
-            for node in built.sources:
-                users[node].add(built.get_abspath())
         files = []
         for each in self._objects:
             source, target = (node.get_path(self._env.fs.Top) for node in (_file_of(each.source), each.target))
-            links = tuple(sorted(users[each.target])) or None
-            files.append(FlaggedFile(source, target, tuple(each.nvcc_flags()), links))
+            files.append(FlaggedFile(source, target, tuple(each.nvcc_flags())))
         return file_items(files, self._workspace, self._compilers.targets, self._process.engine.budget.capacity.cores)
 
     def needs(self, promised: Collection[str]) -> set[str]:
@@ -141,26 +131,21 @@ class ObjectGraph:
         self._build.start()
 
     def _state(self, order: int, ready: Ready) -> list[object]:
-        carries = ready.unit.members[0].order == order
-        return [ready.stored.receipt.sha256 if carries else "empty", stamp(self._objects[order].target.get_abspath())]
+        return [ready.stored.receipt.sha256, stamp(self._objects[order].target.get_abspath())]
 
     def _why_stale(self, order: int) -> str | None:
         found = self._build.objects([order])
         if found is None:
             return self.gate.why_compiled([order]) or "the cache has it"
         is_placed = self._placed.get(self._objects[order].target.get_abspath()) == self._state(order, found[0])
-        return None if is_placed else "it is missing, or its unit changed"
+        return None if is_placed else "it is missing, or is not the object that was compiled"
 
     def _place(self, order: int) -> bool:
         found, workspace = self._build.wait([order]), self._workspace
         if found is None:
             return False
         path = self._objects[order].target.get_abspath()
-        with replacing(Path(path)) as partial_file:
-            if found[0].unit.members[0].order == order:
-                shutil.copyfile(found[0].stored.object, partial_file)
-            else:
-                tool_output([workspace.host.path, "-x", "c", "-c", os.devnull, "-o", partial_file], workspace.environ)
+        deliver(workspace, found[0], Path(path))
         self._placed[path] = self._state(order, found[0])
         write_state(self._placed_file, FORMAT, objects=dict(self._placed))
         self._build.remove_unused(lambda _: True)

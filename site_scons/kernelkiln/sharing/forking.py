@@ -4,50 +4,48 @@ import os
 import signal
 import subprocess
 import threading
-import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
-from kernelkiln.compilers.nvcc.listing import Action
+from kernelkiln.compilers.nvcc.listing import Step
+from kernelkiln.model.action import StepFailed, Turn
 from kernelkiln.sharing.common_start import best_common_start, pieces
-from kernelkiln.sharing.programs import Programs
 
 ORDER_VARIABLE = "KERNELKILN_FORK"
 
 
-def _input_of(action: Action) -> Path:
-    return Path(next(word for word in reversed(action.command) if word.endswith(".ii")))
+def _input_of(step: Step) -> Path:
+    return Path(next(word for word in reversed(step.command) if word.endswith(".ii")))
 
 
-def _name_own_source(action: Action) -> None:
+def _name_own_source(step: Step) -> None:
     """cudafe++ starts its output with the first file that its input names, and the start names another member."""
-    if action.program == "cudafe++":
-        with _input_of(action).open("rb") as stream:
+    if step.program == "cudafe++":
+        with _input_of(step).open("rb") as stream:
             source = stream.readline().split(b" ", 2)[2]
-        output = Path(action.output)
+        output = Path(step.output)
         output.write_bytes(b"# 1 " + source + output.read_bytes().partition(b"\n")[2])
 
 
 class ForkingFrontEnd:
-    """One pass's cudafe++ or cicc for all the members of a unit. It starts at its first use and ends after its last.
+    """One pass's cudafe++ or cicc for all the members of a unit. It ends after its last member.
 
-    The members' `actions` differ only in their folders, which are named by position and lie side by side.
+    The members' `steps` differ only in their folders, which are named by position and lie side by side.
     A member that lacks the start runs as nvcc would run it. So do all, if the program does not get ready.
     """
 
-    def __init__(self, actions: Sequence[Action], library: str, environ: Mapping[str, str]) -> None:
-        self._actions, self._library, self._environ = actions, library, environ
-        self._left = len(actions)
-        self._starting, self._changed = threading.Lock(), threading.Condition()
-        self._members: set[int] | None = None
+    def __init__(self, steps: Sequence[Step], library: str) -> None:
+        self._steps, self._library = steps, library
+        self._left = len(steps)
+        self._changed = threading.Condition()
+        self.forks_for: set[int] = set()
         self._statuses: dict[int, int] = {}
         self._process: subprocess.Popen[bytes] | None = None
         self._is_ready = self._has_ended = False
         self._start_messages = ""
-        self.start_seconds = 0.0
 
     def _write_inputs(self, start_file: Path) -> set[int]:
-        inputs = list(map(_input_of, self._actions))
+        inputs = list(map(_input_of, self._steps))
         ends = best_common_start([pieces(path.read_bytes()) for path in inputs])
         for position, end in ends.items():
             text = inputs[position].read_bytes()
@@ -56,22 +54,20 @@ class ForkingFrontEnd:
                 start_file.write_bytes(text[:end])
         return set(ends)
 
-    def _start(self) -> set[int]:
-        """The members that it can fork for."""
-        began, own_input = time.monotonic(), _input_of(self._actions[0])
+    def start(self, turn: Turn) -> str:
+        """Parse the common start."""
+        own_input = _input_of(self._steps[0])
         start_file = own_input.parent.with_name("start") / own_input.name
         start_file.parent.mkdir(exist_ok=True)
         members = self._write_inputs(start_file) if self._library else set()
         if not members:
-            return members
+            return ""
         folder, (reading, writing) = os.open(start_file.parent, os.O_RDONLY), os.pipe()
-        command = [
-            word.replace(f"{own_input.parent}/", f"/proc/self/fd/{folder}/") for word in self._actions[0].command
-        ]
+        command = [word.replace(f"{own_input.parent}/", f"/proc/self/fd/{folder}/") for word in self._steps[0].command]
         environ = {
-            **self._environ,
-            "LD_PRELOAD": ":".join(filter(None, [self._library, self._environ.get("LD_PRELOAD")])),
-            ORDER_VARIABLE: f"{writing} {folder} {_input_of(Action(command))}",
+            **turn.environ,
+            "LD_PRELOAD": ":".join(filter(None, [self._library, turn.environ.get("LD_PRELOAD")])),
+            ORDER_VARIABLE: f"{writing} {folder} {_input_of(Step(command))}",
         }
         with open(f"{start_file}.log", "wb") as log:
             self._process = subprocess.Popen(
@@ -83,10 +79,10 @@ class ForkingFrontEnd:
         with self._changed:
             self._changed.wait_for(lambda: self._is_ready or self._has_ended)
         if self._has_ended:
-            return set()
+            return ""
         self._start_messages = Path(f"{start_file}.log").read_text(errors="replace")
-        self.start_seconds = time.monotonic() - began
-        return members
+        self.forks_for = members
+        return ""
 
     def _listen(self, descriptor: int) -> None:
         with open(descriptor) as answers:
@@ -112,21 +108,22 @@ class ForkingFrontEnd:
             self._changed.wait_for(lambda: position in self._statuses or self._has_ended)
         if position not in self._statuses:
             return self._process.wait() or -signal.SIGKILL, ""
-        log = Path(f"{_input_of(self._actions[position])}.log")
+        log = Path(f"{_input_of(self._steps[position])}.log")
         return self._statuses[position], self._start_messages + log.read_text(errors="replace")
 
-    def run(self, position: int, programs: Programs) -> None:
-        """Do one member's action, as one of its `programs`."""
-        with self._starting:
-            if self._members is None:
-                self._members = self._start()
-        command = self._actions[position].command
-        if position in self._members:
-            programs.keep(programs.checked(command[0], lambda: self._fork(position)))
-            _name_own_source(self._actions[position])
+    def go_on(self, position: int, turn: Turn) -> str:
+        """Do one member's step."""
+        step = self._steps[position]
+        if position in self.forks_for:
+            status, said = self._fork(position)
+            if status:
+                raise StepFailed.of(step.program, status, said)
+            _name_own_source(step)
         else:
-            programs.run(command)
-        with self._starting:
+            said = turn.run(step.command)
+        with self._changed:
             self._left -= 1
-            if not self._left and self._process:
-                self._process.communicate()
+            is_last = not self._left
+        if is_last and self._process:
+            self._process.communicate()
+        return said

@@ -12,6 +12,7 @@ from kernelkiln.base.files import file_digest, replacing
 from kernelkiln.base.quantities import show_size
 from kernelkiln.store.cache import LAYOUT, Cache
 from kernelkiln.store.learned import COSTS_FILE, Learned
+from kernelkiln.store.receipts import read_log
 
 _ID = "[0-9a-f]{32}"
 _MEMBER = re.compile(rf"{LAYOUT}/(?:inputs/{_ID}\.json|units/{_ID}/{_ID}\.(?:json|o|log))|{re.escape(COSTS_FILE)}")
@@ -19,7 +20,7 @@ MAX_MEMBERS = 2_000_000
 
 
 def export_cache(cache: Cache, archive: Path) -> int:
-    """Returns the number of units written."""
+    """Returns the number of objects written."""
     entries = [entry for entry in cache.all_entries() if entry.object.exists()]
     paths = {cache.folder / COSTS_FILE}
     for entry in entries:
@@ -52,7 +53,7 @@ def _unpack(archive: Path, folder: Path, limit_bytes: int) -> None:
 
 
 def import_cache(cache: Cache, archive: Path, limit_bytes: int) -> int:
-    """Returns the number of units added. A damaged archive adds none."""
+    """Returns the number of objects added. A damaged archive adds none."""
     cache.folder.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix="import-", dir=cache.folder) as staging:
         try:
@@ -65,9 +66,9 @@ def import_cache(cache: Cache, archive: Path, limit_bytes: int) -> int:
         for entry in incoming.all_entries():
             inputs = incoming.input_sets.get(entry.receipt.inputs)
             if inputs is None or not entry.object.exists() or file_digest(entry.object) != entry.receipt.sha256:
-                raise KilnError(f"{archive} holds a damaged unit, so nothing was imported; export it again")
+                raise KilnError(f"{archive} holds a damaged object, so nothing was imported; export it again")
             sound.append((entry, inputs))
         for entry, inputs in sound:
-            cache.put(entry, inputs, entry.read_log())
+            cache.put(entry, inputs, read_log(entry))
         Learned.read(incoming.folder / COSTS_FILE).add_to(cache.folder / COSTS_FILE)
     return len(sound)

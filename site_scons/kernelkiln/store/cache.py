@@ -1,4 +1,4 @@
-"""The content-addressed cache of units.
+"""The content-addressed cache of objects.
 
 Every file appears by rename, the receipt last, and every object is checked on read. So builds on any number of machines
 can share the folder without locks.
@@ -12,8 +12,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from kernelkiln.base.files import PARTIAL_SUFFIX, file_digest, replacing
+from kernelkiln.model.receipt import Stored
 from kernelkiln.store.inputs import Inputs
-from kernelkiln.store.receipts import InputSets, Stored, read_receipts
+from kernelkiln.store.receipts import InputSets, read_receipts, remove_stored, write_receipt
 
 LAYOUT = "v1"
 ABANDONED_SECONDS = 3600
@@ -29,7 +30,7 @@ class CacheSize:
 
 
 class Cache:
-    """Finished units by their contents, in a folder that any number of builds may share."""
+    """Finished objects by their contents, in a folder that any number of builds may share."""
 
     def __init__(self, folder: Path, readonly: bool = False) -> None:
         self.folder, self.readonly = folder, readonly
@@ -48,7 +49,7 @@ class Cache:
         self.input_sets.put(inputs)
         with replacing(entry.object) as partial:
             shutil.copyfile(built.object, partial)
-        entry.write(log)
+        write_receipt(entry, log)
 
     def take(self, entry: Stored, destination: Path) -> bool:
         """Copy the object out. False if it is gone or damaged."""
@@ -62,7 +63,7 @@ class Cache:
                 if sound:
                     os.utime(entry.path)
                 else:
-                    entry.remove()
+                    remove_stored(entry)
         return sound
 
     def _files(self) -> dict[Path, os.stat_result]:
@@ -78,7 +79,8 @@ class Cache:
 
     def usage(self) -> CacheSize:
         entries = self.all_entries()
-        return CacheSize(len(entries), sum(len(entry.receipt.members) for entry in entries), self.size_bytes())
+        units = {entry.receipt.unit or entry.path for entry in entries}
+        return CacheSize(len(units), sum(len(entry.receipt.members) for entry in entries), self.size_bytes())
 
     def keep_within(self, limit_bytes: int) -> None:
         with contextlib.suppress(OSError):
@@ -86,7 +88,7 @@ class Cache:
                 self.prune(limit_bytes)
 
     def prune(self, limit_bytes: int) -> int:
-        """Remove the least recently used units until the rest fit, and what dead builds left. Returns the units."""
+        """Remove the least recently used objects until the rest fit, and what dead builds left. Returns their count."""
         files = self._files()
         entries = sorted((e for e in self.all_entries() if e.path in files), key=lambda e: -files[e.path].st_mtime)
         wanted: set[Path] = set()
@@ -97,7 +99,7 @@ class Cache:
             if total <= limit_bytes:
                 wanted |= parts
             else:
-                entry.remove()
+                remove_stored(entry)
                 removed += 1
                 if len(parts - wanted) == len(parts):
                     (self.input_sets.folder / f"{entry.receipt.inputs}.json").unlink(missing_ok=True)

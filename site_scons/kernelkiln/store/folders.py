@@ -8,8 +8,9 @@ from pathlib import Path
 
 from kernelkiln.base.errors import KilnError
 from kernelkiln.base.files import PARTIAL_SUFFIX, digest
-from kernelkiln.model.items import Unit
-from kernelkiln.store.receipts import Stored, read_receipts
+from kernelkiln.model.items import Item, Unit
+from kernelkiln.model.receipt import Stored
+from kernelkiln.store.receipts import read_receipts
 
 INTERNAL = "kiln"
 OWN_FOLDERS = ("tmp", "src", "state", "logs", "clangd")
@@ -53,11 +54,11 @@ class Folders:
     def objects(self, arch: str) -> Path:
         return self.object_root / _short(arch)
 
-    def receipt(self, unit: Unit) -> Path:
-        return self.objects(unit.recipe.arch) / f"{unit.label}.json"
+    def receipt(self, item: Item) -> Path:
+        return self.objects(item.recipe.arch) / f"{Unit((item,)).label}.json"
 
-    def unit_source(self, unit: Unit) -> Path:
-        return self.sources / _short(unit.recipe.arch) / f"{unit.label}.cu"
+    def generated_source(self, item: Item) -> Path:
+        return self.sources / _short(item.recipe.arch) / f"{Unit((item,)).label}.cu"
 
     def failure_log(self, unit: Unit) -> Path:
         return self.internal / "logs" / _short(unit.recipe.arch) / f"{unit.label}.log"

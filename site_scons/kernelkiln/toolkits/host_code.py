@@ -13,7 +13,7 @@ from kernelkiln.toolkits.binary import without_file_ids
 # nvcc's registration code and start-up functions serve a whole unit, and carry its name.
 _PER_UNIT = re.compile(
     r"__sti_|__nv_(?!dl|hdl)|__cuda[A-Z]|__fat[a-zA-Z]|fatbinData|__module_id|_GLOBAL__sub_|__static_initialization"
-    r"|__ioinit|E3__f$|__device_stub__.*__f$|^\$[dx]|^DW\.ref\.|^\.L"
+    r"|__ioinit|E3__f$|__device_stub__.*__f$|^\$[dx]|^DW\.ref\.|^\.L|kernelkiln_regist"
 )
 _CLONE_NUMBER = re.compile(r"\.\d+$")
 # A launch stub's name holds its kernel's, and so its length depends on the file's id.
@@ -27,12 +27,11 @@ Content = tuple[bytes, tuple[tuple[int, int, str], ...]]
 
 @dataclass(frozen=True)
 class HostCode:
-    """`own_state` are the variables that are local to the object and that its code refers to."""
+    """The contents of its symbols, and which of those are functions and strong."""
 
     contents: dict[str, Content]
     functions: frozenset[str]
     strong: frozenset[str]
-    own_state: frozenset[str]
 
 
 def _portable(name: str) -> str:
@@ -54,7 +53,6 @@ class _Reader:
             if section["sh_info"] in self.defined
         }
         self._data: dict[int, bytes] = {}
-        self.referred: set[str] = set()
 
     def data(self, index: int) -> bytes:
         if index not in self._data:
@@ -71,7 +69,6 @@ class _Reader:
         place = symbol["st_value"] + (addend + 4 if relative else addend)
         name, inside = self.sections[index].name, self.defined.get(index, [])
         if holder := next((s for s in reversed(inside) if s["st_value"] <= place < s["st_value"] + s["st_size"]), None):
-            self.referred.add(_portable(holder.name))
             return "a symbol" if relative and not self.sections[index]["sh_flags"] & _CODE else _portable(holder.name)
         if name.startswith(".rodata"):
             width = int(match[1]) if (match := re.search(r"\.cst(\d+)", name)) else None
@@ -100,13 +97,8 @@ def read_host_code(path: Path) -> HostCode:
         reader = _Reader(open_elf(stream, path))
         symbols = [s for held in reader.defined.values() for s in held if not _PER_UNIT.search(s.name)]
         contents = {_portable(symbol.name): reader.content(symbol) for symbol in symbols}
-    sections = reader.sections
-    variables = (s for s in symbols if sections[s["st_shndx"]].name.startswith((".bss", ".data", ".tbss", ".tdata")))
-    writable = (s for s in variables if not sections[s["st_shndx"]].name.startswith(".data.rel.ro"))
     return HostCode(
         contents=contents,
         functions=frozenset(_portable(s.name) for s in symbols if s["st_info"]["type"] == "STT_FUNC"),
         strong=frozenset(_portable(s.name) for s in symbols if s["st_info"]["bind"] == "STB_GLOBAL"),
-        own_state=frozenset(_portable(s.name) for s in writable if s["st_info"]["bind"] == "STB_LOCAL")
-        & reader.referred,
     )

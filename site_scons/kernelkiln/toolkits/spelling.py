@@ -6,7 +6,8 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from kernelkiln.base.errors import KilnError, closest
-from kernelkiln.compilers.nvcc.flags import Flag, last_value, values
+from kernelkiln.compilers.arguments import Flag
+from kernelkiln.compilers.nvcc.flags import last_value, values
 from kernelkiln.model.arch import Target, merge
 from kernelkiln.toolkits import catalog
 

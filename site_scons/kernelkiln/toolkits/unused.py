@@ -33,6 +33,9 @@ def unused_settings(settings: Settings, environ: Mapping[str, str], found: Found
         yield f"-ccbin {forced} in nvcc's variables is not used: cxx comes from {settings.origin('cxx')}"
     elif len(cxx.split()) > 1 and not os.path.exists(cxx):
         yield f"of cxx={cxx} (from {settings.origin('cxx')}), only {host.path} is used; see launcher= and `flags`"
+    if settings.verify:
+        given = f"verify={settings.given['verify'][0]} (from {settings.origin('verify')})"
+        yield f"{given} is not used: it is for `kernelkiln run`, and `kernelkiln verify` checks a project's manifests"
     in_allocation = "SLURM_JOB_ID" in environ
     for name in ("partition", "account", "slots", "memory", "jobs"):
         if name in ("memory", "jobs"):

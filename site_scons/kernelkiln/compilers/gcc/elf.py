@@ -1,9 +1,7 @@
 """The host side of objects and shared libraries."""
 
 import os
-import re
-from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -109,29 +107,3 @@ def kernel_sizes(cubin: Path) -> dict[str, int]:
             for index, (symbol, raw) in enumerate(rows)
             if symbol["st_info"]["type"] == "STT_FUNC" and raw[index * 24 + 5] & entry_flag
         }
-
-
-def _device_names(stub: str) -> list[str]:
-    """What a host stub's kernel may be called. A static stub's name has an `L` before its last part."""
-    return [stub, *(stub[: mark.start()] + stub[mark.end() :] for mark in re.finditer(r"L(?=\d)", stub))]
-
-
-def launched_kernels(path: Path, starts: Iterable[str], kernels: Collection[str]) -> dict[str, list[str]]:
-    """The `kernels` that each function in `starts` refers to, at any depth. Each function has its own section."""
-    with path.open("rb") as stream:
-        elf = open_elf(stream, path)
-        symbols = [(s.name, s["st_shndx"]) for table in elf.iter_sections("SHT_SYMTAB") for s in table.iter_symbols()]
-        edges = {
-            section["sh_info"]: {symbols[relocation["r_info_sym"]][1] for relocation in section.iter_relocations()}
-            for section in elf.iter_sections("SHT_RELA")
-        }
-    held: dict[object, list[str]] = defaultdict(list)
-    for name, section in symbols:
-        held[section] += [kernel for kernel in _device_names(name) if kernel in kernels]
-    places, found = dict(symbols), {}
-    for start in starts:
-        sections = [places.get(start)]
-        for section in sections:
-            sections += sorted(edges.get(section, set()).difference(sections, ["SHN_UNDEF"]), key=str)
-        found[start] = [name for section in sections for name in held.get(section, ())]
-    return found

@@ -4,7 +4,8 @@ import os
 import re
 from collections.abc import Sequence
 
-from kernelkiln.compilers.nvcc import flags
+from kernelkiln.compilers.arguments import OPERAND, words_of
+from kernelkiln.compilers.gcc.flags import parse_host
 
 
 def response_file(words: Sequence[str]) -> str:
@@ -19,19 +20,19 @@ def parse_link_depfile(text: str) -> list[str]:
 
 def library_candidates(words: Sequence[str], more_folders: Sequence[str] = ()) -> list[str]:
     """Every file that an operand or an `-l` may stand for. One that appears changes the link."""
-    parsed = flags.parse_host(words)
+    parsed = parse_host(words)
     folders = [*(flag.value for flag in parsed if flag.name == "-L" and flag.value), *more_folders]
     names = [flag.value for flag in parsed if flag.name == "-l" and flag.value]
     files = [file for name in names for file in ([name[1:]] if name[0] == ":" else [f"lib{name}.so", f"lib{name}.a"])]
-    operands = [flag.value for flag in parsed if flag.name == flags.OPERAND and flag.value]
+    operands = [flag.value for flag in parsed if flag.name == OPERAND and flag.value]
     return list(dict.fromkeys([*operands, *(os.path.join(folder, file) for folder in folders for file in files)]))
 
 
 def device_link_inputs(words: Sequence[str]) -> list[str]:
     """The part of a link's arguments in which nvlink may find device code."""
-    parsed = flags.parse_host(words)
-    archives = [flag for flag in parsed if flag.name == flags.OPERAND and str(flag.value).endswith((".a", ".o"))]
+    parsed = parse_host(words)
+    archives = [flag for flag in parsed if flag.name == OPERAND and str(flag.value).endswith((".a", ".o"))]
     searched = [
         f"{flag.name}{flag.value}" for flag in parsed if flag.name in ("-L", "-l") and str(flag.value)[0] != ":"
     ]
-    return [*flags.words_of(archives), *searched]
+    return [*words_of(archives), *searched]

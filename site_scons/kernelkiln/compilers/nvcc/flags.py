@@ -1,14 +1,13 @@
-"""The one grammar of compiler flags: nvcc's, and as much of the host compiler's as telling words apart takes."""
+"""The grammar of nvcc's flags, and what nvcc passes on of them."""
 
 import os
 import re
 import shlex
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import NamedTuple
 
 from kernelkiln.base.errors import KilnError
+from kernelkiln.compilers.arguments import OPERAND, Flag, has, words_of
 
-OPERAND = ""
 MAX_RESPONSE_FILE_DEPTH = 15
 
 # Each entry is `short` or `short:long`, as `nvcc --help` lists them.
@@ -44,14 +43,7 @@ _WITH_LIST = """
     include:pre-include l:library D:define-macro U:undefine-macro I:include-path isystem:system-include
     L:library-path optf:options-file
 """
-_HOST_JOINED = ("-isystem", "-iquote", "-idirafter", "-I", "-D", "-U", "-L", "-l", "-x", "-MF", "-MT", "-MQ", "-o")
-_HOST_SEPARATE = (
-    *(*_HOST_JOINED, "-include", "-imacros", "-isysroot", "--sysroot", "--param", "-target", "-B", "-z", "-u"),
-    *("-Xlinker", "-Xclang", "-Xpreprocessor", "-Xassembler"),
-)
 
-FOLDER_FLAGS = ("-I", "-isystem", "-iquote", "-idirafter")
-FORCED_INCLUDE_FLAGS = ("-include", "-imacros")
 TARGET_FLAGS = ("-gencode", "-arch", "-code")
 DEPFILE_FLAGS = ("-MD", "-MMD", "-MF", "-MT", "-MQ", "-MP")
 FORWARDING_FLAGS = ("-forward-unknown-to-host-compiler", "-forward-unknown-opts")
@@ -60,17 +52,8 @@ OTHER_PRODUCT_FLAGS = (
     *("-cuda", "-cubin", "-fatbin", "-ptx", "-optix-ir", "-ltoir", "-E", "-M", "-MM", "-dlink", "-link", "-lib"),
     *("-run", "-shared", "-dryrun", "-clean", "-odir", "-fdevice-syntax-only", "-h", "-V", "-code-ls", "-arch-ls"),
 )
+SIDE_PRODUCT_FLAGS = ("-keep", "-keep-dir", "-save-temps", "-time", "-v", "-fdevice-time-trace")
 _ALSO_WHEN_LINKING = re.compile(r"-f(?:openmp|sanitize=.*|lto.*|profile-(?:arcs|generate.*))|--coverage|-pthread|-pg")
-
-
-class Flag(NamedTuple):
-    """One flag under its short name, or an operand. `words` spell it as it was given, and `known` is false for a
-    word that nvcc does not have."""
-
-    name: str
-    value: str | None
-    words: tuple[str, ...]
-    known: bool = True
 
 
 def _spellings(table: str) -> dict[str, str]:
@@ -127,26 +110,6 @@ def parse(words: Iterable[str]) -> list[Flag]:
     return flags
 
 
-def parse_host(words: Iterable[str]) -> list[Flag]:
-    """The arguments of gcc or clang."""
-    flags, rest = [], iter(words)
-    for word in rest:
-        if not word.startswith("-") or word == "-":
-            flags.append(Flag(OPERAND, word, (word,)))
-        elif word in _HOST_SEPARATE:
-            value = next(rest, "")
-            flags.append(Flag(word, value, (word, value)))
-        elif name := next((name for name in _HOST_JOINED if word.startswith(name)), None):
-            flags.append(Flag(name, word[len(name) :], (word,)))
-        else:
-            flags.append(Flag(word, None, (word,)))
-    return flags
-
-
-def words_of(flags: Iterable[Flag]) -> list[str]:
-    return [word for flag in flags for word in flag.words]
-
-
 def values(flags: Iterable[Flag], *names: str) -> list[str]:
     """The values of nvcc's flags of these names, in order, with lists taken apart."""
     found: list[str] = []
@@ -160,27 +123,27 @@ def last_value(flags: Iterable[Flag], name: str) -> str | None:
     return next(reversed(values(flags, name)), None)
 
 
-def has(flags: Iterable[Flag], *names: str) -> bool:
-    return any(flag.name in names for flag in flags)
-
-
 def split_response_file(text: str) -> list[str]:
     """The words of an options file. nvcc drops double quotes and one level of backslashes, and keeps single quotes."""
     words = re.findall(r'(?:\\.|"(?:\\.|[^"\\])*"|[^\s"\\])+', text, re.DOTALL)
     return [re.sub(r"\\(.)", r"\1", word).replace('"', "") for word in words]
 
 
-def with_response_files(words: Sequence[str], read: Callable[[str], str], depth: int = 0) -> list[str]:
+def with_options_files(parsed: Iterable[Flag], read: Callable[[str], str], depth: int = 0) -> list[Flag]:
     """nvcc's arguments, with what each `--options-file` holds in its place."""
     if depth > MAX_RESPONSE_FILE_DEPTH:
         raise KilnError(f"options files are nested more than {MAX_RESPONSE_FILE_DEPTH} deep; one may name itself")
-    result: list[str] = []
-    for flag in parse(words):
+    result: list[Flag] = []
+    for flag in parsed:
         if flag.name != "-optf":
-            result += flag.words
+            result.append(flag)
         for name in values([flag], "-optf"):
-            result += with_response_files(split_response_file(read(name)), read, depth + 1)
+            result += with_options_files(parse(split_response_file(read(name))), read, depth + 1)
     return result
+
+
+def with_response_files(words: Sequence[str], read: Callable[[str], str]) -> list[str]:
+    return words_of(with_options_files(parse(words), read))
 
 
 def _tool_words(text: str) -> list[str]:
@@ -193,7 +156,10 @@ def _tool_words(text: str) -> list[str]:
 
 def host_flags(words: Iterable[str], is_c: bool = False) -> list[str]:
     """What nvcc gives the host compiler for a C or C++ file, in nvcc's order."""
-    flags = parse(words)
+    return passed_to_host(parse(words), is_c)
+
+
+def passed_to_host(flags: Sequence[Flag], is_c: bool = False) -> list[str]:
     result = []
     if (standard := last_value(flags, "-std")) and not is_c:
         result.append(f"-std={standard}")
@@ -244,7 +210,7 @@ def device_link_flags(words: Sequence[str]) -> list[str]:
 
 def has_side_products(words: Sequence[str]) -> bool:
     """Whether a flag asks nvcc itself for files or messages besides the object, so that it must run its own steps."""
-    return has(parse(words), "-keep", "-keep-dir", "-save-temps", "-time", "-v", "-fdevice-time-trace")
+    return has(parse(words), *SIDE_PRODUCT_FLAGS)
 
 
 def without_threads(words: Sequence[str]) -> list[str]:
@@ -272,10 +238,6 @@ def language_of(path: str, words: Sequence[str]) -> str:
     """What nvcc takes a file for: "cu", "c++" or "c"."""
     by_suffix = {".cu": "cu", ".c": "c"}.get(os.path.splitext(path)[1], "c++")
     return last_value(parse(words), "-x") or by_suffix
-
-
-def forced_includes(host_words: Sequence[str]) -> list[str]:
-    return [flag.value for flag in parse_host(host_words) if flag.name in FORCED_INCLUDE_FLAGS and flag.value]
 
 
 def possible_files(words: Iterable[str]) -> Iterator[str]:

@@ -2,7 +2,10 @@
 
 import os
 import re
+from collections.abc import Sequence
 from typing import NamedTuple
+
+from kernelkiln.model.action import Run
 
 _PIECE = re.compile(r""" "((?:\\.|[^"\\])*)" | '([^']*)' | ([^\s"']+) | (\s+) | (["']) """, re.VERBOSE)
 _IN_QUOTES = re.compile(r'\\([\\"$`])|\$(\w+)|([$`])')
@@ -13,8 +16,8 @@ class UnknownListing(Exception):
     """The listing holds something that only nvcc's own shell can be trusted with."""
 
 
-class Action(NamedTuple):
-    """One process of a compile."""
+class Step(NamedTuple):
+    """One command of the listing."""
 
     command: list[str]
 
@@ -31,25 +34,28 @@ class Action(NamedTuple):
             raise UnknownListing(" ".join(self.command))
         return self.command[self.command.index(flag) + 1]
 
-
-class Steps(NamedTuple):
-    """A compile after preprocessing, as a graph. The host's front end and the chains in `devices`, one for each
-    virtual architecture, do not depend on each other. `closing` needs them all, and ends with the host compiler."""
-
-    host_front_end: Action
-    devices: list[list[Action]]
-    closing: list[Action]
+    def replacing(self, old: str, new: str) -> "Step":
+        return Step([word.replace(old, new) for word in self.command])
 
 
 class Listing(NamedTuple):
-    """What nvcc would run. The host's pass is the first of the `preprocessors`.
+    """What nvcc would run, and the `warnings` that it would print itself.
 
-    `steps` is None if the rest has a shape that only nvcc can be trusted with.
+    The host's pass is the first of the `preprocessors`. The host's front end and the chains in `devices`, one for each
+    virtual architecture, do not depend on each other. `joins` put their results into a fatbin, for the host compiler.
     """
 
     environ: dict[str, str]
-    preprocessors: list[Action]
-    steps: Steps | None
+    warnings: str
+    preprocessors: list[Step]
+    host_front_end: Step
+    devices: list[list[Step]]
+    joins: list[Step]
+    host_compile: Step
+
+    @property
+    def front_ends(self) -> list[Step]:
+        return [self.host_front_end, *(chain[0] for chain in self.devices)]
 
 
 def split_words(line: str, variables: dict[str, str]) -> list[str]:
@@ -71,35 +77,55 @@ def split_words(line: str, variables: dict[str, str]) -> list[str]:
     return words
 
 
-def _steps(preprocessors: list[Action], others: list[Action]) -> Steps | None:
-    front_ends = [action for action in others if action.program == "cudafe++"]
-    if len(front_ends) != 1 or front_ends[0].command[-1] != preprocessors[0].output or "-c" not in others[-1].command:
-        return None
-    for flag in ("--module_id_file_name", "--gen_c_file_name", "--stub_file_name", "--orig_src_file_name"):
-        front_ends[0].value_of(flag)
-    devices: list[list[Action]] = []
-    closing: list[Action] = []
-    for action in others:
-        chain = next((chain for chain in devices if chain[0].output in action.command), None)
-        if action.program == "cicc" and not closing and any(p.output in action.command for p in preprocessors):
-            devices.append([action])
-        elif action.program == "ptxas" and not closing and chain:
-            chain.append(action)
-        elif action is not front_ends[0]:
-            closing.append(action)
-    return Steps(front_ends[0], devices, closing)
+def _device_chains(preprocessors: list[Step], others: list[Step]) -> tuple[list[list[Step]], list[Step]]:
+    """Each cicc with the ptxas runs that read its PTX, and the steps that follow them all."""
+    devices: list[list[Step]] = []
+    joins: list[Step] = []
+    for step in others:
+        chain = next((chain for chain in devices if chain[0].output in step.command), None)
+        if step.program == "cicc" and not joins and any(p.output in step.command for p in preprocessors):
+            step.value_of("--stub_file_name")
+            devices.append([step])
+        elif step.program == "ptxas" and not joins and chain:
+            chain.append(step)
+        else:
+            joins.append(step)
+    return devices, joins
 
 
 def parse_listing(listing: str) -> Listing:
     variables: dict[str, str] = {}
-    actions = []
+    steps = []
     for line in listing.splitlines():
         if assignment := re.fullmatch(r"#\$ (\w+)=(.*)", line):
             variables[assignment[1]] = assignment[2].strip()
         elif line.startswith("#$ ") and not line.startswith("#$ rm "):
-            actions.append(Action(split_words(line[3:], variables)))
-    preprocessors = [action for action in actions if "-E" in action.command and action.command[-2:-1] == ["-o"]]
-    if not preprocessors:
+            steps.append(Step(split_words(line[3:], variables)))
+    preprocessors = [step for step in steps if "-E" in step.command and step.command[-2:-1] == ["-o"]]
+    preprocessors.sort(key=lambda step: not step.output.endswith(".cpp4.ii"))
+    front_ends = [step for step in steps if step.program == "cudafe++"]
+    if not preprocessors or len(front_ends) != 1 or "-c" not in steps[-1].command:
         raise UnknownListing(listing)
-    preprocessors.sort(key=lambda action: not action.output.endswith(".cpp4.ii"))
-    return Listing(variables, preprocessors, _steps(preprocessors, [a for a in actions if a not in preprocessors]))
+    for flag in ("--module_id_file_name", "--gen_c_file_name", "--stub_file_name", "--orig_src_file_name"):
+        front_ends[0].value_of(flag)
+    devices, joins = _device_chains(preprocessors, [s for s in steps[:-1] if s not in (*preprocessors, *front_ends)])
+    if front_ends[0].command[-1] != preprocessors[0].output or not devices:
+        raise UnknownListing(listing)
+    warnings = "".join(re.findall(r"^nvcc warning.*\n", listing, re.MULTILINE))
+    return Listing(variables, warnings, preprocessors, front_ends[0], devices, joins, steps[-1])
+
+
+def ask_for_listing(command: Sequence[str], folder: str, run: Run) -> Listing | None:
+    """What nvcc would run, with its files in `folder`. None if only nvcc can be trusted with it."""
+    try:
+        listing = parse_listing(run([*command, "--dryrun", "--keep", "--keep-dir", folder]))
+    except UnknownListing:
+        return None
+    # nvcc derives a module id from the source's absolute path, in the host front end, and the device passes wait for
+    # it. Given our own, no pass waits for another, and the object is the same from any folder.
+    for step in listing.front_ends:
+        if "--gen_module_id_file" in step.command:
+            step.command.remove("--gen_module_id_file")
+        if "--orig_src_path_name" in step.command:
+            step.command[step.command.index("--orig_src_path_name") + 1] = step.value_of("--orig_src_file_name")
+    return listing

@@ -7,6 +7,7 @@ import contextlib
 import functools
 import json
 import os
+import re
 import resource
 import shutil
 import signal
@@ -14,11 +15,13 @@ import subprocess
 import sys
 import threading
 import time
+from collections.abc import Iterable, Sequence
 
-from kernelkiln.model.assignment import ANSWER_PREFIX, PAST_PEAK_LINE, Answer, Assignment
-from kernelkiln.sharing.compile import Compile
-from kernelkiln.sharing.preprocess import Apart
-from kernelkiln.sharing.programs import Cores, Programs, StepFailed
+from kernelkiln.executors.worker.graph import Done, GraphRunner, run_program
+from kernelkiln.model.action import Product, StepFailed
+from kernelkiln.model.assignment import ANSWER_PREFIX, PAST_PEAK_LINE, Answer, Assignment, MemberAnswer
+from kernelkiln.model.outcome import Refused
+from kernelkiln.sharing.graphs import graph_of
 
 MAX_LOG_CHARACTERS = 8 * 2**20
 RELAY_GRACE_SECONDS = 20
@@ -26,9 +29,9 @@ THREAD_STACK_BYTES = 2**19
 _abandoned = threading.Event()
 
 
-def _watch(assignment: Assignment, cores: Cores, relay: "subprocess.Popen[bytes] | None") -> None:
+def _watch(assignment: Assignment, runner: GraphRunner, relay: "subprocess.Popen[bytes] | None") -> None:
     for line in sys.stdin.buffer:
-        cores.grant(int(line))
+        runner.grant(int(line))
     _abandoned.set()
     if relay:
         # A scheduler's client must be left time to cancel its job.
@@ -75,46 +78,72 @@ def _cut(log: str) -> str:
     return log[: MAX_LOG_CHARACTERS // 2] + "\n[cut]\n" + log[-MAX_LOG_CHARACTERS // 2 :]
 
 
-def _answer(assignment: Assignment, cores: Cores) -> Answer:
+def _log(done: Iterable[Done]) -> str:
+    """The host and device passes read the same text, and often say the same about it."""
+    return _cut("".join(dict.fromkeys(each.messages for each in done)))
+
+
+def _compile(assignment: Assignment, runner: GraphRunner) -> tuple[Sequence[Product], str]:
+    """The members' products, and a warning if it took the fallback."""
+
+    def attempt(command: Sequence[str]) -> Sequence[Product]:
+        graph = graph_of(assignment._replace(command=command), functools.partial(run_program, _environment(assignment)))
+        runner.run(graph.actions)
+        return graph.products
+
+    try:
+        return attempt(assignment.command), ""
+    except StepFailed as failure:
+        if not assignment.fallback or not re.search(r"\berror\b", failure.output) or failure.status not in (1, 2):
+            raise
+        runner.wait_until_idle()
+        try:
+            return attempt(
+                assignment.fallback
+            ), f"{assignment.sources[0].label}:1: warning: {assignment.fallback_warning}\n"
+        except StepFailed:
+            raise failure from None
+
+
+def _answer(assignment: Assignment, runner: GraphRunner) -> Answer:
     began, peak = time.monotonic(), [0]
     if assignment.sample_with:
         threading.Thread(target=_sample, args=(assignment, peak), daemon=True).start()
-    programs = Programs(_environment(assignment))
-    past_peak = functools.partial(_say, PAST_PEAK_LINE)
-    work, members = Compile(assignment, programs, cores, past_peak), []
+    products: Sequence[Product] = ()
     status, began_ns, last_words, refusal = 0, 0, "", None
     try:
         os.utime(assignment.scratch)
         began_ns = os.stat(assignment.scratch).st_ctime_ns
-        if assignment.is_forked:
-            from kernelkiln.sharing.forked_compile import compile_forked
-
-            members = compile_forked(assignment, programs.environ, cores, past_peak)
-        else:
-            work.run()
-    except Apart as apart:
-        refusal = apart.refusal
+        products, last_words = _compile(assignment, runner)
+    except Refused as refused:
+        refusal = refused.refusal
     except StepFailed as failure:
         status, last_words = failure.status, failure.output
     except OSError as error:
         status, last_words = 1, f"{error.filename or assignment.scratch}: {error.strerror}\n"
     except MemoryError:
         status, last_words = 1, "worker: out of memory\n"
-    usage = resource.getrusage(resource.RUSAGE_CHILDREN)
+    read_by_all = set.intersection(*(product.inputs for product in products)) if products else set()
+    members = []
+    for position, product in enumerate(products):
+        own = [done for done in runner.done if done.action.member == position]
+        seconds = sum(done.seconds for done in own), sum(done.own_seconds for done in own)
+        members.append(MemberAnswer(_log(own), sorted(product.inputs - read_by_all), product.names_folder, *seconds))
+    usages = [resource.getrusage(who) for who in (resource.RUSAGE_CHILDREN, resource.RUSAGE_SELF)]
     return Answer(
         status=status,
-        log=_cut("".join([*programs.outputs, *(member.log for member in members), last_words])),
+        log=_cut(_log(runner.done) + last_words),
+        shared_log=_cut(_log(done for done in runner.done if done.action.member is None) + last_words),
         seconds=time.monotonic() - began,
-        work_seconds=programs.seconds,
-        own_seconds=work.own_seconds,
-        cpu_seconds=usage.ru_utime + usage.ru_stime,
-        peak_bytes=max(peak[0], usage.ru_maxrss * 1024),
-        inputs=sorted(work.inputs),
-        names_folder=work.names_folder,
-        began_ns=min(began_ns, work.read_ns or began_ns),
+        work_seconds=sum(done.seconds for done in runner.done),
+        own_seconds=sum(done.own_seconds for done in runner.done),
+        cpu_seconds=sum(usage.ru_utime + usage.ru_stime for usage in usages),
+        peak_bytes=max(peak[0], usages[0].ru_maxrss * 1024),
+        inputs=sorted(read_by_all),
+        began_ns=began_ns,
         host=os.environ.get("SLURMD_NODENAME") or os.uname().nodename,
         refusal=refusal,
-        members=[member._replace(log=_cut(member.log)) for member in members],
+        members=members,
     )
 
 
@@ -128,8 +157,8 @@ def main() -> None:
     # A handler, unlike SIG_IGN, is not inherited: the compilers still die of the signal, and we live to clean up.
     signal.signal(signal.SIGTERM, lambda *_: None if _abandoned.is_set() else os.killpg(0, signal.SIGKILL))
     relay = subprocess.Popen(assignment.command, stdin=subprocess.PIPE) if assignment.relay else None
-    cores = Cores(assignment.cores)
-    watchdog = threading.Thread(target=_watch, args=(assignment, cores, relay), daemon=True)
+    runner = GraphRunner(_environment(assignment), assignment.cores, functools.partial(_say, PAST_PEAK_LINE))
+    watchdog = threading.Thread(target=_watch, args=(assignment, runner, relay), daemon=True)
     watchdog.start()
     if relay and relay.stdin:
         with contextlib.suppress(BrokenPipeError):
@@ -137,7 +166,7 @@ def main() -> None:
             relay.stdin.flush()
         status = relay.wait()
     else:
-        _say(ANSWER_PREFIX + json.dumps(_answer(assignment, cores)))
+        _say(ANSWER_PREFIX + json.dumps(_answer(assignment, runner)))
         status = 0
     if _abandoned.is_set():
         watchdog.join()

@@ -7,8 +7,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from kernelkiln.base.errors import KilnError
+from kernelkiln.compilers.arguments import OPERAND, Flag, has
+from kernelkiln.compilers.gcc.flags import FOLDER_FLAGS, FORCED_INCLUDE_FLAGS, parse_host
 from kernelkiln.compilers.nvcc import flags
-from kernelkiln.compilers.nvcc.flags import Flag
 from kernelkiln.model.arch import Target, merge
 from kernelkiln.toolkits.spelling import targets_in_flags
 
@@ -62,7 +63,7 @@ class _Reader:
 
     def common(self, name: str, value: str) -> None:
         """Of several `-D` and `-U` for one macro, the last decides."""
-        if name in flags.FOLDER_FLAGS:
+        if name in FOLDER_FLAGS:
             self.folder(name, value)
         elif name == "-D":
             macro, equals, body = value.partition("=")
@@ -79,7 +80,7 @@ class _Reader:
             self.flags += ["-x", language]
 
     def is_dropped(self, flag: Flag) -> bool:
-        if flag.name in _IMPLIED or (flag.name == flags.OPERAND and self.path(str(flag.value)) == self.file):
+        if flag.name in _IMPLIED or (flag.name == OPERAND and self.path(str(flag.value)) == self.file):
             return True
         if flag.name != "-D" and re.search(r"[`$\n\0]", " ".join(flag.words)):
             self.leave(f"the flag {' '.join(flag.words)}, which nvcc would hand to a shell")
@@ -103,7 +104,7 @@ class _Reader:
                 self.leave(f"{flag.name}, since a manifest makes only objects")
             elif flag.name == "-Xcompiler":
                 self.read_host(flags.host_flags(flag.words), from_nvcc=True)
-            elif flag.name == flags.OPERAND or (not flag.known and flags.has(parsed, *flags.FORWARDING_FLAGS)):
+            elif flag.name == OPERAND or (not flag.known and has(parsed, *flags.FORWARDING_FLAGS)):
                 self.forwarded += flag.words
             else:
                 self.flags += flag.words
@@ -111,15 +112,15 @@ class _Reader:
 
     def read_host(self, words: Sequence[str], from_nvcc: bool = False) -> None:
         """nvcc puts what it forwards before its own flags, so that stays forwarded."""
-        parsed = flags.parse_host(words)
+        parsed = parse_host(words)
         # nvcc puts its own `-O` and `-g` last, so they may stand for the host's only if no other form follows.
         repeated = {prefix for prefix in ("-O", "-g", "-std") if sum(f.name.startswith(prefix) for f in parsed) > 1}
         for flag in parsed:
             if self.is_dropped(flag):
                 continue
-            if flag.name in (*flags.FOLDER_FLAGS, *flags.FORCED_INCLUDE_FLAGS) and from_nvcc:
+            if flag.name in (*FOLDER_FLAGS, *FORCED_INCLUDE_FLAGS) and from_nvcc:
                 self.flags += _for_host([flag.name, self.path(str(flag.value))])
-            elif flag.name in (*flags.FOLDER_FLAGS, *flags.FORCED_INCLUDE_FLAGS, "-D", "-U") and not from_nvcc:
+            elif flag.name in (*FOLDER_FLAGS, *FORCED_INCLUDE_FLAGS, "-D", "-U") and not from_nvcc:
                 self.common(flag.name, str(flag.value))
             elif flag.name == "-x":
                 self.language(str(flag.value))

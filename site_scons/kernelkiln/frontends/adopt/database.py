@@ -12,6 +12,8 @@ import msgspec
 from kernelkiln.base.errors import KilnError
 from kernelkiln.base.files import read_text
 from kernelkiln.base.quantities import MIB
+from kernelkiln.compilers.arguments import OPERAND, Flag
+from kernelkiln.compilers.gcc.flags import parse_host
 from kernelkiln.compilers.nvcc import flags
 from kernelkiln.frontends.adopt.compilation import Compilation, read_command
 from kernelkiln.frontends.commands.record import Command, RunRecord
@@ -72,15 +74,15 @@ class Database:
         found: dict[str, list[Binary | None]] = {}
         for link in links:
             folder = Path(link.directory)
-            parsed = flags.parse_host(self._expanded(link.arguments, folder)[1:])
-            operands = [os.path.normpath(folder / str(f.value)) for f in parsed if f.name == flags.OPERAND]
+            parsed = parse_host(self._expanded(link.arguments, folder)[1:])
+            operands = [os.path.normpath(folder / str(f.value)) for f in parsed if f.name == OPERAND]
             binary = self._binary(link, parsed, operands)
             for operand in operands:
                 if binary not in found.setdefault(operand, []):
                     found[operand].append(binary)
         return found
 
-    def _binary(self, link: Command, parsed: Sequence[flags.Flag], operands: Sequence[str]) -> Binary | None:
+    def _binary(self, link: Command, parsed: Sequence[Flag], operands: Sequence[str]) -> Binary | None:
         output, folder = os.path.normpath(Path(link.directory, link.output)), Path(link.directory)
         if not re.search(r"\.(?:a|so)(?:\.\d+)*$", output):
             return None
@@ -137,7 +139,7 @@ class Database:
         if not words:
             return self._leave("it has no command", file)
         compilation = read_command(words, file, lambda path: self._path(folder, path), lambda r: self._leave(r, file))
-        output = entry.output or next((str(flag.value) for flag in flags.parse_host(words) if flag.name == "-o"), "")
+        output = entry.output or next((str(flag.value) for flag in parse_host(words) if flag.name == "-o"), "")
         target = _CMAKE_TARGET.search(output)
         library = Binary(target[1]) if target else default
         guessed = None if _MAIN.search((self._root / file).read_bytes()) else library

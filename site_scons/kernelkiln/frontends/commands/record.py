@@ -32,3 +32,11 @@ class RunRecord(msgspec.Struct):
     format: Literal[1]
     compiles: list[Command]
     links: list[Command]
+
+
+def last_compiles(folder: Path) -> list[Command]:
+    """What the last run that left its record in this folder compiled, if that can be read."""
+    try:
+        return msgspec.json.decode((folder / RECORD_FILE).read_bytes(), type=RunRecord).compiles
+    except (OSError, msgspec.DecodeError):
+        return []

@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from kernelkiln.base.errors import KilnError
 from kernelkiln.base.files import digest
 from kernelkiln.base.tools import run_tool
+from kernelkiln.compilers.arguments import has, words_of
 from kernelkiln.compilers.gcc.host import nvcc_command
 from kernelkiln.compilers.nvcc import flags
 from kernelkiln.compilers.nvcc.profiles import profile_flags
@@ -93,7 +94,7 @@ class Recipes:
     def flags(self, variant: Variant, as_extension: bool = True) -> list[str]:
         """nvcc's flags, without the targets and the include folders."""
         context, options = self._context, self.options(variant, as_extension)
-        # A section for each function lets the report tell which kernels an instance launches.
+        # A section for each function lets `verify` compare host code.
         host = ["-fPIC", "-ffunction-sections"] if variant.kind.is_cuda else ["-fPIC"]
         # After the toolkit's own, since a wheel may hold another version of those too.
         host += [f"-idirafter{flags.tool_word(str(folder))}" for folder in context.library_headers]
@@ -116,8 +117,8 @@ class Recipes:
     def _refuse_unknown_flags(self, variant: Variant) -> None:
         """C and C++ files do not pass through nvcc. It is asked, since it may be newer than our grammar."""
         context, parsed = self._context, flags.parse(variant.options.flags)
-        unknown = flags.words_of(flag for flag in parsed if not flag.known)
-        if unknown and not flags.has(parsed, *flags.FORWARDING_FLAGS):
+        unknown = words_of(flag for flag in parsed if not flag.known)
+        if unknown and not has(parsed, *flags.FORWARDING_FLAGS):
             command = [*self.nvcc, *variant.options.flags, "--dryrun", "-c", "-x", "c++", os.devnull]
             if run_tool(command, context.environ, context.root).returncode:
                 raise KilnError(

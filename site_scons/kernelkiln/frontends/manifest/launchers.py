@@ -4,7 +4,6 @@ import functools
 
 from kernelkiln.frontends.manifest.instances import Instance, Variant
 from kernelkiln.frontends.manifest.options import Options
-from kernelkiln.model.assignment import PLAIN_TAIL_MARK
 from kernelkiln.model.items import generated_place
 
 THREW_STATUS = -32768
@@ -46,7 +45,7 @@ def preamble(library: str, variant: Variant) -> str:
     text = "".join(f"#include {name}\n" for name in names)
     if _catches(variant.options):
         text += _THROWN.replace("STATUS", str(THREW_STATUS)).replace("LIBRARY", library)
-    return text if family.template else f"{text}{PLAIN_TAIL_MARK}\n"
+    return text
 
 
 def launcher_text(library: str, instance: Instance) -> str:

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from kernelkiln.base.errors import Problems
+from kernelkiln.compilers.arguments import OPERAND
 from kernelkiln.compilers.nvcc import flags as grammar
 from kernelkiln.frontends.manifest.models import FlagsTable, Scalar, Shared
 
@@ -86,7 +87,7 @@ def _read_flags(entries: Sequence[str], where: str, problems: Problems) -> list[
             problems.add(place, f"remove '{text}': {_OWNED_FLAGS[flag.name]}")
         elif flag.name == "-x" and flag.value not in ("cu", "c++", "c"):
             problems.add(place, f"'{text}' names no language; write cu, c++ or c")
-        elif flag.name == grammar.OPERAND and text and not after_unknown:
+        elif flag.name == OPERAND and text and not after_unknown:
             problems.add(place, f"'{text}' is no flag; list files in `sources`, and libraries in `link`")
         elif flag.value == "" and flag.name:
             problems.add(place, f"'{text.strip()}' needs a value")

@@ -1,1 +1,1 @@
-"""Deciding whether sources may share a compile. Workers run this, so it keeps to the standard library."""
+"""Whether members may share a translation unit, judged from their own text."""

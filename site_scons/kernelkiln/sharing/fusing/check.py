@@ -1,27 +1,31 @@
 """Whether each member of a unit means there what it means alone.
 
-Members are preprocessed apart, so no macro passes between them. What is left to judge is C++: a member must add
-nothing that a neighbour's code could find, and two members must not reach the same per-file state.
+Members are preprocessed apart, so no macro passes between them, and the cut gives each its own copy of the headers'
+state. What is left is what one member's declarations do to another's code. This file lists the declarations that can
+do nothing, and all others are refused.
 """
 
 import re
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple
+from functools import cached_property
 
 from kernelkiln.model.outcome import Refusal
-from kernelkiln.sharing.fusing.declarations import (
-    Declaration,
-    Form,
-    Outline,
-    read_outline,
-    specialises_one_of,
-    takes_classes,
+from kernelkiln.sharing.fusing.declarations import Declaration, Form, names_in, read_declarations
+from kernelkiln.sharing.fusing.shared_text import Role, SharedText
+from kernelkiln.sharing.fusing.start_up import has_start_up_member, is_initialised_statically
+from kernelkiln.sharing.fusing.tokens import (
+    as_code,
+    attribute_names,
+    flat,
+    groups_in,
+    is_group,
+    is_name,
+    read_tokens,
+    split_at,
+    with_template_arguments,
+    without_attributes,
 )
-from kernelkiln.sharing.fusing.headers import Headers
-from kernelkiln.sharing.fusing.state import runs_at_start
-from kernelkiln.sharing.fusing.symbols import Accounted
-from kernelkiln.sharing.fusing.tokens import Brackets, Piece, Unreadable, is_group, split_at, with_template_arguments
 
 # These end with the statement or function that follows them.
 _LOCAL_PRAGMA = re.compile(
@@ -29,199 +33,282 @@ _LOCAL_PRAGMA = re.compile(
     r"|nv_exec_check_disable|hd_warning_disable|clang\s+loop)"
 )
 _DIAGNOSTIC_PRAGMA = re.compile(r"#\s*pragma\s+(?:(?:GCC|clang)\s+diagnostic|nv_diag\w*|diag_\w+)\s*(push|pop)?")
-
-
-class Hazard(NamedTuple):
-    """Why members may not be fused. `file` is the header to blame, if any."""
-
-    reason: str
-    file: str = ""
+# These say nothing of where code lies, what it is called or when it runs.
+_ATTRIBUTES = re.compile(
+    r"device|host|global|shared|constant|managed|grid_constant|launch_bounds|maxnreg|cluster_dims|block_size"
+    r"|inline_hint|nv_pure|aligned|packed|may_alias|vector_size|always_inline|noinline|flatten|visibility|used"
+    r"|(?:maybe_|warn_)?unused(?:_result)?|nodiscard|deprecated|fallthrough|(?:un)?likely|noreturn|nothrow|cold|hot"
+    r"|const|pure|leaf|malloc|format|nonnull|no_unique_address|no_sanitize\w*"
+)
+_REPEATABLE = (Form.PROTOTYPE, Form.ANNOUNCEMENT, Form.ALIAS, Form.USING_DECLARATION, Form.USING_DIRECTIVE)
+# The language calls these without naming them.
+_CALLED_UNSEEN = ("begin", "end", "get")
 
 
 class Member:
-    """One member's own code, as one pass of the compiler sees it. `others` counts the members that have each name."""
+    """One member's own code, as one pass of the compiler sees it.
 
-    def __init__(self, label: str, outline: Outline, headers: Headers, others: Counter[str]) -> None:
-        self.label, self.outline, self.headers = label, outline, headers
-        self._private = {
-            path
-            for path in outline.namespaces
-            if others[path[-1]] == 1 and path[-1] not in headers.namespace_names | outline.inline_names
-        }
-        self.visible = [d for d in outline.declarations if d.has_c_linkage or not self._is_hidden(d.namespace)]
-        types = {name for d in outline.declarations if d.form is Form.TYPE for name in d.names if name in d.head}
-        self._own_types = {name for name in types if others[name] == 1 and name not in headers.mentions}
-        self.mentions: set[str] = set()
-        self.declared: dict[str, list[Declaration]] = {}
-        self.used_before_declared: set[str] = set()
-        for declaration in outline.declarations:
-            self.used_before_declared |= self.mentions.intersection(declaration.names)
-            self.mentions |= _mentions(declaration)
-        for declaration in self.visible:
-            for name in () if self._concerns_own_type(declaration) else declaration.names:
-                self.declared.setdefault(name, []).append(declaration)
-        roots = self.mentions.union(*(declaration.mentions for declaration in headers.nameless))
-        roots.update(*(declaration.mentions.difference(declaration.names) for declaration in headers.called_back))
-        self.reach, reached = headers.reached(roots)
-        reached += [*headers.nameless, *headers.called_back]
-        self.state = set(map(id, reached)) & headers.state.keys()
-        self.addressed = headers.addressed([*outline.declarations, *reached])
-        known = {d.signature for d in headers.outline.declarations if d.form is Form.USING_DIRECTIVE}
-        self.directives = [d for d in self.visible if d.form is Form.USING_DIRECTIVE and d.signature not in known]
-        self.namespaces = {path for path in outline.namespaces if not self._is_hidden(path)}
+    `elsewhere` tells whether a neighbour's text has a name, and is asked only after all members are read.
+    """
 
-    def _is_hidden(self, namespace: tuple[str, ...]) -> bool:
-        """Whether it lies in a namespace that no header and no neighbour names."""
-        return any(namespace[:depth] in self._private for depth in range(1, len(namespace) + 1))
+    def __init__(self, label: str, text: str, shared: SharedText, elsewhere: Callable[[str], bool]) -> None:
+        self.label, self.shared, self._elsewhere = label, shared, elsewhere
+        self.tokens = read_tokens(text)
+        self.declarations = list(read_declarations(self.tokens))
+        self.words = set(names_in(self.tokens))
 
-    def _concerns_own_type(self, declaration: Declaration) -> bool:
-        """A specialisation for a type that only this member has is out of its neighbours' reach."""
-        return declaration.is_specialisation and any(map(self._has_own_argument, declaration.head[-1:]))
+    def private_namespace(self, declaration: Declaration) -> tuple[str, ...]:
+        """The outermost namespace around it that no other text names, so that no other code can look into it."""
+        for depth, name in enumerate(declaration.namespace, 1):
+            if name and not self._elsewhere(name) and name not in self._inline_names and not self.shared.has(name):
+                return declaration.namespace[:depth]
+        return ()
 
-    def _has_own_argument(self, arguments: Piece) -> bool:
+    @cached_property
+    def _inline_names(self) -> set[str]:
+        return {name for d in self.declarations if d.form is Form.USING_DIRECTIVE for name in names_in(d.pieces)}
+
+    @cached_property
+    def visible(self) -> list[Declaration]:
+        return [d for d in self.declarations if d.has_c_linkage or not self.private_namespace(d)]
+
+    @cached_property
+    def own_types(self) -> set[str]:
+        classes = (d for d in self.declarations if d.form is Form.TYPE and d.declarator and not d.is_specialisation)
+        return {d.names[0] for d in classes if not self._elsewhere(d.names[0]) and not self.shared.has(d.names[0])}
+
+    @cached_property
+    def _defined_types(self) -> set[tuple[str, ...]]:
+        classes = (d for d in self.declarations if d.form is Form.TYPE and not d.is_specialisation)
+        return {(*d.namespace, d.names[0]) for d in classes}
+
+    def belongs_to_own_type(self, declaration: Declaration) -> bool:
+        """Whether it defines a member of a class that this file defines."""
+        qualifiers = declaration.qualifiers
+        paths = ((*declaration.namespace, *qualifiers[:depth]) for depth in range(1, len(qualifiers) + 1))
+        return not self._defined_types.isdisjoint(paths)
+
+    def has_own_argument(self, specialisation: Declaration) -> bool:
         """`Own::Element`, `sizeof(Own)` and an alias of `Own` may be anything, so only the type itself counts."""
-        if not isinstance(arguments, Brackets) or arguments.opener != "<":
-            return False
-        namespaces = {name for path in self.outline.namespaces for name in path}
-        for argument in split_at(with_template_arguments(arguments), ","):
+        namespaces = {name for declaration in self.declarations for name in declaration.namespace}
+        for argument in split_at(with_template_arguments(specialisation.arguments), ","):
             *qualifiers, last = split_at((piece for piece in argument if piece not in ("const", "*", "&")), "::")
             is_type = len(last) == 1 or (len(last) == 2 and is_group(last[1], "<"))
             in_namespace = all(str(piece) in namespaces for qualifier in qualifiers for piece in qualifier)
-            if is_type and in_namespace and str(last[0]) in self._own_types:
+            if is_type and in_namespace and str(last[0]) in self.own_types:
                 return True
         return False
 
-    def named(self, name: str) -> list[Declaration]:
-        return [*self.headers.named(name), *(d for d in self.outline.declarations if name in d.names)]
+    def is_own_template(self, declaration: Declaration) -> bool:
+        """Whether it specialises or instantiates a template that this file declares."""
+        primaries = (d for d in self.declarations if d.is_template and not d.is_specialisation)
+        is_declared = any((d.namespace, d.names) == (declaration.namespace, declaration.names) for d in primaries)
+        return self.belongs_to_own_type(declaration) or (is_declared and not declaration.qualifiers)
 
-    def far_reaching(self) -> Iterator[Declaration]:
-        """Declarations whose effect no name bounds."""
+    def _reaches_templates(self, declaration: Declaration) -> bool:
+        """Whether it can change what a name means that the member's own text does not have."""
+        if declaration.form in (Form.PROTOTYPE, Form.USING_DECLARATION) and not declaration.is_specialisation:
+            return _is_called(declaration.names[0], self.shared)
+        return declaration.form is Form.USING_DIRECTIVE
+
+    @cached_property
+    def opening(self) -> list[Declaration]:
+        """All up to its last declaration that reaches further than its name. All members must have the same."""
+        far = [number for number, d in enumerate(self.visible, 1) if self._reaches_templates(d)]
+        if not far:
+            return []
+        end = next(number for number, d in enumerate(self.declarations, 1) if d is self.visible[far[-1] - 1])
+        return self.declarations[:end]
+
+    @cached_property
+    def dynamic_memory(self) -> dict[str, set[str]]:
+        """Its declarations of dynamic shared memory, by name. A later one takes the alignment of an earlier one."""
+        found = defaultdict(set)
+        groups = (group for declaration in self.declarations for group in groups_in(declaration.pieces))
+        for statement in (part for group in groups if "extern" in group for part in split_at(group, ";")):
+            if "extern" in statement and "shared" in attribute_names(statement):
+                names = [piece for piece in without_attributes(statement) if is_name(piece)]
+                found[str(names[-1])].add(as_code(statement))
+        return found
+
+    @cached_property
+    def declared(self) -> dict[str, list[Declaration]]:
+        """By name, the declarations that would change a neighbour that uses the name."""
+        found = defaultdict(list)
         for declaration in self.visible:
-            if self._concerns_own_type(declaration):
-                continue
-            if declaration.form in (Form.OPERATOR, Form.UNKNOWN, Form.EXTERN_TEMPLATE):
-                yield declaration
-            elif declaration.is_specialisation:
-                if not specialises_one_of(declaration, (d for name in declaration.names for d in self.named(name))):
-                    yield declaration
-            elif self._offers_a_callback(declaration):
-                yield declaration
+            if declaration.form is Form.INSTANTIATION:
+                # Alone, a neighbour would leave this instance to the link. In a unit it would get its own copy.
+                is_open = self.shared.has_extern_template(declaration.names[0])
+            else:
+                is_open = not self.belongs_to_own_type(declaration)
+                is_open = is_open and not (declaration.is_specialisation and self.has_own_argument(declaration))
+            for name in declaration.names if is_open else ():
+                found[name].append(declaration)
+        return found
 
-    def _offers_a_callback(self, declaration: Declaration) -> bool:
-        """Whether a library's call could find it, or through a using-declaration a header's function for more types."""
-        if declaration.form is Form.ALIAS:
-            return any(function.names[0] in declaration.names for function in self.headers.called_back)
-        return takes_classes(declaration) and self.headers.library_calls(declaration.names[0])
+    @cached_property
+    def used(self) -> set[str]:
+        """The names in its text. To specialise or instantiate a template is not to use it."""
+        times = Counter(name for declaration in self.declarations for name in names_in(declaration.pieces))
+        times.subtract(d.names[0] for d in self.declarations if _is_instance(d) and d.names)
+        return {name for name, number in times.items() if number > 0}
+
+    def declares_before_use(self, name: str) -> bool:
+        first = next(d for d in self.declarations if name in names_in(d.pieces))
+        return name in first.names and names_in(first.pieces).count(name) == 1
 
 
-def _mentions(declaration: Declaration) -> set[str]:
-    """A specialisation names its template without using it."""
-    if not declaration.is_specialisation:
-        return declaration.mentions
-    return declaration.mentions - {name for name in declaration.names if declaration.tokens.count(name) == 1}
+def _is_instance(declaration: Declaration) -> bool:
+    return declaration.is_specialisation or declaration.form is Form.INSTANTIATION
+
+
+def _is_called(name: str, shared: SharedText) -> bool:
+    return name in _CALLED_UNSEEN or Role.CALL in shared.roles(name)
+
+
+def _is_template_unused(declaration: Declaration, shared: SharedText) -> bool:
+    name = declaration.names[0]
+    if not declaration.is_function:
+        return not shared.uses_class(name)
+    return name not in _CALLED_UNSEEN and all(role in (Role.PROTOTYPE, Role.DEFINITION) for role in shared.roles(name))
+
+
+def _is_function_unused(name: str, shared: SharedText) -> bool:
+    """The shared text may declare it, or have the name for something else, but not both."""
+    roles = set()
+    for role in shared.roles(name):
+        roles.add(role)
+        if roles not in ({Role.PROTOTYPE}, {Role.MENTION}):
+            return False
+    return name not in _CALLED_UNSEEN
+
+
+def _is_out_of_headers_reach(declaration: Declaration, member: Member) -> bool:
+    """Whether the shared text means the same with this declaration behind it."""
+    form, shared = declaration.form, member.shared
+    if form is Form.ASSERTION or member.belongs_to_own_type(declaration):
+        return True
+    if form is Form.INSTANTIATION:
+        return not shared.has_extern_template(declaration.names[0]) or _is_template_unused(declaration, shared)
+    if declaration.is_specialisation and form in (Form.FUNCTION, Form.PROTOTYPE, Form.TYPE, Form.ANNOUNCEMENT):
+        if member.has_own_argument(declaration):
+            return True
+        return all(map(shared.is_only_a_namespace, declaration.qualifiers)) and _is_template_unused(declaration, shared)
+    if declaration.is_specialisation or not all(map(shared.is_only_a_namespace, declaration.qualifiers)):
+        return False
+    if form is Form.FUNCTION:
+        return _is_function_unused(declaration.names[0], shared)
+    if form is Form.VARIABLE:
+        return not any(map(shared.uses_announced_variable, declaration.names))
+    if form is Form.TYPE:
+        return not any(map(shared.uses_announced_class, declaration.names))
+    return form in _REPEATABLE
 
 
 def _describe(declaration: Declaration) -> str:
-    if declaration.is_specialisation:
+    if declaration.form is Form.OPERATOR:
+        return "an operator"
+    if declaration.is_specialisation and declaration.names:
         return f"a specialisation of '{declaration.names[0]}'"
-    return f"'{declaration.names[-1]}'" if declaration.names else f"its {declaration.form.value}"
+    return f"'{declaration.names[-1]}'" if declaration.names else f"`{declaration.code[:60]}`"
 
 
-def lasting_pragma(member: Member) -> Hazard | None:
+def lasting_pragma(member: Member) -> str | None:
     depth = 0
-    for token in (token for d in member.outline.declarations for token in d.tokens if token[0] == "#"):
+    for token in (token for token in flat(member.tokens) if token[0] == "#"):
         diagnostic = _DIAGNOSTIC_PRAGMA.match(token)
         if diagnostic and diagnostic[1]:
             depth += 1 if diagnostic[1] == "push" else -1
         elif not _LOCAL_PRAGMA.match(token) and not (diagnostic and depth > 0):
-            return Hazard(f"`{token[:60]}` in {member.label} would outlast it")
-    return Hazard(f"a diagnostic pragma in {member.label} would outlast it") if depth else None
+            return f"`{token[:60]}` in {member.label} would outlast it"
+    return f"a diagnostic pragma in {member.label} would outlast it" if depth else None
 
 
-def far_reaching_declaration(member: Member) -> Hazard | None:
-    for declaration in member.far_reaching():
-        return Hazard(f"{_describe(declaration)} in {member.label} could change a neighbour's code")
+def unknown_code(member: Member) -> str | None:
+    for name in (name for group in groups_in(member.tokens) for name in attribute_names(group)):
+        if not _ATTRIBUTES.fullmatch(name):
+            return f"the attribute '{name}' in {member.label} is not among those that may be fused"
+    for declaration in member.declarations:
+        if declaration.form is Form.OTHER:
+            return f"{_describe(declaration)} in {member.label} is not among the declarations that may be fused"
     return None
 
 
-def start_up_code(member: Member) -> Hazard | None:
-    """It must run once for each file, in the order of the link, and only if an archive's member is used."""
-    for declaration in member.headers.run_at_start:
-        file = member.headers.file_of(declaration)
-        return Hazard(f"{_describe(declaration)} in {file} is initialised once for each file", file)
-    for declaration in member.outline.declarations:
-        if runs_at_start(declaration, member.named):
-            return Hazard(f"{_describe(declaration)} in {member.label} runs code when the program starts")
+def start_up_code(member: Member) -> str | None:
+    for declaration in member.declarations:
+        in_variable = declaration.form is Form.VARIABLE and not is_initialised_statically(declaration)
+        if in_variable or (declaration.form is Form.TYPE and has_start_up_member(declaration.after[0])):
+            return f"{_describe(declaration)} in {member.label} may run code when the program starts"
     return None
 
 
-def shared_state(first: Member, second: Member) -> Hazard | None:
-    for identity, declaration in first.headers.state.items():
-        if identity in first.state and identity in second.state:
-            file = first.headers.file_of(declaration)
-            return Hazard(f"{first.label} and {second.label} would share the state of {_describe(declaration)}", file)
+def reachable_from_headers(member: Member) -> str | None:
+    for declaration in member.visible:
+        if declaration.form is not Form.OTHER and not _is_out_of_headers_reach(declaration, member):
+            return f"{_describe(declaration)} in {member.label} could change what the headers do for a neighbour"
+    for name, statements in member.dynamic_memory.items():
+        if any("align" in code for code in statements) and member.shared.announces_variable(name):
+            return f"the alignment of '{name}' in {member.label} could change the headers' kernels for a neighbour"
+    if any(declaration.form not in (*_REPEATABLE, Form.ASSERTION) for declaration in member.opening):
+        return f"{_describe(member.opening[-1])} in {member.label} comes after other code, and would reach a neighbour"
     return None
 
 
-def shared_address(first: Member, second: Member) -> Hazard | None:
-    for name in sorted(first.addressed.keys() & second.addressed.keys()):
-        file = first.headers.file_of(first.addressed[name])
-        return Hazard(f"{first.label} and {second.label} would share the address of '{name}'", file)
-    return None
+def _signatures(declarations: Sequence[Declaration]) -> list[tuple[tuple[str, ...], str]]:
+    return [(declaration.namespace, declaration.code) for declaration in declarations]
 
 
 def _is_repeated(name: str, first: Member, second: Member) -> bool:
     """An alias or a prototype that both spell alike, before using it, means the same to both."""
     ours, theirs = first.declared[name], second.declared.get(name, [])
-    plain = all(d.form in (Form.ALIAS, Form.FUNCTION, Form.TYPE) and d.body is None for d in ours)
-    alike = [d.signature for d in ours] == [d.signature for d in theirs]
-    return plain and alike and name not in second.used_before_declared and not first.headers.named(name)
+    is_alike = all(d.form in _REPEATABLE and not d.is_template for d in ours) and _signatures(ours) == _signatures(
+        theirs
+    )
+    return is_alike and second.declares_before_use(name)
 
 
-def visible_name(first: Member, second: Member) -> Hazard | None:
-    for name in sorted(first.declared.keys() & second.reach):
+def visible_name(first: Member, second: Member) -> str | None:
+    for name in sorted(first.declared.keys() & second.used):
         if not _is_repeated(name, first, second):
-            return Hazard(f"{second.label} could see '{name}' of {first.label}")
-    for path in sorted(first.namespaces - second.namespaces - first.headers.outline.namespaces):
-        if path[-1] in second.mentions:
-            return Hazard(f"{second.label} could see the namespace '{path[-1]}' of {first.label}")
+            return f"{second.label} could see '{name}' of {first.label}"
+    for name in sorted(first.dynamic_memory.keys() & second.dynamic_memory.keys()):
+        if first.dynamic_memory[name] != second.dynamic_memory[name]:
+            return f"{first.label} and {second.label} declare '{name}' differently"
     return None
 
 
-def using_directive(first: Member, second: Member) -> Hazard | None:
-    """It is harmless only if the neighbour has the same ones before all its own code."""
-    leading = [declaration.signature for declaration in second.outline.declarations[: len(first.directives)]]
-    if leading != [directive.signature for directive in first.directives]:
-        return Hazard(f"a using-directive of {first.label} would reach {second.label}")
+def different_opening(first: Member, second: Member) -> str | None:
+    if first.opening and _signatures(first.opening) != _signatures(second.opening):
+        return f"{_describe(first.opening[-1])} of {first.label} would reach {second.label}"
     return None
 
 
-ALONE_CHECKS: list[Callable[[Member], Hazard | None]] = [lasting_pragma, far_reaching_declaration, start_up_code]
-PAIR_CHECKS: list[Callable[[Member, Member], Hazard | None]] = [
-    shared_state,
-    shared_address,
-    visible_name,
-    using_directive,
+ALONE_CHECKS: list[Callable[[Member], str | None]] = [
+    lasting_pragma,
+    unknown_code,
+    start_up_code,
+    reachable_from_headers,
 ]
+PAIR_CHECKS: list[Callable[[Member, Member], str | None]] = [visible_name, different_opening]
 
 
-def read_members(labels: Sequence[str], headers: Headers, bodies: Sequence[str]) -> list[Member]:
-    outlines = [read_outline(body) for body in bodies]
-    others: Counter[str] = Counter()
-    for outline in outlines:
-        names = {name for path in outline.namespaces for name in path}
-        others.update(names.union(*(declaration.mentions for declaration in outline.declarations)))
-    return [Member(label, outline, headers, others) for label, outline in zip(labels, outlines, strict=True)]
+def read_members(labels: Sequence[str], shared: SharedText, bodies: Sequence[str]) -> list[Member]:
+    """Raises `Unreadable` if a member's brackets do not match."""
+    having: Counter[str] = Counter()
+    pairs = zip(labels, bodies, strict=True)
+    members = [Member(label, body, shared, lambda name: having[name] > 1) for label, body in pairs]
+    having.update(word for member in members for word in member.words)
+    return members
 
 
 def judge(passes: Sequence[Sequence[Member]]) -> Refusal | None:
     """None if all members may share the unit. Each pass holds every member, in the same order."""
-    hazards: list[Hazard] = []
+    reasons: list[str] = []
 
-    def found(candidates: Iterator[Hazard | None]) -> bool:
-        hazard = next(filter(None, candidates), None)
-        hazards.extend([hazard] if hazard else [])
-        return hazard is not None
+    def found(candidates: Iterator[str | None]) -> bool:
+        reason = next(filter(None, candidates), None)
+        reasons.extend([reason] if reason else [])
+        return reason is not None
 
     def clash(one: int, other: int) -> bool:
         pairs = ((members[a], members[b]) for members in passes for a, b in ((one, other), (other, one)))
@@ -236,20 +323,4 @@ def judge(passes: Sequence[Sequence[Member]]) -> Refusal | None:
             part.append(index)
         else:
             parts.append([index])
-    return Refusal(sorted(parts + alone), *hazards[0]) if hazards else None
-
-
-def all_alone(members: int, reason: str) -> Refusal:
-    return Refusal([[index] for index in range(members)], reason)
-
-
-def check_unit(
-    labels: Sequence[str], texts: Sequence[tuple[Headers, Sequence[str]]]
-) -> tuple[Refusal | None, Accounted | None]:
-    """The verdict on each pass's headers and bodies, and what the check on the object need not refuse."""
-    try:
-        passes = [read_members(labels, headers, bodies) for headers, bodies in texts]
-    except Unreadable:
-        return all_alone(len(labels), "a member's brackets do not match"), None
-    on_host = passes[0]
-    return judge(passes), Accounted(on_host[0].headers, [d for member in on_host for d in member.outline.declarations])
+    return Refusal(sorted(parts + alone), reasons[0]) if reasons else None

@@ -1,7 +1,7 @@
 """Preprocessed C++ as tokens, nested by their brackets."""
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 
 _TOKEN = re.compile(
     r"""^[ \t]*\#[^\n]*
@@ -9,7 +9,7 @@ _TOKEN = re.compile(
     |(?:u8|[uUL])?(?:"(?:\\.|[^"\\\n])*"|'(?:\\.|[^'\\\n])*')
     |[A-Za-z_$\\\x80-\xff][\w$\\\x80-\xff]*
     |\.?\d(?:[eEpP][+-]|'\w|[\w.])*
-    |::|->|\+\+|--|<<(?!<)|<%|%>|<:(?!:)|:>|[<>=!]=|\S""",
+    |::|->|&&|\.\.\.|\+\+|--|<<(?!<)|<%|%>|<:(?!:)|:>|[<>=!]=|\S""",
     re.MULTILINE | re.VERBOSE | re.ASCII,
 )
 _LINE_MARKER = re.compile(r"\s*#\s*(?:\d|line\b)")
@@ -27,6 +27,10 @@ class Brackets(list["str | Brackets"]):
     def __init__(self, opener: str, pieces: Iterable["str | Brackets"] = ()) -> None:
         super().__init__(pieces)
         self.opener = opener
+
+    def __hash__(self) -> int:  # type: ignore[override]
+        """So that any piece can be looked for in a set of words."""
+        return hash(self.opener)
 
 
 Piece = str | Brackets
@@ -68,7 +72,7 @@ def flat(pieces: Iterable[Piece]) -> Iterator[str]:
 
 
 def is_name(piece: Piece) -> bool:
-    if isinstance(piece, Brackets):
+    if isinstance(piece, Brackets) or not piece:
         return False
     return (piece[0].isalpha() or piece[0] in "_$\\" or piece[0] > "\x7f") and piece[-1] not in "\"'"
 
@@ -100,3 +104,54 @@ def split_at(pieces: Iterable[Piece], separator: str) -> list[list[Piece]]:
         else:
             parts[-1].append(piece)
     return parts
+
+
+def _spelled_out(pieces: Iterable[Piece]) -> Iterator[str]:
+    for piece in pieces:
+        if isinstance(piece, Brackets):
+            yield from (piece.opener, *_spelled_out(piece), _CLOSERS.get(piece.opener, ">"))
+        else:
+            yield piece
+
+
+def as_code(pieces: Iterable[Piece]) -> str:
+    """The pieces as text again. Signs stay side by side, since `>>` and `||` are read as two tokens each."""
+    return re.sub(r"(?<=[>|]) (?=[>|])", "", " ".join(_spelled_out(pieces)))
+
+
+def _is_attribute(first: Piece, second: Piece) -> bool:
+    return first in ("__attribute__", "__attribute", "alignas") and is_group(second, "(")
+
+
+def without_attributes(pieces: Sequence[Piece]) -> list[Piece]:
+    """Those of the outermost level go, and so do pragmas."""
+    kept: list[Piece] = []
+    for piece in pieces:
+        is_standard = is_group(piece, "[") and len(piece) == 1 and is_group(piece[0], "[")
+        if kept and _is_attribute(kept[-1], piece):
+            kept.pop()
+        elif not is_standard and piece != "__extension__" and not is_pragma(piece):
+            kept.append(piece)
+    return kept
+
+
+def is_pragma(piece: Piece) -> bool:
+    return isinstance(piece, str) and piece.startswith("#")
+
+
+def groups_in(pieces: Sequence[Piece]) -> Iterator[Sequence[Piece]]:
+    """The pieces themselves, and every group in them at any depth."""
+    pending = [pieces]
+    while pending:
+        yield (group := pending.pop())
+        pending += [piece for piece in group if isinstance(piece, Brackets)]
+
+
+def attribute_names(pieces: Sequence[Piece]) -> Iterator[str]:
+    """Those of the outermost level, without a namespace or underscores around them."""
+    for before, piece in zip(["", *pieces], pieces, strict=False):
+        is_gnu = _is_attribute(before, piece) and before != "alignas"
+        if (is_gnu or is_group(piece, "[")) and len(piece) == 1 and is_group(piece[0], "(" if is_gnu else "["):
+            for attribute in split_at(piece[0], ","):
+                names = [str(part) for part in attribute if is_name(part)]
+                yield from (name.strip("_") for name in names[-1:])

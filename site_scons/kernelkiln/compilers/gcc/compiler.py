@@ -1,0 +1,25 @@
+"""g++ and clang, as a `Compiler`."""
+
+import shlex
+from collections.abc import Callable, Sequence
+
+from kernelkiln.compilers.arguments import CXX_SUFFIXES, OPERAND, Flag, given, has, words_of
+from kernelkiln.compilers.gcc.flags import parse_host
+
+
+class Gcc:
+    """The host compiler."""
+
+    is_cuda = False
+
+    def parse(self, words: Sequence[str]) -> list[Flag]:
+        return parse_host(words)
+
+    def opened(self, parsed: Sequence[Flag], read: Callable[[str], str]) -> list[Flag]:
+        if not any(name.startswith("@") for name in given(parsed, OPERAND)):
+            return list(parsed)
+        texts = (shlex.split(read(word[1:])) if word.startswith("@") else [word] for word in words_of(parsed))
+        return parse_host(word for words in texts for word in words)
+
+    def is_heavy(self, parsed: Sequence[Flag]) -> bool:
+        return has(parsed, "-c") and any(name.endswith(CXX_SUFFIXES) for name in given(parsed, OPERAND))

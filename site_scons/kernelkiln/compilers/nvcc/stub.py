@@ -1,0 +1,40 @@
+"""The stub that cicc writes for the host compiler. It launches kernels, and registers them with the runtime."""
+
+import re
+
+END_OF_STUB = b"#pragma GCC diagnostic pop"
+FATBIN_SECTION = ".nv_fatbin"
+REGISTRATIONS = "kernelkiln_registrations"
+_CALLBACK = re.compile(r"^static void __nv_cudaEntityRegisterCallback\( ?void \*\*(\w+)\) ?\{(.*)\}$", re.MULTILINE)
+_FOR_THE_MODULE = re.compile(r"(?:__nv_dummy_param_ref|__nv_save_fatbinhandle_for_managed_rt)\(\w+\)")
+_KERNEL = re.compile(r"__cudaRegisterEntry\(.*, ([\w$]+), \(?-?\w+\)?\)")
+_VARIABLE = re.compile(r"__cudaRegister(?:Managed)?Variable\(\w+, __shadow_var\(([\w$]+),.*")
+
+
+class UnknownStub(Exception):
+    """The stub registers something, or does so in a way, that is not known."""
+
+
+def with_separate_registrations(stub: str) -> tuple[str, list[str]]:
+    """The stub, with a function for each kernel and variable that it registers, and their names on the device.
+
+    It calls them through the table `REGISTRATIONS`, and leaves out any whose entry is empty.
+    """
+    callback = _CALLBACK.search(stub)
+    if not callback:
+        raise UnknownStub("no callback")
+    handle, kept, functions, names = callback[1], "", [], list[str]()
+    for statement in filter(None, map(str.strip, callback[2].split(";"))):
+        if _FOR_THE_MODULE.fullmatch(statement):
+            kept += f"{statement}; "
+        elif entity := _KERNEL.fullmatch(statement) or _VARIABLE.fullmatch(statement):
+            functions.append(f"static void kernelkiln_register_{len(names)}(void **{handle}) {{ {statement}; }}\n")
+            names.append(entity[1])
+        else:
+            raise UnknownStub(statement.partition("(")[0])
+    entries = "".join(f"kernelkiln_register_{number}, " for number in range(len(names)))
+    # The table is volatile, so that the compiler cannot know its entries and call them directly.
+    table = f"static void (*volatile {REGISTRATIONS}[])(void **) = {{{entries}nullptr}};\n"
+    loop = f"for (auto &kernelkiln_entry : {REGISTRATIONS}) {{ if (kernelkiln_entry) kernelkiln_entry({handle}); }}"
+    own = f"static void __nv_cudaEntityRegisterCallback(void **{handle}) {{ {kept}{loop} }}"
+    return "".join([stub[: callback.start()], *functions, table, own, stub[callback.end() :]]), names

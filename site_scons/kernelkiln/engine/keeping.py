@@ -1,0 +1,130 @@
+"""Keeping what a compile made: an object and a receipt for each member, here and in the cache."""
+
+import shutil
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import msgspec
+
+from kernelkiln.base.errors import KilnError, explain
+from kernelkiln.base.files import digest, file_digest, replacing
+from kernelkiln.compilers.messages import share_of
+from kernelkiln.engine.includes import Includes
+from kernelkiln.engine.workspace import Workspace
+from kernelkiln.model.assignment import member_object
+from kernelkiln.model.items import Item, Unit
+from kernelkiln.model.outcome import Attempt
+from kernelkiln.model.plan import Ready
+from kernelkiln.model.receipt import FORMAT, Receipt, Stored
+from kernelkiln.store.inputs import ABSENT, CHANGED_MEANWHILE, LOCATION
+from kernelkiln.store.receipts import read_log, write_receipt
+
+
+class _Inputs(NamedTuple):
+    """The files that decided a result, the name of their set, and whether those are all that did."""
+
+    files: dict[str, str]
+    identity: str
+    are_all: bool
+
+
+class Keeper:
+    """A workspace's. `ready` has the objects that it placed, by their items' orders."""
+
+    def __init__(self, workspace: Workspace, includes: Includes, say: Callable[[str], None]) -> None:
+        self._workspace, self._includes, self._say = workspace, includes, say
+        self._cache_works = True
+        self.ready: dict[int, Ready] = {}
+
+    def _files(self, paths: Iterable[str]) -> list[str]:
+        """Generated code is in its item's key."""
+        generated = self._workspace.argument(self._workspace.folders.sources) + "/"
+        real = (path for path in paths if "<instance" not in path and not path.startswith("<") and path[-1] != ">")
+        return [path for path in real if not path.startswith(generated)]
+
+    def _inputs(self, items: Sequence[Item], read: Sequence[str], also_read: Sequence[str], began_ns: int) -> _Inputs:
+        """Those of items that have all `read` some files. What the others led the compiler to look for counts too."""
+        workspace, places = self._workspace, self._workspace.places
+        searched, has_hidden_inputs = self._includes.searched(items, {*read, *also_read})
+        contents = map(places.portable, {*read, *searched.found, *items[0].recipe.named_files})
+        files = workspace.digests.snapshot(
+            [*contents, *searched.spelled_out], map(places.portable, searched.present), began_ns
+        )
+        files |= dict.fromkeys(sorted(map(places.portable, searched.absent)), ABSENT)
+        return _Inputs(files, workspace.input_sets.put(files), not has_hidden_inputs)
+
+    def keep(self, unit: Unit, attempt: Attempt, scratch: Path) -> None:
+        workspace, places, recipe = self._workspace, self._workspace.places, unit.recipe
+        read, own_read = self._files(attempt.inputs), [self._files(member.inputs) for member in attempt.members]
+        if unit.is_fused:
+            also_read = [path for paths in own_read for path in paths]
+            shared = [self._inputs(unit.members, read, also_read, attempt.began_ns)] * len(own_read)
+            own = [workspace.digests.snapshot(map(places.portable, paths), (), attempt.began_ns) for paths in own_read]
+        else:
+            pairs = zip(unit.members, own_read, strict=True)
+            shared = [self._inputs([item], [*read, *paths], (), attempt.began_ns) for item, paths in pairs]
+            own = [{} for _ in unit.members]
+        whole = digest(recipe.key, [(item.name, item.key) for item in unit.members], shared[0].identity, own)
+        shared_seconds = attempt.work_seconds - sum(member.work_seconds for member in attempt.members)
+        shared_logs = share_of(attempt.shared_log, [item.place for item in unit.members])
+        for position, (item, member) in enumerate(zip(unit.members, attempt.members, strict=True)):
+            made, inputs = Path(member_object(str(scratch), position)), shared[position]
+            if member.names_folder or recipe.records_folders:
+                own[position][LOCATION] = places.location
+            status = made.stat()
+            receipt = Receipt(
+                format=FORMAT,
+                recipe=recipe.key,
+                parts=dict(recipe.parts),
+                arch=recipe.arch,
+                members={item.name: item.key},
+                inputs=inputs.identity,
+                own_inputs=own[position],
+                unit=whole if unit.is_fused else "",
+                unit_size=len(unit.members) if unit.is_fused else 1,
+                sha256=file_digest(made),
+                size_bytes=status.st_size,
+                seconds=round(member.work_seconds + shared_seconds / len(unit.members), 2),
+                peak_bytes=attempt.peak_bytes,
+                mtime_ns=status.st_mtime_ns,
+            )
+            log = shared_logs[position] + member.log
+            stored = self._place(item, receipt, log, made)
+            if inputs.are_all and CHANGED_MEANWHILE not in (*inputs.files.values(), *own[position].values()):
+                self._put_into_cache(stored, inputs.files, log)
+
+    def _put_into_cache(self, stored: Stored, inputs: dict[str, str], log: str) -> None:
+        cache = self._workspace.cache
+        if cache and not cache.readonly and self._cache_works:
+            try:
+                cache.put(stored, inputs, log)
+            except OSError as error:
+                self._cache_works = False
+                self._say(f"going on without writing to the cache: {explain(error)}")
+
+    def _place(self, item: Item, receipt: Receipt, log: str, made: Path) -> Stored:
+        """The receipt goes first. It names the new object's time stamp, so it never vouches for the old one."""
+        stored = Stored(receipt, self._workspace.folders.receipt(item))
+        if stored.object.exists() and not stored.path.exists() and not stored.log.exists():
+            raise KilnError(f"{stored.object} is in the way, and no build made it; move it, or choose another build=")
+        write_receipt(stored, log)
+        try:
+            made.replace(stored.object)
+        except OSError:
+            with replacing(stored.object) as partial:
+                shutil.copy2(made, partial)
+        self.ready[item.order] = Ready(item, stored)
+        return stored
+
+    def restore(self, ready: Ready) -> bool:
+        """Take an object from the cache. False if its entry is gone or damaged."""
+        workspace, receipt = self._workspace, ready.stored.receipt
+        cache, made = workspace.cache, workspace.folders.scratch / f"{receipt.identity}.o"
+        inputs = cache.input_sets.get(receipt.inputs) if cache else None
+        if cache is None or inputs is None or not cache.take(ready.stored, made):
+            return False
+        workspace.input_sets.put(inputs)
+        receipt = msgspec.structs.replace(receipt, mtime_ns=made.stat().st_mtime_ns)
+        self._place(ready.item, receipt, read_log(ready.stored), made)
+        return True

@@ -1,0 +1,71 @@
+"""The work of one build."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+from kernelkiln.model.items import Item, Unit
+from kernelkiln.model.receipt import Stored
+
+
+class Demand(NamedTuple):
+    """What one compile is predicted to need."""
+
+    seconds: float
+    peak_bytes: int
+    cores: int = 1
+
+
+@dataclass(frozen=True)
+class Forecast:
+    """How long some jobs take together, and the most memory that they hold at once."""
+
+    seconds: float
+    peak_bytes: int
+
+
+class Ready(NamedTuple):
+    """An item whose object exists, in the build folder or in the cache."""
+
+    item: Item
+    stored: Stored
+    cached: bool = False
+
+
+def by_unit(entries: Iterable[Ready]) -> list[list[Ready]]:
+    """Those that were cut from one unit stand together, and any other stands alone."""
+    units: dict[object, list[Ready]] = {}
+    for ready in entries:
+        units.setdefault(ready.stored.receipt.unit or ready.item.order, []).append(ready)
+    return list(units.values())
+
+
+def units_of(entries: Iterable[Ready]) -> list[Unit]:
+    return [Unit(tuple(ready.item for ready in unit)) for unit in by_unit(entries)]
+
+
+@dataclass(frozen=True)
+class Plan:
+    """What is reused, what is compiled, why, and the estimates.
+
+    `wanted` is what the result will hold. `groups` has the `units` that may be packed again among themselves.
+    """
+
+    wanted: tuple[Item, ...]
+    ready: tuple[Ready, ...]
+    groups: tuple[tuple[Unit, ...], ...]
+    demands: Mapping[Unit, Demand]
+    # By the order of each item that is compiled.
+    reasons: Mapping[int, str]
+    guessed: frozenset[Unit]
+    forecast: Forecast
+
+    @cached_property
+    def units(self) -> tuple[Unit, ...]:
+        """Longest first."""
+        return tuple(sorted((unit for group in self.groups for unit in group), key=lambda u: -self.demands[u].seconds))
+
+    @property
+    def has_work(self) -> bool:
+        return bool(self.groups) or any(ready.cached for ready in self.ready)

@@ -1,0 +1,1 @@
+"""Cutting a fused unit's host object and PTX into one whole object for each member."""

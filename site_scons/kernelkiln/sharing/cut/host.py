@@ -1,0 +1,150 @@
+"""A unit's host object as a graph of sections, and the object that holds some of them.
+
+The unit is compiled with a section for each function and variable. The compiler has done all name lookup, so the
+relocations say exactly what each needs.
+"""
+
+import bisect
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterable, Sequence
+
+from kernelkiln.compilers.gcc import objects
+from kernelkiln.compilers.gcc.objects import ObjectFile, Relocation, Symbol
+from kernelkiln.compilers.gcc.unwind_tables import read_records, records_of
+from kernelkiln.compilers.nvcc.stub import FATBIN_SECTION, REGISTRATIONS
+
+ADDRESS_BYTES = 8
+_X86_RELATIVE = 2
+# In these lists of debug information, two zeros would end the list.
+_RANGE_LISTS = (".debug_ranges", ".debug_loc")
+
+
+class HostGraph:
+    """A node is a section's number, or one beyond them for a slot.
+
+    A slot is an address in a section that serves many functions: an entry in the stub's table of registrations, or in
+    gcc's pool of constants. To keep that section is not to keep what its slots point to.
+    """
+
+    def __init__(self, file: ObjectFile) -> None:
+        self.file = file
+        self.entities = [symbol for symbol in file.symbols if symbol.is_entity]
+        self.loaded = {
+            n for n, section in enumerate(file.sections) if section.is_content and section.flags & objects.ALLOC
+        }
+        self._frames = {n: read_records(file, n) for n in self.loaded if file.sections[n].name == ".eh_frame"}
+        self.loaded -= self._frames.keys()
+        self._slots: dict[int, dict[int, int]] = defaultdict(dict)
+        self._node_count = len(file.sections)
+        table = next(symbol.section for symbol in self.entities if symbol.name.endswith(REGISTRATIONS))
+        self.registrations = [self._new_slot(table, at) for at, *_ in sorted(file.relocations.get(table, ()))]
+        self._pools = self._find_pools()
+        self.refers: dict[int, set[int]] = defaultdict(set)
+        self._follow_relocations()
+        self._tie_companions()
+        referred = {to for relocations in file.relocations.values() for _, _, to, _ in relocations}
+        # The assembler's own labels were kept only to tell constants apart.
+        self._named = [
+            (number, symbol.section)
+            for number, symbol in enumerate(file.symbols)
+            if symbol.name and not symbol.name.startswith(".L") and (symbol.section or number not in referred)
+        ]
+
+    def _new_slot(self, section: int, offset: int) -> int:
+        self._slots[section][offset] = self._node_count
+        self._node_count += 1
+        return self._node_count - 1
+
+    def _find_pools(self) -> dict[int, list[int]]:
+        """Where each constant of a pool starts. One that is a single address is only ever loaded from where it lies."""
+        file, starts = self.file, defaultdict(set)
+        candidates = (self.loaded & file.relocations.keys()) - {symbol.section for symbol in self.entities}
+        for symbol in file.symbols:
+            if symbol.section in candidates and symbol.name.startswith(".LC"):
+                starts[symbol.section].add(symbol.value)
+        pools = {n: sorted(found) for n, found in starts.items() if not file.sections[n].flags & objects.EXECUTE}
+        for section, offsets in pools.items():
+            for start, end in zip(offsets, [*offsets[1:], file.sections[section].size], strict=True):
+                if end - start == ADDRESS_BYTES:
+                    self._new_slot(section, start)
+        return pools
+
+    def _targets(self, relocation: Relocation) -> list[int]:
+        _, kind, to, addend = relocation
+        symbol = self.file.symbols[to]
+        if symbol.section not in self._pools:
+            return [symbol.section] if symbol.section > 0 else []
+        # An x86 instruction counts from its own end, which is 4 to 8 bytes on.
+        is_relative = self.file.machine == objects.X86_64 and kind == _X86_RELATIVE
+        offsets, slots = self._pools[symbol.section], self._slots[symbol.section]
+        places = (symbol.value + addend + more for more in ((4, 8) if is_relative else (0,)))
+        starts = (offsets[bisect.bisect_right(offsets, place) - 1] for place in places)
+        return [symbol.section, *(slots[start] for start in starts if start in slots)]
+
+    def _follow_relocations(self) -> None:
+        for section in self.loaded & self.file.relocations.keys():
+            slots = self._slots.get(section, {})
+            for relocation in self.file.relocations[section]:
+                self.refers[slots.get(relocation[0], section)].update(self._targets(relocation))
+        for records in self._frames.values():
+            by_start = {record.start: record for record in records}
+            for record in records:
+                if record.common is not None:
+                    relocations = (*record.relocations, *by_start[record.common].relocations)
+                    self.refers[record.function].update(node for each in relocations for node in self._targets(each))
+
+    def _tie_companions(self) -> None:
+        """A linker keeps or drops a group as a whole, and a section that describes another goes with it."""
+        for group, members in self.file.groups.items():
+            self.refers[group].update(member for member in members if self.file.sections[member].is_content)
+            for member in members:
+                self.refers[member].add(group)
+        for number, section in enumerate(self.file.sections):
+            if section.is_content and section.flags & objects.LINK_ORDER:
+                self.refers[section.link].add(number)
+
+    def reach(self, roots: Iterable[int], known: Collection[int] = ()) -> set[int]:
+        """All that the roots need, with the `known` nodes, which need nothing outside themselves."""
+        reached, pending = set(known), list(roots)
+        while pending:
+            if (node := pending.pop()) not in reached:
+                reached.add(node)
+                pending += self.refers.get(node, ())
+        return reached
+
+    def _unloaded(self, nodes: Collection[int]) -> list[int]:
+        """Comments, notes and debug information, less what goes with a section that is left out."""
+        sections = self.file.sections
+        with_code = {n for group in self.file.groups.values() if not self.loaded.isdisjoint(group) for n in group}
+        return [
+            number
+            for number, section in enumerate(sections)
+            if section.is_content
+            and not section.flags & objects.ALLOC
+            and (number in nodes or not (number in with_code or section.flags & objects.LINK_ORDER))
+        ]
+
+    def _as_if_discarded(self, section: int, has: Callable[[int, Symbol], bool]) -> list[Relocation]:
+        """Debug information about a neighbour's code gets the address that a linker gives code that it discards."""
+        symbols, relocations = self.file.symbols, self.file.relocations.get(section, ())
+        kept = {to for to in {each[2] for each in relocations} if has(to, symbols[to])}
+        if self.file.sections[section].name in _RANGE_LISTS:
+            return [each if each[2] in kept else (each[0], each[1], 0, 1) for each in relocations]
+        return [each for each in relocations if each[2] in kept]
+
+    def object_of(self, nodes: Collection[int], fatbin: bytes, rename: Callable[[bytes], bytes]) -> bytes:
+        file, loaded, unloaded = self.file, self.loaded.intersection(nodes), self._unloaded(nodes)
+        contents = {number: rename(file.sections[number].data) for number in (*loaded, *unloaded)}
+        contents |= {number: fatbin for number in loaded if file.sections[number].name == FATBIN_SECTION}
+        relocations: dict[int, Sequence[Relocation]] = {n: file.relocations.get(n, ()) for n in loaded}
+        for section in loaded & self._slots.keys():
+            slots = self._slots[section]
+            relocations[section] = [each for each in relocations[section] if slots.get(each[0], section) in nodes]
+        for section, records in self._frames.items():
+            contents[section], relocations[section] = records_of(records, file.sections[section].data, loaded)
+        needed = {to for own in relocations.values() for _, _, to, _ in own}
+        for section in unloaded:
+            relocations[section] = self._as_if_discarded(section, lambda to, s: to in needed or s.section in contents)
+            needed.update(to for _, _, to, _ in relocations[section])
+        symbols = needed.union(number for number, section in self._named if section <= 0 or section in contents)
+        return file.part(contents, relocations, symbols, rename)

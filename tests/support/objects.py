@@ -1,0 +1,17 @@
+"""What an object holds, as the system's own tools say it."""
+
+import re
+import subprocess
+
+from kernelkiln.toolkits.binary import without_file_ids
+
+
+def symbols(path, letters):
+    """The names that `nm` gives one of these letters, less their files' ids."""
+    rows = (line.split() for line in subprocess.check_output(["nm", path], text=True).splitlines())
+    names = (re.sub(r"^_Z\d+(?=__device_stub_)", "_Z", row[-1]) for row in rows if row[-2] in letters)
+    return set(map(without_file_ids, names))
+
+
+def strong_symbols(path):
+    return symbols(path, "TDBR")

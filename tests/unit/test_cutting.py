@@ -1,0 +1,120 @@
+"""The readers that the cut is made of, and the worker's runner of graphs."""
+
+import random
+import threading
+
+import pytest
+
+from kernelkiln.compilers.gcc.mangling import Name, kernel_of_stub, read_name
+from kernelkiln.compilers.nvcc.ptx import Module, UnknownPtx
+from kernelkiln.compilers.nvcc.stub import UnknownStub, with_separate_registrations
+from kernelkiln.executors.worker.graph import GraphRunner
+from kernelkiln.model.action import Action, EarlyOutput, Load, StepFailed
+from kernelkiln.sharing.cut.unlaunched import with_unlaunched
+
+
+@pytest.mark.parametrize(
+    ("symbol", "name"),
+    [
+        ("plain.cold", Name(("plain",))),
+        ("_ZL3fooi", Name(("foo",))),
+        ("_Z3foo3Bar", Name(("foo",))),
+        ("_ZNK2ns3Own4nameB5cxx11Ev", Name(("ns", "Own", "name"))),
+        ("_ZThn8_N3Own1fEv", Name(("Own", "f"))),
+        ("_ZTVN2ns3OwnE", Name(("ns", "Own"))),
+        ("_ZN12_INTERNAL_ab13_GLOBAL__N_abL1zE", Name(("", "z"))),
+        ("_ZGVN1RILi5EE2idE", Name(("R",), is_templated=True)),
+        ("_ZZ5countIiEivE1n", Name(("count",), is_templated=True, is_in_function=True)),
+        ("_ZNSt6vectorIiE5clearEv", Name(("std", "vector"), is_templated=True)),
+        ("_Z25__device_stub__ZN1n2k2EPiPi", Name(("n", "k2"))),
+    ],
+)
+def test_the_start_of_a_mangled_name(symbol, name):
+    assert read_name(symbol) == name
+    assert kernel_of_stub(symbol) == ("_ZN1n2k2EPi" if "stub" in symbol else None)
+
+
+USES = ["\tmov.u64 \t%rd1, @;", "\tld.global.u32 \t%r1, [@+4];", "\tcall.uni (r), \n\t@, \n\t(p);", "cvta.u64 t,@;"]
+NOISE = ["\t// { a comment", "{\n.shared .b8 inner;\n}", '\t.pragma "}";', "\tret;"]
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_a_part_of_any_ptx_has_what_its_kernel_reaches(seed):
+    chance, names = random.Random(seed), [f"_Z1f{n}" if n % 2 else f"$str${n}" for n in range(10)]
+    refers = {name: chance.sample(names, chance.randint(0, 2)) for name in (*names, "kernel")}
+    text = "//\n// a header\n//\n.version 9.0\n.target sm_80\n.address_size 64\n"
+    for name, others in refers.items():
+        body = "\n".join([*(chance.choice(USES).replace("@", other) for other in others), chance.choice(NOISE)])
+        if name == "kernel":
+            text += f"\t// .globl\tkernel\n.visible .entry kernel(\n\t.param .u64 p\n)\n{{\n{body}\n}}\n"
+        elif name.startswith("$"):
+            text += f".global .align 8 .u64 {name}[2] = {{{', '.join(f'generic({o})' for o in others) or 0}}};\n"
+        else:
+            text += f".func  (.param .b32 func_retval0) {name}(\n)\n{{\n{body}\n}}\n"
+    reached = ["kernel"]
+    for name in reached:
+        reached += [other for other in refers[name] if other not in reached]
+    module = Module(text + '\t.file\t1 "a.cu"\n')
+    part = Module(module.part(module.reach(["kernel"])))
+    assert (part.names, part.kernels) == (set(reached), ["kernel"])
+    assert module.part(()).split() == ["//", "//", "a", "header", "//", *text.split()[5:11], ".file", "1", '"a.cu"']
+
+
+def test_what_is_not_known_is_not_cut():
+    with pytest.raises(UnknownPtx):
+        Module(".version 9.0\n\t.section\t.debug_info\n\t{\n.b8 1\n\t}\n")
+    with pytest.raises(UnknownStub, match="__cudaRegisterNew"):
+        with_separate_registrations("static void __nv_cudaEntityRegisterCallback(void **T){__cudaRegisterNew(T);}")
+
+
+def test_kernels_that_nothing_launches_go_with_their_likes_or_to_all():
+    live, dead = ([f"_Z1kILb{switch}ELi{n}EEvv" for n in (1, 2)] for switch in ("1", "0"))
+    found = with_unlaunched({*live, *dead, "_Z5emptyIvEvv"}, [{live[0]}, {live[1]}], lambda: None)
+    assert found == [{live[n], dead[n], "_Z5emptyIvEvv"} for n in (0, 1)]
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_any_graph_runs_in_order_within_its_cores(seed):
+    chance, ended, running, most, lock = random.Random(seed), [], set(), [0], threading.Lock()
+
+    def action(number):
+        inputs = [str(n) for n in range(number) if chance.random() < 0.2]
+
+        def perform(_):
+            with lock:
+                running.add(number)
+                most[0] = max(most[0], len(running))
+                assert set(inputs) <= set(ended)
+            threading.Event().wait(0.001)
+            with lock:
+                running.remove(number)
+                ended.append(str(number))
+            return f"{number} "
+
+        return Action(
+            inputs=[*inputs, "a source"], outputs=[str(number)], perform=perform, demand=chance.choice(list(Load))
+        )
+
+    actions, cores, peaks = [action(number) for number in range(15)], chance.randint(1, 4), []
+    runner = GraphRunner({}, cores, lambda: peaks.append(set(ended)))
+    runner.run(chance.sample(actions, len(actions)))
+    parsing = {each.outputs[0] for each in actions if each.demand in (Load.PARSING, Load.PARSING_THEN_KERNELS)}
+    assert (len(ended), most[0] <= cores, [parsing <= peak for peak in peaks]) == (15, True, [True])
+
+
+def test_an_early_output_is_read_while_its_action_runs_and_a_failure_ends_all(tmp_path):
+    stub, was_read = tmp_path / "stub", threading.Event()
+
+    def write_and_wait(_):
+        stub.write_text("text\nend\n")
+        assert was_read.wait(30)
+        raise StepFailed(2, "late")
+
+    early = EarlyOutput(str(stub), b"end")
+    actions = [
+        Action(outputs=[str(stub), "ptx"], perform=write_and_wait, early_output=early),
+        Action(inputs=[str(stub)], perform=lambda _: was_read.set() or ""),
+        Action(inputs=["ptx"], perform=lambda _: pytest.fail("its input was never made")),
+    ]
+    with pytest.raises(StepFailed):
+        GraphRunner({}, 2, int).run(actions)
