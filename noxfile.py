@@ -8,6 +8,8 @@ import kernelkiln.nox
 
 kernelkiln.nox.register()
 
+_IN_PARALLEL = ("-n", "2", "--dist", "worksteal")
+
 
 def _module(session: nox.Session, *words: str) -> None:
     session.run(sys.executable, "-m", *words)
@@ -29,8 +31,21 @@ def type_check(session: nox.Session) -> None:
 
 @nox.session(venv_backend="none")
 def test(session: nox.Session) -> None:
-    """kernelkiln's own tests."""
+    """kernelkiln's own tests, without the slow ones."""
     _module(session, "pytest", *session.posargs)
+
+
+@nox.session(venv_backend="none", default=False)
+def quick(session: nox.Session) -> None:
+    """The unit tests, and real builds of the cut and of guessing."""
+    files = ["tests/unit", "tests/integration/test_cut.py", "tests/integration/test_guessing.py"]
+    _module(session, "pytest", *_IN_PARALLEL, *files, *session.posargs)
+
+
+@nox.session(venv_backend="none", default=False)
+def slow(session: nox.Session) -> None:
+    """The tests that `test` leaves out: downloads, CUTLASS, PyTorch and long random runs."""
+    _module(session, "pytest", *_IN_PARALLEL, "-m", "slow", *session.posargs)
 
 
 @nox.session(venv_backend="none", default=False, allow_parallel=False)

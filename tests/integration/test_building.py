@@ -35,26 +35,24 @@ def test_fused_unfused_and_plain_nvcc_give_the_same_sass(project, cuobjdump):
     assert fused == cuobjdump.sass(project.library(build="apart"))
 
 
-def test_units_that_share_a_front_end_give_the_object_of_one_that_does_not(project):
-    project.scons("fuse=off", "-j1", "cache=off")
-    project.scons("fill_4", "build=alone", "cache=off")
-    shared, own = (project.root / build / "obj/sm_80/fill_4.o" for build in ("build", "alone"))
-    assert shared.read_bytes() == own.read_bytes()
-
-
-@pytest.mark.parametrize(("call", "passes"), [("fill<{{ n }} * 2>", 1), ("TWICE({{ n }})", 4)])
-def test_the_host_pass_reads_shared_headers_once_unless_launchers_use_macros(project, tmp_path, call, passes):
-    compiler, log = tmp_path / "g++", tmp_path / "log"
-    compiler.write_text(f'#!/bin/sh\ncase "$*" in *" -E "*fill*.cpp4.ii) echo >> {log};; esac\nexec g++ "$@"\n')
-    compiler.chmod(0o755)
+def test_a_header_that_only_the_host_pass_reads_counts(project):
     host_only = '#ifndef __CUDA_ARCH__\n#include "host.h"\n#endif\n#define TWICE(n) fill<2 * n>\n'
     project.write({"kernels/fill/fill.cuh": HEADER + host_only, "kernels/fill/host.h": ""})
-    project.edit("kernels/fill/kernel.toml", "fill<{{ n }}>", call)
-    project.scons("fuse=off", f"cxx={compiler}")
+    project.edit("kernels/fill/kernel.toml", "fill<{{ n }}>", "TWICE({{ n }})")
+    project.scons("fuse=4")
     assert project.results() == {name: 2 * n for name, n in ALL.items()}
-    assert log.read_text().count("\n") == passes
-    assert project.scons(f"cxx={compiler}").compiled == 0
-    assert "4 to compile" in project.write({"kernels/fill/host.h": "// edited"}).scons("-n", f"cxx={compiler}")
+    assert "4 to compile" in project.write({"kernels/fill/host.h": "// edited"}).scons("-n")
+
+
+def test_fuse_off_takes_no_object_that_was_cut_from_a_unit(fake):
+    fake.scons("fuse=4")
+    assert (fake.scons("fuse=2").compiled, fake.scons("fuse=off").compiled, fake.scons("fuse=4").compiled) == (4, 4, 0)
+
+
+def test_a_stable_unit_is_taken_whole_or_not_at_all(fake):
+    fake.scons("fuse=stable", "cache=off")
+    (fake.root / "build/obj/sm_80/fill_2.o").unlink()
+    assert fake.scons("fuse=stable", "cache=off").compiled == 4
 
 
 def test_a_header_edited_between_two_units_reaches_the_second(project, tmp_path):

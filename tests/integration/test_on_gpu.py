@@ -45,6 +45,57 @@ def test_the_hopper_code_is_what_runs(project):
     assert "ran on the" in project.kiln("doctor", "arch=9.0a")
 
 
+STATE = {
+    "state.cuh": """
+        #include <cstdio>
+        static __device__ int total;
+        static __constant__ int step = 1;
+        static __managed__ int seen;
+        namespace { __global__ void note() { seen = total; } }
+        template <int N> __global__ void add() { total += N * step; }
+        template <int N> __global__ void counted(int* out) { static int calls; *out = ++calls; }
+        template <int N> static int run(int new_step) {
+          int read = 0, *out;
+          cudaMallocManaged(&out, sizeof(int));
+          if (new_step) cudaMemcpyToSymbol(step, &new_step, sizeof(int));
+          add<N><<<1, 1>>>();
+          note<<<1, 1>>>();
+          counted<N><<<1, 1>>>(out);
+          cudaMemcpyFromSymbol(&read, total, sizeof(int));
+          return cudaDeviceSynchronize() || read != seen ? -1 : read * 10 + *out;
+        }
+    """,
+    "a.cu": '#include "state.cuh"\nint first(int new_step) { return run<1>(new_step); }\n',
+    "b.cu": """
+        #include "state.cuh"
+        __constant__ int own_b[2] = {3, 4};
+        __global__ void more_b() { total += own_b[1]; }
+        int second(int new_step) { more_b<<<1, 1>>>(); return run<2>(new_step); }
+    """,
+    "main.cpp": """
+        #include <cstdio>
+        #include <initializer_list>
+        int first(int), second(int);
+        int main() {
+          for (int step : {100, 0}) std::printf("%d ", first(step));
+          for (int step : {0, 1000}) std::printf("%d ", second(step));
+          std::printf("%d", first(0));
+        }
+    """,
+}
+
+
+@pytest.mark.parametrize("flags", ["-arch=sm_90a -O3", "-gencode=arch=compute_80,code=[sm_80,compute_80] -g -lineinfo"])
+def test_cut_objects_keep_their_own_state_on_the_device(empty, flags):
+    graph = f"rule cu\n  command = nvcc {flags} -c $in -o $out\nrule link\n  command = nvcc $in -o $out\n"
+    graph += "build a.o: cu a.cu\nbuild b.o: cu b.cu\nbuild app: link a.o b.o main.cpp\n"
+    empty.write(STATE | {"build.ninja": graph}).run("ninja")
+    plain = empty.run("./app")
+    empty.run("ninja", "-t", "clean")
+    assert "(2 fused)" in empty.kiln("run", "fuse=2", "--", "ninja")
+    assert empty.run("./app") == plain == "1001 2002 61 20102 3003"
+
+
 def test_the_whole_loop(blas):
     blas.scons("arch=9.0a")
     assert blas.python("-c", BLAS.format(tile=32), KERNELKILN_USAGE_LOG="used.log") == "sm_90a\n"

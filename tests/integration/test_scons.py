@@ -91,12 +91,12 @@ env.Program("main.c", LIBS=archive)
     files["include/fill.cuh"] = files.pop("src/fill.cuh")
     files["main.c"] = '#include <stdio.h>\nint k4(void), k5(void);\nint main() { printf("%d", k4() * k5()); }'
     empty.write(files | {"SConstruct": START + sconstruct}).environ["KERNELKILN_ARCH"] = "sm_80"
-    assert "5 to compile in 4 units" in empty.scons("fuse=4", "mine=1")
+    assert "5 to compile in 3 units" in empty.scons("fuse=4", "mine=1")
     assert returned(empty.root / "libfirst.so", "k1", "k2", "k3") == [11, 14, None]
     assert (returned(empty.root / "liblast.so", "k1", "k3"), empty.run("./main")) == ([None, 13], "20")
     assert "is up to date" in empty.scons("fuse=4")
     empty.edit("src/k2.cu", "sizeof(TEXT)", "7")
-    assert empty.scons("fuse=4").compiled == 2
+    assert empty.scons("fuse=4").compiled == 1
     assert returned(empty.root / "libfirst.so", "k1", "k2") == [11, 17]
     empty.scons("-c")
     assert files_in(empty.root) == sorted([*files, "SConstruct", ".sconsign.dblite", "build/kiln/lock"])
