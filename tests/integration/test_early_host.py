@@ -28,8 +28,9 @@ int launch(int* out, int unused) { fill<1><<<1, 1>>>(out); fill<2><<<1, 1>>>(out
 def build(tmp_path, toolkit):
     """The object's sections and the messages. If it `is_early`, ptxas waits until the host compiler has ended."""
 
+    (tmp_path / "k.cu").write_text(CODE)
+
     def build(flags, is_early):
-        (tmp_path / "k.cu").write_text(CODE)
         command, source = (
             [f"{toolkit.bin}/nvcc", "-arch=sm_80", *flags],
             Source("k.cu", str(tmp_path / "k.cu"), "", "_one"),

@@ -120,6 +120,8 @@ class Session:
 
     def _say_closing_lines(self) -> None:
         service, progress = self._service, self._progress
+        for line in service.verification.lines():
+            self._console.say(line)
         if not (progress.total or progress.restored or service.delivered or service.pooled_cuda):
             self._console.say(NO_COMPILE)
             return
@@ -134,8 +136,6 @@ class Session:
             more += f", ran {count(pooled, 'other compile')} within the budget"
         if in_vain := service.foresight.compiled_in_vain:
             more += f", of which the build did not ask for {in_vain}"
-        for line in service.verification.lines():
-            self._console.say(line)
         progress.finish(self.interrupted.is_set(), more)
 
     def close(self) -> None:

@@ -1,6 +1,7 @@
 """The graph of actions for each way of sharing."""
 
 import os
+import shutil
 
 from kernelkiln.model.action import Action, Graph, Load, Run
 from kernelkiln.model.assignment import Assignment, Way, member_object
@@ -10,7 +11,10 @@ from kernelkiln.sharing.alone import alone_graph, whole_graph
 def graph_of(assignment: Assignment, run: Run) -> Graph:
     """A worker starts once a job, so it imports only the way that it takes."""
     for position in range(len(assignment.sources)):
-        os.makedirs(os.path.dirname(member_object(assignment.scratch, position)), exist_ok=True)
+        folder = os.path.dirname(member_object(assignment.scratch, position))
+        # What a failed command left there could be taken for an early output of its fallback.
+        shutil.rmtree(folder, ignore_errors=True)
+        os.mkdir(folder)
     if assignment.way is Way.FUSED:
         from kernelkiln.sharing.fused import fused_graph
 
