@@ -59,6 +59,11 @@ def test_files_with_flags_of_their_own_get_those_and_the_next_run_knows_them(tre
     assert results(tree) == [2, 14, 16]
 
 
+def test_files_that_each_have_their_own_flags_are_guessed_once(tree):
+    output = make(tree.write({"Makefile": MAKEFILE + "OWN = -DBASE=$(subst k,,$*)0\n"}))
+    assert (results(tree), "compiled 5 files in 3 units" in output) == ([11, 22, 33], True)
+
+
 @pytest.mark.parametrize("command", ["make k1.o", "nvcc -arch=sm_80 -c src/k1.cu"])
 def test_who_asks_for_one_object_waits_for_no_other(tree, command):
     assert "compiled 1 file in 1 unit" in tree.kiln("run", "fuse=4", "--", *command.split())

@@ -2,7 +2,7 @@
 
 import contextlib
 import os
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -11,6 +11,7 @@ from typing import NamedTuple
 import psutil
 
 from kernelkiln.base.errors import KilnError
+from kernelkiln.compilers.arguments import Flag
 from kernelkiln.engine.engine import Engine
 from kernelkiln.engine.planner import Planner
 from kernelkiln.engine.reuse import ExistingObjects
@@ -21,6 +22,9 @@ from kernelkiln.frontends.commands.siblings import guess_siblings
 from kernelkiln.run.batches import Batch, Compile, Workspaces
 from kernelkiln.run.intercept import Request
 from kernelkiln.run.processes import Ancestry, is_running
+
+# With this many sets of flags in one folder, each file probably has its own.
+UNEVEN_FOLDER_FLAGS = 3
 
 
 class Asked(NamedTuple):
@@ -56,8 +60,8 @@ def _understood(cwd: str, words: Sequence[str], request: Request) -> CompileComm
     return None
 
 
-def _file(command: CompileCommand) -> str:
-    return os.path.normpath(os.path.join(command.cwd, command.source))
+def _folder(command: CompileCommand) -> str:
+    return os.path.dirname(os.path.normpath(os.path.join(command.cwd, command.source)))
 
 
 class Foresight:
@@ -71,8 +75,8 @@ class Foresight:
         self._graphs: dict[psutil.Process, _Graph] = {}
         self._places: dict[Compile, Place] = {}
         self._unasked: dict[Compile, Batch] = {}
-        # Folders whose files were seen to have flags of their own.
-        self._uneven_folders: set[str] = set()
+        # By folder, the flags of the files that were asked for and had not been foreseen.
+        self._surprises: dict[str, set[tuple[Flag, ...]]] = defaultdict(set)
         self._earlier: list[CompileCommand] | None = None
 
     def _compile_of(self, command: CompileCommand, asked: Asked) -> Compile:
@@ -128,12 +132,28 @@ class Foresight:
                 del graph.unplanned[path]
         graph.batches += self._start(asked, others, are_guesses=asked.around.has_launcher or not is_as_listed)
 
-    def _withdraw_wrong_guesses(self, command: CompileCommand) -> None:
-        """A file that was guessed with other flags shows that its neighbours' flags cannot be guessed either."""
-        for key, batch in self._unasked.items():
-            if batch.is_guess and key.source == command.source and str(batch.workspace.root) == command.cwd:
-                self._uneven_folders.add(os.path.dirname(_file(command)))
-                batch.build.withdraw_guesses()
+    def _give_up(self, batch: Batch) -> None:
+        """Stop what nobody waits for. What is already compiled stays known."""
+        if batch.is_guess:
+            batch.build.withdraw_guesses()
+        else:
+            batch.build.cancel()
+        for key in [key for key, owner in self._unasked.items() if owner is batch]:
+            if not batch.build.objects([self._places[key].position]):
+                del self._places[key], self._unasked[key]
+
+    def _is_worth_guessing(self, command: CompileCommand) -> bool:
+        """Whether its neighbours may have its flags: they are the first that are seen in its folder, or seen again."""
+        folder = _folder(command)
+        seen = self._surprises[folder]
+        is_worth = not seen or command.meaning in seen
+        seen.add(command.meaning)
+        if not is_worth and len(seen) >= UNEVEN_FOLDER_FLAGS:
+            for batch, unasked in Counter(self._unasked.values()).items():
+                was_never_right = unasked == len(batch.commands) - 1
+                if batch.is_guess and was_never_right and _folder(batch.commands[0]) == folder:
+                    self._give_up(batch)
+        return is_worth
 
     def _guesses(self, asked: Asked) -> list[CompileCommand]:
         if self._earlier is None:
@@ -142,9 +162,8 @@ class Foresight:
                 _understood(entry.directory, entry.arguments, asked.request) for entry in entries if entry.arguments
             )
             self._earlier = [command for command in read if command]
-        by_folder = os.path.dirname(_file(asked.command)) not in self._uneven_folders
         try:
-            return guess_siblings(asked.command, self._earlier, by_folder)
+            return guess_siblings(asked.command, self._earlier, self._is_worth_guessing(asked.command))
         except OSError:
             return []
 
@@ -153,7 +172,6 @@ class Foresight:
         if key in self._places:
             self._unasked.pop(key, None)
             return self._places[key]
-        self._withdraw_wrong_guesses(asked.command)
         graph = self._graph(around.tool, asked.request) if around.tool else None
         if graph and asked.command.object_path in graph.unplanned:
             self._plan_from_graph(graph, asked)
@@ -180,13 +198,7 @@ class Foresight:
         """What was compiled ahead for a tool that has stopped is no longer wanted."""
         for tool in [tool for tool in self._graphs if not is_running(tool)]:
             for batch in self._graphs.pop(tool).batches:
-                if batch.is_guess:
-                    batch.build.withdraw_guesses()
-                else:
-                    batch.build.cancel()
-                for key in [key for key, owner in self._unasked.items() if owner is batch]:
-                    if not batch.build.objects([self._places[key].position]):
-                        del self._places[key], self._unasked[key]
+                self._give_up(batch)
 
     @property
     def compiled_in_vain(self) -> int:

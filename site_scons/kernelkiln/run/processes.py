@@ -40,7 +40,7 @@ def _drives_a_build(process: psutil.Process) -> bool:
 
 
 def ancestry(pid: int, cwd: str, top_pid: int) -> Ancestry:
-    """`top_pid` is kernelkiln's own process above the command, or else the build tool."""
+    """`top_pid` is the guard above the command, or the build tool, or this process if it is the build."""
     cwds, tool, is_direct, has_launcher, may_compile_more = [cwd], None, True, False, False
     with contextlib.suppress(psutil.Error):
         for process in psutil.Process(pid).parents():
@@ -49,7 +49,7 @@ def ancestry(pid: int, cwd: str, top_pid: int) -> Ancestry:
                 tool = process
             has_launcher = has_launcher or (is_direct and process.name() in LAUNCHERS)
             is_direct = is_direct and process.name() in (*_SHELLS, *LAUNCHERS)
-            if process.pid != top_pid or process == tool:
+            if process.pid != top_pid or process == tool or top_pid == os.getpid():
                 may_compile_more = may_compile_more or _drives_a_build(process)
             if process.pid == top_pid:
                 break

@@ -12,6 +12,7 @@ _HOST_FLAG = re.compile(
     r"[^-@].*|-[DUIOLl].*|-W(?![ap],).*|-Wp,-[DU][^,]*(?:,-[DU][^,]*)*|-Wa,--noexecstack|-w|-pedantic.*|-std=.*|-ansi"
     r"|-m(?!32|x32|record-mcount|nop-mcount).*|-i(?:system|quote|dirafter|nclude|macros|sysroot).*|--sysroot.*|-B.*"
     r"|-pthread|-pipe|-nostdinc.*|-stdlib=.*|-rdynamic|-shared|--param.*|-Qunused-arguments|--gcc-toolchain=.*"
+    r"|-specs=.*/redhat-hardened-\w+"
     r"|-g(?:[0-3]|gdb[0-3]?|dwarf(?:-[2-5])?|line-tables-only|(?:no-)?(?:record-gcc-switches|column-info))?"
     r"|-fno-(?:lto|sanitize=.*|ident|canonical-system-headers|common|gnu-unique)"
     r"|-f(?:no-)?(?:PIC|pic|PIE|pie|plt|openmp(?:-simd|=.*)?|permissive|(?:function|data)-sections|exceptions|rtti"
