@@ -194,7 +194,7 @@ def test_ten_thousand_objects_fit_on_a_link_line(project, monkeypatch):
     blank = type(ready.stored)(ready.stored.receipt, ready.stored.path.with_name("b" * 240 + ".json"))
     project.run("gcc", "-x", "c", "-c", os.devnull, "-o", blank.object)
     library.path.unlink()
-    Linker(context).link(library, [ready, *[type(ready)(ready.unit, blank)] * 10_000])
+    Linker(context).link(library, [ready, *[ready._replace(stored=blank)] * 10_000])
     assert project.results() == {"fill_1": 1}
 
 

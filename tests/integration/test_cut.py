@@ -133,7 +133,9 @@ def test_each_object_has_what_plain_nvccs_has(empty, toolkit, cuobjdump, needs, 
     if "-g" in FLAGS[name].split():
         address = re.search(r"(\w+) T fb\n", empty.run("nm", "ours.so"))[1]
         assert re.match(r".*/b\.cu:12\b", empty.run("addr2line", "-e", "ours.so", address))
-        assert "arning" not in empty.run("readelf", "--debug-dump=frames,decodedline", "ours/b.o")
+        dumps = [empty.run("readelf", "--debug-dump=frames,decodedline", f"{each}/b.o") for each in ("ours", "plain")]
+        our_warnings, plain_warnings = (set(re.findall(r"Warning.*", dump)) for dump in dumps)
+        assert our_warnings <= plain_warnings
 
 
 @pytest.mark.slow

@@ -151,9 +151,9 @@ def test_ccache_hits_teach_nothing(project, needs, tmp_path):
     project.environ["CCACHE_DIR"] = str(tmp_path)
     for _ in range(2):
         shutil.rmtree(project.root / "build", ignore_errors=True)
-        project.scons("launcher=ccache", "cache=off", "fuse=4")
+        assert "nothing is fused under launcher=" in project.scons("launcher=ccache", "cache=off", "fuse=4")
     statistics = dict(line.split("\t") for line in project.run("ccache", "--print-stats").splitlines())
-    assert int(statistics["direct_cache_hit"]) + int(statistics["preprocessed_cache_hit"]) == 1
+    assert int(statistics["direct_cache_hit"]) + int(statistics["preprocessed_cache_hit"]) == 4
     assert learned(project, "build") == {}
     project.edit(HEADER, "return N;", "return -N;")
     project.scons("launcher=ccache", "cache=off")
@@ -166,13 +166,13 @@ def test_sccache_compiles_in_its_server(project, needs, tmp_path):
         project.environ |= {"SCCACHE_DIR": str(tmp_path), "SCCACHE_SERVER_PORT": str(free.getsockname()[1])}
     try:
         project.scons("launcher=sccache", "cache=off", "fuse=4")
-        (job,) = project.json("report")["jobs"]
+        jobs = project.json("report")["jobs"]
         shutil.rmtree(project.root / "build")
         project.scons("launcher=sccache", "cache=off", "fuse=4")
         statistics = json.loads(project.run("sccache", "--show-stats", "--stats-format=json"))["stats"]
     finally:
         project.run("sccache", "--stop-server", fails=None)
-    assert job["peak_bytes"] > 100 * 2**20
+    assert [job["peak_bytes"] > 100 * 2**20 for job in jobs] == [True] * 4
     assert sum(statistics["cache_hits"]["counts"].values()) >= 1
     assert learned(project, "build") == {}
     assert project.results()["fill_1"] == 1
