@@ -144,11 +144,11 @@ def test_a_header_that_appears_counts_here_and_in_the_cache(tree, header, new):
     ("macro", "use"), [('HAS __has_include("new.h")', "HAS"), ("HAS(x) __has_include(x)", 'HAS("new.h")')]
 )
 def test_a_macro_asks_for_a_header_beside_the_file_that_uses_it(tree, macro, use):
-    code = f'#include <has.h>\nextern "C" int @() {{\n#if {use}\nreturn 2;\n#endif\nreturn 1; }}\n'
+    code = f'#include <has.h>\nextern "C" int f@() {{\n#if {use}\nreturn 2;\n#endif\nreturn 1; }}\n'
     files = {f"src/{name}.cu": code.replace("@", name) for name in "ab"} | {"far/has.h": f"#define {macro}\n"}
     tree.write(files | {MANIFEST: 'sources = ["src/*.cu"]\nfuse = true\ninclude = ["far"]\n'}).scons("fuse=2")
     assert "compiled 2 instances in 1 unit" in tree.write({"src/new.h": ""}).scons("fuse=2")
-    assert returned(tree.library(""), "a", "b") == [2, 2]
+    assert returned(tree.library(""), "fa", "fb") == [2, 2]
 
 
 def test_a_file_that_the_assembler_embeds_counts(tree):

@@ -108,7 +108,7 @@ def test_shards_from_separate_folders_link_with_no_compile(project, tmp_path):
         assert runner.scons(f"shard={number}/4", cache, f"-j{1 + number % 2}", "fuse=2").compiled == 2
         assert not runner.library().exists()
         runner.kiln("cache", "export", tmp_path / "shard.tgz", cache)
-        assert project.json("cache", "import", tmp_path / "shard.tgz")["imported"] == 1
+        assert project.json("cache", "import", tmp_path / "shard.tgz")["imported"] == 2
     assert project.scons().compiled == 0
     assert project.results() == {f"fill_{n}": n for n in range(8)}
 

@@ -103,7 +103,7 @@ def test_a_killed_build_leaves_no_real_compiler(project, tmp_path):
 
     def compiling():
         family[:] = psutil.Process(build.pid).children(recursive=True)
-        return any_file(project.root, "build/kiln/tmp/*/*.ii")
+        return any_file(project.root, "build/kiln/tmp/*/*/*.ii")
 
     wait_until(compiling)
     build.kill()

@@ -1,8 +1,8 @@
 """Small trees that other tools build."""
 
-import ctypes
-import shutil
-import tempfile
+import ast
+import subprocess
+import sys
 
 HEADER = """\
 #pragma once
@@ -29,8 +29,9 @@ def cuda_files(count=4):
 
 
 def returned(library, *names):
-    """What each function returns, from a copy, so that a library that is linked again is loaded again."""
-    with tempfile.NamedTemporaryFile() as copy:
-        shutil.copyfile(library, copy.name)
-        loaded = ctypes.CDLL(copy.name)
-        return [loaded[name]() if hasattr(loaded, name) else None for name in names]
+    """What each function returns, in a new process: the libraries of one share their inline functions' statics."""
+    code = "import ctypes, sys; l = ctypes.CDLL(sys.argv[1])\n"
+    code += "print([l[name]() if hasattr(l, name) else None for name in sys.argv[2:]], file=sys.stderr)"
+    printed = subprocess.run([sys.executable, "-IS", "-c", code, library, *names], capture_output=True, text=True)
+    assert printed.returncode == 0, printed.stderr
+    return ast.literal_eval(printed.stderr)
