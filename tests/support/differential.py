@@ -28,6 +28,8 @@ from support.projects import Project, clean_environment, wait_until
 from support.toolkits import installer_layout
 
 FILES = 3
+# The share of files that may hold what no unit can have. The others test the cut.
+REFUSABLE_FILES = 0.2
 CALL = "import ctypes, sys; l = ctypes.CDLL(sys.argv[1]); print([l[name]() for name in sys.argv[2:] * 2])"
 LAUNCHERS = """\
 #pragma once
@@ -69,9 +71,11 @@ class Walk:
 
     def write_file(self, number):
         chance = self.chance
-        declarations = list(hazards.DECLARATIONS.values()) if chance.random() < 0.25 else hazards.HARMLESS_DECLARATIONS
+        may_be_refused = chance.random() < REFUSABLE_FILES
+        declarations = list(hazards.DECLARATIONS.values()) if may_be_refused else hazards.HARMLESS_DECLARATIONS
+        uses = [*hazards.EXPRESSIONS.values(), *(hazards.REFUSED_EXPRESSIONS if may_be_refused else [])]
         # A hazard needs a victim, so a file often uses what a neighbour does, and several things at once.
-        texts = [*chance.sample(list(hazards.EXPRESSIONS.values()), 3), chance.choice(hazards.HARMLESS_EXPRESSIONS)]
+        texts = [*chance.sample(uses, 3), chance.choice(hazards.HARMLESS_EXPRESSIONS)]
         expression = " + ".join(f"({text}) * {3**n}" for n, text in enumerate(texts))
         self.project.write({f"src/s{number}.cu": hazards.source(number, chance.choice(declarations), expression)})
 

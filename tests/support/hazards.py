@@ -119,8 +119,8 @@ EXPRESSIONS = {
     "start-up order": "started",
     "virtual call": "next_one()",
     "address by reference": "uses(key)",
-    "start-up code of a template": "Enrolled<@>::id",
 }
+REFUSED_EXPRESSIONS = ["Enrolled<@>::id"]
 HARMLESS_EXPRESSIONS = [
     "@",
     "CONFIG + TUNING",
