@@ -86,6 +86,20 @@ def test_a_header_that_asks_which_file_is_compiled_parts_the_unit(tree):
     assert ("the headers read differently" in output, returned(tree.library(""), "a", "bcd")) == (True, [9, 11])
 
 
+def test_a_friend_that_one_member_defines_stays_undefined_for_its_neighbour(tree, toolkit):
+    header = """
+        template <int> struct Flag { friend constexpr int is_set(Flag); };
+        template <int N> struct Setter { friend constexpr int is_set(Flag<N>) { return 1; } };
+        template <int N, int = is_set(Flag<N>{})> constexpr int read_flag(int) { return 1; }
+        template <int N> constexpr int read_flag(long) { return 0; }
+    """
+    files = {MANIFEST: 'sources = ["src/*.cu"]\nfuse = true\n', "src/c.h": header}
+    files["src/a.cu"] = '#include "c.h"\nextern "C" int fa() { return sizeof(Setter<1>); }\n'
+    files["src/b.cu"] = '#include "c.h"\nextern "C" int fb() { return read_flag<1>(0); }\n'
+    tree.write(files).scons("fuse=2")
+    assert returned(tree.library(""), "fb") == returned(plain(tree, toolkit, "src/a.cu", "src/b.cu"), "fb") == [0]
+
+
 def test_launchers_fuse_and_keep_their_own_state(project):
     stateful = "static int first;\ntemplate <int N> int fill(int*) { if (!first) first = N; return first; }\n"
     project.write({"kernels/fill/kernel.toml": manifest([1, 2]), "kernels/fill/fill.cuh": stateful})

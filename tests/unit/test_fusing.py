@@ -93,6 +93,15 @@ HAZARDS = [
         f"void one() {{ {SHARED} __attribute__((aligned(1024))) char s[]; }}",
         B,
     ),
+    *(
+        ("injected_friend", f"template <int> struct F {{ {announced} }}; {header}", own, B)
+        for announced in ("friend constexpr int flag(F);", "friend auto flag(F);")
+        for header, own in [
+            ("template <class T> struct W { struct In {}; friend constexpr int flag(F<1>) { return 1; } };", ""),
+            (f"template <int N> struct W<F<N>> : F<N> {{ {DEVICE} friend auto flag(F<N>) {{}} }};", ""),
+            ("", "struct Own { constexpr friend int flag(F<1>) { return 1; } };"),
+        ]
+    ),
     ("unknown_code", "", "extern template int f<int>();", B),
     ("unknown_code", "", "static union { int x; };", B),
     ("unknown_code", "", 'asm(".section x");', B),
@@ -118,6 +127,12 @@ HAZARDS = [
     ("start_up_code", "", "struct Own { struct In { public: static inline int id = add(1); }; };", B),
 ]
 HARMLESS = [
+    (
+        'constexpr void swap(int&); template <class T> class __attribute__((visibility("default"))) View<T>::It final'
+        " : Base { void f() { {} } friend constexpr void swap(It&) {} };",
+        *users("1"),
+    ),
+    ("struct S { friend constexpr int hidden(alias) { return 1; } }; auto n = hidden(S());", *users("1")),
     ("static int n; inline int next() { return ++n; }", *users("next() + (long)&n")),
     ("int add(int); static const int id = add(1); struct R { R(); }; namespace { R r; }", *users("id")),
     ("template <int N> void run(P&);", "template <> void run<1>(P& p) {}", "template <> void run<2>(P& p) {}"),

@@ -52,7 +52,7 @@ class Member:
     """
 
     def __init__(self, label: str, text: str, shared: SharedText, elsewhere: Callable[[str], bool]) -> None:
-        self.label, self.shared, self._elsewhere = label, shared, elsewhere
+        self.label, self.text, self.shared, self._elsewhere = label, text, shared, elsewhere
         self.tokens = read_tokens(text)
         self.declarations = list(read_declarations(self.tokens))
         self.words = set(names_in(self.tokens))
@@ -254,6 +254,15 @@ def reachable_from_headers(member: Member) -> str | None:
     return None
 
 
+def injected_friend(member: Member) -> str | None:
+    """To instantiate a class is to define its friends, and a neighbour's template can tell that this has happened."""
+    texts = member.shared, SharedText(member.text)
+    for name in (name for text in texts for name in text.outside_friends):
+        if any(text.announces_constant_function(name) for text in texts):
+            return f"{member.label} could define the friend '{name}' for a neighbour"
+    return None
+
+
 def _signatures(declarations: Sequence[Declaration]) -> list[tuple[tuple[str, ...], str]]:
     return [(declaration.namespace, declaration.code) for declaration in declarations]
 
@@ -288,6 +297,7 @@ ALONE_CHECKS: list[Callable[[Member], str | None]] = [
     unknown_code,
     start_up_code,
     reachable_from_headers,
+    injected_friend,
 ]
 PAIR_CHECKS: list[Callable[[Member, Member], str | None]] = [visible_name, different_opening]
 

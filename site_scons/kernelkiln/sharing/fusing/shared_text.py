@@ -2,10 +2,20 @@
 
 import enum
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from functools import cached_property
+from itertools import dropwhile
 
 from kernelkiln.sharing.fusing.declarations import CLASS_KEYS, is_type, split_declarator
-from kernelkiln.sharing.fusing.tokens import Unreadable, read_tokens, with_template_arguments, without_attributes
+from kernelkiln.sharing.fusing.tokens import (
+    Piece,
+    Unreadable,
+    is_name,
+    read_tokens,
+    split_at,
+    with_template_arguments,
+    without_attributes,
+)
 
 # What stands around a name is looked at this far. Past that, the name counts as used.
 REACH_CHARACTERS = 4000
@@ -14,6 +24,11 @@ _BRACKETS = {"(": re.compile(r"[()]"), "<": re.compile(r"[<>]")}
 _SPACE = re.compile(r"\s*")
 _END_OF_HEAD = re.compile(r"(?:[\w\s]|\([^(){};]*\)|\(\([^{};]*?\)\))*([;{])")
 _CLASS_KEY = re.compile(rf"\b(?:{'|'.join(CLASS_KEYS)}|enum)\s+\Z")
+# A constant expression or a type can tell whether such a function has been defined.
+_CONSTANT = re.compile(r"\b(?:constexpr|consteval|auto)\b")
+_FUNCTION = re.compile(r"\b(?!decltype\b)(\w+)\s*(?=\()")
+_ATTRIBUTE = re.compile(r"__attribute__\s*\(\(.*?\)\)\)*")
+_END_OF_STATEMENT = re.compile(r"[;{}]")
 
 
 class Role(enum.Enum):
@@ -24,6 +39,14 @@ class Role(enum.Enum):
     # An unqualified call, which in a template can find a function that is declared later.
     CALL = enum.auto()
     MENTION = enum.auto()
+
+
+def _pieces(code: str) -> Sequence[Piece]:
+    """Empty if its brackets do not match."""
+    try:
+        return with_template_arguments(without_attributes(read_tokens(code)))
+    except Unreadable:
+        return []
 
 
 class SharedText:
@@ -63,12 +86,9 @@ class SharedText:
         return None
 
     def _follows_a_type(self, place: int) -> bool:
-        try:
-            head = with_template_arguments(without_attributes(read_tokens(self._lead(place) + " name")))
-        except Unreadable:
-            return False
-        specifiers = split_declarator(head)[0]
-        return is_type([piece for piece in specifiers if piece not in ("template", '"C"')])
+        head = _pieces(self._lead(place) + " name")
+        specifiers = split_declarator(head)[0] if head else []
+        return is_type([piece for piece in specifiers if piece not in ("template", "friend", '"C"')])
 
     def _role(self, name: str, place: int) -> Role:
         behind = self._past_spaces(place + len(name))
@@ -102,7 +122,7 @@ class SharedText:
 
     def announces_variable(self, name: str) -> int:
         """How many `extern` declarations have this name."""
-        leads = (re.sub(r"__attribute__\s*\(\(.*?\)\)\)*", "", lead) for lead in self._leads(name) if "extern" in lead)
+        leads = (_ATTRIBUTE.sub("", lead) for lead in self._leads(name) if "extern" in lead)
         return sum("(" not in lead for lead in leads)
 
     def uses_announced_variable(self, name: str) -> bool:
@@ -114,3 +134,35 @@ class SharedText:
     def is_only_a_namespace(self, name: str) -> bool:
         opens = (re.search(r"\bnamespace\s+(?:\w+\s*::\s*)*\Z", lead) for lead in self._leads(name))
         return any(opens) and not self._class_heads(name)
+
+    def _rest(self, place: int) -> str:
+        """The text from this place through the sign that ends its statement or opens a body."""
+        end = _END_OF_STATEMENT.search(self._text, place)
+        return self._text[place : end.end() if end else None]
+
+    def _class_around(self, place: int) -> str | None:
+        """The name of the class whose body holds this place."""
+        depth, opened = 0, place
+        while depth >= 0 and (opened := self._text.rfind("{", 0, opened)) >= 0:
+            depth += self._text.count("}", opened, place) - 1
+            place = opened
+        head = list(dropwhile(lambda piece: piece not in CLASS_KEYS, _pieces(self._lead(place))))
+        names = [str(piece) for piece in split_at(head, ":")[0] if is_name(piece) and piece != "final"] if head else []
+        return names[-1] if names else None
+
+    @cached_property
+    def outside_friends(self) -> list[str]:
+        """The `constexpr` or `auto` friends that a class defines although their parameters do not name it."""
+        names = []
+        for place in self._occurrences("friend"):
+            head = _ATTRIBUTE.sub("", self._rest(place))
+            function = _FUNCTION.search(head) if head.endswith("{") and "operator" not in head else None
+            is_constant = function and _CONSTANT.search(self._lead(place) + head)
+            if function and is_constant and self._class_around(place) not in re.findall(r"\w+", head[function.end() :]):
+                names.append(function[1])
+        return names
+
+    def announces_constant_function(self, name: str) -> bool:
+        """Whether it declares a `constexpr` or `auto` function of this name without a body."""
+        bodiless = (place for place in self._occurrences(name) if re.match(r"\w+\s*\([^{]*;", self._rest(place)))
+        return any(_CONSTANT.search(self._lead(place)) and self._follows_a_type(place) for place in bodiless)
