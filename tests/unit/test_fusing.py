@@ -128,6 +128,11 @@ HAZARDS = [
 ]
 HARMLESS = [
     (
+        "template <class T> constexpr void unpack(T);"
+        " template <class Op> struct Load { template <class T> friend constexpr void unpack(Traits<Op>, T) {} };",
+        *users("1"),
+    ),
+    (
         'constexpr void swap(int&); template <class T> class __attribute__((visibility("default"))) View<T>::It final'
         " : Base { void f() { {} } friend constexpr void swap(It&) {} };",
         *users("1"),

@@ -152,13 +152,17 @@ class SharedText:
 
     @cached_property
     def outside_friends(self) -> list[str]:
-        """The `constexpr` or `auto` friends that a class defines although their parameters do not name it."""
+        """The `constexpr` or `auto` friends that a class defines although their parameters do not name it.
+
+        Templates are left out: CuTe overloads its functions that way, and never asks whether they are defined.
+        """
         names = []
         for place in self._occurrences("friend"):
-            head = _ATTRIBUTE.sub("", self._rest(place))
-            function = _FUNCTION.search(head) if head.endswith("{") and "operator" not in head else None
-            is_constant = function and _CONSTANT.search(self._lead(place) + head)
-            if function and is_constant and self._class_around(place) not in re.findall(r"\w+", head[function.end() :]):
+            lead, head = self._lead(place), _ATTRIBUTE.sub("", self._rest(place))
+            if not head.endswith("{") or "operator" in head or "template" in lead or not _CONSTANT.search(lead + head):
+                continue
+            function = _FUNCTION.search(head)
+            if function and self._class_around(place) not in re.findall(r"\w+", head[function.end() :]):
                 names.append(function[1])
         return names
 
