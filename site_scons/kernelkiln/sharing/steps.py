@@ -94,7 +94,7 @@ class Steps:
             splits = threads > 1 and is_large and not any("split-compile" in word for word in step.command)
             return turn.run([*step.command, f"--split-compile={threads}"] if splits else step.command)
 
-        return self.action(assemble, [ptx], [step.output], Load.KERNELS)
+        return self.action(step.command if step.is_check else assemble, [ptx], [step.output], Load.KERNELS)
 
     def host_command(self, *more: str) -> list[str]:
         compiler, *flags = self.listing.host_compile.command

@@ -26,7 +26,15 @@ class Step(NamedTuple):
         return os.path.basename(self.command[0])
 
     @property
+    def is_check(self) -> bool:
+        """ptxas also reads PTX that is only embedded, and then writes nothing."""
+        return self.program == "ptxas" and "-o" not in self.command
+
+    @property
     def output(self) -> str:
+        """The file that it writes. A check has a name instead, for later steps to wait on."""
+        if self.is_check:
+            return " ".join(self.command)
         return self.value_of("--gen_c_file_name" if self.program == "cudafe++" else "-o")
 
     def value_of(self, flag: str) -> str:
@@ -85,6 +93,7 @@ def _device_chains(preprocessors: list[Step], others: list[Step]) -> tuple[list[
         chain = next((chain for chain in devices if chain[0].output in step.command), None)
         if step.program == "cicc" and not joins and any(p.output in step.command for p in preprocessors):
             step.value_of("--stub_file_name")
+            step.value_of("-o")
             devices.append([step])
         elif step.program == "ptxas" and not joins and chain:
             chain.append(step)
