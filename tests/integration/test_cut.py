@@ -81,19 +81,20 @@ FILES = {
 HARDENING = "-fstack-protector-strong,-fstack-clash-protection,-fno-plt,-D_FORTIFY_SOURCE=2,-fvisibility-inlines-hidden"
 FLAGS = {
     "unoptimised": "-arch=sm_80",
+    "ptx-without-a-cubin": "-arch=sm_90a -O1",
     "architectures": "-O3 -lineinfo -gencode=arch=compute_80,code=sm_80 "
     "-gencode=arch=compute_90,code=[sm_90,compute_90]",
     "debug-hardened": f"-gencode=arch=compute_80,code=sm_80 -O2 -g -Xcompiler={HARDENING}",
 }
 
 
-def build_both(project, nvcc, flags, names="abc"):
+def build_both(project, nvcc, flags, names="abc", fuse="fuse=4"):
     """The objects in `plain` and `ours`. Returns what the run said."""
     for folder in ("plain", "ours"):
         rule = f"rule cu\n  command = {nvcc} {flags} -Xcompiler=-fPIC -c $in -o $out\n"
         project.write({f"{folder}/build.ninja": rule + "".join(f"build {n}.o: cu ../{n}.cu\n" for n in names)})
     project.run("ninja", "-C", "plain")
-    return project.kiln("run", "fuse=4", "--", "ninja", "-C", "ours")
+    return project.kiln("run", fuse, "jobs=1", "--", "ninja", "-C", "ours")
 
 
 def on_device(cuobjdump, path):
@@ -136,6 +137,19 @@ def test_each_object_has_what_plain_nvccs_has(empty, toolkit, cuobjdump, needs, 
         dumps = [empty.run("readelf", "--debug-dump=frames,decodedline", f"{each}/b.o") for each in ("ours", "plain")]
         our_warnings, plain_warnings = (set(re.findall(r"Warning.*", dump)) for dump in dumps)
         assert our_warnings <= plain_warnings
+
+
+@pytest.mark.parametrize("way", ["fuse=off", "fuse=2"], ids=["alone", "forked"])
+def test_ptx_that_is_only_embedded_is_checked_as_nvcc_does(empty, toolkit, cuobjdump, needs, way):
+    needs("ninja")
+    code = '#include <torch/all.h>\nstatic int started = start();\n__global__ void k@() { asm("%s;"); }\n'
+    empty.write({"torch/all.h": "int start();"} | {f"{n}.cu": code.replace("@", n) % "exit" for n in "ab"})
+    output = build_both(empty, toolkit.nvcc, "-arch=compute_80 -I..", "ab", way)
+    assert (", forked" in output) == (way != "fuse=off")
+    assert on_device(cuobjdump, empty.root / "ours/a.o") == on_device(cuobjdump, empty.root / "plain/a.o")
+    empty.write({"a.cu": code.replace("@", "a") % "no_such_instruction"})
+    assert "no_such_instruction" in empty.run("ninja", "-C", "plain", fails=True)
+    assert "no_such_instruction" in empty.kiln("run", way, "--", "ninja", "-C", "ours", fails=True)
 
 
 @pytest.mark.slow

@@ -65,21 +65,21 @@ STATE = {
           return cudaDeviceSynchronize() || read != seen ? -1 : read * 10 + *out;
         }
     """,
-    "a.cu": '#include "state.cuh"\nint first(int new_step) { return run<1>(new_step); }\n',
+    "a.cu": '#include "state.cuh"\nint run_a(int new_step) { return run<1>(new_step); }\n',
     "b.cu": """
         #include "state.cuh"
         __constant__ int own_b[2] = {3, 4};
         __global__ void more_b() { total += own_b[1]; }
-        int second(int new_step) { more_b<<<1, 1>>>(); return run<2>(new_step); }
+        int run_b(int new_step) { more_b<<<1, 1>>>(); return run<2>(new_step); }
     """,
     "main.cpp": """
         #include <cstdio>
         #include <initializer_list>
-        int first(int), second(int);
+        int run_a(int), run_b(int);
         int main() {
-          for (int step : {100, 0}) std::printf("%d ", first(step));
-          for (int step : {0, 1000}) std::printf("%d ", second(step));
-          std::printf("%d", first(0));
+          for (int step : {100, 0}) std::printf("%d ", run_a(step));
+          for (int step : {0, 1000}) std::printf("%d ", run_b(step));
+          std::printf("%d", run_a(0));
         }
     """,
 }
@@ -92,7 +92,7 @@ def test_cut_objects_keep_their_own_state_on_the_device(empty, flags):
     empty.write(STATE | {"build.ninja": graph}).run("ninja")
     plain = empty.run("./app")
     empty.run("ninja", "-t", "clean")
-    assert "(2 fused)" in empty.kiln("run", "fuse=2", "--", "ninja")
+    assert "(2 fused)" in empty.kiln("run", "fuse=2", "jobs=1", "--", "ninja")
     assert empty.run("./app") == plain == "1001 2002 61 20102 3003"
 
 
