@@ -142,9 +142,10 @@ def test_each_object_has_what_plain_nvccs_has(empty, toolkit, cuobjdump, needs, 
 @pytest.mark.parametrize("way", ["fuse=off", "fuse=2"], ids=["alone", "forked"])
 def test_ptx_that_is_only_embedded_is_checked_as_nvcc_does(empty, toolkit, cuobjdump, needs, way):
     needs("ninja")
-    code = '#include <torch/all.h>\nstatic int started = start();\n__global__ void k@() { asm("%s;"); }\n'
+    code = "#include <torch/all.h>\nstatic int started = start();\n"
+    code += '__global__ void k@() {\n#ifndef __CUDA_ARCH_FEAT_SM90_ALL\nasm("%s;");\n#endif\n}\n'
     empty.write({"torch/all.h": "int start();"} | {f"{n}.cu": code.replace("@", n) % "exit" for n in "ab"})
-    output = build_both(empty, toolkit.nvcc, "-arch=compute_80 -I..", "ab", way)
+    output = build_both(empty, toolkit.nvcc, "-arch=sm_90a -I..", "ab", way)
     assert (", forked" in output) == (way != "fuse=off")
     assert on_device(cuobjdump, empty.root / "ours/a.o") == on_device(cuobjdump, empty.root / "plain/a.o")
     empty.write({"a.cu": code.replace("@", "a") % "no_such_instruction"})
