@@ -57,8 +57,9 @@ def test_a_random_history_always_agrees_with_plain_nvcc(installed, needs, door, 
         ([], ["static constant", "address by reference", "virtual call"], True),
         (["pragma in a macro"], ["layout"], False),
         (["overload"], ["overloaded"], False),
+        (["class specialisation"], ["traits"], False),
     ],
-    ids=["macros", "counter", "local-type", "state", "pragma", "overload"],
+    ids=["macros", "counter", "local-type", "state", "pragma", "overload", "specialisation"],
 )
 def test_a_neighbour_changes_nothing(tree, toolkit, declarations, expressions, fuses):
     expression = " + ".join(["where() + sizeof(__FILE__) * __LINE__", *map(hazards.EXPRESSIONS.get, expressions)])
