@@ -134,7 +134,7 @@ class Settings:
     tools: Path = _variable("The folder for fetched toolkits and CUTLASS. Default: in the user's cache.", _path)
     paths: str | None = _variable(
         "For `kernelkiln run`: `any` reuses an object from a copy of the tree although `__FILE__` in it names that "
-        "copy, and `exact` does not. Default: `any` when pip, uv or `build` makes a wheel.",
+        "copy, and `exact` does not. Default: `any` for the temporary folders of a wheel's build.",
         _choice("exact", "any"),
     )
     verify: int = _variable(

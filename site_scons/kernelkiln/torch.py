@@ -1,18 +1,55 @@
 """`cmdclass={"build_ext": kernelkiln.torch.BuildExtension}`: PyTorch's own, as if under `kernelkiln run`."""
 
+import contextlib
 import os
 import sys
-from dataclasses import replace
+import threading
+from collections.abc import Iterator
 from pathlib import Path
 
 from torch.utils import cpp_extension
 
 from kernelkiln.base.errors import KilnError, explain
 from kernelkiln.report.console import Console
-from kernelkiln.run.intercept import SOCKET_VARIABLE
-from kernelkiln.run.session import open_session, run_settings
+from kernelkiln.run import intercept
+from kernelkiln.run.native import find_programs
+from kernelkiln.run.session import Session, run_settings
 
 __all__ = ["BuildExtension"]
+
+
+def _open_session(console: Console) -> Session | None:
+    environ, cwd = dict(os.environ), Path.cwd()
+    settings = run_settings({}, environ, cwd, console)
+    programs = None
+    try:
+        programs = find_programs(settings.tools, intercept.temporary_folder(), environ)
+        return Session(settings, environ, cwd, console, programs, os.getpid())
+    except (KilnError, OSError) as error:
+        # What the session refuses is a setting.
+        if programs and isinstance(error, KilnError):
+            raise
+        console.say(f"the build runs without kernelkiln: {explain(error)}")
+        return None
+
+
+@contextlib.contextmanager
+def _serving(session: Session) -> Iterator[None]:
+    """The compilers that this process starts meanwhile are served by a thread."""
+    before, (reading, writing) = dict(os.environ), os.pipe()
+    thread = threading.Thread(target=session.serve, args=(reading,), daemon=True)
+    thread.start()
+    os.environ.update(session.variables)
+    try:
+        yield
+    finally:
+        for name in session.variables:
+            del os.environ[name]
+        os.environ.update(before)
+        os.write(writing, bytes([isinstance(sys.exc_info()[1], KeyboardInterrupt)]))
+        thread.join()
+        os.close(reading)
+        os.close(writing)
 
 
 class BuildExtension(cpp_extension.BuildExtension):  # type: ignore[misc]
@@ -24,22 +61,11 @@ class BuildExtension(cpp_extension.BuildExtension):  # type: ignore[misc]
         return sys.platform == "linux" and has_cuda and bool(home) and os.path.exists(os.path.join(home, "bin", "nvcc"))
 
     def build_extensions(self) -> None:
-        if not self._uses_nvcc() or os.path.exists(os.environ.get(SOCKET_VARIABLE, "")):
+        session = None
+        if self._uses_nvcc() and not intercept.is_served(os.environ):
+            try:
+                session = _open_session(Console(aside=True, plain=True))
+            except KilnError as error:
+                sys.exit(f"kernelkiln: error: {explain(error)}")
+        with _serving(session) if session else contextlib.nullcontext():
             super().build_extensions()
-            return
-        console, cwd, before = Console(aside=True, plain=True), Path.cwd(), dict(os.environ)
-        try:
-            settings = run_settings({}, before, cwd, console)
-            makes_wheel = "bdist_wheel" in self.distribution.commands
-            settings = replace(settings, paths=settings.paths or ("any" if makes_wheel else "exact"))
-            with open_session(settings, before, cwd, console) as session:
-                session.watch(os.getpid())
-                os.environ.update(session.variables)
-                try:
-                    super().build_extensions()
-                finally:
-                    for name in session.variables:
-                        del os.environ[name]
-                    os.environ.update(before)
-        except KilnError as error:
-            sys.exit(f"kernelkiln: error: {explain(error)}")

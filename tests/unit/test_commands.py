@@ -11,7 +11,7 @@ from kernelkiln.compilers.gcc.lookups import read_directives, retrace
 from kernelkiln.compilers.nvcc import flags
 from kernelkiln.frontends.adopt.compilation import read_command
 from kernelkiln.frontends.commands import ninja
-from kernelkiln.frontends.commands.command import Invocation, read_compile
+from kernelkiln.frontends.commands.command import Invocation, NotServed, read_compile
 from kernelkiln.frontends.commands.lookahead import simple_command
 from kernelkiln.frontends.commands.trees import movable_folders
 
@@ -53,17 +53,24 @@ def test_init_reads_nvccs_forms():
 def test_a_compile_command_is_taken_apart():
     words = ["nvcc", "-O3", "--generate-dependencies-with-compile", "-MF", "o.d", "-dc", "a.cu", "-o", "x/a.o", "-t4"]
     found = read_compile(Invocation("/b", words), {})
-    assert (found.flags, found.object_path, str(found.depfile.path)) == (
+    assert (found.flags, found.object_path, found.depfile.path) == (
         ("-O3", "-t4", "-rdc=true"),
         "/b/x/a.o",
-        "/b/o.d",
+        "o.d",
     )
 
 
-@pytest.mark.parametrize("more", ["b.cu", "--keep", "-ptx", "-Xcompiler=-gsplit-dwarf", "-o /dev/null", "-x c++"])
-def test_what_is_not_one_object_is_not_taken_apart(more):
-    words = ["nvcc", "-c", "a.cu", *more.split()]
-    assert read_compile(Invocation("/b", words), {}) is None
+@pytest.mark.parametrize(
+    "more",
+    [
+        *("b.cu", "--keep", "-ptx", "-x c++", "-v", "-no-such-option", "-DA=$B", "-t many", "-o a.o -o b.o", "-dc"),
+        *("-MF a.d", "-MP", "-MD -MMD", "-forward-unknown-opts -fnew-idea", "-Xptxas=-o,x", "-Xcudafe --xref=x"),
+        *(f"-Xcompiler={flag}" for flag in ("-gsplit-dwarf", "-Wa,-al", "-fdiagnostics-format=sarif-file", "-O2>x")),
+    ],
+)
+def test_what_may_do_more_than_make_one_object_is_not_taken_apart(more):
+    with pytest.raises(NotServed):
+        read_compile(Invocation("/b", ["nvcc", "-c", "a.cu", *more.split()]), {})
 
 
 @pytest.mark.parametrize(
@@ -73,7 +80,10 @@ def test_what_is_not_one_object_is_not_taken_apart(more):
         ("nvcc a.cu -o a", True),
         ("gcc -c a.c", False),
         ("nvcc -E a.cu", False),
-        ("g++ -c - ", False),
+        ("g++ -v -c a.cpp", True),
+        ("g++ a.cpp -o a", True),
+        ("nvcc --verbose -c a.cu", True),
+        ("g++ -v", False),
     ],
 )
 def test_only_heavy_compiles_wait_for_the_pool(command, heavy):

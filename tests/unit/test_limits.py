@@ -73,6 +73,17 @@ def test_builds_see_each_others_promises_while_they_live(tmp_path):
     assert list(tmp_path.iterdir()) == []
 
 
+def test_a_build_that_is_stopped_in_its_turn_holds_nobody_up(tmp_path):
+    stopped, other = Ledger(tmp_path), Ledger(tmp_path)
+    stopped.publish(3 * GIB, 2)
+    for path in tmp_path.iterdir():
+        os.utime(path, (0, 0))
+    with stopped.turn(), other.turn() as others:
+        assert others == Others()
+    stopped.close()
+    other.close()
+
+
 SINFO = "cpu*|32|64000|idle|2:00:00\ncpu*|32|64000|down*|2:00:00\nbig|64|512000|mix|infinite\n"
 
 

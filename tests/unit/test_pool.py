@@ -62,7 +62,6 @@ def test_retries_are_bounded_beside_a_build_that_comes_and_goes(ending):
     pool, _ = make_pool([(1, 10, 100)], budget=None)
     beside, tries = Reading({}, PLENTY, other_jobs=1), 0
     while pool.busy and tries < 20:
-        assert tries < 3 or pool.step(tries, beside) == ([], [])
         (job,) = pool.step(tries, Reading({}, PLENTY))[0]
         pool.step(tries, beside)
         pool.finish(job, Attempt(ending, peak_bytes=100), tries)
@@ -70,17 +69,42 @@ def test_retries_are_bounded_beside_a_build_that_comes_and_goes(ending):
     assert (tries, [failure.cause for failure in failures(pool)]) == (6, [Cause.MEMORY])
 
 
-def test_a_job_that_waits_for_other_builds_says_so_once():
+def test_a_job_that_keeps_dying_beside_other_builds_pauses_and_is_never_given_up():
     pool, _ = make_pool([(1, 10, 300)])
-    beside = Reading({}, PLENTY, other_jobs=1)
-    for now in range(3):
-        pool.finish(pool.step(now, beside)[0][0], Attempt(Ending.EXHAUSTED), now)
-    pool.events.clear()
-    assert [pool.step(now, beside) for now in (3, 4)] == [([], [])] * 2
-    assert list(pool.events) == [
-        Noted("k0 [simulated] ran out of memory 3 times; it waits until your other builds have no compile running")
+    beside, tries = Reading({}, PLENTY, other_jobs=1), []
+    for now in range(500):
+        for job in pool.step(now, beside)[0]:
+            pool.finish(job, Attempt(Ending.EXHAUSTED), now)
+            tries.append(now)
+    assert (tries, failures(pool)) == ([0, 1, 2, 10, 26, 58, 122, 242, 362, 482], [])
+    assert [event for event in pool.events if isinstance(event, Noted)] == [
+        Noted("k0 [simulated] ran out of memory 3 times; it pauses between tries while your other builds compile")
     ]
-    assert len(pool.step(5, Reading({}, PLENTY))[0]) == 1
+
+
+@pytest.mark.parametrize(("spare_bytes", "starts"), [(PLENTY, 1), (200, 0)])
+def test_a_retry_goes_ahead_beside_another_build_if_there_is_memory(spare_bytes, starts):
+    pool, _ = make_pool([(1, 10, 300)], budget=None)
+    (job,) = pool.step(0, Reading({}, PLENTY, other_jobs=1))[0]
+    pool.finish(job, Attempt(Ending.KILLED, peak_bytes=10), 1)
+    assert len(pool.step(2, Reading({}, spare_bytes, other_jobs=1))[0]) == starts
+
+
+@pytest.mark.parametrize("second_ending", [Ending.COMPILED, Ending.KILLED])
+def test_one_kill_holds_a_retry_back_for_seconds_and_a_second_one_until_a_job_ends(second_ending):
+    pool, _ = make_pool([(1, 900, 100), (1, 20, 100), (1, 10, 100)], cores=2, budget=None)
+    long, killed = pool.step(0, Reading({}, PLENTY))[0]
+    used = Reading({long.number: 50}, PLENTY)
+    pool.finish(killed, Attempt(Ending.KILLED, peak_bytes=10), 1)
+    assert [pool.step(now, used)[0] for now in (2, 11)] == [[], [killed]]
+    assert pool.step(12, Reading({long.number: 50, killed.number: 90}, PLENTY)) == ([], [])
+    pool.finish(killed, Attempt(second_ending, peak_bytes=90), 13)
+    assert len(pool.step(100, used)[0]) == (second_ending is Ending.COMPILED)
+
+
+def test_a_paused_build_starts_nothing():
+    pool, _ = make_pool([(1, 10, 100)])
+    assert [len(pool.step(0, Reading({}, PLENTY, is_paused=paused))[0]) for paused in (True, False)] == [0, 1]
 
 
 def test_one_job_may_always_run():
@@ -267,7 +291,7 @@ def test_members_that_fuse_with_no_other_are_forked_once_and_a_kill_parts_them()
 def guessing_pool(jobs, **options):
     groups = made_up_groups([(1, Cost(seconds, 0, peak, 0), 0) for seconds, peak in jobs])
     pool = Pool(Capacity(options["cores"], 1000), 1000, lambda unit: groups[unit.recipe].cost, keep_going=True)
-    tickets = [Ticket(Unit(group.members), wanted=set()) for group in groups]
+    tickets = [Ticket(Unit(group.members), is_guess=True) for group in groups]
     for ticket in tickets:
         pool.submit(ticket)
     return pool, tickets

@@ -5,7 +5,7 @@ import os
 import subprocess
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar, cast
 
 import msgspec
 
@@ -52,17 +52,22 @@ class Probes:
 
     def __init__(self, folder: Path | None) -> None:
         self._folder = folder
+        self._known: dict[str, tuple[Any, dict[str, object]]] = {}
 
     def recall(self, question: object, kind: type[T], ask: Callable[[], tuple[T, Iterable[str]]]) -> T:
         if self._folder is None:
             return ask()[0]
-        path = self._folder / f"{digest(os.uname().nodename, question)}.json"
-        saved = read_state(path, PROBE_FORMAT)
+        name = f"{digest(os.uname().nodename, question)}.json"
         with contextlib.suppress(KeyError, AttributeError, msgspec.ValidationError):
-            if all(stamp(file) == seen for file, seen in saved["watched"].items()):
-                return msgspec.convert(saved["answer"], kind)
+            if name not in self._known:
+                saved = read_state(self._folder / name, PROBE_FORMAT)
+                self._known[name] = msgspec.convert(saved["answer"], kind), saved["watched"]
+            known, stamps = self._known[name]
+            if all(stamp(file) == seen for file, seen in stamps.items()):
+                return cast(T, known)
         answer, watched = ask()
+        stamps = {file: stamp(file) for file in watched}
+        self._known[name] = answer, stamps
         with contextlib.suppress(OSError):
-            stamps = {file: stamp(file) for file in watched}
-            write_state(path, PROBE_FORMAT, answer=msgspec.to_builtins(answer), watched=stamps)
+            write_state(self._folder / name, PROBE_FORMAT, answer=msgspec.to_builtins(answer), watched=stamps)
         return answer

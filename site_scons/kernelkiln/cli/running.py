@@ -5,27 +5,28 @@ from __future__ import annotations
 import contextlib
 import os
 import shutil
-import signal
 import subprocess
 import sys
 import time
-from dataclasses import replace
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import NoReturn
 
 import psutil
 from filelock import FileLock
 
-from kernelkiln.base.errors import KilnError
+from kernelkiln.base.errors import KilnError, explain
 from kernelkiln.cli.call import Call
 from kernelkiln.run import intercept
-from kernelkiln.run.guard import Guard
+from kernelkiln.run.given import become, given_environ, hold_closed_streams
+from kernelkiln.run.native import find_programs
 from kernelkiln.run.processes import BUILD_TOOL, is_running
+from kernelkiln.settings import read_settings
 
-# After Ctrl-C the command has had the signal too, and gets this long to tidy up.
-GRACE_SECONDS = 5
 START_SECONDS = 30
 _LIBRARY_FILE = "library"
+# A shell's statuses for a command that it cannot start.
+NOT_A_PROGRAM, NOT_FOUND = 126, 127
 
 
 def _command(call: Call, usage: str) -> list[str]:
@@ -33,45 +34,41 @@ def _command(call: Call, usage: str) -> list[str]:
     if not command:
         raise KilnError(f"name the command to run: {usage}")
     if not shutil.which(command[0], path=call.environ.get("PATH")):
-        raise KilnError(f"'{command[0]}' was not found, or is not a program; the usage is: {usage}")
+        call.console.error(f"'{command[0]}' was not found, or is not a program; the usage is: {usage}")
+        is_there = os.path.exists(command[0]) if "/" in command[0] else shutil.which(command[0], os.F_OK)
+        sys.exit(NOT_A_PROGRAM if is_there else NOT_FOUND)
     return command
 
 
-def _become(command: list[str], environ: dict[str, str]) -> NoReturn:
-    # Python ignores this signal, and the program would inherit that.
-    signal.signal(signal.SIGPIPE, signal.SIG_DFL)
-    os.execvpe(command[0], command, environ)
+def _become(command: Sequence[str], environ: Mapping[str, str]) -> NoReturn:
+    become(shutil.which(command[0], path=environ.get("PATH")) or command[0], command, environ)
 
 
-def _is_served(call: Call) -> bool:
-    return os.path.exists(call.environ.get(intercept.SOCKET_VARIABLE, ""))
+def _say_without_us(call: Call, error: KilnError | OSError) -> None:
+    call.console.say(f"the command runs without kernelkiln: {explain(error)}")
 
 
-def run(call: Call) -> int:
-    from kernelkiln.run.session import makes_wheel, open_session, run_settings
+def run(call: Call) -> NoReturn:
+    from kernelkiln.run.front import run_command
+    from kernelkiln.run.session import Session, run_settings
 
-    command = _command(call, "kernelkiln run [name=value ...] -- COMMAND [ARG ...]")
-    settings = run_settings(call.variables, call.environ, call.cwd, call.console)
-    if _is_served(call):
+    hold_closed_streams()
+    command, environ = _command(call, "kernelkiln run [name=value ...] -- COMMAND [ARG ...]"), given_environ()
+    settings = run_settings(call.variables, environ, call.cwd, call.console)
+    if intercept.is_served(environ):
         call.console.say("this is inside another run, whose budget and variables count")
-        _become(command, dict(call.environ))
-    settings = replace(settings, paths=settings.paths or ("any" if makes_wheel(command) else "exact"))
-    with contextlib.ExitStack() as last, open_session(settings, call.environ, call.cwd, call.console) as session:
-        guard = Guard(command, {**call.environ, **session.variables}, [session.private, session.work])
-        last.callback(guard.close)
-        session.watch(guard.pid)
-        signals: list[int] = []
-        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-            signal.signal(number, lambda number, _: signals.append(number))
-        status = None
-        while not signals and status is None:
-            status = guard.wait(0.1)
-        if status is not None and not signals:
-            return status or int(session.found_differences)
-        session.interrupted.set()
-        guard.wait(GRACE_SECONDS if signals[0] == signal.SIGINT else 0)
-        guard.stop()
-        return 128 + signals[0]
+        _become(command, environ)
+    try:
+        programs = find_programs(settings.tools, intercept.temporary_folder(), environ)
+    except (KilnError, OSError) as error:
+        _say_without_us(call, error)
+        _become(command, environ)
+    try:
+        session = Session(settings, environ, call.cwd, call.console, programs, os.getpid())
+        run_command(session, programs, command, environ, call.console)
+    except OSError as error:
+        _say_without_us(call, error)
+        _become(command, environ)
 
 
 def _outermost_tool() -> psutil.Process | None:
@@ -86,46 +83,57 @@ def _outermost_tool() -> psutil.Process | None:
     return found
 
 
-def _server_of(tool: psutil.Process) -> Path:
-    """The private folder of the server for this tool, which is started if need be."""
+def _start_server(private: Path, tool: psutil.Process) -> None:
+    """Its first try is its only one: later compiles do not wait for another."""
+    if (private / "log").exists():
+        return
+    # Ninja waits until every process has closed the pipes that it gave to a command.
+    with (private / "log").open("wb") as log:
+        command = [sys.executable, "-m", "kernelkiln", "serve", str(private), str(tool.pid)]
+        options = {"stdin": subprocess.DEVNULL, "stdout": log, "stderr": log, "start_new_session": True}
+        server = subprocess.Popen(command, cwd=tool.cwd(), **options)  # type: ignore[call-overload]
+    deadline = time.monotonic() + START_SECONDS
+    while not (private / _LIBRARY_FILE).exists():
+        if server.poll() is not None or time.monotonic() > deadline:
+            raise KilnError(f"its service did not start; `kernelkiln run -- true` in {tool.cwd()} says why")
+        time.sleep(0.02)
+
+
+def _served_by(tool: psutil.Process, environ: Mapping[str, str]) -> dict[str, str]:
+    """The variables that lead to the service for this tool, which is started if need be."""
     name = f"kernelkiln-{os.getuid()}-{tool.pid}-{round(tool.create_time()) // 100}"
-    private = Path(intercept.temporary_folder(), name)
+    private = intercept.temporary_folder() / name
     private.mkdir(mode=0o700, exist_ok=True)
-    status = private.lstat()
+    status, library = private.lstat(), private / _LIBRARY_FILE
     if status.st_uid != os.getuid() or status.st_mode & 0o077:
         raise KilnError(f"{private} is not private to you; remove it")
-    with FileLock(private / "lock"):
-        if not (private / _LIBRARY_FILE).exists():
-            # Ninja waits until every process has closed the pipes that it gave to a command.
-            with (private / "log").open("wb") as log:
-                command = [sys.executable, "-m", "kernelkiln", "serve", str(private), str(tool.pid)]
-                options = {"stdin": subprocess.DEVNULL, "stdout": log, "stderr": log, "start_new_session": True}
-                server = subprocess.Popen(command, cwd=tool.cwd(), **options)  # type: ignore[call-overload]
-            deadline = time.monotonic() + START_SECONDS
-            while not (private / _LIBRARY_FILE).exists():
-                if server.poll() is not None or time.monotonic() > deadline:
-                    raise KilnError(f"its server did not start; `kernelkiln run -- true` in {tool.cwd()} says why")
-                time.sleep(0.02)
-    return private
+    if not library.exists():
+        with FileLock(private / "lock", timeout=START_SECONDS):
+            _start_server(private, tool)
+    return intercept.intercepting(environ, Path(library.read_text()), private) if library.exists() else {}
 
 
-def launch(call: Call) -> int:
-    command, environ = _command(call, "kernelkiln launch COMPILER [ARG ...]"), dict(call.environ)
-    if not _is_served(call) and (tool := _outermost_tool()):
-        private = _server_of(tool)
-        environ |= intercept.intercepting(environ, Path((private / _LIBRARY_FILE).read_text()), private)
+def launch(call: Call) -> NoReturn:
+    hold_closed_streams()
+    command, environ = _command(call, "kernelkiln launch COMPILER [ARG ...]"), given_environ()
+    if not intercept.is_served(environ) and (tool := _outermost_tool()):
+        read_settings({}, environ, None, call.cwd)
+        try:
+            environ |= _served_by(tool, environ)
+        except (KilnError, OSError) as error:
+            _say_without_us(call, error)
     _become(command, environ)
 
 
 def serve(call: Call) -> int:
     from kernelkiln.base.files import write_atomic
-    from kernelkiln.run.session import open_session, run_settings
+    from kernelkiln.run.session import Session, run_settings
 
     private, tool = Path(call.operands[0]), psutil.Process(int(call.operands[1]))
     settings = run_settings({}, call.environ, call.cwd, call.console)
-    with open_session(settings, call.environ, call.cwd, call.console, private) as session:
-        session.watch(tool.pid)
-        write_atomic(private / _LIBRARY_FILE, str(session.library))
-        while is_running(tool):
-            time.sleep(0.1)
+    programs = find_programs(settings.tools, intercept.temporary_folder(), call.environ)
+    session = Session(settings, call.environ, call.cwd, call.console, programs, tool.pid, private)
+    intercept.unsaid_file(private).touch()
+    write_atomic(private / _LIBRARY_FILE, str(programs.intercept))
+    session.serve(is_over=lambda: not is_running(tool))
     return 0

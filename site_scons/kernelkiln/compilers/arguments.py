@@ -17,6 +17,11 @@ class Flag(NamedTuple):
     known: bool = True
 
 
+def is_stream(path: str) -> bool:
+    """Whether a path may mean something else in each process, or can be read only once, as `/dev/stdin`."""
+    return path.startswith(("/dev/", "/proc/")) and not path.startswith("/dev/shm/")
+
+
 def words_of(flags: Iterable[Flag]) -> list[str]:
     return [word for flag in flags for word in flag.words]
 

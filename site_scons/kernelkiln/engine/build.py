@@ -29,7 +29,7 @@ CANARY_SHARE = 0.05
 class Build:
     """One plan on its way to objects. Items are named by their orders.
 
-    If it `is_guess`, an item is compiled only on idle cores until somebody waits for it.
+    If it `is_guess`, an item is compiled only on idle cores until it is wanted.
     """
 
     def __init__(self, engine: Engine, planner: Planner, plan: Plan, is_guess: bool = False) -> None:
@@ -84,7 +84,7 @@ class Build:
         for units in (*self.plan.groups, *self._restore()):
             whole = Unit(tuple(member for unit in units for member in unit.members), units[0].forks)
             ticket = Ticket(whole, flexible, settings.stable, self.planner.may_fork(whole.members[0]))
-            ticket.wanted = set(wanted) if self._is_guess else None
+            ticket.wanted, ticket.is_guess = set(wanted), self._is_guess
             self._tickets.append(ticket)
             self._ticket_of |= dict.fromkeys((member.order for member in whole.members), ticket)
             for priority, is_canary in ((Priority.CANARY, True), (Priority.NORMAL, False)):
@@ -115,25 +115,35 @@ class Build:
         found = [self._made.get(order) or self._kept.get(order) for order in sorted(set(orders))]
         return None if None in found else [ready for ready in found if ready]
 
+    def has_settled(self, order: int) -> bool:
+        """Whether an item has its object, or will get none."""
+        return order not in self._ticket_of or self._ticket_of[order].has_settled(order)
+
     def wait(self, orders: Collection[int], or_until: Callable[[], object] = never) -> list[Ready] | None:
         """These items' objects, once they are compiled. None if one will have none."""
-        pending = [order for order in orders if order in self._ticket_of]
-        for order in pending if self._is_guess else ():
-            self._engine.want(self._ticket_of[order], order)
+        pending = list(orders)
 
         def are_settled() -> bool:
-            while pending and self._ticket_of[pending[-1]].has_settled(pending[-1]):
+            while pending and self.has_settled(pending[-1]):
                 pending.pop()
             return not pending
 
         self._engine.wait_until(lambda: or_until() or are_settled())
         return self.objects(orders)
 
+    def want(self, order: int) -> None:
+        if not self.has_settled(order):
+            self._engine.want(self._ticket_of[order], order)
+
+    def unwant(self, order: int) -> None:
+        if not self.has_settled(order):
+            self._engine.unwant(self._ticket_of[order], order)
+
     def cancel(self) -> None:
         self._engine.cancel(self._tickets)
 
-    def withdraw_guesses(self) -> None:
-        """What somebody waits for goes on."""
+    def withdraw(self) -> None:
+        """Drop all but what is wanted."""
         self._engine.withdraw(self._tickets)
 
     def keep_lessons(self) -> None:

@@ -1,10 +1,10 @@
 """What a worker is asked to do for a unit, and what is learned from how that went."""
 
 import contextlib
+import itertools
 import os
 import shutil
-import threading
-from collections import Counter
+from collections.abc import Iterator
 from pathlib import Path
 
 from kernelkiln.base.files import digest, write_atomic, write_if_changed
@@ -23,8 +23,7 @@ from kernelkiln.sharing.cuttable import cut_flags
 
 # gcc collects no garbage below twice this many KiB. That leaves the object as it is, and cicc's peak is higher anyway.
 _RARE_COLLECTIONS = "--param=ggc-min-heapsize=524288"
-_attempts: Counter[str] = Counter()
-_counting = threading.Lock()
+_attempts: dict[str, Iterator[int]] = {}
 
 
 def _identity(unit: Unit) -> str:
@@ -94,9 +93,8 @@ class UnitCompiler:
     def prepare(self, unit: Unit, allowance: Allowance) -> Assignment:
         workspace, recipe, name = self._workspace, unit.recipe, _identity(unit)
         # A job on a lost node may still be writing, so no two attempts share a folder.
-        with _counting:
-            self._scratch[unit] = workspace.folders.scratch / f"{name[:12]}{_attempts[name] or ''}"
-            _attempts[name] += 1
+        number = next(_attempts.setdefault(name, itertools.count()))
+        self._scratch[unit] = workspace.folders.scratch / f"{name[:12]}{number or ''}"
         self._scratch[unit].mkdir(parents=True, exist_ok=True)
         more = [] if recipe.kind.is_cuda or self._launcher else prefix_maps(workspace)
         return Assignment(
@@ -113,6 +111,7 @@ class UnitCompiler:
             cores=allowance.cores,
             movable_folders=workspace.places.movable,
             environ=None if workspace.environ is os.environ else dict(workspace.environ),
+            stand_in=workspace.stand_in,
         )
 
     def collect(self, unit: Unit, attempt: Attempt) -> None:

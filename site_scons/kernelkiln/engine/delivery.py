@@ -1,48 +1,35 @@
-"""Putting an item's object where a build tool asked for it. Nothing else is written."""
+"""What a build tool gets of a compiled item: its object, and what the compiler would have told it."""
 
 import os
-import re
 import shutil
-from collections.abc import Iterable
 from pathlib import Path
-from typing import NamedTuple
 
-from kernelkiln.base.files import mtime_ns, replacing, write_atomic
+from kernelkiln.base.files import mtime_ns, replacing
+from kernelkiln.compilers.nvcc.depfile import with_paths
 from kernelkiln.engine.workspace import Workspace
 from kernelkiln.model.plan import Ready
-from kernelkiln.store.inputs import ABSENT, CHANGED_MEANWHILE, LOCATION
-from kernelkiln.store.receipts import read_log
+from kernelkiln.store.inputs import CHANGED_MEANWHILE, HEADERS, Inputs
 
 
-class Depfile(NamedTuple):
-    """Where a rule for Make is wanted, and for which target. With `has_phony_targets`, each header gets one too."""
-
-    path: Path
-    target: str
-    has_phony_targets: bool = False
+def _inputs(workspace: Workspace, ready: Ready) -> Inputs:
+    receipt = ready.stored.receipt
+    return {**(workspace.input_sets.get(receipt.inputs) or {}), **receipt.own_inputs}
 
 
-def _escaped(path: str) -> str:
-    return re.sub(r"([ #])", r"\\\1", path).replace("$", "$$")
+def headers_of(workspace: Workspace, ready: Ready) -> str:
+    """The headers for its depfile. Only a workspace that stands in for nvcc has them."""
+    return with_paths(_inputs(workspace, ready)[HEADERS], workspace.places.respelled)
 
 
-def depfile_text(depfile: Depfile, source: str, paths: Iterable[str]) -> str:
-    others = [_escaped(path) for path in dict.fromkeys(paths) if path != source]
-    rule = " \\\n    ".join([f"{_escaped(depfile.target)} : {_escaped(source)}", *others]) + "\n"
-    return rule + "".join(f"\n{path}:\n" for path in others) if depfile.has_phony_targets else rule
+def time_to_give_ns(workspace: Workspace, ready: Ready) -> int | None:
+    """A file that was edited during the compile stays newer than the object, so the next build compiles it again."""
+    edited = (name for name, state in _inputs(workspace, ready).items() if state == CHANGED_MEANWHILE)
+    edited_ns = min(filter(None, (mtime_ns(workspace.places.real(name)) for name in edited)), default=None)
+    return edited_ns and edited_ns - 1
 
 
-def deliver(workspace: Workspace, ready: Ready, path: Path, depfile: Depfile | None = None) -> str:
-    """Returns the compiler's messages."""
-    receipt, real = ready.stored.receipt, workspace.places.real
-    inputs = {**(workspace.input_sets.get(receipt.inputs) or {}), **receipt.own_inputs}
-    if depfile:
-        read = (real(name) for name, state in inputs.items() if name != LOCATION and state != ABSENT)
-        write_atomic(depfile.path, depfile_text(depfile, ready.item.source, read))
-    edited = [mtime_ns(real(name)) for name, state in inputs.items() if state == CHANGED_MEANWHILE]
+def deliver(workspace: Workspace, ready: Ready, path: Path) -> None:
     with replacing(path) as partial:
         shutil.copyfile(ready.stored.object, partial)
-        # A file that was edited during the compile stays newer than the object, so the next build compiles it again.
-        if edited_ns := min(filter(None, edited), default=None):
-            os.utime(partial, ns=(edited_ns - 1, edited_ns - 1))
-    return read_log(ready.stored)
+        if time_ns := time_to_give_ns(workspace, ready):
+            os.utime(partial, ns=(time_ns, time_ns))

@@ -2,7 +2,7 @@
 
 import contextlib
 import threading
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING
 
 from kernelkiln.base.conditions import never
@@ -17,7 +17,7 @@ from kernelkiln.schedule.priority import Priority
 from kernelkiln.settings import Settings
 
 if TYPE_CHECKING:
-    from kernelkiln.executors.runner import Preparer, Runner
+    from kernelkiln.executors.runner import Host, OtherBuild, Preparer, Runner
 
 # The variables that belong to the pool, and so are one for a process.
 POOL_VARIABLES = ("memory", "jobs", "executor", "partition", "account", "slots")
@@ -37,14 +37,14 @@ class Engine:
         environ: Mapping[str, str],
         keep_going: bool = False,
         interrupted: Callable[[], bool] = never,
-        foreign_bytes: Callable[[Collection[int]], int] = lambda _: 0,
+        other_build: "OtherBuild | None" = None,
     ) -> None:
         self.settings, self._environ, self._keep_going = settings, environ, keep_going
-        self.interrupted, self._foreign_bytes = interrupted, foreign_bytes
+        self.interrupted, self._other_build = interrupted, other_build
         self.machine = Machine()
         self.budget = find_budget(settings, environ, self.machine)
         self.listeners: list[Callable[[Event], None]] = []
-        self._compilers: dict[Recipe, Preparer] = {}
+        self._compilers: dict[Recipe, Preparer | Host] = {}
         self._lock = threading.Lock()
         self._emitting = threading.RLock()
         self._said: set[str] = set()
@@ -62,7 +62,7 @@ class Engine:
                 self._said.add(text)
                 self.emit(Noted(text))
 
-    def _compiler_of(self, unit: Unit) -> "Preparer":
+    def _compiler_of(self, unit: Unit) -> "Preparer | Host":
         return self._compilers[unit.recipe]
 
     def _start(self) -> "Runner":
@@ -80,19 +80,26 @@ class Engine:
             server = CompileServer(settings.launcher, self._environ)
         budget_bytes = None if cluster else settings.memory
         pool = Pool(capacity, budget_bytes, lambda u: self._compiler_of(u).cost(u), self._keep_going, executor.isolated)
+        # Another tool's compile that fails here is still tried by its own process, so nothing is fatal.
+        pool.may_halt = self._other_build is None
         shared = ledger.Ledger(ledger.default_folder())
-        machinery = Machinery(executor, self.machine, shared, server, self.interrupted, self._foreign_bytes)
+        machinery = Machinery(executor, self.machine, shared, server, self.interrupted, self._other_build)
         self._pool, runner = pool, Runner(pool, self._compiler_of, machinery, self.emit)
         runner.foreign_cores = self._foreign_cores
         return runner
 
-    def submit(self, compiler: "Preparer", submissions: Sequence[Submission]) -> None:
+    def submit(self, compiler: "Preparer | Host", submissions: Sequence[Submission]) -> None:
         with self._lock:
             self._compilers.update((ticket.unit.recipe, compiler) for ticket, _, _ in submissions)
             self._runner = self._runner or self._start()
         with self._runner.pool() as pool:
             for ticket, units, priority in submissions:
                 pool.submit(ticket, units, priority)
+
+    @property
+    def fault(self) -> BaseException | None:
+        """What has stopped the pool's thread, if anything has."""
+        return self._runner.fault if self._runner else None
 
     def wait_until(self, condition: Callable[[], object]) -> None:
         """The condition is tried again whenever a job ends."""
@@ -108,6 +115,11 @@ class Engine:
         if self._runner:
             with self._runner.pool() as pool:
                 pool.want(ticket, order)
+
+    def unwant(self, ticket: Ticket, order: int) -> None:
+        if self._runner:
+            with self._runner.pool() as pool:
+                pool.unwant(ticket, order)
 
     def withdraw(self, tickets: Iterable[Ticket]) -> None:
         if self._runner:

@@ -10,6 +10,7 @@ import msgspec
 from kernelkiln.base.errors import KilnError, explain
 from kernelkiln.base.files import digest, file_digest, replacing
 from kernelkiln.compilers.messages import share_of
+from kernelkiln.compilers.nvcc.depfile import with_paths
 from kernelkiln.engine.includes import Includes
 from kernelkiln.engine.workspace import Workspace
 from kernelkiln.model.assignment import member_object
@@ -17,7 +18,7 @@ from kernelkiln.model.items import Item, Unit
 from kernelkiln.model.outcome import Attempt
 from kernelkiln.model.plan import Ready
 from kernelkiln.model.receipt import FORMAT, Receipt, Stored
-from kernelkiln.store.inputs import ABSENT, CHANGED_MEANWHILE, LOCATION
+from kernelkiln.store.inputs import ABSENT, CHANGED_MEANWHILE, HEADERS, LOCATION
 from kernelkiln.store.receipts import read_log, write_receipt
 
 
@@ -43,7 +44,9 @@ class Keeper:
         real = (path for path in paths if "<instance" not in path and not path.startswith("<") and path[-1] != ">")
         return [path for path in real if not path.startswith(generated)]
 
-    def _inputs(self, items: Sequence[Item], read: Sequence[str], also_read: Sequence[str], began_ns: int) -> _Inputs:
+    def _inputs(
+        self, items: Sequence[Item], read: Sequence[str], also_read: Sequence[str], began_ns: int, headers: str
+    ) -> _Inputs:
         """Those of items that have all `read` some files. What the others led the compiler to look for counts too."""
         workspace, places = self._workspace, self._workspace.places
         searched, has_hidden_inputs = self._includes.searched(items, {*read, *also_read})
@@ -52,6 +55,9 @@ class Keeper:
             [*contents, *searched.spelled_out], map(places.portable, searched.present), began_ns
         )
         files |= dict.fromkeys(sorted(map(places.portable, searched.absent)), ABSENT)
+        if workspace.stand_in:
+            fixed = searched.spelled_out
+            files[HEADERS] = with_paths(headers, lambda path: path if path in fixed else places.as_spelled(path))
         return _Inputs(files, workspace.input_sets.put(files), not has_hidden_inputs)
 
     def keep(self, unit: Unit, attempt: Attempt, scratch: Path) -> None:
@@ -59,11 +65,14 @@ class Keeper:
         read, own_read = self._files(attempt.inputs), [self._files(member.inputs) for member in attempt.members]
         if unit.is_fused:
             also_read = [path for paths in own_read for path in paths]
-            shared = [self._inputs(unit.members, read, also_read, attempt.began_ns)] * len(own_read)
+            shared = [self._inputs(unit.members, read, also_read, attempt.began_ns, attempt.members[0].headers)]
+            shared *= len(own_read)
             own = [workspace.digests.snapshot(map(places.portable, paths), (), attempt.began_ns) for paths in own_read]
         else:
-            pairs = zip(unit.members, own_read, strict=True)
-            shared = [self._inputs([item], [*read, *paths], (), attempt.began_ns) for item, paths in pairs]
+            shared = [
+                self._inputs([item], [*read, *paths], (), attempt.began_ns, member.headers)
+                for item, paths, member in zip(unit.members, own_read, attempt.members, strict=True)
+            ]
             own = [{} for _ in unit.members]
         whole = digest(recipe.key, [(item.name, item.key) for item in unit.members], shared[0].identity, own)
         shared_seconds = attempt.work_seconds - sum(member.work_seconds for member in attempt.members)

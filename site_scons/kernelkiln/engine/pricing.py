@@ -1,12 +1,12 @@
 """What each unit is predicted to cost: first guesses, corrected by every compile that was measured."""
 
 import contextlib
-import time
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import replace
 
 from kernelkiln.base.files import digest
+from kernelkiln.base.pacing import Pace
 from kernelkiln.engine.includes import Includes
 from kernelkiln.engine.workspace import Workspace
 from kernelkiln.model.items import Item, Unit
@@ -14,6 +14,7 @@ from kernelkiln.plan.costs import Cost, Sample, first_guess, fit, forked_cost, r
 from kernelkiln.store.learned import COSTS_FILE, Learned, read_learned
 
 SAVE_SECONDS = 5
+SAVE_SHARE = 0.01
 # A compile that was killed would have grown by at least this.
 KILLED_GROWTH = 1.1
 
@@ -29,7 +30,7 @@ class Pricing:
             files.append(workspace.cache.folder / COSTS_FILE)
             self._writable = self._writable if workspace.cache.readonly else files
         self._known = read_learned(workspace.root, [] if committed_only else files)
-        self._new, self._saved_at = Learned(), time.monotonic()
+        self._new, self._saving = Learned(), Pace(SAVE_SHARE, SAVE_SECONDS)
         self._costs: dict[object, Cost] = {}
         self._header_digests: dict[frozenset[str], str] = {}
         self._by_any_toolkit: dict[str, list[str]] = defaultdict(list)
@@ -97,7 +98,7 @@ class Pricing:
     def _changed(self) -> None:
         self._costs = {}
         # A build that is killed keeps most of what it learned.
-        if time.monotonic() - self._saved_at >= SAVE_SECONDS:
+        if self._saving.is_due:
             self.save()
 
     def _contents(self, path: str) -> str:
@@ -124,7 +125,8 @@ class Pricing:
             self._new.cohorts |= dict.fromkeys(map(self._cohort_key, part.members), digest(part.names)[:8])
 
     def save(self) -> None:
-        new, self._new, self._saved_at = self._new, Learned(), time.monotonic()
-        for path in self._writable:
-            with contextlib.suppress(OSError):
-                new.add_to(path)
+        new, self._new = self._new, Learned()
+        with self._saving.doing():
+            for path in self._writable:
+                with contextlib.suppress(OSError):
+                    new.add_to(path)

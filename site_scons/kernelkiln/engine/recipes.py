@@ -26,6 +26,7 @@ RESULT_VARIABLES = (
     *(*NVCC_FLAG_VARIABLES, *HEADER_PATH_VARIABLES, *_NVCC_PROFILE),
     *("GCC_EXEC_PREFIX", "COMPILER_PATH", "CUDA_NVCC_FLAGS", "SOURCE_DATE_EPOCH"),
 )
+_COMPILERS_OWN_VARIABLE = re.compile(r"(?:CCC|CICC|CUDAFE|GCC|LIBNVVM|NVVM|NV_NVVM|OCG|PTXAS)_(?!COLORS|URLS|VERSION)")
 
 
 def with_options_files(workspace: Workspace, words: Sequence[str]) -> tuple[list[str], list[str]]:
@@ -97,10 +98,15 @@ def complete(recipe: Recipe, workspace: Workspace, program_words: int, cores: in
         "the way of compiling": digest(REVISION, settings.stable, workspace.maps_paths),
         **recipe.parts,
     }
+    if workspace.stand_in:
+        # Started by a relative path, nvcc names its own headers by relative paths too.
+        relative_name = "" if os.path.isabs(recipe.command[0]) else recipe.command[0]
+        own_variables = sorted(item for item in environ.items() if _COMPILERS_OWN_VARIABLE.match(item[0]))
+        parts["how nvcc was started"] = digest(relative_name, places.portable_text(str(own_variables)))
     if flags.names_this_machine(words):
         parts["the machine that `native` means"] = _this_machine()
     if any(folder in macro for macro in macros for folder in places.movable):
-        parts["the folder that a macro names"] = places.location
+        parts["the folder that a macro names"] = places.exact_location
     forced = forced_includes(host_words)
     named = {name for name in flags.possible_files([*words, *host_words]) if name not in forced}
     launcher = () if settings.stable else settings.launcher

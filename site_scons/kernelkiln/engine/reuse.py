@@ -9,7 +9,7 @@ from kernelkiln.model.items import Item, Recipe, Unit
 from kernelkiln.model.plan import Ready, by_unit
 from kernelkiln.model.receipt import Receipt, Stored
 from kernelkiln.plan.cover import cover
-from kernelkiln.store.inputs import ABSENT, CHANGED_MEANWHILE, LOCATION, Inputs
+from kernelkiln.store.inputs import ABSENT, CHANGED_MEANWHILE, HEADERS, LOCATION, Inputs
 from kernelkiln.store.receipts import is_untouched, read_receipts
 
 NEVER_BUILT = "it is not built yet"
@@ -29,13 +29,17 @@ class ExistingObjects:
         self._holders: dict[str, dict[str, Stored]] = {}
 
     def built(self, arch: str) -> list[Stored]:
-        """What the build folder held when it was first asked."""
+        """What the build folder held when it was first asked. A run's folder starts empty, and the run knows it."""
+        if self._workspace.stand_in:
+            return []
         if arch not in self._built:
             self._built[arch] = read_receipts(self._workspace.folders.objects(arch))
         return self._built[arch]
 
     def _is_as_recorded(self, path: str, recorded: str) -> bool:
         workspace = self._workspace
+        if path == HEADERS:
+            return True
         if path == LOCATION:
             return recorded == workspace.places.location or workspace.settings.paths == "any"
         if self._about_to_change and os.path.normpath(workspace.places.real(path)) in self._about_to_change:
@@ -81,7 +85,8 @@ class ExistingObjects:
 
     def _in_cache(self, items: Sequence[Item]) -> Iterator[Ready]:
         cache = self._workspace.cache
-        return self._current(cache.entries(items[0].recipe.key) if cache and items else (), items, True)
+        members = [(item.name, item.key) for item in items]
+        return self._current(cache.entries(items[0].recipe.key, members) if cache and items else (), items, True)
 
     def _suits_fuse(self, ready: Ready) -> bool:
         return ready.stored.receipt.unit_size <= min(self._workspace.settings.most_members, ready.item.recipe.limit)

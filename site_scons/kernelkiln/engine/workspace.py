@@ -9,6 +9,7 @@ from pathlib import Path
 from kernelkiln.base.errors import KilnError
 from kernelkiln.base.tools import Probes
 from kernelkiln.compilers.gcc.host import HostCompiler
+from kernelkiln.model.assignment import StandIn
 from kernelkiln.settings import Settings
 from kernelkiln.store.cache import Cache
 from kernelkiln.store.folders import Folders
@@ -21,7 +22,8 @@ from kernelkiln.toolkits.toolkit import Toolkit
 class Workspace:
     """The surroundings of some items. Compilers run in `root`, with `environ`.
 
-    With `maps_paths`, `__FILE__` and debug information name no folder of this machine.
+    With `maps_paths`, `__FILE__` and debug information name no folder of this machine. Under `run`, its compiles
+    are a `stand_in` for another tool's.
     """
 
     root: Path
@@ -33,6 +35,7 @@ class Workspace:
     host: HostCompiler
     probes: Probes
     maps_paths: bool = False
+    stand_in: StandIn | None = None
 
     @cached_property
     def cache(self) -> Cache | None:

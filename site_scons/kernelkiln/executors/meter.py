@@ -4,11 +4,12 @@ import contextlib
 import os
 import socket
 import time
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
 import psutil
 
 from kernelkiln.base.tools import run_tool
+from kernelkiln.executors.process_table import ProcessTable, status_of
 
 COMPILERS_PROPER = ("cicc", "ptxas")
 SERVER_SEARCH_SECONDS = 2
@@ -16,22 +17,17 @@ SCCACHE_PORT = 4226
 
 
 class Meter:
-    """One pass over the process table serves all jobs."""
+    """Each job is a process and all below it. `compiled_in` has the jobs in which a real compiler was seen."""
 
     def __init__(self) -> None:
+        self._table = ProcessTable()
         self.compiled_in: set[int] = set()
 
-    def resident_bytes(self, sessions: Collection[int], watch_names: bool) -> dict[int, int]:
-        """By session. With `watch_names`, `compiled_in` gains the sessions in which a real compiler is seen."""
-        totals = dict.fromkeys(sessions, 0)
-        for pid in psutil.pids() if totals else ():
-            with contextlib.suppress(psutil.Error, OSError):
-                if (session := os.getsid(pid)) in totals:
-                    process = psutil.Process(pid)
-                    totals[session] += process.memory_info().rss
-                    if watch_names and process.name() in COMPILERS_PROPER:
-                        self.compiled_in.add(session)
-        return totals
+    def processes(self, pid: int, watch_names: bool) -> list[int]:
+        tree = self._table.tree(pid)
+        if watch_names and any(status.name in COMPILERS_PROPER for status in filter(None, map(status_of, tree))):
+            self.compiled_in.add(pid)
+        return tree
 
 
 class CompileServer:

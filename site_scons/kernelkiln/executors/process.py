@@ -42,6 +42,7 @@ class Worker:
 
     def __init__(self) -> None:
         self.session: int | None = None
+        self.processes: list[int] = []
         self.stopped = self.past_peak = False
         self._cores: int | None = None
         self._process: subprocess.Popen[bytes] | None = None

@@ -1,7 +1,9 @@
 """The thread that drives the pool with real processes and a real clock."""
 
+import abc
 import contextlib
 import errno
+import functools
 import queue
 import threading
 import time
@@ -11,8 +13,10 @@ from typing import NamedTuple, Protocol
 
 from kernelkiln.base.conditions import never
 from kernelkiln.base.errors import KilnError, explain
+from kernelkiln.base.pacing import Pace
 from kernelkiln.executors.meter import CompileServer, Meter
 from kernelkiln.executors.process import Executor, Worker
+from kernelkiln.executors.process_table import resident_bytes
 from kernelkiln.model.assignment import Assignment
 from kernelkiln.model.items import Unit
 from kernelkiln.model.outcome import Attempt, Ending
@@ -39,47 +43,82 @@ class Allowance(NamedTuple):
     huge_pages: bool = False
 
 
-class Preparer(Protocol):
-    """What the runner needs to know about compiling a unit."""
+class Guest(Protocol):
+    """One attempt by a process that another tool has started, and that only waits for its turn.
 
+    `session` is its id. The runner keeps `processes` up to date with it and all below it.
+    """
+
+    session: int
+    processes: list[int]
+    past_peak: bool
+
+    def run(self) -> Attempt: ...
+    def grant(self, cores: int) -> None: ...
+    def stop(self) -> None: ...
+
+
+class _Priced(Protocol):
     def cost(self, unit: Unit) -> Cost: ...
     def shown(self, unit: Unit) -> tuple[str, ...]: ...
+    def learn(self, unit: Unit, attempt: Attempt) -> None: ...
+
+
+class Preparer(_Priced, Protocol):
+    """What the runner needs to know about units that workers compile."""
+
     def prepare(self, unit: Unit, allowance: Allowance) -> Assignment: ...
     def collect(self, unit: Unit, attempt: Attempt) -> None: ...
-    def learn(self, unit: Unit, attempt: Attempt) -> None: ...
+
+
+class Host(_Priced, abc.ABC):
+    """What it needs to know about units that guests compile."""
+
+    @abc.abstractmethod
+    def guest(self, unit: Unit) -> Guest: ...
+
+
+class OtherBuild(Protocol):
+    """Another tool's build, whose compiles the pool runs."""
+
+    def resident_bytes(self, without: Collection[int]) -> int:
+        """The memory of its processes, but for these jobs'."""
+
+    def is_paused(self) -> bool: ...
 
 
 @dataclass(frozen=True)
 class Machinery:
-    """The runner's ways to start and to watch processes.
-
-    `foreign_bytes` measures the build's processes outside the workers' sessions.
-    """
+    """The runner's ways to start and to watch processes."""
 
     executor: Executor
     machine: Machine
     ledger: Ledger
     server: CompileServer | None = None
     interrupted: Callable[[], bool] = never
-    foreign_bytes: Callable[[Collection[int]], int] = lambda _: 0
+    other_build: OtherBuild | None = None
 
 
 class Runner:
     """Starts and stops the workers that the pool asks for, and tells the pool how they ended."""
 
     def __init__(
-        self, pool: Pool, compiler_of: Callable[[Unit], Preparer], machinery: Machinery, emit: Callable[[Event], None]
+        self,
+        pool: Pool,
+        compiler_of: Callable[[Unit], Preparer | Host],
+        machinery: Machinery,
+        emit: Callable[[Event], None],
     ) -> None:
         self._pool, self._compiler_of, self._machinery, self._emit = pool, compiler_of, machinery, emit
         self._meter = Meter()
-        self._workers: dict[int, Worker] = {}
+        self._workers: dict[int, Worker | Guest] = {}
         self._inbox: queue.SimpleQueue[tuple[Job, Attempt] | None] = queue.SimpleQueue()
         self._changed = threading.Condition()
         self._thread = threading.Thread(target=self._run, daemon=True)
         self._began = time.monotonic()
         self._closing = self._learned = self._behind_launcher = False
-        self._reported = self._next_repack = float("-inf")
-        self._fault: BaseException | None = None
+        self._reported, self._repacking = float("-inf"), Pace(REPACK_SHARE, REPACK_SECONDS)
+        self.fault: BaseException | None = None
         self.foreign_cores = 0
         self._thread.start()
 
@@ -99,9 +138,9 @@ class Runner:
 
     def wait_until(self, condition: Callable[[], object]) -> None:
         with self._changed:
-            self._changed.wait_for(lambda: self._fault or condition())
-            if self._fault:
-                raise self._fault
+            self._changed.wait_for(lambda: self.fault or condition())
+            if self.fault:
+                raise self.fault
 
     def close(self) -> None:
         """End what still runs, and return when its processes are gone."""
@@ -129,7 +168,7 @@ class Runner:
             for worker in self._workers.values():
                 worker.stop()
             with self._changed:
-                self._fault = fault
+                self.fault = fault
                 self._changed.notify_all()
 
     def _turn(self, now: float, ended: list[tuple[Job, Attempt]]) -> None:
@@ -143,11 +182,10 @@ class Runner:
             self._compiler_of(job.unit).learn(job.unit, attempt)
             self._learned = True
             pool.finish(job, attempt, now)
-        if self._learned and now >= self._next_repack:
-            began = time.monotonic()
-            pool.repack(now)
+        if self._learned and self._repacking.is_due:
+            with self._repacking.doing():
+                pool.repack(now)
             self._learned = False
-            self._next_repack = now + max((time.monotonic() - began) / REPACK_SHARE, REPACK_SECONDS)
         start, stop = self._step(now) if pool.busy or pool.may_guess or ended else ([], [])
         while pool.events:
             self._emit(pool.events.popleft())
@@ -167,21 +205,28 @@ class Runner:
             compiler = self._compiler_of(job.unit)
             allowance, shown = Allowance(1 + job.extra_cores, roomy), compiler.shown(job.unit)
             self._emit(Started(job.number, now, job.unit, job.demand, shown, compiler.cost(job.unit).fixed_seconds))
-            worker = self._workers[job.number] = Worker()
-            threading.Thread(target=self._attempt, args=(job, worker, allowance), daemon=True).start()
+            if isinstance(compiler, Host):
+                guest = self._workers[job.number] = compiler.guest(job.unit)
+                attempt = guest.run
+            else:
+                worker = self._workers[job.number] = Worker()
+                attempt = functools.partial(self._compile, compiler, job, worker, allowance)
+            threading.Thread(target=self._report, args=(job, attempt), daemon=True).start()
 
     def _step(self, now: float) -> tuple[list[Job], list[Job]]:
-        pool, machinery = self._pool, self._machinery
+        pool, machinery, other_build = self._pool, self._machinery, self._machinery.other_build
         if machinery.executor.isolated:
             return pool.step(now, Reading({}, 2**62))
         sessions = {worker.session: number for number, worker in self._workers.items() if worker.session}
-        by_session = self._meter.resident_bytes(sessions, watch_names=self._behind_launcher)
-        used = {sessions[session]: size for session, size in by_session.items()}
+        used = {}
+        for pid, number in sessions.items():
+            processes = self._workers[number].processes = self._meter.processes(pid, self._behind_launcher)
+            used[number] = sum(map(resident_bytes, processes))
         if machinery.server and used:
             served, predicted = machinery.server.resident_bytes(), {n: pool.running[n].demand.peak_bytes for n in used}
             used = {n: used[n] + served * predicted[n] // max(sum(predicted.values()), 1) for n in used}
         past_peak = {number for number, worker in self._workers.items() if worker.past_peak}
-        foreign_bytes = machinery.foreign_bytes(sessions)
+        foreign_bytes = other_build.resident_bytes(sessions) if other_build else 0
         with machinery.ledger.turn() as others:
             memory = machinery.machine.memory()
             reading = Reading(
@@ -193,25 +238,28 @@ class Runner:
                 past_peak=past_peak,
                 foreign_bytes=foreign_bytes,
                 foreign_cores=self.foreign_cores,
+                is_paused=bool(other_build and other_build.is_paused()),
             )
             decision = pool.step(now, reading)
             machinery.ledger.publish(pool.promised_bytes, len(pool.running))
         return decision
 
-    def _attempt(self, job: Job, worker: Worker, allowance: Allowance) -> None:
-        compiler = self._compiler_of(job.unit)
+    def _compile(self, compiler: Preparer, job: Job, worker: Worker, allowance: Allowance) -> Attempt:
+        assignment = compiler.prepare(job.unit, allowance)
+        self._behind_launcher |= bool(assignment.launcher)
+        ran = self._machinery.executor.run(worker, assignment, job.demand, job.resubmissions)
+        # A cache hit, or a compile on a server, says nothing of what compiling costs.
+        seen = not assignment.launcher or worker.session in self._meter.compiled_in
+        # Steps that ran side by side held more together than any holds alone.
+        sampled = 0 if job.extra_cores and ran.peak_bytes else job.peak_bytes
+        ran = replace(ran, peak_bytes=max(ran.peak_bytes, sampled), measured=ran.measured and seen)
+        compiler.collect(job.unit, ran)
+        return ran
+
+    def _report(self, job: Job, run: Callable[[], Attempt]) -> None:
         attempt = Attempt(Ending.EXECUTOR_FAILED, "kernelkiln failed; the traceback above says where")
         try:
-            assignment = compiler.prepare(job.unit, allowance)
-            self._behind_launcher |= bool(assignment.launcher)
-            ran = self._machinery.executor.run(worker, assignment, job.demand, job.resubmissions)
-            # A cache hit, or a compile on a server, says nothing of what compiling costs.
-            seen = not assignment.launcher or worker.session in self._meter.compiled_in
-            # Steps that ran side by side held more together than any holds alone.
-            sampled = 0 if job.extra_cores and ran.peak_bytes else job.peak_bytes
-            ran = replace(ran, peak_bytes=max(ran.peak_bytes, sampled), measured=ran.measured and seen)
-            compiler.collect(job.unit, ran)
-            attempt = ran
+            attempt = run()
         except (KilnError, OSError) as error:
             number = getattr(error, "errno", None)
             endings = {errno.ENOSPC: Ending.DISK_FULL, errno.EDQUOT: Ending.DISK_FULL, errno.ENOMEM: Ending.EXHAUSTED}

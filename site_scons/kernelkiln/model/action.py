@@ -73,10 +73,14 @@ class Action:
 
 @dataclass
 class Product:
-    """What a graph's actions find out about one member: the files that it read, and whether it names its folder."""
+    """What a graph's actions find out about one member: the files that it read, and whether it names its folder.
+
+    For a stand-in, `headers` has what each pass's text enters, by the pass's number. The host's pass is the first.
+    """
 
     inputs: set[str] = field(default_factory=set)
     names_folder: bool = False
+    headers: dict[int, list[str]] = field(default_factory=dict)
 
 
 class Graph(NamedTuple):

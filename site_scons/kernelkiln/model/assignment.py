@@ -12,7 +12,6 @@ PAST_PEAK_LINE = "kernelkiln-past-peak"
 class Way(str, enum.Enum):
     """How a unit's members share work."""
 
-    VERBATIM = "another tool's command, as it stands"
     WHOLE = "one file, by one run of the compiler"
     ALONE = "one file, step by step"
     FORKED = "files that share the parse of their headers"
@@ -50,6 +49,16 @@ class StepOptions(NamedTuple):
     fork_library: str = ""
 
 
+class StandIn(NamedTuple):
+    """A compile that stands in for another tool's nvcc, whose priority and cores it takes on, where they are given.
+
+    It keeps the caller's language and every message, and fails where only the caller's process has what it needs.
+    """
+
+    niceness: int | None = None
+    cpus: Sequence[int] = ()
+
+
 class Assignment(NamedTuple):
     """One compile, or with `relay` a scheduler's client that starts another worker on that text.
 
@@ -59,7 +68,7 @@ class Assignment(NamedTuple):
     command: Sequence[str]
     cwd: str
     scratch: str = ""
-    way: Way = Way.VERBATIM
+    way: Way = Way.WHOLE
     sources: Sequence[Source] = ()
     # What generated sources start with.
     preamble: str = ""
@@ -73,17 +82,19 @@ class Assignment(NamedTuple):
     environ: dict[str, str] | None = None
     sample_with: Sequence[str] = ()
     relay: str = ""
+    stand_in: StandIn | None = None
 
     @classmethod
     def from_json(cls, fields: dict[str, Any]) -> "Assignment":
         sources = [Source(*source) for source in fields["sources"]]
-        return cls(**fields)._replace(way=Way(fields["way"]), sources=sources, steps=StepOptions(*fields["steps"]))
+        steps, stand_in = StepOptions(*fields["steps"]), fields["stand_in"] and StandIn(*fields["stand_in"])
+        return cls(**fields)._replace(way=Way(fields["way"]), sources=sources, steps=steps, stand_in=stand_in)
 
 
 class MemberAnswer(NamedTuple):
     """One member of a unit. `inputs` are the files that only some members read, and `log` is about it alone.
 
-    The seconds are those of the actions that served it alone.
+    The seconds are those of the actions that served it alone. A stand-in also gives the `headers` for a depfile.
     """
 
     log: str
@@ -91,6 +102,7 @@ class MemberAnswer(NamedTuple):
     names_folder: bool
     work_seconds: float
     own_seconds: float
+    headers: str = ""
 
 
 class Answer(NamedTuple):

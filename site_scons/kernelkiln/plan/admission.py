@@ -2,18 +2,19 @@
 
 import bisect
 import heapq
-from collections import deque
-from collections.abc import Iterable, Iterator
+from collections import OrderedDict
+from collections.abc import Hashable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Generic, TypeVar
 
 from kernelkiln.model.plan import Demand, Forecast
 
-T = TypeVar("T")
+T = TypeVar("T", bound=Hashable)
 # Only so many kinds of job are tried behind a blocked one, which keeps planning linear.
 MAX_PASSED = 64
 Release = tuple[float, int, int]
 """When a running job is expected to end, and the bytes and cores that it gives back."""
+_Rank = tuple[int, float, Demand]
 
 
 @dataclass(frozen=True)
@@ -33,32 +34,40 @@ class Queue(Generic[T]):
     """Longest first. A job may pass a blocked one only if that cannot delay it, so none starves."""
 
     def __init__(self) -> None:
-        self._order: list[tuple[int, float, Demand]] = []
-        self._lines: dict[tuple[int, float, Demand], deque[T]] = {}
+        self._order: list[_Rank] = []
+        self._lines: dict[_Rank, OrderedDict[T, None]] = {}
+        self._ranks: dict[T, _Rank] = {}
 
     def __bool__(self) -> bool:
         return bool(self._order)
 
     def add(self, items: Iterable[T], demand: Demand, priority: int = 0) -> None:
+        """No item may be in the queue twice."""
         rank = (-priority, -demand.seconds, demand)
         if rank not in self._lines:
             bisect.insort(self._order, rank)
-        self._lines.setdefault(rank, deque()).extend(items)
+            self._lines[rank] = OrderedDict()
+        for item in items:
+            self._lines[rank][item], self._ranks[item] = None, rank
 
     def drain(self) -> list[T]:
         items = [item for rank in self._order for item in self._lines[rank]]
-        self._order, self._lines = [], {}
+        self._order, self._lines, self._ranks = [], {}, {}
         return items
 
-    def first(self) -> T:
-        return self._lines[self._order[0]][0]
+    def first(self, position: int = 0) -> T:
+        return next(iter(self._lines[self._order[position]]))
+
+    def remove(self, item: T) -> Demand:
+        rank = self._ranks.pop(item)
+        del self._lines[rank][item]
+        if not self._lines[rank]:
+            del self._lines[rank], self._order[bisect.bisect_left(self._order, rank)]
+        return rank[2]
 
     def pop(self, position: int = 0) -> tuple[T, Demand]:
-        rank = self._order[position]
-        item = self._lines[rank].popleft()
-        if not self._lines[rank]:
-            del self._lines[rank], self._order[position]
-        return item, rank[2]
+        item = self.first(position)
+        return item, self.remove(item)
 
     def admit(self, now: float, cores: int, memory: float, running: Iterable[Release]) -> list[tuple[T, Demand]]:
         """Take the jobs that fit into the free `cores` and `memory`."""
@@ -108,8 +117,10 @@ def _timeline(queue: Queue[int], capacity: Capacity, started: Iterable[Demand]) 
 def forecast(demands: Iterable[tuple[Demand, int]], capacity: Capacity, running: Iterable[Demand] = ()) -> Forecast:
     """How so many jobs of each demand run if every prediction is right."""
     queue: Queue[int] = Queue()
+    queued = 0
     for demand, times in demands:
         if times:
-            queue.add(range(times), demand)
+            queue.add(range(queued, queued + times), demand)
+            queued += times
     moments = [(0.0, 0), *_timeline(queue, capacity, running)]
     return Forecast(moments[-1][0], max(used for _, used in moments))

@@ -1,6 +1,7 @@
 """Lines for people, from any thread."""
 
 import contextlib
+import select
 import sys
 import threading
 from typing import TYPE_CHECKING, TextIO
@@ -34,6 +35,9 @@ class Console:
         with self._lock, contextlib.suppress(OSError):
             if self._live and stream.isatty():
                 self._live.console.print(text, markup=False, highlight=False, emoji=False, soft_wrap=True)
+                return
+            # The command's compilers wait for us, so we do not wait for whoever reads our lines.
+            if self._plain and not select.select([], [stream], [], 0)[1]:
                 return
             encoding = getattr(stream, "encoding", None) or "ascii"
             stream.write(text.encode(encoding, "backslashreplace").decode(encoding) + "\n")

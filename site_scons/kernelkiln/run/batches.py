@@ -1,53 +1,89 @@
 """Commands that are planned together, and the workspaces that they are compiled in."""
 
 import os
-from collections.abc import Sequence
+import re
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
 from kernelkiln.base.files import digest
+from kernelkiln.base.pacing import Pace
 from kernelkiln.base.tools import Probes
 from kernelkiln.compilers.arguments import Flag, words_of
-from kernelkiln.compilers.gcc.host import find_host_compiler
 from kernelkiln.compilers.nvcc import flags
 from kernelkiln.engine.build import Build
 from kernelkiln.engine.engine import Engine
 from kernelkiln.engine.planner import Planner
-from kernelkiln.engine.recipes import RESULT_VARIABLES, complete
+from kernelkiln.engine.recipes import complete
 from kernelkiln.engine.workspace import Workspace, toolkit_place
-from kernelkiln.frontends.commands.command import CompileCommand
-from kernelkiln.frontends.commands.trees import movable_folders
+from kernelkiln.frontends.commands.command import CompileCommand, NotServed
+from kernelkiln.frontends.commands.trees import movable_folders, temporary_ones
 from kernelkiln.frontends.sources import file_item
+from kernelkiln.model.assignment import StandIn
 from kernelkiln.model.items import Item, Kind, Recipe
-from kernelkiln.run.intercept import Request
+from kernelkiln.run.processes import Ancestry
 from kernelkiln.settings import UNLIMITED
 from kernelkiln.store.folders import Folders
 from kernelkiln.store.inputs import Places
 from kernelkiln.toolkits.spelling import targets_in_flags
-from kernelkiln.toolkits.toolkit import probe
+from kernelkiln.toolkits.started import StartedCompilers
+
+REVIEW_SHARE = 0.05
+# Shells, Make and test runners change these from one command to the next. Workers set their own TMPDIR.
+_BOOKKEEPING = re.compile(r"_|OLDPWD|SHLVL|MAKE(?:FLAGS|LEVEL|OVERRIDES|_TERM\w+)|MFLAGS|TMPDIR|PYTEST_CURRENT_TEST")
+
+
+class Asked(NamedTuple):
+    """A command that a compiler waits for. `nvcc` is the name that it was started by."""
+
+    command: CompileCommand
+    nvcc: str
+    environ: Mapping[str, str]
+    stand_in: StandIn
+    around: Ancestry
+
+
+def _environment(environ: Mapping[str, str], cwd: str) -> dict[str, str]:
+    """gcc takes PWD for its folder's name, if that is what it names."""
+    kept = {name: text for name, text in environ.items() if not _BOOKKEEPING.fullmatch(name)}
+    return kept if os.path.realpath(kept.get("PWD") or "/") == cwd else kept | {"PWD": cwd}
 
 
 class Workspaces:
-    """A planner for each combination of folder, compilers and variables that a run meets."""
+    """A planner for each combination of folder, compilers and environment that a run meets."""
 
     def __init__(self, engine: Engine, work: Path) -> None:
         self._engine, self._work = engine, work
         self._probes = Probes(engine.settings.tools / "probes")
+        self._compilers = StartedCompilers(self._probes)
         self.planners: dict[str, Planner] = {}
+        self.ignores_temporary_folders = False
 
-    def planner(self, command: CompileCommand, request: Request, cwds: Sequence[str]) -> Planner:
-        environ = request.environ
-        named = flags.last_value(command.meaning, "-ccbin") or environ.get("NVCC_CCBIN") or "gcc"
-        host = os.path.join(command.cwd, named) if "/" in named else named
-        movable = movable_folders([command.cwd, *cwds[1:]], [*words_of(command.meaning), request.program])
-        variables = [environ.get(name) for name in (*RESULT_VARIABLES, "PATH", "LD_LIBRARY_PATH")]
-        identity = digest(command.cwd, request.program, host, sorted(movable.items()), variables)
+    def planner(self, command: CompileCommand, asked: Asked) -> Planner:
+        """For the asked command, or one that is expected to be started in the same way."""
+        cwd, settings, environ = command.cwd, self._engine.settings, _environment(asked.environ, command.cwd)
+        variables = digest(sorted(environ.items()))
+        choice = words_of(flag for flag in flags.parse(command.flags) if flag.name == "-ccbin")
+        toolkit, host, additions, unknown = self._compilers.of([asked.nvcc, *choice], cwd, environ, variables)
+        if word := next((f.words[0] for f in command.meaning if f.words[0].partition("=")[0] in unknown), None):
+            raise NotServed(f"{word} is newer than this kernelkiln")
+        movable = movable_folders([cwd, *asked.around.cwds[1:]], [*words_of(command.meaning), toolkit.nvcc])
+        fleeting = temporary_ones(movable, asked.environ) if asked.around.makes_wheel and not settings.paths else []
+        compilers = asked.nvcc, toolkit.identity, host.path, host.identity, additions
+        identity = digest(cwd, compilers, sorted(movable.items()), fleeting, variables, asked.stand_in)
         if identity not in self.planners:
-            toolkit, root = probe(request.program, environ, self._probes), Path(command.cwd)
-            places = Places(root, movable | toolkit_place(toolkit), movable)
-            folders, settings = Folders(self._work, str(len(self.planners))), self._engine.settings
-            compiler = find_host_compiler(host, environ, self._probes)
-            workspace = Workspace(root, folders, places, settings, environ, toolkit, compiler, self._probes)
+            self.ignores_temporary_folders |= bool(fleeting)
+            places = Places(Path(cwd), movable | toolkit_place(toolkit), movable, fleeting)
+            # clang's dry run names the folder that it runs in.
+            additions = places.portable_text(additions.replace(f'dir={cwd}"', '"').replace(f'"{cwd}"', '""'))
+            host = replace(host, identity=digest(host.identity, additions))
+            folders = Folders(self._work, str(len(self.planners)))
+            stand_in = StandIn() if self._engine.budget.cluster else asked.stand_in
+            workspace = Workspace(
+                Path(cwd), folders, places, settings, environ, toolkit, host, self._probes, stand_in=stand_in
+            )
             self.planners[identity] = Planner(workspace, self._engine.budget.capacity)
         return self.planners[identity]
 
@@ -90,11 +126,18 @@ def _items(commands: Sequence[CompileCommand], planner: Planner, program: str) -
 
 
 class Batch:
-    """Distinct commands of one planner, which are named by their position."""
+    """Distinct commands of one planner, which are named by their position.
 
-    def __init__(
-        self, commands: Sequence[CompileCommand], planner: Planner, program: str, engine: Engine, is_guess: bool
-    ) -> None:
-        self.commands, self.is_guess, self.workspace = commands, is_guess, planner.workspace
-        self.items = _items(commands, planner, program)
+    `unasked` are those that no compiler has asked for yet, and `waiting` counts the compilers that wait for each.
+    """
+
+    def __init__(self, commands: Mapping[Compile, CompileCommand], nvcc: str, engine: Engine, is_guess: bool) -> None:
+        # Files with like names share most, and the units do not depend on which file was asked for first.
+        self.keys = sorted(commands, key=lambda key: key.source)
+        self.commands, planner = [commands[key] for key in self.keys], self.keys[0].planner
+        self.is_guess, self.workspace = is_guess, planner.workspace
+        self.items = _items(self.commands, planner, nvcc)
         self.build = Build(engine, planner, planner.plan(self.items), is_guess)
+        self.unasked, self.waiting = set(range(len(self.keys))), Counter[int]()
+        # Looking for all that are out of date takes as long as the batch is large.
+        self.review = Pace(REVIEW_SHARE)

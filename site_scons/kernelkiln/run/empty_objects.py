@@ -8,6 +8,7 @@ import contextlib
 import os
 from pathlib import Path
 
+from kernelkiln.compilers.arguments import is_stream
 from kernelkiln.compilers.gcc.depfile import read_inputs
 
 # Neighbours stand in those depfiles behind this second name of the root folder.
@@ -22,7 +23,7 @@ def _neighbours(depfile: Path) -> list[str]:
 def remove_empty_neighbours(depfile: Path) -> None:
     """Before a depfile is replaced, remove the objects that are only right together with its old object."""
     with contextlib.suppress(OSError):
-        for neighbour in _neighbours(depfile):
+        for neighbour in _neighbours(depfile) if depfile.is_file() and not is_stream(str(depfile)) else ():
             with contextlib.suppress(OSError):
                 if _neighbours(Path(f"{neighbour}.d")):
                     os.unlink(neighbour)

@@ -2,8 +2,8 @@
 
 import contextlib
 import os
-from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
@@ -15,24 +15,17 @@ from kernelkiln.compilers.arguments import Flag
 from kernelkiln.engine.engine import Engine
 from kernelkiln.engine.planner import Planner
 from kernelkiln.engine.reuse import ExistingObjects
-from kernelkiln.frontends.commands.command import CompileCommand, Invocation, read_compile
-from kernelkiln.frontends.commands.lookahead import Upcoming, look_ahead
+from kernelkiln.frontends.commands.command import CompileCommand, Invocation
+from kernelkiln.frontends.commands.lookahead import look_ahead
 from kernelkiln.frontends.commands.record import last_compiles
-from kernelkiln.frontends.commands.siblings import guess_siblings
-from kernelkiln.run.batches import Batch, Compile, Workspaces
-from kernelkiln.run.intercept import Request
-from kernelkiln.run.processes import Ancestry, is_running
+from kernelkiln.frontends.commands.remaining import RemainingCompiles, understood
+from kernelkiln.frontends.commands.siblings import Siblings
+from kernelkiln.run.batches import Asked, Batch, Compile, Workspaces
+from kernelkiln.run.processes import is_running
 
-# With this many sets of flags in one folder, each file probably has its own.
+# With this many sets of flags and variables in one folder, each file probably has its own.
 UNEVEN_FOLDER_FLAGS = 3
-
-
-class Asked(NamedTuple):
-    """A command that a compiler waits for."""
-
-    command: CompileCommand
-    request: Request
-    around: Ancestry
+_KeyOf = Callable[[CompileCommand], Compile | None]
 
 
 class Place(NamedTuple):
@@ -44,163 +37,171 @@ class Place(NamedTuple):
 
 
 @dataclass
-class _Graph:
-    """What a running Ninja or Make has left, by object. `built` are the generated files that it has finished."""
+class _Tool:
+    """A running Ninja or Make, and the batches that were started for it."""
 
-    unplanned: dict[str, tuple[CompileCommand, Upcoming]]
-    objects: frozenset[str]
-    built: set[str] = field(default_factory=set)
+    remaining: RemainingCompiles
     batches: list[Batch] = field(default_factory=list)
 
 
-def _understood(cwd: str, words: Sequence[str], request: Request) -> CompileCommand | None:
-    with contextlib.suppress(KilnError):
-        invocation = Invocation(os.path.realpath(cwd), words)
-        return read_compile(invocation, request.environ) if invocation.is_heavy else None
-    return None
+@dataclass
+class _Folder:
+    """How the files of a folder were asked for that had not been foreseen, and the guesses that they led to."""
 
-
-def _folder(command: CompileCommand) -> str:
-    return os.path.dirname(os.path.normpath(os.path.join(command.cwd, command.source)))
+    surprises: set[tuple[Planner, tuple[Flag, ...]]] = field(default_factory=set)
+    guesses: list[Batch] = field(default_factory=list)
 
 
 class Foresight:
-    """Plans each asked command together with those that will probably follow. The caller holds a lock."""
+    """Plans each asked command together with those that will probably follow. Only the service's loop uses it."""
 
     def __init__(self, engine: Engine, work: Path, last_run: Path) -> None:
         self._engine, self._last_run = engine, last_run
         self.workspaces = Workspaces(engine, work)
         self.batches: list[Batch] = []
         self.has_read_graph = False
-        self._graphs: dict[psutil.Process, _Graph] = {}
+        self._tools: dict[psutil.Process, _Tool] = {}
         self._places: dict[Compile, Place] = {}
-        self._unasked: dict[Compile, Batch] = {}
-        # By folder, the flags of the files that were asked for and had not been foreseen.
-        self._surprises: dict[str, set[tuple[Flag, ...]]] = defaultdict(set)
-        self._earlier: list[CompileCommand] | None = None
+        self._folders: dict[str, _Folder] = defaultdict(_Folder)
+        self._siblings: Siblings | None = None
 
-    def _compile_of(self, command: CompileCommand, asked: Asked) -> Compile:
-        return Compile(
-            self.workspaces.planner(command, asked.request, asked.around.cwds), command.source, command.meaning
-        )
+    def _keys_beside(self, asked: Asked) -> _KeyOf:
+        """Gives the key that a command would have if it were started as the asked one is."""
+        planners: dict[object, Planner | None] = {}
 
-    def _start(self, asked: Asked, others: Iterable[CompileCommand], are_guesses: bool) -> list[Batch]:
+        def key_of(command: CompileCommand) -> Compile | None:
+            kind = command.cwd, command.meaning
+            if kind not in planners:
+                planners[kind] = None
+                with contextlib.suppress(KilnError):
+                    planners[kind] = self.workspaces.planner(command, asked)
+            planner = planners[kind]
+            return Compile(planner, command.source, command.meaning) if planner else None
+
+        return key_of
+
+    def _start(self, asked: Asked, first: Compile, others: Iterable[CompileCommand], are_guesses: bool) -> list[Batch]:
         """Plan the asked command with those of the others that are not planned yet."""
-        first = self._compile_of(asked.command, asked)
         by_planner: dict[Planner, dict[Compile, CompileCommand]] = defaultdict(dict)
-        by_planner[first.planner][first] = asked.command
+        by_planner[first.planner][first], key_of = asked.command, self._keys_beside(asked)
         for command in others:
-            with contextlib.suppress(KilnError):
-                if (key := self._compile_of(command, asked)) not in self._places:
-                    by_planner[key.planner].setdefault(key, command)
+            if (key := key_of(command)) and key not in self._places:
+                by_planner[key.planner].setdefault(key, command)
         started = []
-        for planner, commands in by_planner.items():
-            # Files with like names share most, and the units do not depend on which file was asked for first.
-            keys = sorted(commands, key=lambda key: key.source)
-            batch = Batch([commands[key] for key in keys], planner, asked.request.program, self._engine, are_guesses)
-            self._places |= {key: Place(batch, position, True) for position, key in enumerate(keys)}
-            self._unasked |= {key: batch for key in keys if key != first}
+        for commands in by_planner.values():
+            batch = Batch(commands, asked.nvcc, self._engine, are_guesses)
+            batch.build.start(wanted=[batch.keys.index(first)] if first in commands else ())
+            self._places |= {key: Place(batch, position, True) for position, key in enumerate(batch.keys)}
             self.batches.append(batch)
             started.append(batch)
-            batch.build.start(wanted=[keys.index(first)] if first in commands else ())
         return started
 
-    def _graph(self, tool: psutil.Process, request: Request) -> _Graph:
-        if tool not in self._graphs:
+    def _tool(self, process: psutil.Process, asked: Asked) -> _Tool:
+        if process not in self._tools:
             upcoming = []
             with contextlib.suppress(psutil.Error):
-                upcoming = look_ahead(tool.name(), tool.exe(), tool.cwd(), tool.cmdline()[1:], request.environ)
-            commands = ((_understood(each.cwd, each.words, request), each) for each in upcoming)
-            unplanned = {command.object_path: (command, each) for command, each in commands if command}
-            self._graphs[tool] = _Graph(unplanned, frozenset(unplanned))
-        return self._graphs[tool]
+                upcoming = look_ahead(process.name(), process.cwd(), process.cmdline()[1:])
+            self._tools[process] = _Tool(RemainingCompiles(upcoming, asked.environ))
+        return self._tools[process]
 
-    def _plan_from_graph(self, graph: _Graph, asked: Asked) -> None:
-        """Start all its compiles that wait for nothing more than the asked one did.
-
-        A launcher may pass other flags than the graph has. Files that the graph gives the same ones then get those.
-        """
-        self.has_read_graph = True
-        listed, own = graph.unplanned.pop(asked.command.object_path)
-        graph.built |= own.waits_for
-        is_as_listed = listed.meaning == asked.command.meaning
-        others = []
-        for path, (command, upcoming) in list(graph.unplanned.items()):
-            is_alike = upcoming.words[0] == own.words[0] and (is_as_listed or command.meaning == listed.meaning)
-            if is_alike and upcoming.waits_for <= graph.built and upcoming.is_due():
-                others.append(command if is_as_listed else asked.command.for_other_file(command.source, command.output))
-                del graph.unplanned[path]
-        graph.batches += self._start(asked, others, are_guesses=asked.around.has_launcher or not is_as_listed)
+    def forget(self, batch: Batch, position: int) -> None:
+        """The next compiler that asks for this gets a new compile."""
+        batch.unasked.discard(position)
+        if (place := self._places.get(batch.keys[position])) and place.batch is batch:
+            del self._places[batch.keys[position]]
 
     def _give_up(self, batch: Batch) -> None:
         """Stop what nobody waits for. What is already compiled stays known."""
-        if batch.is_guess:
-            batch.build.withdraw_guesses()
-        else:
-            batch.build.cancel()
-        for key in [key for key, owner in self._unasked.items() if owner is batch]:
-            if not batch.build.objects([self._places[key].position]):
-                del self._places[key], self._unasked[key]
+        batch.build.withdraw()
+        for position in range(len(batch.keys)):
+            if not batch.waiting[position] and not batch.build.objects([position]):
+                self.forget(batch, position)
 
-    def _is_worth_guessing(self, command: CompileCommand) -> bool:
-        """Whether its neighbours may have its flags: they are the first that are seen in its folder, or seen again."""
-        folder = _folder(command)
-        seen = self._surprises[folder]
-        is_worth = not seen or command.meaning in seen
-        seen.add(command.meaning)
-        if not is_worth and len(seen) >= UNEVEN_FOLDER_FLAGS:
-            for batch, unasked in Counter(self._unasked.values()).items():
-                was_never_right = unasked == len(batch.commands) - 1
-                if batch.is_guess and was_never_right and _folder(batch.commands[0]) == folder:
-                    self._give_up(batch)
+    def _is_worth_guessing(self, folder: _Folder, key: Compile) -> bool:
+        """Whether its neighbours may be started like it: that way is the first that is seen here, or is seen again."""
+        is_worth = not folder.surprises or (key.planner, key.meaning) in folder.surprises
+        folder.surprises.add((key.planner, key.meaning))
+        while not is_worth and len(folder.surprises) >= UNEVEN_FOLDER_FLAGS and folder.guesses:
+            batch = folder.guesses.pop()
+            if len(batch.unasked) == len(batch.keys) - 1:
+                self._give_up(batch)
         return is_worth
 
-    def _guesses(self, asked: Asked) -> list[CompileCommand]:
-        if self._earlier is None:
-            entries = last_compiles(self._last_run)
-            read = (
-                _understood(entry.directory, entry.arguments, asked.request) for entry in entries if entry.arguments
-            )
-            self._earlier = [command for command in read if command]
-        try:
-            return guess_siblings(asked.command, self._earlier, self._is_worth_guessing(asked.command))
-        except OSError:
-            return []
+    def _start_with_guesses(self, asked: Asked, key: Compile) -> list[Batch]:
+        if self._siblings is None:
+            entries = (entry for entry in last_compiles(self._last_run) if entry.arguments)
+            read = (understood(Invocation(entry.directory, entry.arguments), asked.environ) for entry in entries)
+            self._siblings = Siblings(filter(None, read))
+        command, key_of, guesses = asked.command, self._keys_beside(asked), []
+        folder = self._folders[os.path.dirname(os.path.normpath(os.path.join(command.cwd, command.source)))]
+        with contextlib.suppress(OSError):
+            by_folder = self._is_worth_guessing(folder, key)
+            guesses = self._siblings.guess(command, by_folder, lambda other: key_of(other) in self._places)
+        batches = self._start(asked, key, guesses, are_guesses=True)
+        folder.guesses += batches if guesses else []
+        return batches
+
+    def _plan(self, asked: Asked, key: Compile) -> None:
+        command, around = asked.command, asked.around
+        tool = self._tool(around.tool, asked) if around.tool else None
+        if tool and command in tool.remaining:
+            self.has_read_graph = True
+            are_guesses = around.has_launcher or not tool.remaining.is_as_listed(command)
+            batches = self._start(asked, key, tool.remaining.take_with(command), are_guesses)
+        elif around.may_compile_more:
+            batches = self._start_with_guesses(asked, key)
+        else:
+            batches = self._start(asked, key, (), are_guesses=False)
+        if tool:
+            tool.batches += batches
+
+    def _taken(self, key: Compile, was_planned_earlier: bool) -> Place:
+        batch, position, _ = self._places[key]
+        batch.unasked.discard(position)
+        return Place(batch, position, was_planned_earlier)
 
     def place_of(self, asked: Asked) -> Place:
-        key, around = self._compile_of(asked.command, asked), asked.around
-        if key in self._places:
-            self._unasked.pop(key, None)
-            return self._places[key]
-        graph = self._graph(around.tool, asked.request) if around.tool else None
-        if graph and asked.command.object_path in graph.unplanned:
-            self._plan_from_graph(graph, asked)
-        elif around.may_compile_more and not (graph and asked.command.object_path in graph.objects):
-            batches = self._start(asked, self._guesses(asked), are_guesses=True)
-            if graph:
-                graph.batches += batches
-        else:
-            self._start(asked, (), are_guesses=False)
-        return self._places[key]._replace(was_planned_earlier=False)
+        key = Compile(self.workspaces.planner(asked.command, asked), asked.command.source, asked.command.meaning)
+        was_planned_earlier = key in self._places
+        if not was_planned_earlier:
+            self._plan(asked, key)
+        return self._taken(key, was_planned_earlier)
 
-    def place_anew(self, asked: Asked, old: Batch) -> Place:
+    def place_anew(self, asked: Asked, old: Place) -> Place:
         """The command's earlier compile failed or is out of date. Others of its batch that are out of date join it."""
-        existing, outdated = ExistingObjects(old.workspace), []
-        for key in [key for key, batch in self._unasked.items() if batch is old]:
-            position = self._places[key].position
-            if (found := old.build.objects([position])) and existing.input_change(found[0].stored.receipt):
-                outdated.append(old.commands[position])
-                del self._places[key], self._unasked[key]
-        self._start(asked, outdated, old.is_guess)
-        return self._places[self._compile_of(asked.command, asked)]._replace(was_planned_earlier=False)
+        batch, key = old.batch, old.batch.keys[old.position]
+        existing, outdated = ExistingObjects(batch.workspace), []
+        if batch.review.is_due:
+            with batch.review.doing():
+                for position in sorted(batch.unasked):
+                    if (found := batch.build.objects([position])) and existing.input_change(found[0].stored.receipt):
+                        outdated.append(batch.commands[position])
+                        self.forget(batch, position)
+        self._start(asked, key, outdated, batch.is_guess)
+        return self._taken(key, was_planned_earlier=False)
+
+    @contextlib.contextmanager
+    def waiting_for(self, place: Place) -> Iterator[None]:
+        """While a compiler waits, its file is no guess and is not given up."""
+        batch, position, _ = place
+        batch.waiting[position] += 1
+        batch.build.want(position)
+        try:
+            yield
+        finally:
+            batch.waiting[position] -= 1
+            if not batch.waiting[position] and not batch.build.has_settled(position):
+                batch.build.unwant(position)
+                if len(batch.keys) == 1:
+                    self._give_up(batch)
 
     def drop_ended_tools(self) -> None:
         """What was compiled ahead for a tool that has stopped is no longer wanted."""
-        for tool in [tool for tool in self._graphs if not is_running(tool)]:
-            for batch in self._graphs.pop(tool).batches:
+        for process in [process for process in self._tools if not is_running(process)]:
+            for batch in self._tools.pop(process).batches:
                 self._give_up(batch)
 
     @property
     def compiled_in_vain(self) -> int:
-        places = (self._places[key] for key in self._unasked)
-        return sum(bool(b.build.objects([n])) and n not in b.build.restored for b, n, _ in places)
+        unasked = ((batch.build, position) for batch in self.batches for position in batch.unasked)
+        return sum(bool(build.objects([position])) and position not in build.restored for build, position in unasked)

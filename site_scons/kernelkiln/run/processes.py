@@ -3,16 +3,19 @@
 import contextlib
 import os
 import re
-import time
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 
 import psutil
 
+from kernelkiln.base.pacing import Pace
+from kernelkiln.executors.process_table import ProcessTable, resident_bytes, status_of
 from kernelkiln.frontends.commands.lookahead import LAUNCHERS
 
-# Finding a process's descendants reads the whole process table.
 SAMPLE_SECONDS = 1.0
+SAMPLE_SHARE = 0.005
+# The hook that installers call for a wheel, and setuptools' own command. An editable install has others.
+_MAKES_WHEEL = re.compile(r"^(?:build_wheel|bdist_wheel)$|\bbackend\.build_wheel\(")
 _SHELLS = ("sh", "bash", "dash", "ash", "nvcc")
 BUILD_TOOL = re.compile(r"ninja.*|g?make")
 
@@ -29,6 +32,7 @@ class Ancestry:
     tool: psutil.Process | None
     has_launcher: bool
     may_compile_more: bool
+    makes_wheel: bool
 
 
 def _drives_a_build(process: psutil.Process) -> bool:
@@ -39,21 +43,37 @@ def _drives_a_build(process: psutil.Process) -> bool:
     return name not in (*LAUNCHERS, "nvcc") and not (name in _SHELLS and "-c" in arguments[:2])
 
 
-def ancestry(pid: int, cwd: str, top_pid: int) -> Ancestry:
-    """`top_pid` is the guard above the command, or the build tool, or this process if it is the build."""
-    cwds, tool, is_direct, has_launcher, may_compile_more = [cwd], None, True, False, False
+def _parents(pid: int) -> Iterator[psutil.Process]:
     with contextlib.suppress(psutil.Error):
-        for process in psutil.Process(pid).parents():
+        while pid := psutil.Process(pid).ppid():
+            yield psutil.Process(pid)
+
+
+def _makes_wheel(process: psutil.Process) -> bool:
+    with contextlib.suppress(psutil.Error):
+        words = process.cmdline()
+        return bool(words) and "python" in os.path.basename(words[0]) and any(map(_MAKES_WHEEL.search, words))
+    return False
+
+
+def ancestry(pid: int, cwd: str, top_pid: int) -> Ancestry:
+    """`top_pid` is the front above the command, or the build tool, or this process if it is the build."""
+    cwds, tool, is_direct, has_launcher, may_compile_more = [cwd], None, True, False, False
+    parents = list(_parents(pid))
+    with contextlib.suppress(psutil.Error):
+        # What the command has left in the background is process 1's by now.
+        for process in (process for process in parents if process.pid != 1 or top_pid == 1):
+            name = process.name()
             cwds.append(process.cwd())
-            if is_direct and BUILD_TOOL.fullmatch(process.name()):
+            if is_direct and BUILD_TOOL.fullmatch(name):
                 tool = process
-            has_launcher = has_launcher or (is_direct and process.name() in LAUNCHERS)
-            is_direct = is_direct and process.name() in (*_SHELLS, *LAUNCHERS)
+            has_launcher = has_launcher or (is_direct and name in LAUNCHERS)
+            is_direct = is_direct and name in (*_SHELLS, *LAUNCHERS)
             if process.pid != top_pid or process == tool or top_pid == os.getpid():
                 may_compile_more = may_compile_more or _drives_a_build(process)
             if process.pid == top_pid:
                 break
-    return Ancestry(cwds, tool, has_launcher, may_compile_more)
+    return Ancestry(cwds, tool, has_launcher, may_compile_more, any(map(_makes_wheel, parents)))
 
 
 def is_running(process: psutil.Process) -> bool:
@@ -63,20 +83,20 @@ def is_running(process: psutil.Process) -> bool:
         return False
 
 
-class BuildMemory:
-    """The memory of the build's own processes: all below `top_pid` but the pool's workers."""
+class BuildProcesses:
+    """`top_pid` and all below it. Only the pool's thread asks."""
 
-    def __init__(self) -> None:
-        self.top_pid: int | None = None
-        self._sampled, self._bytes = float("-inf"), 0
+    def __init__(self, top_pid: int) -> None:
+        self._top_pid, self._table = top_pid, ProcessTable()
+        self._sampling, self._bytes = Pace(SAMPLE_SHARE, SAMPLE_SECONDS), 0
 
-    def __call__(self, worker_sessions: Collection[int]) -> int:
-        if self.top_pid and time.monotonic() - self._sampled > SAMPLE_SECONDS:
-            self._sampled, self._bytes = time.monotonic(), 0
-            with contextlib.suppress(psutil.Error):
-                top = psutil.Process(self.top_pid)
-                for process in (top, *top.children(recursive=True)):
-                    with contextlib.suppress(psutil.Error, OSError):
-                        if os.getsid(process.pid) not in worker_sessions:
-                            self._bytes += process.memory_info().rss
+    def resident_bytes(self, without: Collection[int]) -> int:
+        if self._sampling.is_due:
+            with self._sampling.doing():
+                tree = self._table.tree(self._top_pid, without)
+                self._bytes = sum(resident_bytes(pid, with_files=False) for pid in tree)
         return self._bytes
+
+    def is_paused(self) -> bool:
+        status = status_of(self._top_pid)
+        return status is not None and status.state == "T"

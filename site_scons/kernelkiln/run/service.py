@@ -1,65 +1,142 @@
-"""Answering the compilers of one run."""
+"""Answering the compilers of one run. One loop does it all, and a compiler that waits costs it nothing."""
 
+import asyncio
 import contextlib
 import os
-import threading
+import resource
+import socket
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
 from kernelkiln.base.errors import KilnError, explain
-from kernelkiln.compilers.arguments import words_of
-from kernelkiln.engine.delivery import deliver
+from kernelkiln.base.files import PARTIAL_SUFFIX
+from kernelkiln.compilers.arguments import has, words_of
+from kernelkiln.compilers.nvcc.depfile import rule_text
+from kernelkiln.engine.delivery import headers_of, time_to_give_ns
 from kernelkiln.engine.engine import Engine
 from kernelkiln.engine.reuse import ExistingObjects
-from kernelkiln.frontends.commands.command import Invocation, read_compile
+from kernelkiln.frontends.commands.command import CompileCommand, Invocation, NotServed, read_compile
 from kernelkiln.frontends.commands.record import Command, RunRecord
-from kernelkiln.model.items import Item, Unit
+from kernelkiln.model.items import Unit
+from kernelkiln.model.plan import Ready
 from kernelkiln.report.failures import Provenance, out_of_memory
+from kernelkiln.run.batches import Asked, Batch
+from kernelkiln.run.callers import check_files, name_started_by, stand_in_for
 from kernelkiln.run.empty_objects import remove_empty_neighbours
-from kernelkiln.run.foresight import Asked, Foresight, Place
-from kernelkiln.run.intercept import Reply, Request
+from kernelkiln.run.endings import Endings
+from kernelkiln.run.foresight import Foresight, Place
 from kernelkiln.run.processes import ancestry
-from kernelkiln.run.verbatim import VerbatimCompiler
+from kernelkiln.run.turns import Turns
 from kernelkiln.run.verification import Verification
-from kernelkiln.schedule.events import Cause, Event, Failed, Noted, Restored
+from kernelkiln.run.wire import Delivery, Order, Request, message, receive_request
+from kernelkiln.schedule.events import Cause, Event, Failed, Restored
+from kernelkiln.store.receipts import read_log
+
+# The pool's own descriptors: some to work with, and the pipes and files of each job.
+OWN_DESCRIPTORS, DESCRIPTORS_PER_JOB = 48, 6
+LEAST_CONNECTIONS = 4
+ACCEPT_PAUSE_SECONDS = 0.1
+LAST_ANSWERS_SECONDS = 0.1
+
+
+class _WorkerFailed(Exception):
+    """A worker's compile gave no object. `failure` is None if it was dropped."""
+
+    def __init__(self, failure: Failed | None) -> None:
+        self.failure = failure
+
+
+def _most_connections(jobs: int) -> int:
+    """Further compilers wait in the socket's queue, where they hold no descriptor of ours."""
+    limit, in_use = resource.getrlimit(resource.RLIMIT_NOFILE)[0], len(os.listdir("/proc/self/fd"))
+    return max(limit - in_use - OWN_DESCRIPTORS - DESCRIPTORS_PER_JOB * jobs, LEAST_CONNECTIONS)
+
+
+def _advice(failure: Failed | None) -> str:
+    if failure is None or failure.cause is not Cause.MEMORY:
+        return ""
+    return f"kernelkiln: error: {out_of_memory(failure, Provenance(failure.culprits[0].source))}\n"
 
 
 class Service:
-    """Serves requests. `record` has the compiles and links that it saw, and the counts are of those that it served.
+    """`record` has the compiles and links that it saw, and the counts are of those that it served or gave a turn.
 
     A failure or a cache hit concerns the user only once a compiler asks for that file. It then goes to `tell`.
     """
 
-    def __init__(self, engine: Engine, work: Path, last_run: Path, tell: Callable[[Event], None]) -> None:
-        self._engine, self._tell, self.top_pid = engine, tell, os.getpid()
-        self.foresight = Foresight(engine, work, last_run)
-        self._verbatim = VerbatimCompiler(engine, work / "commands")
-        self.verification = Verification(engine, self._verbatim, work / "plain")
-        self._failures: dict[int, Failed] = {}
-        self._fatal: Failed | None = None
-        # Planning takes the engine's locks while it holds this one. Nothing else is locked under either of these.
-        self._planning, self._delivering = threading.Lock(), threading.Lock()
+    def __init__(
+        self,
+        engine: Engine,
+        foresight: Foresight,
+        turns: Turns,
+        endings: Endings,
+        work: Path,
+        top_pid: int,
+        tell: Callable[[Event], None],
+    ) -> None:
+        self._engine, self._foresight, self._turns, self._endings = engine, foresight, turns, endings
+        self._top_pid, self._tell = top_pid, tell
+        self.verification = Verification(engine, endings, work / "plain")
+        self._answering: set[asyncio.Task[None]] = set()
         self.record = RunRecord(1, [], [])
-        self.delivered = self.pooled_cuda = self.pooled_host = 0
-        engine.listeners.append(self._note_failure)
+        self.delivered = self.cuda_turns = self.host_turns = 0
 
-    def _note_failure(self, event: Event) -> None:
-        if isinstance(event, Failed):
-            self._failures |= {id(item): event for item in event.culprits}
-            if event.cause in (Cause.DISK, Cause.EXECUTOR):
-                self._fatal = event
+    async def accept(self, listener: socket.socket) -> None:
+        """Runs until it is cancelled."""
+        loop, room = (
+            asyncio.get_running_loop(),
+            asyncio.Semaphore(_most_connections(self._engine.budget.capacity.cores)),
+        )
+        while await room.acquire():
+            try:
+                connection, _ = await loop.sock_accept(listener)
+            except OSError:
+                room.release()
+                await asyncio.sleep(ACCEPT_PAUSE_SECONDS)
+                continue
+            task = asyncio.create_task(self._converse(connection))
+            self._answering.add(task)
+            task.add_done_callback(self._answering.discard)
+            task.add_done_callback(lambda _: room.release())
 
-    def __call__(self, request: Request) -> Reply | None:
-        invocation, source = Invocation(request.cwd, request.words, request.program), ""
+    async def hang_up(self) -> None:
+        """What has just ended is still answered and counted. Compilers that wait on go on by themselves."""
+        if self._answering:
+            await asyncio.wait(self._answering, timeout=LAST_ANSWERS_SECONDS)
+        for task in self._answering:
+            task.cancel()
+        await asyncio.gather(*self._answering, return_exceptions=True)
+
+    async def _converse(self, connection: socket.socket) -> None:
+        with connection, contextlib.suppress(ConnectionError):
+            try:
+                reply = await self._answer(await receive_request(connection), connection)
+            except ConnectionError:
+                raise
+            except Exception as fault:
+                self._engine.say_once(f"a compile goes on without kernelkiln, which failed: {fault!r}")
+                reply = message(Order.GO_ON)
+            await asyncio.get_running_loop().sock_sendall(connection, reply)
+
+    async def _answer(self, request: Request, connection: socket.socket) -> bytes:
+        invocation, source, failure = Invocation(request.cwd, request.words, request.program), "", None
         with contextlib.suppress(KilnError, OSError, ValueError):
             source = self._remember(invocation)
         if not invocation.is_heavy:
-            return None
+            return message(Order.GO_ON)
         try:
-            return self._through_engine(invocation, request) or self._run_verbatim(invocation, request, source)
-        except (KilnError, OSError) as error:
-            return Reply(1, f"kernelkiln: error: {explain(error)}\n")
+            return message(Order.DELIVER, *await self._serve(request, invocation, connection))
+        except ConnectionError:
+            raise
+        except _WorkerFailed as failed:
+            failure = failed.failure
+        except (KilnError, OSError) as reason:
+            if invocation.compiler.is_cuda and source.endswith(".cu") and has(invocation.parsed, "-c", "-dc"):
+                self._engine.say_once(f"an nvcc runs by itself, and is not cached: {explain(reason)}")
+        except Exception as fault:
+            self._engine.say_once(f"an nvcc runs by itself, since kernelkiln failed: {fault!r}")
+        return await self._give_turn(request, invocation, connection, source, failure)
 
     def _remember(self, invocation: Invocation) -> str:
         """Response files may be gone when the record is read, so it has them opened. Returns the source, if any."""
@@ -70,68 +147,80 @@ class Service:
             (self.record.compiles if entry.file else self.record.links).append(entry)
         return found[0] if found else ""
 
-    def _through_engine(self, invocation: Invocation, request: Request) -> Reply | None:
-        """None for a command that is not understood. If it is wrong, nvcc itself then says why."""
-        try:
-            command = read_compile(invocation, request.environ)
-            if command is None:
-                return None
-            asked = Asked(command, request, ancestry(request.pid, request.cwd, self.top_pid))
-            with self._planning:
-                place = self.foresight.place_of(asked)
-        except (KilnError, OSError) as error:
-            self._engine.emit(Noted(f"running a command as it stands: {explain(error)}"))
-            return None
-        return self._answer(asked, place)
+    async def _give_turn(
+        self, request: Request, invocation: Invocation, connection: socket.socket, source: str, before: Failed | None
+    ) -> bytes:
+        """What has failed in a worker `before` is compiled here too, so that every failure is the compiler's own."""
+        failure = await self._turns.take(request.pid, connection, invocation, source or request.words[-1])
+        if failure and before:
+            self._tell(before)
+        elif before:
+            cause = next(reversed(before.log.strip().splitlines()), before.cause.value)[:200]
+            self._engine.say_once(f"an nvcc ran by itself, after a worker had failed: {cause}")
+        self.cuda_turns += invocation.compiler.is_cuda and not before
+        self.host_turns += not invocation.compiler.is_cuda
+        return message(Order.END, _advice(failure))
 
-    def _answer(self, asked: Asked, place: Place) -> Reply:
-        (batch, position, was_planned_earlier), command = place, asked.command
-        found = batch.build.wait([position], asked.request.is_abandoned)
-        if asked.request.is_abandoned():
-            return self._failure(batch.items[position])
-        # A step that the graph does not tie to it may have written a header since, or one that was missing.
-        if was_planned_earlier and (
-            not found or ExistingObjects(batch.workspace).input_change(found[0].stored.receipt)
-        ):
-            with self._planning:
-                place = self.foresight.place_anew(asked, batch)
-            return self._answer(asked, place)
-        if not found:
-            return self._failure(batch.items[position])
-        self.verification.check(asked, found[0], batch.workspace)
-        with self._delivering:
-            if command.depfile:
-                remove_empty_neighbours(command.depfile.path)
-            messages = deliver(batch.workspace, found[0], Path(command.object_path), command.depfile)
-            self.delivered += 1
-            if position in batch.build.restored:
-                self._tell(Restored(Unit((found[0].item,))))
-        return Reply(0, messages)
+    async def _serve(self, request: Request, invocation: Invocation, connection: socket.socket) -> Delivery:
+        command = read_compile(invocation, request.environ)
+        if invocation.uses_streams(but_for="-MF"):
+            raise NotServed("it names a descriptor, a pipe or a device")
+        stand_in = stand_in_for(request)
+        check_files(command, request)
+        around = ancestry(request.pid, request.cwd, self._top_pid)
+        asked = Asked(command, name_started_by(request), request.environ, stand_in, around)
+        place = self._foresight.place_of(asked)
+        ready = await self._compiled(place, connection)
+        if place.was_planned_earlier and self._is_outdated(place, ready):
+            place = self._foresight.place_anew(asked, place)
+            ready = await self._compiled(place, connection)
+        batch, position, _ = place
+        if ready is None:
+            self._foresight.forget(batch, position)
+            failure = self._endings.failures.get(batch.items[position])
+            raise _WorkerFailed(failure and replace(failure, culprits=(batch.items[position],)))
+        await self.verification.check(batch, ready)
+        delivery = self._delivery(command, batch, ready)
+        self.delivered += 1
+        if position in batch.build.restored:
+            self._tell(Restored(Unit((ready.item,))))
+        return delivery
 
-    def _failure(self, item: Item) -> Reply:
-        failure = self._failures.get(id(item), self._fatal)
-        if failure is None:
-            return Reply(1, "kernelkiln: the run was interrupted\n")
-        with self._delivering:
-            self._tell(replace(failure, culprits=(item,)))
-        if failure.cause is Cause.MEMORY:
-            return Reply(1, f"{failure.log}kernelkiln: error: {out_of_memory(failure, Provenance(item.source))}\n")
-        return Reply(failure.status or 1, failure.log if failure.log.endswith("\n") else f"{failure.log}\n")
+    async def _compiled(self, place: Place, connection: socket.socket) -> Ready | None:
+        """A compiler that waits sends nothing, so a socket that can be read has been closed."""
+        (batch, position, _), loop = place, asyncio.get_running_loop()
+        with self._endings.of(batch.items[position]) as ending, self._foresight.waiting_for(place):
+            if not batch.build.has_settled(position):
+                loop.add_reader(connection, ending.set)
+                try:
+                    await ending.wait()
+                finally:
+                    loop.remove_reader(connection)
+            if not batch.build.has_settled(position):
+                raise ConnectionResetError
+        found = batch.build.objects([position])
+        return found[0] if found else None
 
-    def _run_verbatim(self, invocation: Invocation, request: Request, source: str) -> Reply:
-        ticket = self._verbatim.run(request, invocation, source or request.words[-1])
-        if not ticket.compiled:
-            return self._failure(ticket.unit.members[0])
-        if invocation.compiler.is_cuda:
-            self.pooled_cuda += 1
-        else:
-            self.pooled_host += 1
-        return Reply(0, self._verbatim.log(ticket.unit))
+    def _is_outdated(self, place: Place, ready: Ready | None) -> bool:
+        """A step that the graph does not tie to it may have written a header since, or one that was missing."""
+        if ready:
+            return bool(ExistingObjects(place.batch.workspace).input_change(ready.stored.receipt))
+        failure = self._endings.failures.get(place.batch.items[place.position])
+        return failure is None or "No such file" in failure.log or "file not found" in failure.log
 
-    def drop_ended_tools(self) -> None:
-        with self._planning:
-            self.foresight.drop_ended_tools()
-
-    def keep_lessons(self) -> None:
-        for batch in self.foresight.batches:
-            batch.build.keep_lessons()
+    def _delivery(self, command: CompileCommand, batch: Batch, ready: Ready) -> Delivery:
+        depfile, rule = command.depfile, None
+        if depfile:
+            rule = rule_text(depfile, command.source, headers_of(batch.workspace, ready))
+            if rule is None:
+                raise NotServed("only nvcc can tell what its depfile lists")
+            remove_empty_neighbours(Path(command.cwd, depfile.path))
+        return Delivery(
+            stored=str(ready.stored.object),
+            partial=os.path.join(os.path.dirname(command.output), f".{os.urandom(8).hex()}{PARTIAL_SUFFIX}"),
+            object=command.output,
+            depfile=depfile.path if depfile else "",
+            rule=rule or "",
+            messages=read_log(ready.stored),
+            time_ns=str(time_to_give_ns(batch.workspace, ready) or ""),
+        )

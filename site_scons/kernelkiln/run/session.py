@@ -1,18 +1,19 @@
 """One run from its start to its closing line."""
 
+import asyncio
 import contextlib
-import itertools
+import fcntl
 import os
 import re
 import shutil
 import tempfile
-import threading
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from pathlib import Path
 
 import msgspec
 
+from kernelkiln.base.conditions import never
 from kernelkiln.base.errors import Problems
 from kernelkiln.base.files import write_atomic
 from kernelkiln.base.quantities import count
@@ -21,10 +22,14 @@ from kernelkiln.frontends.commands.record import RECORD_FILE, run_folder
 from kernelkiln.report.console import Console
 from kernelkiln.report.plan import budget_line
 from kernelkiln.report.progress import Progress
-from kernelkiln.run.intercept import Server, intercepting, preload_library, temporary_folder, without_interception
-from kernelkiln.run.processes import BuildMemory
+from kernelkiln.run import intercept
+from kernelkiln.run.endings import Endings
+from kernelkiln.run.foresight import Foresight
+from kernelkiln.run.native import Programs
+from kernelkiln.run.processes import BuildProcesses
 from kernelkiln.run.service import Service
-from kernelkiln.schedule.events import Event, Failed, Restored
+from kernelkiln.run.turns import Turns
+from kernelkiln.schedule.events import Event, Failed, Noted, Restored
 from kernelkiln.settings import COMMAND_LINE, Settings, read_settings
 from kernelkiln.store.cache import Cache
 from kernelkiln.store.folders import Folders
@@ -32,20 +37,12 @@ from kernelkiln.store.journal import Journal, JournalKeeper
 
 # These are the build's own business under `run`.
 _NOT_FOR_A_RUN = ("arch", "cuda", "cxx", "only", "usage", "profile", "launcher", "shard")
-_INSTALLERS = re.compile(r"pip[\d.]*|uv|build|pyproject-build")
 POLL_SECONDS = 0.2
 NO_COMPILE = (
     "no CUDA compile came through kernelkiln. The build may be up to date, or have found no CUDA and built without it; "
     "an installer may have taken a wheel or its own cache; ccache or sccache may have had every object; "
     "or the compilers ran in a container, under sudo or without LD_PRELOAD"
 )
-
-
-def makes_wheel(command: Sequence[str]) -> bool:
-    """An editable install keeps its tree, so paths in it still mean something."""
-    is_installer = any(_INSTALLERS.fullmatch(os.path.basename(word)) for word in command if word != "build")
-    is_installer = is_installer or any(pair == ("-m", "build") for pair in itertools.pairwise(command))
-    return is_installer and "run" not in command and not any(word.startswith(("-e", "--editable")) for word in command)
 
 
 def run_settings(variables: Mapping[str, str], environ: Mapping[str, str], cwd: Path, console: Console) -> Settings:
@@ -60,56 +57,118 @@ def run_settings(variables: Mapping[str, str], environ: Mapping[str, str], cwd: 
     return replace(settings, launcher=(), shard=None, profile="release")
 
 
+def _make_work_folder(parent: Path) -> Path:
+    """A folder whose file `alive` is locked while its run lives. Those of runs that were killed outright go."""
+    for alive in parent.glob("work-*/alive"):
+        with contextlib.suppress(OSError), alive.open() as stream:
+            fcntl.flock(stream, fcntl.LOCK_SH | fcntl.LOCK_NB)
+            shutil.rmtree(alive.parent)
+    return Path(tempfile.mkdtemp(prefix="work-", dir=parent))
+
+
 class Session:
-    """While it is open, compilers that have its `variables` are served. Only the user can enter `private`."""
+    """Compilers that have its `variables` wait for it to `serve`. Only the user can enter `private`.
+
+    The build is `top_pid` and all below it. No thread starts before `serve`, so a process may fork in between.
+    """
 
     def __init__(
-        self, settings: Settings, environ: Mapping[str, str], cwd: Path, console: Console, private: Path
+        self,
+        settings: Settings,
+        environ: Mapping[str, str],
+        cwd: Path,
+        console: Console,
+        programs: Programs,
+        top_pid: int,
+        private: Path | None = None,
     ) -> None:
-        self._settings, self._console, self.private = settings, console, private
-        self._folder, self._name = run_folder(settings, cwd), cwd.name
-        try:
-            self._folder.mkdir(parents=True, exist_ok=True)
-            usable = not re.search(r'["$`,\\\n]', str(self._folder))
-        except OSError:
-            usable = False
-        self.work = Path(tempfile.mkdtemp(prefix="work-", dir=self._folder if usable else private))
-        self.library = preload_library(settings.tools, private, environ)
-        self.variables = intercepting(environ, self.library, private)
-        self.interrupted = threading.Event()
-        self._memory = BuildMemory()
-        self._engine = Engine(settings, without_interception(environ), True, self.interrupted.is_set, self._memory)
-        budget = self._engine.budget
-        self._progress = Progress(
-            console, budget, settings.verbose, "file", lambda: self._service.foresight.has_read_graph
-        )
-        self._journal = JournalKeeper(Journal(1, self._name, "", [], budget.capacity.cores, budget.memory_bytes))
+        self._settings, self._console, self._programs, self._top_pid = settings, console, programs, top_pid
+        self._folder, self._was_interrupted = run_folder(settings, cwd), False
+        own_environ, processes = intercept.without_interception(environ), BuildProcesses(top_pid)
+        self._engine = self._local_engine = Engine(settings, own_environ, True, other_build=processes)
+        if self._engine.budget.cluster:
+            local = replace(settings, executor="local")
+            self._local_engine = Engine(local, own_environ, True, other_build=processes)
+        self.private = private or Path(tempfile.mkdtemp(prefix="kernelkiln-", dir=intercept.temporary_folder()))
+        self.work = self._work_folder()
+        self._listener = intercept.listen(self.private, self._local_engine.budget.capacity.cores)
+        self.variables = intercept.intercepting(environ, programs.intercept, self.private)
+        budget, self._foresight = self._engine.budget, Foresight(self._engine, self.work, self._folder)
+        self._progress = Progress(console, budget, settings.verbose, "file", lambda: self._foresight.has_read_graph)
+        self._journal = JournalKeeper(Journal(1, cwd.name, "", [], budget.capacity.cores, budget.memory_bytes))
         self._engine.listeners += [self._show, self._journal.record]
-        self._service = Service(self._engine, self.work, self._folder, self._progress)
-        self._server = Server(private, self._service)
-        self._server.service_actions = self._service.drop_ended_tools  # type: ignore[method-assign]
-        threading.Thread(target=self._server.serve_forever, args=(POLL_SECONDS,), daemon=True).start()
+        if self._local_engine is not self._engine:
+            self._local_engine.listeners.append(lambda event: self._show(event) if isinstance(event, Noted) else None)
         console.say(budget_line(budget))
+
+    def _work_folder(self) -> Path:
+        with contextlib.suppress(OSError):
+            self._folder.mkdir(parents=True, exist_ok=True)
+            if not re.search(r'["$`,\\\n]', str(self._folder)):
+                return _make_work_folder(self._folder)
+        return _make_work_folder(self.private)
 
     def _show(self, event: Event) -> None:
         """The service passes on failures and cache hits, when a compiler asks for those files."""
         if not isinstance(event, Failed | Restored):
             self._progress(event)
 
-    @property
-    def found_differences(self) -> bool:
-        return bool(self._service.verification.result.differences)
+    def serve(self, line: int | None = None, is_over: Callable[[], bool] = never) -> bool:
+        """Serve until the build `is_over`, or the descriptor `line` can be read. Returns whether `verify=` failed.
 
-    def watch(self, top_pid: int) -> None:
-        """The build is this process and all below it."""
-        self._memory.top_pid = self._service.top_pid = top_pid
+        A zero byte on the line says that the build ended by itself.
+        """
+        try:
+            with (self.work / "starting").open("w") as alive:
+                with contextlib.suppress(OSError):
+                    fcntl.flock(alive, fcntl.LOCK_EX)
+                    os.rename(alive.name, self.work / "alive")
+                service = asyncio.run(self._serve(line, is_over))
+            self._save(service)
+        finally:
+            self._listener.close()
+            for folder in (self.work, self.private):
+                shutil.rmtree(folder, ignore_errors=True)
+        self._say_closing_lines(service)
+        return bool(service.verification.result.differences)
 
-    def _save(self) -> None:
-        service, journal = self._service, self._journal.journal
-        service.keep_lessons()
-        toolkits = {
-            planner.workspace.toolkit.nvcc_version for planner in service.foresight.workspaces.planners.values()
-        }
+    async def _wait_for_end(self, line: int | None, is_over: Callable[[], bool]) -> None:
+        loop, is_readable = asyncio.get_running_loop(), asyncio.Event()
+        if line is not None:
+            loop.add_reader(line, is_readable.set)
+        while not is_readable.is_set() and not is_over():
+            if fault := self._engine.fault or self._local_engine.fault:
+                raise fault
+            self._foresight.drop_ended_tools()
+            with contextlib.suppress(asyncio.TimeoutError):
+                await asyncio.wait_for(is_readable.wait(), POLL_SECONDS)
+        if line is not None and is_readable.is_set():
+            loop.remove_reader(line)
+            self._was_interrupted = os.read(line, 1) != b"\0"
+        intercept.unsaid_file(self.private).unlink(missing_ok=True)
+
+    async def _serve(self, line: int | None, is_over: Callable[[], bool]) -> Service:
+        engines, endings = dict.fromkeys([self._engine, self._local_engine]), Endings(asyncio.get_running_loop())
+        for engine in engines:
+            engine.listeners.append(endings)
+        turns = Turns(self._local_engine, endings, self._programs.kills)
+        service = Service(self._engine, self._foresight, turns, endings, self.work, self._top_pid, self._progress)
+        accepting = asyncio.create_task(service.accept(self._listener))
+        try:
+            await self._wait_for_end(line, is_over)
+        finally:
+            accepting.cancel()
+            turns.is_closing = True
+            for engine in engines:
+                engine.close()
+            await service.hang_up()
+        return service
+
+    def _save(self, service: Service) -> None:
+        journal = self._journal.journal
+        for batch in self._foresight.batches:
+            batch.build.keep_lessons()
+        toolkits = {planner.workspace.toolkit.nvcc_version for planner in self._foresight.workspaces.planners.values()}
         journal.cuda, journal.targets = ", ".join(sorted(toolkits)), sorted({job.arch for job in journal.jobs})
         self._journal.save(Folders(self._folder).journal)
         with contextlib.suppress(OSError):
@@ -118,42 +177,24 @@ class Session:
         if self._settings.cache and self._progress.compiled:
             Cache(self._settings.cache, self._settings.cache_readonly).keep_within(self._settings.cache_size)
 
-    def _say_closing_lines(self) -> None:
-        service, progress = self._service, self._progress
+    def _say_closing_lines(self, service: Service) -> None:
+        progress = self._progress
         for line in service.verification.lines():
             self._console.say(line)
-        if not (progress.total or progress.restored or service.delivered or service.pooled_cuda):
+        if not (progress.total or progress.restored or service.delivered or service.cuda_turns):
             self._console.say(NO_COMPILE)
             return
-        if progress.restored and self._settings.paths == "any":
+        if progress.restored and (
+            self._settings.paths == "any" or self._foresight.workspaces.ignores_temporary_folders
+        ):
             self._console.say(
                 "`__FILE__` in a reused object names the folder of its first build; paths=exact forbids that"
             )
         more = (
             f" ({progress.fused} fused, {progress.forked} forked)" if progress.forked else f" ({progress.fused} fused)"
         )
-        if pooled := service.pooled_cuda + service.pooled_host:
-            more += f", ran {count(pooled, 'other compile')} within the budget"
-        if in_vain := service.foresight.compiled_in_vain:
+        if turns := service.cuda_turns + service.host_turns:
+            more += f", ran {count(turns, 'other compile')} within the budget"
+        if in_vain := self._foresight.compiled_in_vain:
             more += f", of which the build did not ask for {in_vain}"
-        progress.finish(self.interrupted.is_set(), more)
-
-    def close(self) -> None:
-        self._server.shutdown()
-        self._server.server_close()
-        self._engine.close()
-        self._save()
-        shutil.rmtree(self.work, ignore_errors=True)
-        self._say_closing_lines()
-
-
-@contextlib.contextmanager
-def open_session(
-    settings: Settings, environ: Mapping[str, str], cwd: Path, console: Console, private: Path | None = None
-) -> Iterator[Session]:
-    private = private or Path(tempfile.mkdtemp(prefix="kernelkiln-", dir=temporary_folder()))
-    try:
-        with contextlib.closing(Session(settings, environ, cwd, console, private)) as session:
-            yield session
-    finally:
-        shutil.rmtree(private, ignore_errors=True)
+        progress.finish(self._was_interrupted, more)

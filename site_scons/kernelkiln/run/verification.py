@@ -1,56 +1,93 @@
 """`verify=`: fused files are compiled again with plain nvcc, while their tree is still there."""
 
-import threading
-from dataclasses import replace
+import shutil
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from kernelkiln.base.errors import KilnError, explain
 from kernelkiln.base.quantities import count
 from kernelkiln.engine.engine import Engine
-from kernelkiln.engine.workspace import Workspace
-from kernelkiln.frontends.commands.command import Invocation
+from kernelkiln.executors.runner import Allowance
+from kernelkiln.model.assignment import Assignment, Source, Way, member_object
+from kernelkiln.model.items import Item, Kind, Unit
+from kernelkiln.model.outcome import Attempt, Ending
 from kernelkiln.model.plan import Ready
-from kernelkiln.run.foresight import Asked
-from kernelkiln.run.verbatim import VerbatimCompiler
+from kernelkiln.plan.costs import Cost
+from kernelkiln.run.batches import Batch
+from kernelkiln.run.endings import Endings
+from kernelkiln.schedule.jobs import Ticket
+from kernelkiln.schedule.priority import Priority
 from kernelkiln.toolkits.binary import Cuobjdump
 from kernelkiln.toolkits.comparison import Comparison, compare
 from kernelkiln.toolkits.fetch import Fetcher
 
 
-class Verification:
-    """One run's. The plain compiles wait for the pool like any other."""
+@dataclass
+class _Check:
+    batch: Batch
+    ready: Ready
+    scratch: Path
+    found: Comparison
 
-    def __init__(self, engine: Engine, verbatim: VerbatimCompiler, scratch: Path) -> None:
-        self._engine, self._verbatim, self._scratch = engine, verbatim, scratch
-        self._lock = threading.Lock()
+
+class Verification:
+    """One run's. A plain compile and its comparison are one job of the pool."""
+
+    def __init__(self, engine: Engine, endings: Endings, scratch: Path) -> None:
+        self._engine, self._endings, self._scratch = engine, endings, scratch
+        self._checks: dict[Item, _Check] = {}
         self._files = 0
         self.result = Comparison()
 
-    def _compare(self, asked: Asked, ready: Ready, workspace: Workspace, plain: Path) -> Comparison:
-        command, settings = asked.command, self._engine.settings
+    async def check(self, batch: Batch, ready: Ready) -> None:
+        """Compare the object, if it was cut from a fused unit and more are to be compared."""
+        if not ready.stored.receipt.unit or len(self._checks) >= self._engine.settings.verify:
+            return
+        item = ready.item._replace(recipe=replace(ready.item.recipe, kind=Kind.COMMAND, targets=()))
+        unfinished = Comparison(differences=[f"{item.source} could not be compared"])
+        check = self._checks[item] = _Check(batch, ready, self._scratch / str(len(self._checks)), unfinished)
+        ticket = Ticket(Unit((item,)))
+        with self._endings.of(item) as ending:
+            self._engine.submit(self, [(ticket, [ticket.unit], Priority.EARLY)])
+            await ending.wait()
+        self._files += 1
+        self.result.add(check.found)
+
+    def cost(self, unit: Unit) -> Cost:
+        check = self._checks[unit.members[0]]
+        return check.batch.build.planner.pricing.of(check.ready.item)
+
+    def shown(self, unit: Unit) -> tuple[str, ...]:
+        return *unit.recipe.command, unit.members[0].source
+
+    def prepare(self, unit: Unit, allowance: Allowance) -> Assignment:
+        check, source = self._checks[unit.members[0]], unit.members[0].source
+        workspace = check.batch.workspace
+        check.scratch.mkdir(parents=True, exist_ok=True)
+        sources, environ = [Source(source, source)], dict(workspace.environ)
+        return Assignment(
+            unit.recipe.command, str(workspace.root), str(check.scratch), Way.WHOLE, sources, environ=environ
+        )
+
+    def _compare(self, check: _Check, attempt: Attempt) -> Comparison:
+        if attempt.ending is not Ending.COMPILED:
+            raise KilnError(f"plain nvcc does not compile it: {attempt.log.strip()[:500]}")
+        workspace, settings = check.batch.workspace, self._engine.settings
         fetcher = Fetcher(settings.tools, settings.offline, workspace.environ, self._engine.say_once)
         tool = Cuobjdump([workspace.toolkit.bin], workspace.environ, fetcher)
-        self._scratch.mkdir(exist_ok=True)
-        words = (asked.request.program, *command.flags, "-c", command.source, "-o", str(plain))
-        ticket = self._verbatim.run(replace(asked.request, words=words), Invocation(command.cwd, words), command.source)
-        if not ticket.compiled:
-            raise KilnError(f"plain nvcc does not compile it: {self._verbatim.log(ticket.unit).strip()[:500]}")
-        return compare(command.source, plain, ready.stored.object, tool, with_host_code=False)
+        plain = Path(member_object(str(check.scratch), 0))
+        return compare(check.ready.item.source, plain, check.ready.stored.object, tool, with_host_code=False)
 
-    def check(self, asked: Asked, ready: Ready, workspace: Workspace) -> None:
-        """Compare the object, if it was cut from a fused unit and more are to be compared."""
-        with self._lock:
-            if not ready.stored.receipt.unit or self._files >= self._engine.settings.verify:
-                return
-            self._files += 1
-            plain = self._scratch / f"{self._files}.o"
+    def collect(self, unit: Unit, attempt: Attempt) -> None:
+        check = self._checks[unit.members[0]]
         try:
-            found = self._compare(asked, ready, workspace, plain)
+            check.found = self._compare(check, attempt)
         except (KilnError, OSError) as error:
-            found = Comparison(differences=[f"{asked.command.source} could not be compared: {explain(error)}"])
-        plain.unlink(missing_ok=True)
-        with self._lock:
-            self.result.add(found)
+            check.found = Comparison(differences=[f"{check.ready.item.source} could not be compared: {explain(error)}"])
+        shutil.rmtree(check.scratch, ignore_errors=True)
+
+    def learn(self, unit: Unit, attempt: Attempt) -> None:
+        """nvcc's own run says little about what our steps cost."""
 
     def lines(self) -> list[str]:
         if not self._files:

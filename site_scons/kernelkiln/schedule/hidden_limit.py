@@ -14,11 +14,15 @@ class HiddenLimit:
         self._recent: deque[tuple[float, int]] = deque()
         self._survived_bytes = 0
         self._killed_at_bytes: int | None = None
-        self._strays = 0
+        self._strays = self._kills = 0
 
     @property
     def limit_bytes(self) -> int | None:
         return None if self._killed_at_bytes is None else max(int(self._killed_at_bytes * SAFE_SHARE), 1)
+
+    @property
+    def is_in_doubt(self) -> bool:
+        return self._kills == 1
 
     def observe(self, now: float, used_bytes: int) -> None:
         self._recent.append((now, used_bytes))
@@ -27,6 +31,7 @@ class HiddenLimit:
 
     def killed(self, used_bytes: int) -> bool:
         """Whether this kill lowers the limit. One far below what the build has already used is taken for chance."""
+        self._kills += 1
         level = max([used_bytes, *(used for _, used in self._recent)])
         if level < 0.7 * self._survived_bytes and self._strays < STRAY_KILLS_FORGIVEN:
             self._strays += 1

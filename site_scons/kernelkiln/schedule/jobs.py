@@ -30,7 +30,8 @@ class Ticket:
 
     While its jobs wait, a `flexible` ticket may be packed again. The units of a `rigid` one are never split to save
     memory or time, because the bytes of a release must not depend on the machine. With `may_fork`, members that
-    cannot be fused become a forked unit. If only some items are `wanted`, by their orders, the others are a guess.
+    cannot be fused become a forked unit. Somebody waits for the items that are `wanted`, by their orders. The
+    others have only idle cores if the ticket `is_guess`, and are dropped once it `is_withdrawn`.
     """
 
     unit: Unit
@@ -41,13 +42,16 @@ class Ticket:
     cancelled: bool = False
     compiled: list[Unit] = field(default_factory=list)
     split_by_error: bool = False
-    wanted: set[int] | None = None
-    guesses_withdrawn: bool = False
+    wanted: set[int] = field(default_factory=set)
+    is_guess: bool = False
+    is_withdrawn: bool = False
+    # Its jobs that are in a queue, by the orders of their members.
+    waiting: dict[int, "Job"] = field(default_factory=dict)
     # The orders of the items that are compiled, have failed for good or were dropped.
     ended: set[int] = field(default_factory=set)
 
     def has_settled(self, order: int) -> bool:
-        return order in self.ended or not self.open_jobs
+        return order in self.ended
 
 
 @dataclass(eq=False)
@@ -63,11 +67,15 @@ class Job:
     setbacks: int = 0
     tries_alone: int = 0
     resubmissions: int = 0
+    # When it last ran short of memory.
+    set_back_at: float = 0.0
     # The rest describes the current attempt.
     number: int = 0
     demand: Demand = field(default_factory=lambda: Demand(0, 0))
     is_measured: bool = False
+    waits_as_guess: bool = False
     began: float = 0.0
+    began_beside_others: bool = False
     peak_passed: float | None = None
     extra_cores: int = 0
     used_bytes: int = 0
@@ -76,13 +84,16 @@ class Job:
     split_into: int = 0
 
     @property
+    def is_wanted(self) -> bool:
+        return any(member.order in self.ticket.wanted for member in self.unit.members)
+
+    @property
     def is_guess(self) -> bool:
-        wanted = self.ticket.wanted
-        return wanted is not None and not any(member.order in wanted for member in self.unit.members)
+        return self.ticket.is_guess and not self.is_wanted
 
     @property
     def is_cancelled(self) -> bool:
-        return self.ticket.cancelled or (self.ticket.guesses_withdrawn and self.is_guess)
+        return self.ticket.cancelled or (self.ticket.is_withdrawn and not self.is_wanted)
 
     @property
     def can_split(self) -> bool:

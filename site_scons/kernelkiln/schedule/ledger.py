@@ -4,9 +4,16 @@ import contextlib
 import fcntl
 import os
 import tempfile
+import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
+
+# A build that has jobs writes its file at least twice a second. One that has been silent this long is stopped.
+SILENT_SECONDS = 5.0
+# A turn takes milliseconds, unless its build was stopped in the middle of it.
+TURN_PATIENCE_SECONDS = 0.25
+RETRY_SECONDS = 0.002
 
 
 @dataclass(frozen=True)
@@ -22,6 +29,14 @@ def default_folder() -> Path:
     return (shared if os.access(shared, os.W_OK) else Path(tempfile.gettempdir())) / f"kernelkiln-{os.getuid()}"
 
 
+def _try_lock(descriptor: int, kind: int) -> bool:
+    try:
+        fcntl.flock(descriptor, kind | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    return True
+
+
 class Ledger:
     """One small file for each build, locked while it lives. Where none can be written, a build goes on without."""
 
@@ -29,34 +44,38 @@ class Ledger:
         self._folder = folder
         self._path = folder / f"{os.getpid()}-{os.urandom(4).hex()}"
         self._own: int | None = None
+        self._patience_seconds = TURN_PATIENCE_SECONDS
         with contextlib.suppress(OSError):
             folder.mkdir(mode=0o700, exist_ok=True)
             if folder.lstat().st_uid == os.getuid():
-                with self._locked():
-                    self._own = os.open(self._path, os.O_CREAT | os.O_WRONLY | os.O_EXCL, 0o600)
-                    fcntl.flock(self._own, fcntl.LOCK_EX)
+                # It is locked before it has a name that others read, or they would take it for a dead build's.
+                hidden = self._path.with_name(f".{self._path.name}")
+                own = os.open(hidden, os.O_CREAT | os.O_WRONLY | os.O_EXCL, 0o600)
+                fcntl.flock(own, fcntl.LOCK_EX)
+                hidden.rename(self._path)
+                self._own = own
 
     @contextlib.contextmanager
     def _locked(self) -> Iterator[None]:
-        descriptor = os.open(self._folder, os.O_RDONLY)
+        """Goes on without the lock if it is held for long, and does not wait for it again until it has been free."""
+        descriptor, deadline = os.open(self._folder, os.O_RDONLY), time.monotonic() + self._patience_seconds
         try:
-            fcntl.flock(descriptor, fcntl.LOCK_EX)
+            while not (is_locked := _try_lock(descriptor, fcntl.LOCK_EX)) and time.monotonic() < deadline:
+                time.sleep(RETRY_SECONDS)
+            self._patience_seconds = TURN_PATIENCE_SECONDS if is_locked else 0
             yield
         finally:
             os.close(descriptor)
 
     def _others(self) -> Others:
         promised = jobs = 0
-        for path in self._folder.iterdir():
+        for path in self._folder.glob("[!.]*"):
             with contextlib.suppress(OSError, ValueError), path.open("rb") as stream:
-                try:
-                    fcntl.flock(stream, fcntl.LOCK_SH | fcntl.LOCK_NB)
-                except BlockingIOError:
-                    if path != self._path:
-                        their_bytes, their_jobs = map(int, stream.read().split())
-                        promised, jobs = promised + their_bytes, jobs + their_jobs
-                else:
+                if _try_lock(stream.fileno(), fcntl.LOCK_SH):
                     path.unlink()
+                elif path != self._path and time.time() - path.stat().st_mtime < SILENT_SECONDS:
+                    their_bytes, their_jobs = map(int, stream.read().split())
+                    promised, jobs = promised + their_bytes, jobs + their_jobs
         return Others(promised, jobs)
 
     @contextlib.contextmanager

@@ -28,6 +28,8 @@ SETBACKS_BEFORE_ALONE = 3
 TRIES_ALONE = 3
 MAX_RESUBMISSIONS = 5
 PAUSE_SECONDS = 2.0
+LONGEST_PAUSE_SECONDS = 120.0
+DOUBT_SECONDS = 10.0
 MAX_EXTRA_CORES = 7
 # A unit is split for time only when it is this late, and has run this long.
 LATE_RATIO = 2.5
@@ -54,6 +56,8 @@ class Reading:
     past_peak: Collection[int] = ()
     foreign_bytes: int = 0
     foreign_cores: int = 0
+    # The build is stopped, as by Ctrl-Z.
+    is_paused: bool = False
 
 
 class Pool:
@@ -86,8 +90,10 @@ class Pool:
         self._last_company = float("-inf")
         self._warned = self._ran_short = False
         self._said_to_wait: Job | None = None
+        self._last_killed: Job | None = None
+        self._trial: Job | None = None
         self.running: dict[int, Job] = {}
-        self.halted = False
+        self.halted, self.may_halt = False, True
         self.events: deque[Event] = deque()
 
     @property
@@ -136,29 +142,45 @@ class Pool:
     def halt(self) -> None:
         """Start nothing more."""
         self.halted = True
-        self._drain()
+        for job in self._drain():
+            self._enqueue(job)
 
     def cancel(self, tickets: Iterable[Ticket]) -> None:
         """Drop their waiting jobs. The next step stops those that run."""
         for ticket in tickets:
             ticket.cancelled = True
-        self._queue_again()
+            self._queue_again(ticket.waiting.values())
 
     def withdraw(self, tickets: Iterable[Ticket]) -> None:
-        """Cancel those of their jobs that are guesses."""
+        """Cancel those of their jobs that nobody waits for."""
         for ticket in tickets:
-            ticket.guesses_withdrawn = True
-        self._queue_again()
+            ticket.is_withdrawn = True
+            self._queue_again(job for job in ticket.waiting.values() if job.is_cancelled)
 
     def want(self, ticket: Ticket, order: int) -> None:
-        """An item is no longer a guess."""
-        if ticket.wanted is not None and order not in ticket.wanted:
-            ticket.wanted.add(order)
-            self._queue_again()
+        """Somebody waits for an item."""
+        ticket.wanted.add(order)
+        if (job := ticket.waiting.get(order)) and job.waits_as_guess:
+            self._queue_again([job])
 
-    def _queue_again(self) -> None:
-        for job in self._drain():
+    def unwant(self, ticket: Ticket, order: int) -> None:
+        """Nobody waits for it any more."""
+        ticket.wanted.discard(order)
+        if (job := ticket.waiting.get(order)) and (job.is_guess or job.is_cancelled):
+            self._queue_again([job])
+
+    def _queue_again(self, jobs: Iterable[Job]) -> None:
+        for job in dict.fromkeys(jobs):
+            (self._guesses if job.waits_as_guess else self._queue).remove(job)
+            self._left_queue(job)
+            job.ticket.open_jobs -= 1
             self._enqueue(job)
+
+    def _left_queue(self, job: Job) -> None:
+        for member in job.unit.members:
+            del job.ticket.waiting[member.order]
+        if not job.waits_as_guess:
+            self._backlog.count(job, -1)
 
     def repack(self, now: float) -> None:
         """Predict every waiting job again, and pack again those that may be."""
@@ -182,9 +204,10 @@ class Pool:
 
     def _drain(self) -> list[Job]:
         jobs = [*self._queue.drain(), *self._guesses.drain()]
-        self._backlog.clear_waiting()
         for job in jobs:
+            self._left_queue(job)
             job.ticket.open_jobs -= 1
+        self._backlog.clear_waiting()
         return jobs
 
     def _wants_the_machine(self, job: Job) -> bool:
@@ -198,9 +221,10 @@ class Pool:
         seconds, peak_bytes, cores = cost.demand(len(job.unit.members))
         cores = self._capacity.cores if self._wants_the_machine(job) else min(cores, self._capacity.cores)
         job.demand, job.state = Demand(seconds, max(peak_bytes, job.floor_bytes), cores), State.WAITING
-        job.is_measured = cost.measured
+        job.is_measured, job.waits_as_guess = cost.measured, job.is_guess
         job.ticket.open_jobs += 1
-        if job.is_guess:
+        job.ticket.waiting.update((member.order, job) for member in job.unit.members)
+        if job.waits_as_guess:
             self._guesses.add([job], job.demand, job.priority)
             return
         self._backlog.count(job, 1)
@@ -219,10 +243,14 @@ class Pool:
         return unit.is_forked or bool(self._cost_of(unit).most_within(memory_bytes))
 
     @property
+    def _budget_limit(self) -> int:
+        return 2**62 if self._budget is None else max(self._budget - self._foreign_bytes, 1)
+
+    @property
     def _fixed_limit(self) -> int:
-        """What the pool's own jobs may hold, whatever is free."""
-        budget = None if self._budget is None else max(self._budget - self._foreign_bytes, 1)
-        return min(filter(None, (budget, self._hidden_limit.limit_bytes)), default=2**62)
+        """What the pool's own jobs may hold, whatever is free. A job on trial tests the limit that a kill suggested."""
+        hidden_bytes = None if self._trial else self._hidden_limit.limit_bytes
+        return min(self._budget_limit, hidden_bytes or 2**62)
 
     def step(self, now: float, reading: Reading) -> tuple[list[Job], list[Job]]:
         """The jobs to start and the jobs to stop."""
@@ -245,12 +273,31 @@ class Pool:
             stop = [other]
         for job in stop:
             job.state = State.STOPPING
-        if stop or now < self._paused_until or (self._holding and self.running):
+        if stop or now < self._paused_until or reading.is_paused:
             return [], stop
+        if self._trial is None and (retry := self._retry_in_doubt(now, used, reading)):
+            self._queue.remove(retry)
+            self._trial = retry
+            return self._begin([retry], now), []
+        if (self._holding or self._trial) and self.running:
+            return [], []
         self._holding = False
         started = self._admit(now, reading)
         self._share_idle_cores(now)
         return started, []
+
+    def _retry_in_doubt(self, now: float, used: int, reading: Reading) -> Job | None:
+        """The only job that was killed, if it has waited long enough and there is a core and memory for it.
+
+        One kill may have been anybody's doing. A second one shows a limit, and then retries wait for jobs to end.
+        """
+        job = self._hidden_limit.is_in_doubt and self._last_killed
+        if not job or job.state is not State.WAITING or job.ticket.waiting.get(job.unit.members[0].order) is not job:
+            return None
+        free = used + reading.spare_bytes - reading.promised_bytes
+        room = min(free, self._budget_limit * ADMIT_SHARE) - self._claimed_bytes
+        fits = job.demand.peak_bytes <= room and job.demand.cores <= self.idle_cores and not job.waits_as_guess
+        return job if fits and self.running and now - job.set_back_at >= DOUBT_SECONDS else None
 
     def _victim(self, going: list[Job], used: int, reading: Reading) -> Job | None:
         leaving = used - sum(job.used_bytes for job in going)
@@ -296,12 +343,7 @@ class Pool:
         return None
 
     def _admit(self, now: float, reading: Reading) -> list[Job]:
-        # Beside other builds a kill proves nothing, and the job would be killed for as long as they last.
-        if reading.other_jobs and self._queue and self._wants_the_machine(self._queue.first()):
-            if self._said_to_wait is not self._queue.first():
-                job = self._said_to_wait = self._queue.first()
-                why = f"{job.unit} ran out of memory {count(job.setbacks, 'time')}"
-                self.events.append(Noted(f"{why}; it waits until your other builds have no compile running"))
+        if reading.other_jobs and self._queue and self._gives_way_to_others(self._queue.first(), now):
             return []
         running = self.running.values()
         memory = self._limit - self._claimed_bytes
@@ -310,16 +352,26 @@ class Pool:
             taken = self._force(reading)
         else:
             taken = [job for job, _ in self._queue.admit(now, self.idle_cores, memory, releases)]
-        for job in taken:
-            self._backlog.count(job, -1)
-        self._begin(taken, now)
+        for job in self._begin(taken, now):
+            job.began_beside_others = bool(reading.other_jobs)
         if self.may_guess:
             guesses = self._guesses.admit(now, self._cores_for_guesses, self._limit - self._claimed_bytes, ())
             taken += self._begin([job for job, _ in guesses], now)
         return taken
 
+    def _gives_way_to_others(self, job: Job, now: float) -> bool:
+        """Beside other builds a kill proves nothing, so a job that keeps dying there pauses for ever longer."""
+        pause_seconds = min(PAUSE_SECONDS * 2 ** min(job.setbacks - 1, 16), LONGEST_PAUSE_SECONDS)
+        if not self._wants_the_machine(job) or now >= job.set_back_at + pause_seconds:
+            return False
+        if self._said_to_wait is not job:
+            self._said_to_wait, why = job, f"{job.unit} ran out of memory {count(job.setbacks, 'time')}"
+            self.events.append(Noted(f"{why}; it pauses between tries while your other builds compile"))
+        return True
+
     def _begin(self, jobs: list[Job], now: float) -> list[Job]:
         for job in jobs:
+            self._left_queue(job)
             job.number, job.began, job.state = next(self._numbers), now, State.RUNNING
             job.used_bytes = job.peak_bytes = job.extra_cores = job.split_into = 0
             job.peak_passed = None
@@ -353,14 +405,15 @@ class Pool:
         """Nothing runs and the next job does not fit. Split it if that helps; otherwise one job may always run."""
         job = self._queue.first()
         within_budget = self._budget is None or job.demand.peak_bytes <= self._budget * ADMIT_SHARE
-        if reading.other_jobs and within_budget:
+        is_short = job.demand.peak_bytes > reading.spare_bytes - reading.promised_bytes
+        if reading.other_jobs and within_budget and is_short:
             return []
         self._queue.pop()
         parts = self._parts_within(job.unit, self._limit)
         if parts == 1 or not job.can_split or not self._smaller_units_help(job.unit, self._limit):
             return [job]
         job.ticket.open_jobs -= 1
-        self._backlog.count(job, -1)
+        self._left_queue(job)
         smaller = self._replace(job, job.unit.divided(parts), job.priority)
         self.events.append(Noted(f"{job.unit} does not fit into {show_size(self._limit)}; it becomes {smaller}"))
         return []
@@ -386,6 +439,10 @@ class Pool:
         del self.running[job.number]
         job.peak_bytes, job.state = max(job.peak_bytes, attempt.peak_bytes), State.ENDED
         ending, failure, next_step = attempt.ending, None, ""
+        if job is self._trial:
+            self._trial = self._last_killed = None
+            if ending is Ending.COMPILED and self._hidden_limit.is_in_doubt:
+                self._hidden_limit = HiddenLimit()
         if ending is Ending.COMPILED:
             job.ticket.compiled.append(job.unit)
             job.ticket.ended.update(member.order for member in job.unit.members)
@@ -419,7 +476,7 @@ class Pool:
         if failure:
             job.ticket.ended.update(member.order for member in failure.culprits)
             self.events.append(replace(failure, status=attempt.status))
-            if not self._keep_going or failure.cause in (Cause.DISK, Cause.EXECUTOR):
+            if self.may_halt and (not self._keep_going or failure.cause in (Cause.DISK, Cause.EXECUTOR)):
                 self.halt()
         job.ticket.open_jobs -= 1
 
@@ -439,10 +496,12 @@ class Pool:
         if self._isolated:
             alone, floor = job.demand.peak_bytes >= room, min(2 * job.demand.peak_bytes, room)
         else:
-            alone = not self.running and (self._wants_the_machine(job) or now - self._last_company > 0.5)
+            had_the_machine = self._wants_the_machine(job) and not job.began_beside_others
+            alone = not self.running and (had_the_machine or now - self._last_company > 0.5)
             floor = job.peak_bytes * GROWTH
             self._holding = True
             if attempt.ending is Ending.KILLED:
+                self._last_killed = job
                 others = sum(other.used_bytes for other in self.running.values())
                 if self._hidden_limit.killed(others + job.peak_bytes) and (limit := self._hidden_limit.limit_bytes):
                     room = min(room, limit * ADMIT_SHARE)
@@ -450,7 +509,7 @@ class Pool:
                         Noted(f"a compiler was killed from outside; assuming {show_size(limit)} at most")
                     )
         self._ran_short = True
-        job.setbacks += 1
+        job.setbacks, job.set_back_at = job.setbacks + 1, now
         job.tries_alone += alone
         if job.can_split and (alone or attempt.ending is Ending.EXHAUSTED or (self._isolated and job.setbacks > 1)):
             # After a first kill the limit is known only roughly, so the parts are at least halves and not all singles.

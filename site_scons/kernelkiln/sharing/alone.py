@@ -7,6 +7,7 @@ from pathlib import Path
 
 from kernelkiln.compilers.gcc.depfile import read_inputs
 from kernelkiln.compilers.gcc.objects import UnknownObject, replace_section
+from kernelkiln.compilers.nvcc.depfile import headers_in, headers_in_rule
 from kernelkiln.compilers.nvcc.listing import Step, ask_for_listing
 from kernelkiln.compilers.nvcc.stub import FATBIN_SECTION
 from kernelkiln.model.action import Action, Graph, Load, Product, Run, Turn
@@ -39,7 +40,10 @@ class OwnUnit:
         assignment, is_host_pass = self.steps.assignment, step is self._listing.preprocessors[0]
         said, inputs = preprocess(step, self._source.path, assignment, turn.run)
         self.product.inputs.update(inputs)
-        code = without_line_markers(read_bytes_as_text(step.output))
+        text = read_bytes_as_text(step.output)
+        if assignment.stand_in:
+            self.product.headers[self._listing.preprocessors.index(step)] = headers_in(text)
+        code = without_line_markers(text)
         if names_a_folder(code, assignment.movable_folders):
             self.product.names_folder = True
         if is_host_pass:
@@ -96,6 +100,8 @@ def whole_graph(assignment: Assignment, run: Run) -> Graph:
         files = ["-c", assignment.sources[0].path, "-o", output, "-MD", "-MF", depfile]
         said = turn.run([*assignment.launcher, *assignment.command, *files])
         product.inputs.update(read_inputs([depfile]))
+        if assignment.stand_in:
+            product.headers[0] = headers_in_rule(os.fsdecode(Path(depfile).read_bytes()))
         return said
 
     return Graph([Action(perform=compile_whole, demand=Load.PARSING, member=0)], [product])

@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from kernelkiln.compilers.gcc.objects import ObjectFile, UnknownObject
+from kernelkiln.compilers.nvcc.depfile import headers_in
 from kernelkiln.compilers.nvcc.listing import Listing, Step, ask_for_listing
 from kernelkiln.compilers.nvcc.ptx import Module, UnknownPtx
 from kernelkiln.compilers.nvcc.stub import UnknownStub, with_separate_registrations
@@ -63,15 +64,17 @@ class _FusedUnit:
         self._texts[step.output] = self._preprocessor.text(step, turn.run)
         return self._texts[step.output].messages
 
-    def _note_what_members_read(self, text: Text, is_host_pass: bool) -> None:
+    def _note_what_members_read(self, text: Text, pass_number: int) -> None:
+        headers = headers_in(text.shared) if self._assignment.stand_in else []
         shared, folders = without_line_markers(text.shared), self._assignment.movable_folders
         shared_digest, in_shared = hashlib.sha256(shared.encode("latin-1")).hexdigest(), names_a_folder(shared, folders)
         for source, product, body, inputs in zip(
             self._assignment.sources, self.products, map(without_line_markers, text.bodies), text.inputs, strict=True
         ):
             product.inputs.update(inputs)
+            product.headers[pass_number] = headers
             product.names_folder |= in_shared or names_a_folder(body, folders)
-            self._module_ids += [module_id_of(source, shared_digest, body)] if is_host_pass else []
+            self._module_ids += [] if pass_number else [module_id_of(source, shared_digest, body)]
 
     def _check(self, _: Turn) -> str:
         """Judge the members, and write each pass's input."""
@@ -84,7 +87,7 @@ class _FusedUnit:
             raise Refused(refusal)
         self._claims, self._headers = Claims(passes), passes[0][0].shared
         for number, (path, text) in enumerate(texts.items()):
-            self._note_what_members_read(text, is_host_pass=not number)
+            self._note_what_members_read(text, number)
             write_text_as_bytes(path, "".join([text.shared, *text.bodies, "" if number else self._claims.anchors]))
         write_text_as_bytes(self._steps.module_id_file, self._module_id)
         return self._listing.warnings

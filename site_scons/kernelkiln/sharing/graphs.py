@@ -3,7 +3,7 @@
 import os
 import shutil
 
-from kernelkiln.model.action import Action, Graph, Load, Run
+from kernelkiln.model.action import Graph, Run
 from kernelkiln.model.assignment import Assignment, Way, member_object
 from kernelkiln.sharing.alone import alone_graph, whole_graph
 
@@ -23,6 +23,4 @@ def graph_of(assignment: Assignment, run: Run) -> Graph:
         from kernelkiln.sharing.forked import forked_graph
 
         return forked_graph(assignment, run)
-    if assignment.way is Way.VERBATIM:
-        return Graph([Action(assignment.command, demand=Load.PARSING)], [])
     return alone_graph(assignment, run) if assignment.way is Way.ALONE else whole_graph(assignment, run)

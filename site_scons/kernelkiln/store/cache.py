@@ -5,19 +5,22 @@ can share the folder without locks.
 """
 
 import contextlib
+import functools
 import os
 import shutil
 import time
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
 from kernelkiln.base.files import PARTIAL_SUFFIX, file_digest, replacing
 from kernelkiln.model.receipt import Stored
 from kernelkiln.store.inputs import Inputs
-from kernelkiln.store.receipts import InputSets, read_receipts, remove_stored, write_receipt
+from kernelkiln.store.receipts import InputSets, Member, ReceiptIndex, read_receipts, remove_stored, write_receipt
 
 LAYOUT = "v1"
 ABANDONED_SECONDS = 3600
+_index_of = functools.cache(ReceiptIndex)
 
 
 @dataclass(frozen=True)
@@ -37,8 +40,10 @@ class Cache:
         self.store = folder / LAYOUT
         self.input_sets = InputSets(self.store / "inputs")
 
-    def entries(self, recipe: str) -> list[Stored]:
-        return [entry for entry in read_receipts(self.store / "units" / recipe) if entry.receipt.recipe == recipe]
+    def entries(self, recipe: str, members: Iterable[Member]) -> list[Stored]:
+        """Those of a recipe that hold one of these members."""
+        found = _index_of(self.store / "units" / recipe).entries(members)
+        return [entry for entry in found if entry.receipt.recipe == recipe]
 
     def all_entries(self) -> list[Stored]:
         return [entry for folder in sorted(self.store.glob("units/*")) for entry in read_receipts(folder)]
@@ -50,6 +55,7 @@ class Cache:
         with replacing(entry.object) as partial:
             shutil.copyfile(built.object, partial)
         write_receipt(entry, log)
+        _index_of(entry.path.parent).add(entry)
 
     def take(self, entry: Stored, destination: Path) -> bool:
         """Copy the object out. False if it is gone or damaged."""

@@ -26,19 +26,29 @@ PRESENT = "present"
 CHANGED_MEANWHILE = "changed while compiling"
 # Stands among the inputs of an object that holds the path of its checkout.
 LOCATION = "@location"
+# Stands there for no file either, with the headers that nvcc would list in a depfile.
+HEADERS = "@headers"
+_RESOLVED = "*"
 
 
 class Places:
     """Folders that differ between machines or checkouts, each with a placeholder such as `@cutlass`.
 
     Any other path stays as the compiler was given it: a relative one moves with `root`, and an absolute one does not.
-    `movable` names the placeholders that stand for the checkout itself.
+    `movable` names the placeholders that stand for the checkout itself. Nobody cares where the `fleeting` ones of
+    those lay, so they are no part of its `location`.
     """
 
-    def __init__(self, root: Path, folders: Mapping[str, str], movable: Collection[str] = ()) -> None:
+    def __init__(
+        self, root: Path, folders: Mapping[str, str], movable: Collection[str] = (), fleeting: Collection[str] = ()
+    ) -> None:
         self._root, self.folders = str(root), dict(folders)
         self.movable = [folders[name] for name in movable]
-        self.location = digest(self._root, self.movable)
+        self.exact_location = digest(self._root, self.movable)
+        is_root_fleeting = any(f"{root}/".startswith(f"{folders[name]}/") for name in fleeting)
+        lasting = [folders[name] for name in movable if name not in fleeting]
+        self.location = digest("" if is_root_fleeting else self._root, lasting)
+        self._resolved = {name + _RESOLVED: os.path.realpath(folder) for name, folder in folders.items()}
         spellings = {(name, f"{spelling}/") for name, folder in folders.items() for spelling in _spellings(folder)}
         self._prefixes = sorted(spellings, key=lambda prefix: (-len(prefix[1]), prefix[0]))
 
@@ -52,6 +62,19 @@ class Places:
             if f"{short}/".startswith(prefix):
                 return f"{name}/{short[len(prefix) :]}"
         return short
+
+    def as_spelled(self, path: str) -> str:
+        """A portable path from which `respelled` gives back every character."""
+        for name, prefix in self._prefixes:
+            if path.startswith(prefix):
+                return f"{name}{'' if prefix[:-1] == self.folders[name] else _RESOLVED}/{path[len(prefix) :]}"
+        return f"@/{path}" if path.startswith("@") else path
+
+    def respelled(self, portable: str) -> str:
+        name, _, rest = portable.partition("/")
+        if name == "@" or not name.startswith("@"):
+            return rest if name == "@" else portable
+        return f"{self.folders.get(name) or self._resolved.get(name, name)}/{rest}"
 
     def portable_text(self, text: str) -> str:
         """A flag, with placeholders for the folders in it."""

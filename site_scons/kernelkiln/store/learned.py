@@ -73,13 +73,8 @@ class Learned:
         write_atomic(path, f'{{\n  "format": {FORMAT}{tables}\n}}\n')
 
     def add_to(self, path: Path) -> None:
-        """Merge into a file that other builds write too."""
-        if self == Learned():
-            return
-        from filelock import FileLock
-
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with FileLock(path.with_suffix(".lock"), timeout=10, mode=0o666):
+        """Merge into a file that other builds write too. If two do so at once, one's news is learned again later."""
+        if self != Learned():
             merged = Learned.read(path)
             merged.update(self)
             merged.write(path)

@@ -1,20 +1,26 @@
 """Receipts on disk, and the sets of files that they name."""
 
 import os
+from collections.abc import Iterable
 from pathlib import Path
 
 import msgspec
 
 from kernelkiln.base.files import digest, read_state, write_atomic, write_state
+from kernelkiln.base.pacing import Pace
 from kernelkiln.model.receipt import Receipt, Stored
 from kernelkiln.store.inputs import Inputs
 
 INPUTS_FORMAT = 1
+LISTING_SHARE = 0.005
+FEW_RECEIPTS = 100
+Member = tuple[str, str]
+"""An item's name and key."""
 
 
 def read_log(stored: Stored) -> str:
     try:
-        return stored.log.read_text(errors="replace")
+        return stored.log.read_text(errors="surrogateescape")
     except OSError:
         return ""
 
@@ -41,20 +47,57 @@ def is_untouched(stored: Stored) -> bool:
 _DECODER = msgspec.json.Decoder(Receipt)
 
 
-def read_receipts(folder: Path) -> list[Stored]:
-    """Those that are whole and of a known format."""
+def _receipt_names(folder: Path) -> list[str]:
     try:
-        names = sorted(name for name in os.listdir(folder) if name.endswith(".json"))
+        return [name for name in os.listdir(folder) if name.endswith(".json")]
     except OSError:
         return []
+
+
+def _read_named(folder: Path, names: Iterable[str]) -> list[Stored]:
     found = []
-    for name in names:
+    for name in sorted(names):
         path = folder / name
         try:
             found.append(Stored(_DECODER.decode(path.read_bytes()), path))
         except (OSError, ValueError, msgspec.DecodeError):
             continue
     return found
+
+
+def read_receipts(folder: Path) -> list[Stored]:
+    """Those that are whole and of a known format."""
+    return _read_named(folder, _receipt_names(folder))
+
+
+class ReceiptIndex:
+    """A folder's receipts by their members, so that asking for one costs the same however many there are.
+
+    What other processes add to a large folder shows a little later.
+    """
+
+    def __init__(self, folder: Path) -> None:
+        self._folder, self._listing = folder, Pace(LISTING_SHARE)
+        self._known: set[str] = set()
+        self._names: dict[Member, tuple[str, ...]] = {}
+
+    def add(self, entry: Stored) -> None:
+        self._known.add(entry.path.name)
+        for member in entry.receipt.members.items():
+            self._names[member] = (*self._names.get(member, ()), entry.path.name)
+
+    def entries(self, members: Iterable[Member]) -> list[Stored]:
+        new: list[Stored] = []
+        if self._listing.is_due or len(self._known) < FEW_RECEIPTS:
+            with self._listing.doing():
+                names = [name for name in _receipt_names(self._folder) if name not in self._known]
+            for entry in (new := _read_named(self._folder, names)):
+                self.add(entry)
+        wanted = {name for member in members for name in self._names.get(member, ())}
+        fresh = [entry for entry in new if entry.path.name in wanted]
+        # The others may have been pruned or written again since.
+        others = _read_named(self._folder, wanted - {entry.path.name for entry in fresh})
+        return sorted([*fresh, *others], key=lambda entry: entry.path.name)
 
 
 def inputs_identity(inputs: Inputs) -> str:
@@ -67,6 +110,7 @@ class InputSets:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self._read: dict[str, Inputs | None] = {}
+        self._identities: dict[int, str] = {}
 
     def get(self, identity: str) -> Inputs | None:
         if identity not in self._read:
@@ -75,10 +119,10 @@ class InputSets:
         return self._read[identity]
 
     def put(self, inputs: Inputs) -> str:
-        known = (identity for identity, files in list(self._read.items()) if files is inputs)
-        identity = next(known, None) or inputs_identity(inputs)
+        known = self._identities.get(id(inputs), "")
+        identity = known if self._read.get(known) is inputs else inputs_identity(inputs)
         path = self.folder / f"{identity}.json"
         if self.get(identity) is None or not path.exists():
             write_state(path, INPUTS_FORMAT, files=inputs)
-        self._read[identity] = inputs
+        self._read[identity], self._identities[id(inputs)] = inputs, identity
         return identity

@@ -1,5 +1,6 @@
 """Fetching toolkits, CUTLASS and binary tools into the user's cache."""
 
+import contextlib
 import os
 import re
 import shutil
@@ -117,7 +118,7 @@ class Fetcher:
 
     def binary_tools(self) -> Path:
         """A folder with cuobjdump and nvdisasm."""
-        home = self._once(
+        home = self._once_without_waiting(
             "binary-tools",
             "cuobjdump and nvdisasm",
             "put both on PATH",
@@ -128,6 +129,23 @@ class Fetcher:
             ),
         )
         return home / "nvidia" / "cu13" / "bin"
+
+    def _once_without_waiting(self, name: str, title: str, advice: str, install: Callable[[Path], None]) -> Path:
+        """For what may be moved, and is fetched in the middle of a build: another build's fetch may be stopped."""
+        home = self.folder / name
+        if (home / COMPLETE).exists() or self.offline:
+            return self._once(name, title, advice, install)
+        own = f"{name}-{os.urandom(4).hex()}"
+        try:
+            fetched = self._once(own, title, advice, install)
+            if not (home / COMPLETE).exists():
+                shutil.rmtree(home, ignore_errors=True)
+                with contextlib.suppress(OSError):
+                    fetched.rename(home)
+        finally:
+            shutil.rmtree(self.folder / own, ignore_errors=True)
+            (self.folder / f"{own}.lock").unlink(missing_ok=True)
+        return home
 
     def _once(self, name: str, title: str, advice: str, install: Callable[[Path], None]) -> Path:
         home = self.folder / name

@@ -3,7 +3,7 @@
 import shlex
 from collections.abc import Callable, Sequence
 
-from kernelkiln.compilers.arguments import CXX_SUFFIXES, OPERAND, Flag, given, has, words_of
+from kernelkiln.compilers.arguments import CXX_SUFFIXES, OPERAND, Flag, given, words_of
 from kernelkiln.compilers.gcc.flags import parse_host
 
 
@@ -22,4 +22,4 @@ class Gcc:
         return parse_host(word for words in texts for word in words)
 
     def is_heavy(self, parsed: Sequence[Flag]) -> bool:
-        return has(parsed, "-c") and any(name.endswith(CXX_SUFFIXES) for name in given(parsed, OPERAND))
+        return any(name.endswith(CXX_SUFFIXES) for name in given(parsed, OPERAND))

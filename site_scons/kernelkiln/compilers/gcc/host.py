@@ -77,6 +77,9 @@ def find_host_compiler(wanted: str | None, environ: Mapping[str, str], probes: P
     path = next(filter(None, (shutil.which(word, path=environ.get("PATH")) for word in words)), None)
     if path is None:
         raise KilnError(f"the host compiler '{name or 'g++'}' was not found; install g++, or name one with cxx=")
-    absolute = os.path.abspath(path)
-    question = ("host compiler", absolute, [environ.get(name) for name in HEADER_PATH_VARIABLES])
-    return probes.recall(question, HostCompiler, lambda: _ask(absolute, environ))
+    return host_compiler_at(os.path.abspath(path), environ, probes)
+
+
+def host_compiler_at(path: str, environ: Mapping[str, str], probes: Probes, also_depends_on: str = "") -> HostCompiler:
+    question = ("host compiler", path, [environ.get(name) for name in HEADER_PATH_VARIABLES], also_depends_on)
+    return probes.recall(question, HostCompiler, lambda: _ask(path, environ))

@@ -10,7 +10,7 @@ from kernelkiln.compilers.arguments import OPERAND, Flag, has, words_of
 
 MAX_RESPONSE_FILE_DEPTH = 15
 
-# Each entry is `short` or `short:long`, as `nvcc --help` lists them.
+# Each entry is `short` or `short:long`, as `nvcc --help` lists them up to CUDA 13.5.
 _SWITCHES = """
     cuda cubin fatbin ptx optix-ir ltoir E:preprocess M:generate-dependencies MM:generate-nonsystem-dependencies
     MD:generate-dependencies-with-compile MMD:generate-nonsystem-dependencies-with-compile
@@ -26,6 +26,8 @@ _SWITCHES = """
     res-usage:resource-usage ewp:extensible-whole-program no-compress qpp-config astoolspatch:compile-as-tools-patch
     code-ls:list-gpu-code arch-ls:list-gpu-arch err-no:display-error-number no-err-no:no-display-error-number
     aug-hls:augment-host-linker-script r:relocatable-link reloc-ptx:relocatable-ptx jobserver h:help V:version
+    enable-tile tile-only simt-only tilebc tilecubin tilefatbin v2:verbose2 prune Wconversion concat
+    skip-ptx-semantics-check utf-8 safety-compat:safety-compatibility
 """
 _WITH_VALUE = """
     MF:dependency-output MT:dependency-target-name o:output-file odir:output-directory ccbin:compiler-bindir
@@ -38,6 +40,8 @@ _WITH_VALUE = """
     compress-mode frandom-seed sanitize Xcudafe:cudafe-options Xcicc:cicc-options Xfatbin:fatbin-options
     Xcompiler:compiler-options Xlinker:linker-options Xarchive:archive-options Xptxas:ptxas-options
     Xnvlink:nvlink-options opt-info:optimization-info run-args e:entries Werror diag-error diag-suppress diag-warn
+    tile-preview Xtileiras:tileiras-options stdlib apply-controls Xnvprune:nvprune-options fmax-errors
+    fdevice-time-trace-granularity fdevice-sanitize
 """
 _WITH_LIST = """
     include:pre-include l:library D:define-macro U:undefine-macro I:include-path isystem:system-include
@@ -51,8 +55,11 @@ FORWARDING_FLAGS = ("-forward-unknown-to-host-compiler", "-forward-unknown-opts"
 OTHER_PRODUCT_FLAGS = (
     *("-cuda", "-cubin", "-fatbin", "-ptx", "-optix-ir", "-ltoir", "-E", "-M", "-MM", "-dlink", "-link", "-lib"),
     *("-run", "-shared", "-dryrun", "-clean", "-odir", "-fdevice-syntax-only", "-h", "-V", "-code-ls", "-arch-ls"),
+    *("-tilebc", "-tilecubin", "-tilefatbin"),
 )
-SIDE_PRODUCT_FLAGS = ("-keep", "-keep-dir", "-save-temps", "-time", "-v", "-fdevice-time-trace")
+SIDE_PRODUCT_FLAGS = ("-keep", "-keep-dir", "-save-temps", "-time", "-v", "-v2", "-fdevice-time-trace")
+# Newer toolkits have these. Older ones take them for the host compiler's.
+_ONCE_THE_HOSTS = ("-Wconversion", "-fmax-errors", "-stdlib")
 _ALSO_WHEN_LINKING = re.compile(r"-f(?:openmp|sanitize=.*|lto.*|profile-(?:arcs|generate.*))|--coverage|-pthread|-pg")
 
 
@@ -107,7 +114,16 @@ def parse(words: Iterable[str]) -> list[Flag]:
             flags.append(Flag(word[:2], word[2:], (word,)))
         else:
             flags.append(Flag(word, None, (word,), known=False))
-    return flags
+    return [flag._replace(known=False) if flag.name in _ONCE_THE_HOSTS else flag for flag in flags]
+
+
+def is_in_table(spelling: str) -> bool:
+    return spelling in _SWITCH_NAMES or spelling in _VALUE_NAMES
+
+
+def options_in_help(text: str) -> list[tuple[str, str, str]]:
+    """The long name, the value's placeholder if there is one, and the short name of each that `--help` lists."""
+    return re.findall(r"^(--[\w-]+) ?(.*?) *(?:\((-[\w-]+)\)|--[\w-]+) *$", text, re.MULTILINE)
 
 
 def values(flags: Iterable[Flag], *names: str) -> list[str]:
@@ -146,7 +162,7 @@ def with_response_files(words: Sequence[str], read: Callable[[str], str]) -> lis
     return words_of(with_options_files(parse(words), read))
 
 
-def _tool_words(text: str) -> list[str]:
+def tool_words(text: str) -> list[str]:
     """What a program gets from `-Xcompiler` and its like: nvcc pastes the list's items into a shell command."""
     try:
         return shlex.split(" ".join(_list_items(text)))
@@ -165,7 +181,7 @@ def passed_to_host(flags: Sequence[Flag], is_c: bool = False) -> list[str]:
         result.append(f"-std={standard}")
     if has(flags, "-noeh"):
         result.append("-fno-exceptions")
-    result += [word for text in values(flags, "-Xcompiler") for word in _tool_words(text)]
+    result += [word for text in values(flags, "-Xcompiler") for word in tool_words(text)]
     if has(flags, *FORWARDING_FLAGS):
         result += words_of(flag for flag in flags if not flag.known)
     if level := last_value(flags, "-O"):
@@ -194,7 +210,7 @@ def link_flags(words: Sequence[str]) -> list[str]:
     result = list(dict.fromkeys(filter(_ALSO_WHEN_LINKING.fullmatch, host_flags(words))))
     for flag in flags:
         if flag.name == "-Xlinker":
-            result += [word for part in _tool_words(flag.value or "") for word in ("-Xlinker", part)]
+            result += [word for part in tool_words(flag.value or "") for word in ("-Xlinker", part)]
         elif flag.name in ("-L", "-l"):
             result += [flag.name + value for value in values([flag], flag.name)]
         elif flag.name.startswith("-Wl,") and has(flags, "-forward-unknown-to-host-linker", "-forward-unknown-opts"):

@@ -17,15 +17,20 @@ from kernelkiln.model.action import Action, EarlyOutput, Load, StepFailed, Turn
 POLL_SECONDS = 0.1
 
 
-def run_program(environ: Mapping[str, str], arguments: Sequence[str], given: bytes = b"") -> str:
+def run_program(
+    environ: Mapping[str, str], arguments: Sequence[str], given: bytes = b"", stands_in: bool = False
+) -> str:
+    """A step that `stands_in` fails if it prints to standard output, since only its messages are passed on."""
+    errors = subprocess.PIPE if stands_in else subprocess.STDOUT
     try:
-        result = subprocess.run(arguments, env=environ, input=given, stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
+        result = subprocess.run(arguments, env=environ, input=given, stdout=subprocess.PIPE, stderr=errors)
     except OSError as error:
         raise StepFailed(127, f"cannot run {arguments[0]}: {error.strerror}\n") from None
+    said = result.stderr.decode(errors="surrogateescape") if stands_in else result.stdout.decode(errors="replace")
     # An older jemalloc remarks on a setting that it does not know.
-    output = re.sub(r"<jemalloc>: Invalid conf pair.*\n", "", result.stdout.decode(errors="replace"))
-    if result.returncode:
-        raise StepFailed.of(arguments[0], result.returncode, output)
+    output = re.sub(r"<jemalloc>: Invalid conf pair.*\n", "", said)
+    if result.returncode or (stands_in and result.stdout):
+        raise StepFailed.of(arguments[0], result.returncode or 1, output)
     return output
 
 
@@ -56,8 +61,10 @@ class _Ended(NamedTuple):
 class GraphRunner:
     """Runs graphs on the cores that it is granted. `past_peak` is called when no parsing is left in one."""
 
-    def __init__(self, environ: Mapping[str, str], cores: int, past_peak: Callable[[], None]) -> None:
-        self._environ, self._cores, self._past_peak = environ, cores, past_peak
+    def __init__(
+        self, environ: Mapping[str, str], cores: int, past_peak: Callable[[], None], stands_in: bool = False
+    ) -> None:
+        self._environ, self._stands_in, self._cores, self._past_peak = environ, stands_in, cores, past_peak
         self._inbox: queue.SimpleQueue[_Ended | None] = queue.SimpleQueue()
         self._began: dict[Action, float] = {}
         self.done: list[Done] = []
@@ -69,7 +76,7 @@ class GraphRunner:
 
     def _perform(self, action: Action, idle_cores: int) -> None:
         environ = {**self._environ, **action.environ}
-        turn = Turn(functools.partial(run_program, environ), environ, idle_cores)
+        turn = Turn(functools.partial(run_program, environ, stands_in=self._stands_in), environ, idle_cores)
         outcome: str | BaseException
         try:
             outcome = action.perform(turn) if action.perform else turn.run(action.arguments)

@@ -17,9 +17,11 @@ import threading
 import time
 from collections.abc import Iterable, Sequence
 
+from kernelkiln.compilers.arguments import is_stream
+from kernelkiln.compilers.nvcc.depfile import headers_of_passes
 from kernelkiln.executors.worker.graph import Done, GraphRunner, run_program
 from kernelkiln.model.action import Product, StepFailed
-from kernelkiln.model.assignment import ANSWER_PREFIX, PAST_PEAK_LINE, Answer, Assignment, MemberAnswer
+from kernelkiln.model.assignment import ANSWER_PREFIX, PAST_PEAK_LINE, Answer, Assignment, MemberAnswer, StandIn
 from kernelkiln.model.outcome import Refused
 from kernelkiln.sharing.graphs import graph_of
 
@@ -69,7 +71,8 @@ def _environment(assignment: Assignment) -> dict[str, str]:
     # nvcc pastes TMPDIR into shell commands, so it gets the short relative name. A launcher's server needs the whole.
     scratch = os.path.abspath(assignment.scratch)
     plain = not set(scratch) & set('"$`,\\\n')
-    return environ | {"LC_ALL": "C", "TMPDIR": scratch if assignment.launcher and plain else assignment.scratch}
+    environ["TMPDIR"] = scratch if assignment.launcher and plain else assignment.scratch
+    return environ if assignment.stand_in else environ | {"LC_ALL": "C"}
 
 
 def _cut(log: str) -> str:
@@ -78,17 +81,21 @@ def _cut(log: str) -> str:
     return log[: MAX_LOG_CHARACTERS // 2] + "\n[cut]\n" + log[-MAX_LOG_CHARACTERS // 2 :]
 
 
-def _log(done: Iterable[Done]) -> str:
-    """The host and device passes read the same text, and often say the same about it."""
-    return _cut("".join(dict.fromkeys(each.messages for each in done)))
+def _log(done: Iterable[Done], assignment: Assignment) -> str:
+    """The host and device passes read the same text, and often say the same about it. nvcc prints it all."""
+    messages = [each.messages for each in done]
+    return _cut("".join(messages if assignment.stand_in else dict.fromkeys(messages)))
 
 
 def _compile(assignment: Assignment, runner: GraphRunner) -> tuple[Sequence[Product], str]:
     """The members' products, and a warning if it took the fallback."""
 
     def attempt(command: Sequence[str]) -> Sequence[Product]:
-        graph = graph_of(assignment._replace(command=command), functools.partial(run_program, _environment(assignment)))
+        run = functools.partial(run_program, _environment(assignment), stands_in=bool(assignment.stand_in))
+        graph = graph_of(assignment._replace(command=command), run)
         runner.run(graph.actions)
+        if assignment.stand_in and any(is_stream(path) for product in graph.products for path in product.inputs):
+            raise StepFailed(1, "it includes a file that only the caller's process can read\n")
         return graph.products
 
     try:
@@ -128,12 +135,13 @@ def _answer(assignment: Assignment, runner: GraphRunner) -> Answer:
     for position, product in enumerate(products):
         own = [done for done in runner.done if done.action.member == position]
         seconds = sum(done.seconds for done in own), sum(done.own_seconds for done in own)
-        members.append(MemberAnswer(_log(own), sorted(product.inputs - read_by_all), product.names_folder, *seconds))
+        inputs, headers = sorted(product.inputs - read_by_all), headers_of_passes(product.headers)
+        members.append(MemberAnswer(_log(own, assignment), inputs, product.names_folder, *seconds, headers))
     usages = [resource.getrusage(who) for who in (resource.RUSAGE_CHILDREN, resource.RUSAGE_SELF)]
     return Answer(
         status=status,
-        log=_cut(_log(runner.done) + last_words),
-        shared_log=_cut(_log(done for done in runner.done if done.action.member is None) + last_words),
+        log=_cut(_log(runner.done, assignment) + last_words),
+        shared_log=_cut(_log((done for done in runner.done if done.action.member is None), assignment) + last_words),
         seconds=time.monotonic() - began,
         work_seconds=sum(done.seconds for done in runner.done),
         own_seconds=sum(done.own_seconds for done in runner.done),
@@ -147,17 +155,28 @@ def _answer(assignment: Assignment, runner: GraphRunner) -> Answer:
     )
 
 
-def main() -> None:
+def _take_on(stand_in: StandIn) -> None:
+    with contextlib.suppress(OSError):
+        if stand_in.niceness is not None:
+            os.setpriority(os.PRIO_PROCESS, 0, stand_in.niceness)
+    with contextlib.suppress(OSError):
+        if stand_in.cpus:
+            os.sched_setaffinity(0, stand_in.cpus)
+
+
+def _supervise() -> int:
     assignment = Assignment.from_json(json.loads(sys.stdin.buffer.readline() or sys.exit(1)))
     if os.getpgid(0) != os.getpid():
         os.setpgid(0, 0)
     os.chdir(assignment.cwd)
+    _take_on(assignment.stand_in or StandIn())
     # Threads only wait for programs, and their stacks count against `ulimit -d`.
     threading.stack_size(THREAD_STACK_BYTES)
     # A handler, unlike SIG_IGN, is not inherited: the compilers still die of the signal, and we live to clean up.
     signal.signal(signal.SIGTERM, lambda *_: None if _abandoned.is_set() else os.killpg(0, signal.SIGKILL))
     relay = subprocess.Popen(assignment.command, stdin=subprocess.PIPE) if assignment.relay else None
-    runner = GraphRunner(_environment(assignment), assignment.cores, functools.partial(_say, PAST_PEAK_LINE))
+    past_peak = functools.partial(_say, PAST_PEAK_LINE)
+    runner = GraphRunner(_environment(assignment), assignment.cores, past_peak, bool(assignment.stand_in))
     watchdog = threading.Thread(target=_watch, args=(assignment, runner, relay), daemon=True)
     watchdog.start()
     if relay and relay.stdin:
@@ -170,4 +189,13 @@ def main() -> None:
         status = 0
     if _abandoned.is_set():
         watchdog.join()
-    os._exit(status if status >= 0 else 128 - status)
+    return status if status >= 0 else 128 - status
+
+
+def main() -> None:
+    """Python cannot shut down in order while the watchdog reads standard input."""
+    try:
+        os._exit(_supervise())
+    except Exception:
+        sys.excepthook(*sys.exc_info())
+        os._exit(1)

@@ -2,45 +2,79 @@
 
 import os
 import re
+import stat
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 
-from kernelkiln.base.files import read_text
-from kernelkiln.compilers.arguments import CXX_SUFFIXES, OPERAND, Flag, given, has, words_of
+from kernelkiln.base.errors import KilnError
+from kernelkiln.compilers.arguments import CXX_SUFFIXES, OPERAND, Flag, given, has, is_stream, words_of
 from kernelkiln.compilers.gcc.host import NVCC_FLAG_VARIABLES
 from kernelkiln.compilers.nvcc import flags
+from kernelkiln.compilers.nvcc.depfile import Depfile
+from kernelkiln.compilers.nvcc.effects import flag_with_other_effects
 from kernelkiln.compilers.protocol import compiler_named
-from kernelkiln.engine.delivery import Depfile
 from kernelkiln.engine.recipes import MAX_OPTIONS_FILE_BYTES
 
 # CMake and autoconf try compilers out in these.
 _PROBE = re.compile(r"CMakeScratch|CMakeTmp|CompilerId|\bconftest\.|meson-private")
-_ONLY_PRINTS = ("-E", "-M", "-MM", "-dryrun", "-v", "-V", "-h", "-run", "-###", "--version", "--help", "-clean")
-# These make the host compiler write files that are named after its output.
-_WRITES_BESIDE = re.compile(
-    r"-(?:gsplit-dwarf|-coverage|ftest-coverage|fprofile-|save-temps|fstack-usage|fdump-|ftime-trace|M|Wp,(?!-[DU])|Wa,-a)"
-)
-_NAMES_FILES = (OPERAND, "-o", "-c", *flags.DEPFILE_FLAGS)
+_COMPILES_NOTHING = ("-E", "-M", "-MM", "-dryrun", "-V", "-h", "-###", "--version", "--help", "-clean")
+_PHASE_FLAGS = ("-c", "-dc", "-dw")
+_NAMES_FILES = (OPERAND, "-o", *_PHASE_FLAGS, *flags.DEPFILE_FLAGS)
+# With these, gcc itself writes a depfile.
+_DEPFILE_VARIABLES = ("DEPENDENCIES_OUTPUT", "SUNPRO_DEPENDENCIES")
+
+
+class NotServed(KilnError):
+    """Only the compiler's own process can be trusted with a command. The text says why."""
+
+
+def _is_pipe_or_device(path: str) -> bool:
+    try:
+        mode = os.stat(path).st_mode
+    except (OSError, ValueError):
+        return False
+    return not (stat.S_ISREG(mode) or stat.S_ISDIR(mode))
 
 
 class Invocation:
-    """A compiler's or a linker's command. `program` is the file that runs, where `words[0]` is another name for it."""
+    """A compiler's or a linker's command. `program` is the file that runs, where `words[0]` is another name for it.
 
-    def __init__(self, cwd: str, words: Sequence[str], program: str = "") -> None:
-        self.cwd, self.words = cwd, tuple(words)
+    `future_files` are response files that the build tool will write before it runs the command.
+    """
+
+    def __init__(
+        self, cwd: str, words: Sequence[str], program: str = "", future_files: Mapping[str, str] | None = None
+    ) -> None:
+        self.cwd, self.words, self._future_files = cwd, tuple(words), future_files or {}
         self.compiler = compiler_named(program or words[0])
         self.parsed = self.compiler.parse(words[1:])
-        self._operands = given(self.parsed, OPERAND)
 
     @cached_property
     def opened(self) -> list[Flag]:
         """Its arguments, with response files as they are when this is first asked."""
         return self._open(self.parsed)
 
+    @cached_property
+    def _as_far_as_readable(self) -> list[Flag]:
+        try:
+            return self.opened
+        except (KilnError, OSError, ValueError):
+            return self.parsed
+
+    def _read(self, name: str) -> str:
+        """As the compiler reads it: a byte order mark is part of its first word."""
+        path = os.path.normpath(os.path.join(self.cwd, name))
+        if path in self._future_files:
+            return self._future_files[path]
+        file = Path(self.cwd, name)
+        if is_stream(path) or not file.is_file() or file.stat().st_size > MAX_OPTIONS_FILE_BYTES:
+            raise NotServed(f"the response file {name} is no ordinary file")
+        return os.fsdecode(file.read_bytes())
+
     def _open(self, parsed: Sequence[Flag]) -> list[Flag]:
-        return self.compiler.opened(parsed, lambda name: read_text(Path(self.cwd, name), MAX_OPTIONS_FILE_BYTES))
+        return self.compiler.opened(parsed, self._read)
 
     def with_variables(self, environ: Mapping[str, str]) -> list[Flag]:
         """All that nvcc takes for its arguments."""
@@ -49,14 +83,21 @@ class Invocation:
 
     @property
     def _is_probe(self) -> bool:
-        return has(self.parsed, *_ONLY_PRINTS) or bool(_PROBE.search(" ".join([self.cwd, *self._operands])))
+        parsed = self._as_far_as_readable
+        return has(parsed, *_COMPILES_NOTHING) or bool(_PROBE.search(" ".join([self.cwd, *given(parsed, OPERAND)])))
 
     @property
     def is_heavy(self) -> bool:
-        """Whether it compiles CUDA or C++ from files to files, and is no probe."""
-        files = (*self._operands, *given(self.parsed, "-o"))
-        uses_streams = any(name == "-" or name.startswith(("/dev/", "/proc/")) for name in files)
-        return not uses_streams and not self._is_probe and self.compiler.is_heavy(self.parsed)
+        """Whether it compiles CUDA or C++, and is no probe. A program that `-run` starts may never end."""
+        parsed = self._as_far_as_readable
+        return not self._is_probe and not has(parsed, "-run") and self.compiler.is_heavy(parsed)
+
+    def uses_streams(self, but_for: str = "") -> bool:
+        """Whether it may read or write what only its own process can, or only once: a descriptor, pipe or device."""
+        words = words_of(flag for flag in self._as_far_as_readable if flag.name != but_for)
+        names = {name for word in words for name in re.split(r"^-MF|^-o|^-include|[=,@]", word) if name}
+        paths = (os.path.normpath(os.path.join(self.cwd, name)) for name in names if name[0] != "-")
+        return "-" in names or any(is_stream(path) or _is_pipe_or_device(path) for path in paths)
 
     def source_and_output(self) -> tuple[str, str] | None:
         """A compile's source and object, or with no source what a link or `ar` writes. None for anything else."""
@@ -75,8 +116,8 @@ class Invocation:
 class CompileCommand:
     """An nvcc command for one object.
 
-    `flags` are all but those that name its source, object and depfile. `meaning` is the same, with response files
-    opened and the environment's flags added.
+    `flags` are all but those that name its source, object and depfile, with response files opened. `meaning` is the
+    same, with the environment's flags added.
     """
 
     cwd: str
@@ -94,38 +135,59 @@ class CompileCommand:
         return replace(self, source=source, output=output, depfile=None)
 
 
-def is_plain_path(source: str) -> bool:
+def is_plain_path(path: str) -> bool:
     """Whether it passes through the shell that nvcc hands it to."""
-    return not re.search(r'["$`,\\\n]', source)
+    return bool(path) and not re.search(r'^[-@]|["$`,\\\n]', path)
 
 
 def _without_files(parsed: Sequence[Flag]) -> list[Flag]:
-    kept = [flag for flag in parsed if flag.name not in (*_NAMES_FILES, "-dc", "-dw")]
-    return kept + (flags.parse(["-rdc=true"]) if has(parsed, "-dc") else [])
+    kept = [flag for flag in parsed if flag.name not in _NAMES_FILES]
+    return kept + (flags.parse(["-rdc=true"]) if has(parsed, "-dc") and not has(parsed, "-rdc") else [])
 
 
-def read_compile(invocation: Invocation, environ: Mapping[str, str]) -> CompileCommand | None:
-    """None unless it is nvcc's, and understood in full."""
+def _check_form(own: Sequence[Flag], whole: Sequence[Flag]) -> None:
+    """We pass none of the flags that name files on to nvcc, so they must be such that it would have no objection."""
+    names = [flag.name for flag in whole if flag.name in (*_NAMES_FILES, "-t")]
+    if [flag for flag in whole if flag.name in _NAMES_FILES] != [flag for flag in own if flag.name in _NAMES_FILES]:
+        raise NotServed("its environment names files")
+    if sum(name in _PHASE_FLAGS for name in names) != 1 or names.count(OPERAND) != 1:
+        raise NotServed("it does not make one object of one file")
+    if len(set(names)) < len(names) or "-MQ" in names or {"-MD", "-MMD"} <= set(names):
+        raise NotServed("it repeats a flag")
+    if has(whole, "-MF", "-MT", "-MP") and not has(whole, "-MD", "-MMD"):
+        raise NotServed("it describes a depfile, and asks for none")
+    if has(whole, "-dc", "-dw") and set(given(whole, "-rdc")) - {"true" if has(whole, "-dc") else "false"}:
+        raise NotServed("its flags for relocatable code disagree")
+
+
+def _with_suffix(path: str, suffix: str) -> str:
+    """To nvcc, a name that only starts with a dot has a suffix too."""
+    return re.sub(r"\.[^./]*\Z", "", path) + suffix
+
+
+def _depfile(parsed: Sequence[Flag], output: str) -> Depfile | None:
+    if not has(parsed, "-MD", "-MMD"):
+        return None
+    (path,), (target,) = given(parsed, "-MF") or [_with_suffix(output, ".d")], given(parsed, "-MT") or [output]
+    if not (path and target):
+        raise NotServed("its depfile or target has no name")
+    return Depfile(path, target, has(parsed, "-MP"), has(parsed, "-MD"))
+
+
+def read_compile(invocation: Invocation, environ: Mapping[str, str]) -> CompileCommand:
+    """Raises `NotServed` unless it is nvcc's, and understood in full."""
     if not invocation.compiler.is_cuda:
-        return None
-    cwd, parsed, whole = invocation.cwd, invocation.parsed, invocation.with_variables(environ)
-    sources, outputs = given(parsed, OPERAND), given(parsed, "-o")
-    if len(sources) != 1 or len(outputs) > 1 or not has(parsed, "-c", "-dc", "-dw"):
-        return None
-    if has(whole, *flags.OTHER_PRODUCT_FLAGS, *flags.SIDE_PRODUCT_FLAGS, "-MQ"):
-        return None
-    if [flag for flag in whole if flag.name in _NAMES_FILES] != [flag for flag in parsed if flag.name in _NAMES_FILES]:
-        return None
-    source, output = sources[0], outputs[0] if outputs else os.path.splitext(os.path.basename(sources[0]))[0] + ".o"
-    is_cuda = (flags.last_value(whole, "-x") or os.path.splitext(source)[1][1:]) == "cu"
-    if not is_cuda or not is_plain_path(source) or output.startswith("/dev/"):
-        return None
-    if any(map(_WRITES_BESIDE.match, flags.passed_to_host(whole))):
-        return None
-    depfile = None
-    if has(parsed, "-MD", "-MMD"):
-        name = flags.last_value(parsed, "-MF") or os.path.splitext(output)[0] + ".d"
-        depfile = Depfile(Path(cwd, name), flags.last_value(parsed, "-MT") or output, has(parsed, "-MP"))
-    return CompileCommand(
-        cwd, source, output, tuple(words_of(_without_files(parsed))), tuple(_without_files(whole)), depfile
-    )
+        raise NotServed("it is not nvcc's")
+    own, whole = invocation.opened, invocation.with_variables(environ)
+    _check_form(own, whole)
+    (source,) = given(own, OPERAND)
+    (output,) = given(own, "-o") or [_with_suffix(os.path.basename(source), ".o")]
+    if (flags.last_value(whole, "-x") or os.path.splitext(source)[1][1:]) != "cu":
+        raise NotServed("its file is no CUDA")
+    if not (is_plain_path(source) and is_plain_path(output)):
+        raise NotServed("nvcc's shell would change the name of a file")
+    meaning = _without_files(whole)
+    if cause := flag_with_other_effects(meaning) or next(filter(environ.get, _DEPFILE_VARIABLES), ""):
+        raise NotServed(f"{cause} may do more than change the object")
+    kept = tuple(words_of(_without_files(own)))
+    return CompileCommand(invocation.cwd, source, output, kept, tuple(meaning), _depfile(own, output))

@@ -1,4 +1,4 @@
-"""The compiles that a running Ninja or Make is going to ask for."""
+"""The compiles that a running Ninja or Make is going to ask for. Only their files are read, and nothing is run."""
 
 import contextlib
 import functools
@@ -6,13 +6,13 @@ import os
 import re
 import shlex
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
-from kernelkiln.base.errors import KilnError
 from kernelkiln.base.files import mtime_ns
-from kernelkiln.base.tools import run_tool
+from kernelkiln.compilers.arguments import is_stream
 from kernelkiln.frontends.commands import ninja
+from kernelkiln.frontends.commands.makefiles import read_makefile
 
 _SHELL_SYNTAX = re.compile(r"""(?:\\.|'[^']*'|"(?:\\.|[^"\\$`])*"|[^\\'"$`&|;<>(){}*?~#\n])*""", re.DOTALL)
 _NINJA_OPTIONS_WITH_VALUE = ("-C", "-f", "-j", "-k", "-l", "-d", "-w", "-t", "--status")
@@ -24,12 +24,14 @@ class Upcoming:
     """A command of the graph, without its launcher.
 
     It cannot start before the files in `waits_for` are built. `is_due` tells whether the tool will run it.
+    The tool writes its `response_files` only just before, so what lies there now may be an earlier build's.
     """
 
     cwd: str
     words: tuple[str, ...]
     waits_for: frozenset[str]
     is_due: Callable[[], bool]
+    response_files: Mapping[str, str] = field(default_factory=dict)
 
 
 def simple_command(line: str, cwd: str) -> tuple[str, tuple[str, ...]] | None:
@@ -63,11 +65,24 @@ def _ninja_arguments(arguments: Sequence[str]) -> tuple[str, list[str]]:
     return file, targets
 
 
+def _read(cwd: str, path: str) -> str:
+    """What a pipe holds is its reader's, so only an ordinary file is read."""
+    if is_stream(path) or not Path(cwd, path).is_file():
+        raise FileNotFoundError(path)
+    return os.fsdecode(Path(cwd, path).read_bytes())
+
+
+def _is_older(cwd: str, output: str, inputs: Iterable[str]) -> bool:
+    made_ns = mtime_ns(os.path.join(cwd, output))
+    times = (mtime_ns(os.path.join(cwd, path)) for path in inputs)
+    return made_ns is None or any(changed_ns is None or changed_ns > made_ns for changed_ns in times)
+
+
 class _NinjaBuild:
     def __init__(self, cwd: str, arguments: Sequence[str]) -> None:
         file, self._targets = _ninja_arguments(arguments)
         self._cwd = cwd
-        self._graph = ninja.read_graph(file, lambda path: os.fsdecode(Path(cwd, path).read_bytes()))
+        self._graph = ninja.read_graph(file, functools.partial(_read, cwd))
         self._producers = {output: edge for edge in self._graph.edges for output in edge.outputs}
         self._generated = functools.cache(self._find_generated)
         self._recorded: dict[str, list[str]] = {}
@@ -75,18 +90,6 @@ class _NinjaBuild:
             self._recorded = ninja.read_deps_log(
                 Path(cwd, self._graph.variables.get("builddir", ""), ".ninja_deps").read_bytes()
             )
-
-    def _absolute(self, paths: Iterable[str]) -> list[str]:
-        return [os.path.join(self._cwd, path) for path in paths]
-
-    def _wanted(self) -> list[ninja.Edge]:
-        pending = list(self._targets or self._graph.defaults or self._producers)
-        edges: dict[int, ninja.Edge] = {}
-        while pending:
-            if (edge := self._producers.get(pending.pop())) and id(edge) not in edges:
-                edges[id(edge)] = edge
-                pending += [*edge.inputs, *edge.implicit, *edge.order_only]
-        return [edge for edge in self._graph.edges if id(edge) in edges]
 
     def _find_generated(self, path: str) -> frozenset[str]:
         """The built files that a path is or stands for."""
@@ -97,48 +100,42 @@ class _NinjaBuild:
 
     def _is_due(self, edge: ninja.Edge) -> bool:
         """Ninja has more reasons, such as a changed command. These are the ones that show from outside."""
-        made_ns = mtime_ns(os.path.join(self._cwd, edge.outputs[0]))
         files = [
             path
             for path in (*edge.inputs, *edge.implicit)
             if path not in self._producers or self._generated(path) == {path}
         ]
-        times = map(mtime_ns, self._absolute([*files, *self._recorded.get(edge.outputs[0], ())]))
-        return made_ns is None or any(changed_ns is None or changed_ns > made_ns for changed_ns in times)
+        return _is_older(self._cwd, edge.outputs[0], [*files, *self._recorded.get(edge.outputs[0], ())])
 
     def upcoming(self) -> list[Upcoming]:
         found = []
-        for edge in self._wanted():
+        for edge in self._graph.edges_for(self._targets):
             line = edge.variable("command")
             if "nvcc" in line and edge.outputs and (command := simple_command(line, self._cwd)):
                 waits_for = frozenset().union(*map(self._generated, (*edge.inputs, *edge.implicit, *edge.order_only)))
-                found.append(Upcoming(*command, waits_for, functools.partial(self._is_due, edge)))
+                file = os.path.normpath(os.path.join(self._cwd, edge.variable("rspfile", quoted=False)))
+                response_files = {file: edge.variable("rspfile_content")}
+                found.append(Upcoming(*command, waits_for, functools.partial(self._is_due, edge), response_files))
         return found
 
 
-def _from_cmake_make(program: str, cwd: str, arguments: Sequence[str], environ: Mapping[str, str]) -> list[Upcoming]:
-    """CMake runs one Make for each target. A dry run of it lists what is left, and starts no other program."""
+def _from_cmake_make(cwd: str, arguments: Sequence[str]) -> list[Upcoming]:
+    """CMake runs one Make for each target, after another one that has made the target's generated files."""
     file = next((word for word in arguments if word.endswith(".dir/build.make")), None)
     if file is None or f"{os.path.dirname(file)}/build" not in arguments:
         return []
-    own = {name: text for name, text in environ.items() if name not in ("MAKEFLAGS", "MFLAGS", "MAKELEVEL")}
-    listing = run_tool([program, "-n", "-f", file, f"{os.path.dirname(file)}/build"], own, Path(cwd))
-    # A file that this Make has yet to generate could be one that a compile waits for.
-    generates = "Generating" in listing.stdout
-    found = []
-    for line in listing.stdout.splitlines() if not listing.returncode and not generates else ():
-        if command := simple_command(line, cwd):
-            found.append(Upcoming(*command, frozenset(), lambda: True))
+    makefile, found = read_makefile(file, functools.partial(_read, cwd)), []
+    for target, recipe in makefile.recipes.items():
+        for line in recipe if target.endswith(".o") else ():
+            if command := simple_command(makefile.expanded(line), cwd):
+                is_due = functools.partial(_is_older, cwd, target, makefile.prerequisites[target])
+                found.append(Upcoming(*command, frozenset(), is_due))
     return found
 
 
-def look_ahead(
-    name: str, program: str, cwd: str, arguments: Sequence[str], environ: Mapping[str, str]
-) -> list[Upcoming]:
+def look_ahead(name: str, cwd: str, arguments: Sequence[str]) -> list[Upcoming]:
     """The nvcc commands of the build tool of this name. A graph that cannot be read has none."""
     try:
-        if name.startswith("ninja"):
-            return _NinjaBuild(cwd, arguments).upcoming()
-        return _from_cmake_make(program, cwd, arguments, environ)
-    except (OSError, ValueError, KilnError, RecursionError, ninja.NotUnderstood):
+        return _NinjaBuild(cwd, arguments).upcoming() if name.startswith("ninja") else _from_cmake_make(cwd, arguments)
+    except (OSError, ValueError, RecursionError, ninja.NotUnderstood):
         return []

@@ -5,7 +5,7 @@ import re
 import shlex
 import struct
 from collections import ChainMap
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 _TOKEN = re.compile(r"\$(?:\{([\w.-]+)\}|([\w-]+)|(.))", re.DOTALL | re.ASCII)
@@ -38,7 +38,7 @@ class Edge:
     implicit: list[str] = field(default_factory=list)
     order_only: list[str] = field(default_factory=list)
 
-    def variable(self, name: str, depth: int = 0) -> str:
+    def variable(self, name: str, depth: int = 0, quoted: bool = True) -> str:
         if depth > MAX_DEPTH:
             raise NotUnderstood(f"the variable {name} refers to itself")
         if name in ("in", "out"):
@@ -58,6 +58,16 @@ class Graph:
     defaults: list[str] = field(default_factory=list)
     files: list[str] = field(default_factory=list)
     variables: dict[str, str] = field(default_factory=dict)
+
+    def edges_for(self, targets: Sequence[str]) -> list[Edge]:
+        """Those that Ninja builds when it is given these targets, or none."""
+        producers = {output: edge for edge in self.edges for output in edge.outputs}
+        pending, wanted = list(targets or self.defaults or producers), set()
+        while pending:
+            if (edge := producers.get(pending.pop())) and id(edge) not in wanted:
+                wanted.add(id(edge))
+                pending += [*edge.inputs, *edge.implicit, *edge.order_only]
+        return [edge for edge in self.edges if id(edge) in wanted]
 
 
 def _statements(text: str) -> Iterator[tuple[str, list[tuple[str, str]]]]:

@@ -2,12 +2,16 @@
 
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections import defaultdict, deque
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field
 
 from kernelkiln.base.files import mtime_ns
+from kernelkiln.base.pacing import Pace
 from kernelkiln.frontends.commands.command import CompileCommand, is_plain_path
 
 MAX_GUESSES = 512
+LISTING_SHARE = 0.005
 
 
 def _stem(path: str) -> str:
@@ -43,12 +47,39 @@ def _is_due_too(command: CompileCommand, asked_is_edited: bool | None) -> bool:
     return bool(is_edited) if asked_is_edited else is_edited is not None
 
 
-def guess_siblings(asked: CompileCommand, last_run: Sequence[CompileCommand], by_folder: bool) -> list[CompileCommand]:
-    """What `last_run` compiled beside the same command. If it has none of those, and `by_folder`, its neighbours."""
-    is_repeated = any((c.cwd, c.source, c.meaning) == (asked.cwd, asked.source, asked.meaning) for c in last_run)
-    known = [c for c in last_run if c.cwd == asked.cwd and os.access(os.path.join(c.cwd, c.source), os.R_OK)]
-    if not is_repeated or len(known) < 2:
-        known = list(_in_its_folder(asked)) if by_folder else []
-    asked_is_edited = _is_edited(asked)
-    due = [command for command in known if command.source != asked.source and _is_due_too(command, asked_is_edited)]
-    return due[:MAX_GUESSES]
+@dataclass
+class _Candidates:
+    """Listing them takes as long as there are files, so the list is used up before it is made again."""
+
+    left: deque[CompileCommand] = field(default_factory=deque)
+    listing: Pace = field(default_factory=lambda: Pace(LISTING_SHARE))
+
+
+class Siblings:
+    """One run's guesses. `last_run` has what the run before it compiled."""
+
+    def __init__(self, last_run: Iterable[CompileCommand]) -> None:
+        self._last_run: dict[str, dict[object, CompileCommand]] = defaultdict(dict)
+        for command in last_run:
+            if os.access(os.path.join(command.cwd, command.source), os.R_OK):
+                self._last_run[command.cwd][command.source, command.meaning] = command
+        self._candidates: dict[object, _Candidates] = defaultdict(_Candidates)
+
+    def guess(
+        self, asked: CompileCommand, by_folder: bool, is_planned: Callable[[CompileCommand], bool]
+    ) -> list[CompileCommand]:
+        """What the last run compiled beside the same command, or else, if `by_folder`, its neighbours."""
+        known = self._last_run[asked.cwd]
+        is_repeated = len(known) > 1 and (asked.source, asked.meaning) in known
+        if not is_repeated and not by_folder:
+            return []
+        candidates = self._candidates[asked.cwd, is_repeated or (os.path.dirname(asked.source), asked.meaning)]
+        if not candidates.left and candidates.listing.is_due:
+            with candidates.listing.doing():
+                candidates.left.extend(known.values() if is_repeated else _in_its_folder(asked))
+        asked_is_edited, guesses = _is_edited(asked), list[CompileCommand]()
+        while candidates.left and len(guesses) < MAX_GUESSES:
+            command = candidates.left.popleft()
+            if command.source != asked.source and not is_planned(command) and _is_due_too(command, asked_is_edited):
+                guesses.append(command)
+        return guesses

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 _PROJECT_FILES = ("pyproject.toml", "setup.py")
@@ -10,6 +10,8 @@ _PROJECT_FILES = ("pyproject.toml", "setup.py")
 _ISOLATED_ENVIRONMENT = re.compile(
     r"(?:^|(?<=-[IL])|(?<==))/\S*?/(?:pip-build-env-\w+|builds-v\d+/\.tmp\w+|build-env-\w+)"
 )
+# uv unpacks what it builds into its cache.
+_UNPACKED_BY_UV = re.compile(r"/(?:sdists|builds|git|built-wheels)-v\d+/")
 
 
 def _cmake_source_folder(build_folder: str) -> str | None:
@@ -33,3 +35,13 @@ def movable_folders(cwds: Sequence[str], words: Sequence[str]) -> dict[str, str]
     environments = dict.fromkeys(found[0] for word in words if (found := _ISOLATED_ENVIRONMENT.search(word)))
     folders |= {f"@environment{number}": folder for number, folder in enumerate(environments)}
     return {name: folder for name, folder in folders.items() if folder != "/"}
+
+
+def temporary_ones(folders: Mapping[str, str], environ: Mapping[str, str]) -> list[str]:
+    """The placeholders of those folders that lie among the temporary files, or that an installer made for itself."""
+    temporary = os.path.realpath(environ.get("TMPDIR") or environ.get("TEMP") or environ.get("TMP") or "/tmp")
+    return [
+        name
+        for name, folder in folders.items()
+        if name.startswith("@environment") or folder.startswith(f"{temporary}/") or _UNPACKED_BY_UV.search(folder)
+    ]

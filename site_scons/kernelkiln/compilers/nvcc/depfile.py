@@ -1,0 +1,53 @@
+"""The depfile that nvcc writes. It lists what the line markers of its preprocessed texts enter.
+
+A compile's `headers` are kept as one text, with a line for each: its kind, a space, and its path as it was spelled.
+"""
+
+import os
+import re
+from collections.abc import Callable, Iterable, Mapping
+from typing import NamedTuple
+
+SYSTEM, USER, EITHER = "s", "u", "?"
+_ENTERED = re.compile(r'\n# \d+ "([^<\n][^\n]*)" 1( 3)?')
+
+
+class Depfile(NamedTuple):
+    """Where a rule for Make is wanted, and for which target. With `has_phony_targets`, each header gets one too."""
+
+    path: str
+    target: str
+    has_phony_targets: bool = False
+    has_system_headers: bool = True
+
+
+def headers_in(text: str) -> list[str]:
+    """Those that a preprocessed text enters. Its bytes are held as Latin-1 characters."""
+    found = dict.fromkeys(_ENTERED.findall(text))
+    return [f"{SYSTEM if is_system else USER} {os.fsdecode(path.encode('latin-1'))}" for path, is_system in found]
+
+
+def headers_of_passes(by_pass: Mapping[int, Iterable[str]]) -> str:
+    """Pass 0 is the host's, which nvcc reads last."""
+    order = sorted(by_pass, key=lambda number: (not number, number))
+    return "\n".join(dict.fromkeys(line for number in order for line in by_pass[number]))
+
+
+def headers_in_rule(text: str) -> list[str]:
+    """Those of a depfile that nvcc wrote for `-MD`, which does not say which are the system's."""
+    paths = (line.strip().removesuffix(" \\").replace("\\ ", " ") for line in text.splitlines()[1:])
+    return [f"{EITHER} {path}" for path in paths]
+
+
+def with_paths(headers: str, change: Callable[[str], str]) -> str:
+    return "\n".join(line[:2] + change(line[2:]) for line in headers.split("\n") if line)
+
+
+def rule_text(depfile: Depfile, source: str, headers: str) -> str | None:
+    """None where only nvcc can tell what it would write."""
+    lines = [line for line in headers.split("\n") if line and (depfile.has_system_headers or line[0] != SYSTEM)]
+    if "\\" in headers or (headers.startswith(EITHER) and not depfile.has_system_headers):
+        return None
+    first, *others = (path.replace(" ", "\\ ") for path in dict.fromkeys([source, *(line[2:] for line in lines)]))
+    rule = " \\\n    ".join([f"{depfile.target} : {first}", *others]) + "\n"
+    return rule + "".join(f"\n{path}:\n" for path in others) if depfile.has_phony_targets else rule

@@ -1,0 +1,67 @@
+"""Whether a worker can stand in for a compiler's own process."""
+
+import os
+import resource
+import stat
+import tempfile
+
+from kernelkiln.frontends.commands.command import CompileCommand, NotServed
+from kernelkiln.model.assignment import StandIn
+from kernelkiln.run.wire import Request
+from kernelkiln.toolkits.started import which
+
+_LIMITS = ("AS", "DATA", "CPU", "FSIZE", "STACK")
+# No step needs more descriptors than this, so a limit above it changes nothing.
+_AMPLE_DESCRIPTORS = 256
+
+
+def _limit(pid: int, name: str) -> float:
+    soft = resource.prlimit(pid, getattr(resource, f"RLIMIT_{name}"))[0]
+    return float("inf") if soft == resource.RLIM_INFINITY else soft
+
+
+def _sees_what_we_see(pid: int) -> bool:
+    names = [name for name in ("root", "ns/mnt") if os.path.exists(f"/proc/self/{name}")]
+    return all(os.path.samefile(f"/proc/{pid}/{name}", f"/proc/self/{name}") for name in names)
+
+
+def stand_in_for(request: Request) -> StandIn:
+    """A wider limit is no obstacle: what fails in a worker is left to the compiler's own process."""
+    pid = request.pid
+    if request.user != (os.geteuid(), os.getegid()) or not request.cwd or not _sees_what_we_see(pid):
+        raise NotServed("it has another user, or sees other files")
+    if any(_limit(pid, name) < _limit(0, name) for name in _LIMITS) or _limit(pid, "NOFILE") < min(
+        _limit(0, "NOFILE"), _AMPLE_DESCRIPTORS
+    ):
+        raise NotServed("it has limits of its own")
+    niceness, cpus = os.getpriority(os.PRIO_PROCESS, pid), os.sched_getaffinity(pid)
+    return StandIn(
+        None if niceness == os.getpriority(os.PRIO_PROCESS, 0) else niceness,
+        () if cpus == os.sched_getaffinity(0) else tuple(sorted(cpus)),
+    )
+
+
+def name_started_by(request: Request) -> str:
+    """nvcc looks for its toolkit beside its first word, which it looks up on PATH if it has no slash."""
+    name = which(request.words[0], request.environ.get("PATH", ""), request.cwd)
+    if name is None or not os.path.samefile(os.path.join(request.cwd, name), request.program):
+        raise NotServed("it was started under another program's name")
+    return name
+
+
+def _is_writable_folder(path: str) -> bool:
+    return os.path.isdir(path) and os.access(path, os.W_OK | os.X_OK)
+
+
+def check_files(command: CompileCommand, request: Request) -> None:
+    """Its object must be one that the assembler would make anew. What that does with any other path is up to it."""
+    source, output = (os.path.join(command.cwd, path) for path in (command.source, command.output))
+    if not os.path.isfile(source):
+        raise NotServed("its source is no ordinary file")
+    if os.path.lexists(output):
+        status = os.lstat(output)
+        if not stat.S_ISREG(status.st_mode) or not status.st_size or os.path.samefile(source, output):
+            raise NotServed("its object is written through a link, or into a file that was made for it")
+    temporary = request.environ.get("TMPDIR") or tempfile.gettempdir()
+    if not all(map(_is_writable_folder, (os.path.dirname(output), os.path.join(command.cwd, temporary)))):
+        raise NotServed("it cannot write its object or its temporary files")

@@ -1,0 +1,53 @@
+"""Parting `kernelkiln run` into the service, and the front that runs the command. See native/front.c."""
+
+import contextlib
+import os
+import signal
+from collections.abc import Mapping, Sequence
+from typing import NoReturn
+
+from kernelkiln.report.console import Console
+from kernelkiln.run.given import become
+from kernelkiln.run.native import Programs
+from kernelkiln.run.session import Session
+
+FOUND_DIFFERENCES = 10
+
+
+def _leave_the_command_alone() -> None:
+    """No signal to the command's group reaches the service, and it keeps none of the command's files open but one."""
+    os.setsid()
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGCHLD):
+        signal.signal(number, signal.SIG_DFL)
+    signal.pthread_sigmask(signal.SIG_SETMASK, [])
+    nothing = os.open(os.devnull, os.O_RDWR)
+    for descriptor in map(int, os.listdir("/proc/self/fd")):
+        with contextlib.suppress(OSError):
+            if descriptor < 2:
+                os.dup2(nothing, descriptor)
+            elif descriptor > 2 and os.get_inheritable(descriptor):
+                os.close(descriptor)
+
+
+def _be_the_service(session: Session, line: int, console: Console) -> NoReturn:
+    status = 1
+    try:
+        _leave_the_command_alone()
+        status = FOUND_DIFFERENCES if session.serve(line) else 0
+    except Exception as fault:
+        console.say(f"the service failed: {fault!r}")
+    finally:
+        os._exit(status)
+
+
+def run_command(
+    session: Session, programs: Programs, command: Sequence[str], environ: Mapping[str, str], console: Console
+) -> NoReturn:
+    reading, writing = os.pipe()
+    service = os.fork()
+    if service == 0:
+        os.close(writing)
+        _be_the_service(session, reading, console)
+    os.set_inheritable(writing, True)
+    words = ["kernelkiln run", str(service), str(writing), str(session.private), str(session.work), *command]
+    become(programs.front, words, {**environ, **session.variables})

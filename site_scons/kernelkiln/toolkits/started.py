@@ -1,0 +1,94 @@
+"""The toolkit and the host compiler that one start of nvcc would use, as nvcc itself tells."""
+
+import os
+import re
+import shlex
+import shutil
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from kernelkiln.base.errors import KilnError
+from kernelkiln.base.files import digest, stamp
+from kernelkiln.base.tools import Probes, run_tool, tool_output
+from kernelkiln.compilers.gcc.host import HostCompiler, host_compiler_at
+from kernelkiln.compilers.nvcc import flags
+from kernelkiln.toolkits.toolkit import Toolkit, probe
+
+MAX_SCRIPT_BYTES = 2**16
+# These only say where things are, and the compiler's dry run shows what was found there.
+_PLACES = ("PATH", "LD_LIBRARY_PATH", "PWD", "HOME", "TMPDIR")
+
+
+class Compilers(NamedTuple):
+    """`host_additions` is what the host compiler's driver, or a wrapper in its place, makes of a bare command.
+
+    `unknown_options` are those of this nvcc that our table lacks.
+    """
+
+    toolkit: Toolkit
+    host: HostCompiler
+    host_additions: str
+    unknown_options: frozenset[str]
+
+
+def which(name: str, search_path: str, cwd: str) -> str | None:
+    """A program as a shell in `cwd` would name it when it starts it."""
+    paths = [name] if "/" in name else (os.path.join(folder or ".", name) for folder in search_path.split(":"))
+    return next((path for path in paths if shutil.which(os.path.join(cwd, path))), None)
+
+
+def _host_step(nvcc: Sequence[str], cwd: str, environ: Mapping[str, str]) -> tuple[str, str]:
+    """The host compiler's name, and the PATH on which nvcc looks for it. Its own folder comes first there."""
+    listing = tool_output([*nvcc, "--dryrun", "-x", "cu", "-c", os.devnull], environ, Path(cwd))
+    step = re.search(r"^#\$ (?!\w+=)(.*) -E ", listing, re.MULTILINE)
+    paths = re.findall(r"^#\$ PATH=(.*)", listing, re.MULTILINE) or [environ.get("PATH", os.defpath)]
+    return shlex.split(step[1])[0] if step else "gcc", paths[-1]
+
+
+def _additions(host: str, cwd: str, environ: Mapping[str, str]) -> str:
+    """The commands that it would run, without its own folder, and for a script the variables that its text names."""
+    listing = run_tool([host, "-###", "-E", "-x", "c++", os.devnull], environ, Path(cwd)).stdout
+    text = "\n".join(line for line in listing.splitlines() if line.startswith(" "))
+    prefix = os.path.dirname(os.path.dirname(os.path.realpath(host)))
+    with open(host, "rb") as stream:
+        start = stream.read(MAX_SCRIPT_BYTES)
+    named = set(re.findall(r"\w+", os.fsdecode(start))) if start.startswith(b"#!") else set()
+    variables = [f"{name}={environ[name]}" for name in sorted(named) if name in environ and name not in _PLACES]
+    return "\n".join([text.replace(f"{prefix.rstrip('/')}/", "/"), *variables])
+
+
+class StartedCompilers:
+    """Answers for one run. Programs are looked up anew each time, since a command may install or switch them."""
+
+    def __init__(self, probes: Probes) -> None:
+        self._probes = probes
+        self._host_steps: dict[object, tuple[str, str]] = {}
+        self._additions: dict[object, str] = {}
+
+    def _unknown_options(self, toolkit: Toolkit, environ: Mapping[str, str]) -> frozenset[str]:
+        def ask() -> tuple[list[str], list[str]]:
+            listed = flags.options_in_help(run_tool([toolkit.nvcc, "--help"], environ).stdout)
+            return [name for long, _, short in listed for name in (long, short) if name], []
+
+        names = self._probes.recall(("options", toolkit.identity), list[str], ask)
+        return frozenset(name for name in names if not flags.is_in_table(name))
+
+    def of(self, nvcc: Sequence[str], cwd: str, environ: Mapping[str, str], environ_digest: str) -> Compilers:
+        """`nvcc` is the name that it was started by, with the flags that choose a host compiler."""
+        toolkit = probe(os.path.join(cwd, nvcc[0]), environ, self._probes)
+        start = (*nvcc, cwd, environ_digest, toolkit.identity)
+        if start not in self._host_steps:
+            self._host_steps[start] = _host_step(nvcc, cwd, environ)
+        name, search_path = self._host_steps[start]
+        found = which(name, search_path, cwd)
+        if found is None:
+            raise KilnError(f"its host compiler {name} was not found")
+        path, as_a_step = os.path.join(cwd, found), {**environ, "PATH": search_path}
+        state = (start, path, str(stamp(path)))
+        if state not in self._additions:
+            self._additions[state] = _additions(path, cwd, as_a_step)
+        # A wrapper may lead to another compiler under another environment.
+        additions = self._additions[state]
+        host = host_compiler_at(path, as_a_step, self._probes, digest(additions.replace(cwd, "")))
+        return Compilers(toolkit, host, additions, self._unknown_options(toolkit, environ))
