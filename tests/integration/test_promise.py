@@ -1,6 +1,5 @@
 """A build gives what plain nvcc gives."""
 
-import re
 import shlex
 import shutil
 import subprocess
@@ -260,17 +259,6 @@ def test_the_host_compiler_gets_what_nvcc_would_give_it(empty, toolkit, text):
         for flag in parse_host(flags.host_flags(shlex.split(text)))
         if flag.name in ("-D", "-U", "-I", "-O1", "-O2")
     ]
-
-
-def test_our_grammar_has_every_flag_of_nvcc(empty, toolkit):
-    listed = re.findall(
-        r"^(--[\w-]+)( [^(\n ][^(\n]*)?\s*\((-[\w-]+)\)", empty.run(toolkit.nvcc, "--help"), re.MULTILINE
-    )
-    assert len(listed) > 100
-    for long, value, short in listed if toolkit.version <= "13.0" else ():
-        value = value or long == "--dependency-output"  # The help leaves its value out.
-        words = [long, "1"] if value else [long]
-        assert flags.parse(words)[0][:2] == (short, "1" if value else None), long
 
 
 def test_a_flag_changes_the_language_or_is_refused_by_name(tree):

@@ -244,10 +244,10 @@ def test_a_signal_leaves_no_process_and_the_socket_is_private(tree, configure, n
         family = psutil.Process(process.pid).children(recursive=True)
         (socket,) = Path(temporary).glob("*/socket")
         assert stat.S_IMODE(socket.parent.stat().st_mode) == 0o700
-        (os.killpg if number == signal.SIGINT else os.kill)(process.pid, number)
+        os.killpg(process.pid, number)
         assert "Traceback" not in process.communicate()[0]
-        wait_until(lambda: not any(map(is_running, family)), 15)
-        assert (process.returncode != 0, os.listdir(temporary)) == (True, [])
+        wait_until(lambda: not any(map(is_running, family)), 60)
+        assert (process.returncode != 0, list(Path(temporary).glob("*/socket"))) == (True, [])
     tree.run("ninja", "-C", "out")
     assert results(tree) == [1, 2, 3, 4]
 

@@ -69,6 +69,16 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
+def _folder(command: str) -> Path:
+    """Another's command may run in a folder that has been removed."""
+    try:
+        return Path.cwd()
+    except FileNotFoundError:
+        if command in ("run", "launch"):
+            return Path("/")
+        raise
+
+
 def _run(options: argparse.Namespace, other_command: Sequence[str], console: Console) -> int:
     name, *words = options.words
     if name not in COMMANDS:
@@ -89,7 +99,9 @@ def _run(options: argparse.Namespace, other_command: Sequence[str], console: Con
     if len(operands) > command.most_operands:
         usage = " ".join(filter(None, ["kernelkiln", name, command.operands, "[name=value ...]"]))
         raise KilnError(f"'{operands[-1]}' is not a variable such as arch=sm_90a; the usage is: {usage}")
-    call = Call(operands or other_command, variables, os.environ, Path.cwd(), console, options.json, options.markdown)
+    call = Call(
+        operands or other_command, variables, os.environ, _folder(name), console, options.json, options.markdown
+    )
     return int(getattr(importlib.import_module(f"kernelkiln.cli.{command.module}"), name)(call))
 
 

@@ -79,7 +79,7 @@ def complete(recipe: Recipe, workspace: Workspace, program_words: int, cores: in
     places, environ, settings = workspace.places, workspace.environ, workspace.settings
     words, texts = list(recipe.command[program_words:]), list[str]()
     if recipe.kind.is_cuda:
-        before, after = (environ.get(name, "").split() for name in NVCC_FLAG_VARIABLES)
+        before, after = (flags.split_variable(environ.get(name, "")) for name in NVCC_FLAG_VARIABLES)
         words, texts = with_options_files(workspace, [*before, *words, *after])
         host_words = _host_words(workspace, flags.host_flags(words))
     else:

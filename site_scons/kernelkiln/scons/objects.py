@@ -65,7 +65,7 @@ class _Object:
             # The copies in a variant folder are kept current only by SCons' scanner, so the originals come first.
             folders += [*folder.srcdir_list(), folder] if folder.duplicate else [folder, *folder.srcdir_list()]
         paths = dict.fromkeys(each.get_path(env.fs.Top) for folder in folders for each in folder.get_all_rdirs())
-        return words + [f"-I{flags.escaped(path)}" for path in paths]
+        return words + [f"-I{flags.quoted_path(path)}" for path in paths]
 
 
 class ObjectGraph:

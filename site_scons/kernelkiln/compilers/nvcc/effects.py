@@ -35,12 +35,15 @@ _HARMLESS_FOR_TOOL = {
     "-Xcicc": re.compile(r"-O\d|--?Ofast-compile(?:=\w+)?" + _VALUE),
     "-Xfatbin": re.compile(r"--?compress[\w=-]*" + _VALUE),
 }
-# nvcc's shell would put a variable or a command's output in its place.
-_FOR_THE_SHELL = re.compile(r"(?<!\\)[$`]|\n")
+# nvcc's shell gets a macro between double quotes. It must not end them, or ask for a variable or a command's output.
+_PLAIN_MACRO = re.compile(r'(?:[^\\$`]|\\[^"])*')
 
 
 def _is_harmless(flag: Flag, forwards: bool) -> bool:
-    if _FOR_THE_SHELL.search("".join(flag.words)):
+    if flag.name in flags.MACRO_FLAGS:
+        value = flag.value or ""
+        return not re.search(r"[\r\n]", value) and all(map(_PLAIN_MACRO.fullmatch, flags.list_items(value)))
+    if re.search(r"[$`\n\\']" if flag.name in flags.PATH_FLAGS else r"[$`\n]", "".join(flag.words)):
         return False
     if flag.name in _HARMLESS_FOR_TOOL:
         return all(map(_HARMLESS_FOR_TOOL[flag.name].fullmatch, flags.tool_words(flag.value or "")))

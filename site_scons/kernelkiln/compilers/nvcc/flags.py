@@ -48,6 +48,9 @@ _WITH_LIST = """
     L:library-path optf:options-file
 """
 
+_BLANKS = " \t\r\n"
+MACRO_FLAGS = ("-D", "-U")
+PATH_FLAGS = ("-I", "-isystem", "-include", "-L", "-l")
 TARGET_FLAGS = ("-gencode", "-arch", "-code")
 DEPFILE_FLAGS = ("-MD", "-MMD", "-MF", "-MT", "-MQ", "-MP")
 FORWARDING_FLAGS = ("-forward-unknown-to-host-compiler", "-forward-unknown-opts")
@@ -75,15 +78,25 @@ _SWITCH_NAMES, _LIST_NAMES = _spellings(_SWITCHES), _spellings(_WITH_LIST)
 _VALUE_NAMES = _spellings(_WITH_VALUE) | _LIST_NAMES
 
 
-def _list_items(text: str) -> list[str]:
+def list_items(text: str) -> list[str]:
     """nvcc splits a list at commas outside double quotes, and removes one level of backslashes."""
     items = re.findall(r'(?:\\.|"(?:\\.|[^"\\])*"|[^,\\])+', text, re.DOTALL)
-    return [re.sub(r"\\(.)", r"\1", item) for item in items]
+    return list(filter(None, (re.sub(r"\\(.)", r"\1", item).strip(_BLANKS) for item in items)))
+
+
+def _path_items(text: str) -> list[str]:
+    """In a list of paths a backslash is no escape, and quotes are dropped."""
+    return list(filter(None, (item.replace('"', "").strip(_BLANKS) for item in re.findall(r'(?:"[^"]*"|[^,])+', text))))
 
 
 def escaped(text: str) -> str:
-    """A macro or a path, written so that it reaches the compiler unchanged through nvcc's lists and its shell."""
+    """A macro, written so that it reaches the compiler unchanged through nvcc's lists and its shell."""
     return re.sub(r'([\\,"])', r"\\\1", re.sub(r"([\\$`])", r"\\\1", text))
+
+
+def quoted_path(path: str) -> str:
+    """A path as an item of nvcc's lists. There is no way to get a quote or a `$` through to the compiler."""
+    return f'"{path}"' if "," in path else path
 
 
 def tool_word(word: str) -> str:
@@ -131,7 +144,10 @@ def values(flags: Iterable[Flag], *names: str) -> list[str]:
     found: list[str] = []
     for flag in flags:
         if flag.name in names and flag.value is not None:
-            found += map(unescaped, _list_items(flag.value)) if flag.name in _LIST_NAMES else [flag.value]
+            if flag.name in MACRO_FLAGS:
+                found += map(unescaped, list_items(flag.value))
+            else:
+                found += _path_items(flag.value) if flag.name in _LIST_NAMES else [flag.value]
     return found
 
 
@@ -139,10 +155,22 @@ def last_value(flags: Iterable[Flag], name: str) -> str | None:
     return next(reversed(values(flags, name)), None)
 
 
+def _split(text: str, blanks: str) -> list[str]:
+    pieces = re.findall(rf'((?:\\.|"(?:\\.|[^"\\])*"|[^{blanks}"\\])+)|(["\\])', text, re.DOTALL)
+    if stray := next((stray for _, stray in pieces if stray), None):
+        raise KilnError(f"nvcc's flags have a stray {stray} in: {text.strip()[:200]}; close or remove it")
+    return [word for word, _ in pieces]
+
+
+def split_variable(text: str) -> list[str]:
+    """The words of `NVCC_APPEND_FLAGS` and its like, which keep their quotes and backslashes."""
+    return _split(text, " \t")
+
+
 def split_response_file(text: str) -> list[str]:
-    """The words of an options file. nvcc drops double quotes and one level of backslashes, and keeps single quotes."""
-    words = re.findall(r'(?:\\.|"(?:\\.|[^"\\])*"|[^\s"\\])+', text, re.DOTALL)
-    return [re.sub(r"\\(.)", r"\1", word).replace('"', "") for word in words]
+    """The words of an options file. nvcc drops a level of backslashes, and then the double quotes that have none."""
+    words = (re.sub(r"\\(.)", r"\1", word, flags=re.DOTALL) for word in _split(text, _BLANKS))
+    return [re.sub(r'(?<!\\)"', "", word) for word in words]
 
 
 def with_options_files(parsed: Iterable[Flag], read: Callable[[str], str], depth: int = 0) -> list[Flag]:
@@ -165,7 +193,7 @@ def with_response_files(words: Sequence[str], read: Callable[[str], str]) -> lis
 def tool_words(text: str) -> list[str]:
     """What a program gets from `-Xcompiler` and its like: nvcc pastes the list's items into a shell command."""
     try:
-        return shlex.split(" ".join(_list_items(text)))
+        return shlex.split(" ".join(list_items(text)))
     except ValueError:
         raise KilnError(f"the quotes in {text} do not close; close them, or put the text in `defines`") from None
 
@@ -184,7 +212,8 @@ def passed_to_host(flags: Sequence[Flag], is_c: bool = False) -> list[str]:
     result += [word for text in values(flags, "-Xcompiler") for word in tool_words(text)]
     if has(flags, *FORWARDING_FLAGS):
         result += words_of(flag for flag in flags if not flag.known)
-    if level := last_value(flags, "-O"):
+    # nvcc leaves its own `-O0` out, so a level under `-Xcompiler` stays in force.
+    if (level := last_value(flags, "-O")) and level != "0":
         result.append(f"-O{level}")
     if has(flags, "-w"):
         result.append("-w")

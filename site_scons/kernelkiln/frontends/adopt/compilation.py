@@ -59,7 +59,7 @@ class _Reader:
         if name == "-I":
             self.include.append(path)
         else:
-            self.flags += [name, flags.escaped(path)] if name == "-isystem" else _for_host([name, path])
+            self.flags += [name, flags.quoted_path(path)] if name == "-isystem" else _for_host([name, path])
 
     def common(self, name: str, value: str) -> None:
         """Of several `-D` and `-U` for one macro, the last decides."""
@@ -71,7 +71,7 @@ class _Reader:
         elif name == "-U":
             self.macros[value] = None
         elif name == "-include":
-            self.flags += [name, flags.escaped(self.path(value))]
+            self.flags += [name, flags.quoted_path(self.path(value))]
         else:
             self.flags += _for_host([name, self.path(value)])
 

@@ -78,7 +78,9 @@ class Invocation:
 
     def with_variables(self, environ: Mapping[str, str]) -> list[Flag]:
         """All that nvcc takes for its arguments."""
-        before, after = (self._open(flags.parse(environ.get(name, "").split())) for name in NVCC_FLAG_VARIABLES)
+        before, after = (
+            self._open(flags.parse(flags.split_variable(environ.get(name, "")))) for name in NVCC_FLAG_VARIABLES
+        )
         return [*before, *self.opened, *after]
 
     @property

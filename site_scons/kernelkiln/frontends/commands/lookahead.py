@@ -61,7 +61,7 @@ def _ninja_arguments(arguments: Sequence[str]) -> tuple[str, list[str]]:
         elif word.startswith("-f"):
             file = word[2:]
         elif not word.startswith("-"):
-            targets.append(os.path.normpath(word))
+            targets.append(ninja.canonical(word))
     return file, targets
 
 

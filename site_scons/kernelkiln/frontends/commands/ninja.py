@@ -2,16 +2,21 @@
 
 import os
 import re
-import shlex
 import struct
 from collections import ChainMap
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
-_TOKEN = re.compile(r"\$(?:\{([\w.-]+)\}|([\w-]+)|(.))", re.DOTALL | re.ASCII)
-_PATH_OR_MARK = re.compile(r"\|\||\|@|[|:]|(?:\$.|[^\s|:$])+", re.DOTALL)
-_BINDING = re.compile(r"([\w.-]+)\s*=\s*(.*)", re.DOTALL | re.ASCII)
-_CONTINUATION = re.compile(r"\$(?:\r?\n *|(.))", re.DOTALL)
+_BREAK = r"\$\r?\n *"
+_GAP = rf"(?: |{_BREAK})*"
+_NAME = r"[A-Za-z0-9_.-]+"
+# A comment, or a line with all that continue it.
+_LINE = re.compile(r" *#[^\n]*\n|([^$\r\n]*(?:\$(?:\r\n|[\s\S])[^$\r\n]*)*)(?:\r?\n|\Z)")
+_ESCAPE = re.compile(rf"{_BREAK}|\$(?:\{{({_NAME})\}}|([A-Za-z0-9_-]+)|(.))")
+_PATH_OR_MARK = re.compile(rf"{_GAP}(\|\||\|@|[|:]|(?:[^ |:$]+|{_BREAK}|\$.)+|\Z)")
+_BINDING = re.compile(rf"{_GAP}({_NAME}){_GAP}={_GAP}(.*)", re.DOTALL)
+_KEYWORD = re.compile(rf"({_NAME})(.*)", re.DOTALL)
+_SAFE_IN_SHELL = re.compile(r"[A-Za-z0-9_+./-]*")
 _DEPS_HEADER = b"# ninjadeps\n" + struct.pack("<i", 4)
 MAX_DEPTH = 50
 
@@ -21,17 +26,37 @@ class NotUnderstood(Exception):
 
 
 def _expand(text: str, lookup: Callable[[str], str]) -> str:
-    return _TOKEN.sub(lambda token: token[3] or lookup(token[1] or token[2]), text) if "$" in text else text
+    def meaning(escape: re.Match[str]) -> str:
+        name, character = escape[1] or escape[2], escape[3] or ""
+        return lookup(name) if name else character.replace("^", "\n")
+
+    return _ESCAPE.sub(meaning, text) if "$" in text else text
+
+
+def canonical(path: str) -> str:
+    """Ninja keeps a `..` at the root."""
+    short = os.path.normpath(path.lstrip("/"))
+    return short if path[:1] != "/" else "/" if short == "." else f"/{short}"
+
+
+def _quoted(path: str) -> str:
+    return path if _SAFE_IN_SHELL.fullmatch(path) else "'" + path.replace("'", "'\\''") + "'"
+
+
+def _words(text: str) -> list[str]:
+    return list(filter(None, _PATH_OR_MARK.findall(text)))
 
 
 @dataclass
 class Edge:
-    """A `build` statement. `explicit_outputs` counts the outputs that stand in `$out`."""
+    """A `build` statement. `explicit_outputs` counts the outputs that stand in `$out`.
+
+    The first map of its `scope` has its own bindings, or its file's if it has none. Only those come before its rule's.
+    """
 
     rule: str
     rule_bindings: Mapping[str, str]
-    scope: Mapping[str, str]
-    bindings: dict[str, str]
+    scope: ChainMap[str, str]
     outputs: list[str] = field(default_factory=list)
     explicit_outputs: int = 0
     inputs: list[str] = field(default_factory=list)
@@ -39,14 +64,14 @@ class Edge:
     order_only: list[str] = field(default_factory=list)
 
     def variable(self, name: str, depth: int = 0, quoted: bool = True) -> str:
+        """Paths in it are `quoted` for a shell."""
         if depth > MAX_DEPTH:
             raise NotUnderstood(f"the variable {name} refers to itself")
-        if name in ("in", "out"):
-            return shlex.join(self.inputs if name == "in" else self.outputs[: self.explicit_outputs])
-        if name in self.bindings:
-            return self.bindings[name]
-        if name in self.rule_bindings:
-            return _expand(self.rule_bindings[name], lambda inner: self.variable(inner, depth + 1))
+        if name in ("in", "in_newline", "out"):
+            paths = self.outputs[: self.explicit_outputs] if name == "out" else self.inputs
+            return ("\n" if name == "in_newline" else " ").join(map(_quoted, paths) if quoted else paths)
+        if name in self.rule_bindings and name not in self.scope.maps[0]:
+            return _expand(self.rule_bindings[name], lambda inner: self.variable(inner, depth + 1, quoted))
         return self.scope.get(name, "")
 
 
@@ -60,7 +85,7 @@ class Graph:
     variables: dict[str, str] = field(default_factory=dict)
 
     def edges_for(self, targets: Sequence[str]) -> list[Edge]:
-        """Those that Ninja builds when it is given these targets, or none."""
+        """Those that these targets need, or the default ones. As in `ninja -t commands`, validations are left out."""
         producers = {output: edge for edge in self.edges for output in edge.outputs}
         pending, wanted = list(targets or self.defaults or producers), set()
         while pending:
@@ -72,13 +97,11 @@ class Graph:
 
 def _statements(text: str) -> Iterator[tuple[str, list[tuple[str, str]]]]:
     """Each statement's first line, and its indented bindings."""
-    text = re.sub(r"(?<!\$\n)^ *#.*\n?", "", text, flags=re.MULTILINE)
-    text = _CONTINUATION.sub(lambda match: match[0] if match[1] else "", text)
     head, bindings = "", list[tuple[str, str]]()
-    for line in text.replace("\r\n", "\n").split("\n"):
-        if line[:1] == " " and (binding := _BINDING.fullmatch(line.lstrip(" "))):
+    for line in _LINE.findall(text):
+        if line[:1] == " " and (binding := _BINDING.fullmatch(line)):
             bindings.append((binding[1], binding[2]))
-        elif line.strip():
+        elif line.strip(" "):
             if head:
                 yield head, bindings
             head, bindings = line, []
@@ -90,18 +113,21 @@ def _edge(
     text: str, given: list[tuple[str, str]], scope: ChainMap[str, str], rules: Mapping[str, dict[str, str]]
 ) -> Edge:
     bindings = {name: _expand(value, lambda inner: scope.get(inner, "")) for name, value in given}
-    words = _PATH_OR_MARK.findall(text)
-    if ":" not in words[:-1] or (rule := words[words.index(":") + 1]) not in rules:
+    words = _words(text)
+    colon = words.index(":") if ":" in words[:-1] else -1
+    # A rule's name ends at a line break, where a path would go on.
+    named = _KEYWORD.fullmatch(words[colon + 1]) if colon > 0 else None
+    if named is None or named[1] not in rules:
         raise NotUnderstood(f"build {text}")
-    edge, colon = Edge(rule, rules[rule], scope, bindings), words.index(":")
+    edge = Edge(named[1], rules[named[1]], scope.new_child(bindings) if given else scope)
 
     def path(word: str) -> str:
-        return os.path.normpath(_expand(word, lambda name: bindings.get(name, scope.get(name, ""))))
+        return canonical(_expand(word, lambda name: edge.scope.get(name, "")))
 
     edge.outputs = [path(word) for word in words[:colon] if word != "|"]
     edge.explicit_outputs = words.index("|") if "|" in words[:colon] else colon
     lists, current = {"|": edge.implicit, "||": edge.order_only, "|@": []}, edge.inputs
-    for word in words[colon + 2 :]:
+    for word in (*_words(named[2]), *words[colon + 2 :]):
         if word in lists:
             current = lists[word]
         else:
@@ -121,19 +147,19 @@ def read_graph(path: str, read: Callable[[str], str]) -> Graph:
             return _expand(text, lambda name: scope.get(name, ""))
 
         for head, bindings in _statements(read(path)):
-            keyword, _, rest = head.partition(" ")
-            if binding := _BINDING.fullmatch(head):
-                scope[binding[1]] = expanded(binding[2])
-            elif keyword == "build":
+            keyword, rest = statement.groups() if (statement := _KEYWORD.fullmatch(head)) else ("", "")
+            if keyword == "build":
                 graph.edges.append(_edge(rest, bindings, scope, rules))
             elif keyword == "rule":
-                rules[rest.strip()] = dict(bindings)
+                rules[expanded("".join(_words(rest)))] = dict(bindings)
             elif keyword == "default":
-                graph.defaults += [os.path.normpath(expanded(word)) for word in _PATH_OR_MARK.findall(rest)]
+                graph.defaults += [canonical(expanded(word)) for word in _words(rest)]
             elif keyword == "include":
-                load(expanded(rest.strip()), scope, rules, depth + 1)
+                load(expanded("".join(_words(rest))), scope, rules, depth + 1)
             elif keyword == "subninja":
-                load(expanded(rest.strip()), scope.new_child(), rules.new_child(), depth + 1)
+                load(expanded("".join(_words(rest))), scope.new_child(), rules.new_child(), depth + 1)
+            elif binding := _BINDING.fullmatch(head):
+                scope[binding[1]] = expanded(binding[2])
             elif keyword != "pool":
                 raise NotUnderstood(head)
 

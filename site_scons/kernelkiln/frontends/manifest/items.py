@@ -111,7 +111,7 @@ class Recipes:
     def host_flags(self, variant: Variant, as_extension: bool = True) -> list[str]:
         """What the host compiler gets of the flags, with the include folders."""
         words, _ = with_options_files(self._context.workspace, self.flags(variant, as_extension))
-        words += [f"-I{flags.escaped(folder)}" for folder in self.folders(variant)]
+        words += [f"-I{flags.quoted_path(folder)}" for folder in self.folders(variant)]
         return flags.host_flags(words, variant.kind is Kind.C_FILE)
 
     def _refuse_unknown_flags(self, variant: Variant) -> None:
