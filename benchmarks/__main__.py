@@ -1,9 +1,9 @@
-"""`python -m benchmarks [WORKLOAD | TREE | scale | unit | simulate | replay | tuning | launch | plot]`"""
+"""`python -m benchmarks [WORKLOAD | TREE | scale | service | unit | simulate | replay | tuning | launch | plot]`"""
 
 import argparse
 from pathlib import Path
 
-from benchmarks import compare, launch, plot, replay, scale, simulation, trees, tuning, unit
+from benchmarks import compare, launch, plot, replay, scale, service, simulation, trees, tuning, unit
 from benchmarks.workloads import WORKLOADS
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks", description="Parts of one run go into one results file.")
@@ -11,7 +11,7 @@ parser.add_argument(
     "workload",
     nargs="?",
     default="gemm24",
-    choices=[*WORKLOADS, "scale", "unit", "simulate", "replay", "tuning", "launch", "plot", *trees.TREES],
+    choices=[*WORKLOADS, "scale", "service", "unit", "simulate", "replay", "tuning", "launch", "plot", *trees.TREES],
 )
 parser.add_argument("--contenders", nargs="+", default=[compare.OURS, "ninja"], choices=compare.CONTENDERS)
 parser.add_argument("--scenarios", nargs="+", default=["cold"], choices=compare.SCENARIOS)
@@ -39,6 +39,8 @@ elif options.workload == "replay":
 elif options.workload == "plot":
     print(compare.rows_text(compare.read_rows(options.results)))
     plot.plot(compare.read_rows(options.results), options.results.with_suffix(".png"))
+elif options.workload == "service":
+    service.main()
 elif options.workload == "launch":
     launch.main(options.build)
 else:

@@ -37,7 +37,7 @@ def finished(tree, process):
 
 
 def test_make_j_over_more_files_than_there_are_descriptors(tree):
-    tree.write({"Makefile": "all: $(addsuffix .o,$(shell seq 150))\n%.o:\n\t@g++ -fsyntax-only x.cpp && touch $@\n"})
+    tree.write({"Makefile": "all: $(addsuffix .o,$(shell seq 150));\n%.o:\n\t@g++ -fsyntax-only x.cpp && touch $@\n"})
     tree.run("sh", "-c", f"ulimit -n 100; {' '.join(RUN)} jobs=2 -- make -j")
     assert len(list(tree.root.glob("*.o"))) == len(tree.json("report")["jobs"]) == 150
 

@@ -67,7 +67,7 @@ def test_what_only_the_callers_process_can_read_or_may_do(tree):
     script = """
         echo 'int z;' | nvcc -c in.cu 2>&1 | grep -c rror; nm in.o | grep -c ' z$'
         nvcc -c k.cu --options-file <(echo -o named.o); ls named.o
-        (ulimit -f 1; nvcc -c k.cu 2> /dev/null; echo limited $?)
+        (ulimit -f 1; nvcc -c k.cu; echo limited $?) 2> /dev/null
     """
     tree.write({"in.cu": '#ifndef __CUDA_ARCH__\n#include "/dev/stdin"\n#endif\n'})
     assert b"limited 0" not in assert_same(tree, script)[0].stdout
@@ -97,7 +97,7 @@ DEPENDENT = {
     **dict.fromkeys(["my src/below.h", "my src/80.h", "my src/90.h", "my src/host.h", "forced.h"], ""),
     "my src/all.h": '#include "own#$.h"\n#include "../my src/./é.h"\n#if __CUDA_ARCH__ == 800\n#include "80.h"\n'
     '#elif __CUDA_ARCH__\n#include "90.h"\n#else\n#include "host.h"\n#endif\n',
-    **{f"my src/{name}.cu": f'#include "all.h"\n__global__ void {name}() {{}}\n' for name in "ab"},
+    **{f"my src/{name}.cu": f'#include "all.h"\n__global__ void kernel_{name}() {{}}\n' for name in "ab"},
 }
 
 
@@ -110,7 +110,7 @@ def test_depfiles_are_nvccs_own_byte_for_byte_also_in_another_checkout(tree, ins
     files = DEPENDENT if host == "g++" else {k.replace("é", "e"): v.replace("é", "e") for k, v in DEPENDENT.items()}
     tree.write(files | {"build.sh": "\n".join([*lines, "cat a.d b.d"])})
     plain, ours = assert_same(tree, "sh build.sh", f"fuse={fuse}")
-    assert (f"({2 * (fuse == '2')} fused)" in ours.said, "other compile" in ours.said) == (True, False)
+    assert (f"({2 * (fuse == '2')} fused)" in ours.said, "other compile" in ours.said) == (True, False), ours.said
     other = tree.copy_to(tmp_path / "other")
     assert "took 2 from the cache" in other.kiln("run", f"fuse={fuse}", "--", "sh", "-c", "sh build.sh > both")
     assert (other.root / "both").read_bytes() == plain.stdout.replace(bytes(tree.root), bytes(other.root))

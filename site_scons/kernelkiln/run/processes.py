@@ -40,7 +40,8 @@ def _drives_a_build(process: psutil.Process) -> bool:
     if BUILD_TOOL.fullmatch(name):
         goals = [word for word in arguments if not word.startswith("-") and "=" not in word]
         return not (goals and goals[-1].endswith(".o"))
-    return name not in (*LAUNCHERS, "nvcc") and not (name in _SHELLS and "-c" in arguments[:2])
+    runs_one_line = name in _SHELLS and any(re.fullmatch(r"-[a-z]*c", word) for word in arguments[:2])
+    return name not in (*LAUNCHERS, "nvcc") and not runs_one_line
 
 
 def _parents(pid: int) -> Iterator[psutil.Process]:
