@@ -51,7 +51,8 @@ VALUES = {
 NEEDS = {"-MF": ["-MD"], "-MT": ["-MD"], "-MP": ["-MMD"], "-code": ["-arch=compute_80"], "-keep-dir": ["-keep"]}
 # Process ids, times, the names that are made from them, and the id of a module, which differs by folder too.
 VARYING = re.compile(
-    rb"(?:__fatbinwrap|__cudaRegisterLinkedBinary)_\w+|tmpxft_\w{8}_\w{8}(?:-\d+)?(?:_[0-9a-f]{4,8}_)?|\d+\.\d+ ms|/tmp/cc\w{6}"
+    rb"(?:__fatbinwrap|__cudaRegisterLinkedBinary)_\w+|"
+    rb"tmpxft_\w{8}_\w{8}(?:-\d+)?(?:_[0-9a-f]{4,8}_)?|\d+\.\d+ ms|/tmp/cc\w{6}"
 )
 
 

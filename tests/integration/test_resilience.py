@@ -1,5 +1,6 @@
 """`kernelkiln run` is never why a build stops or fails."""
 
+import contextlib
 import os
 import re
 import signal
@@ -53,6 +54,20 @@ def test_a_killed_compile_is_tried_again_in_its_own_process(tree, victim):
     assert "error" not in finished(tree, process)
 
 
+@pytest.mark.parametrize("step", ["cicc", "cc1plus"])
+def test_an_nvcc_whose_step_is_killed_is_tried_again_in_its_own_process(tree, toolkit, step):
+    process = tree.write({"k.cu": "#include <regex>"}).start(*RUN, "--", toolkit.nvcc, "--keep", "-c", "k.cu")
+
+    def kill_it():
+        with contextlib.suppress(psutil.Error):
+            for each in psutil.Process(process.pid).children(recursive=True):
+                if each.name() == step and "k." in " ".join(each.cmdline()):
+                    return each.kill() or True
+
+    wait_until(kill_it)
+    assert ("retried 1 time" in finished(tree, process), (tree.root / "k.o").exists()) == (True, True)
+
+
 def test_a_compile_that_is_always_killed_fails_with_advice(tree):
     tree.write({"step": "#!/bin/sh\nkill -KILL $$\n"})
     own_ledger = (
@@ -92,15 +107,19 @@ def test_compiles_in_the_background_outlive_the_command(tree, toolkit):
     )
 
 
-def test_without_the_service_waiting_compiles_share_the_cores(tree):
-    process = tree.start(*RUN, "jobs=2", "--", "sh", "-c", f"for n in 1 2 3 4 5 6 7; do {COMPILE} x.cpp & done; wait")
-    wait_until(lambda: len(started(tree)) == 2)
+def test_without_the_service_compiles_share_the_cores_and_a_killed_one_is_tried_alone(tree):
+    script = f"for n in 1 2 3 4; do ({COMPILE} x.cpp; echo status $?) & done; wait"
+    process = tree.start(*RUN, "jobs=1", "--", "sh", "-c", script)
+    wait_until(lambda: started(tree))
     service_of(process.pid).kill()
-    # Two had their turns already, and two more take the cores.
-    wait_until(lambda: len(started(tree)) >= 4)
+    # One had its turn already, and another takes the core.
+    wait_until(lambda: len(started(tree)) >= 2)
     with pytest.raises(AssertionError):
-        wait_until(lambda: len(started(tree)) > 4, 0.5)
-    assert ("goes on without it" in finished(tree, process), len(started(tree))) == (True, 7)
+        wait_until(lambda: len(started(tree)) > 2, 0.5)
+    for pid in started(tree):
+        os.kill(pid, signal.SIGKILL)
+    output = finished(tree, process)
+    assert ("goes on without it" in output, output.count("status 0"), len(started(tree))) == (True, 4, 6)
 
 
 def test_a_fault_in_a_worker_leaves_the_compile_to_nvcc(tree, toolkit, unchecked):

@@ -116,6 +116,40 @@ def test_depfiles_are_nvccs_own_byte_for_byte_also_in_another_checkout(tree, ins
     assert (other.root / "both").read_bytes() == plain.stdout.replace(bytes(tree.root), bytes(other.root))
 
 
+def test_a_cached_warning_names_this_checkout(tree, tmp_path):
+    other = tree.write({"w.cu": "void f() { int unused; }"}).copy_to(tmp_path / "other")
+    for each in (tree, other):
+        output = each.kiln("run", "--", "nvcc", "-c", each.root / "w.cu")
+    assert ("took 1 from the cache" in output, f"\n{other.root}/w.cu(1): warning" in output) == (True, True)
+
+
+def test_an_option_that_only_this_nvcc_knows_is_not_guessed_at(tree, unchecked):
+    with open(f"{unchecked(tree).environ['PYTHONPATH']}/kernelkiln/compilers/nvcc/flags.py", "a") as table:
+        table.write("\ndel _SWITCH_NAMES['-lineinfo']\n")
+    output = tree.kiln("run", "--", "nvcc", "-lineinfo", "-c", "k.cu")
+    assert ("-lineinfo is newer than this kernelkiln" in output, "ran 1 other compile" in output) == (True, True)
+
+
+def test_looking_ahead_runs_no_step_of_a_makefile(tree, needs):
+    needs("cmake")
+    lists = """
+        cmake_minimum_required(VERSION 3.24)
+        project(p CUDA)
+        add_subdirectory("my src")
+    """
+    inner = """
+        add_library(tree SHARED k1.cu k2.cu)
+        target_compile_definitions(tree PRIVATE "TEXT=\\"a b\\"" BASE=10)
+        add_custom_command(TARGET tree POST_BUILD COMMAND $(MAKE) -v && echo ran >> ${CMAKE_BINARY_DIR}/count)
+    """
+    files = {f"my {name}": text for name, text in cuda_files(2).items()}
+    tree.write(files | {"CMakeLists.txt": lists, "my src/CMakeLists.txt": inner})
+    tree.run("cmake", "-G", "Unix Makefiles", "-B", "out", "-DCMAKE_CUDA_ARCHITECTURES=80-real")
+    assert "compiled 2 files in 1 unit (2 fused);" in tree.kiln("run", "fuse=2", "--", "cmake", "--build", "./out")
+    assert (tree.root / "out/count").read_text() == "ran\n"
+    assert returned(tree.root / "out/my src/libtree.so", "k1", "k2") == [11, 12]
+
+
 def test_a_worker_has_the_callers_priority(tree):
     wrapper = '#!/bin/sh\ncase "$*" in *cudafe1*) nice > niceness;; esac\nexec g++ "$@"\n'
     (tree.write({"my-g++": wrapper}).root / "my-g++").chmod(0o755)

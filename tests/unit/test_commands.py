@@ -6,6 +6,7 @@ import struct
 
 import pytest
 
+from kernelkiln.base.errors import KilnError
 from kernelkiln.compilers.arguments import words_of
 from kernelkiln.compilers.gcc.lookups import read_directives, retrace
 from kernelkiln.compilers.nvcc import flags
@@ -26,7 +27,7 @@ def test_any_macro_reaches_the_host_compiler_as_it_is(seed):
         [f"-D{text}"] if chance.random() < 0.5 else ["--define-macro", text] for text in map(flags.escaped, macros)
     ]
     words = [word for flag in spelled for word in flag]
-    assert flags.host_flags(words) == [f"-D{macro}" for macro in macros]
+    assert flags.host_flags(words) == [f"-D{macro.rstrip()}" for macro in macros]
     assert words_of(flags.parse(words)) == words
 
 
@@ -48,6 +49,13 @@ def test_init_reads_nvccs_forms():
         ("i", "j"),
         ["sm_80", "sm_86"],
     )
+
+
+def test_paths_and_options_files_have_grammars_of_their_own():
+    assert flags.host_flags([f"-I{flags.quoted_path('a,b')},c\\d", "-O0"]) == ["-Ia,b", "-Ic\\d"]
+    assert flags.split_response_file(r'-Da="x y" -Db=\\\"z\\\"') == ["-Da=x y", r"-Db=\"z\""]
+    with pytest.raises(KilnError, match="stray"):
+        flags.split_response_file('-Da="x')
 
 
 def test_a_compile_command_is_taken_apart():
@@ -84,6 +92,8 @@ def test_what_may_do_more_than_make_one_object_is_not_taken_apart(more):
         ("g++ a.cpp -o a", True),
         ("nvcc --verbose -c a.cu", True),
         ("g++ -v", False),
+        ("x86_64-linux-gnu-g++-12 -x c++ a.h", True),
+        ("clang-format-19 -i a.cpp", False),
     ],
 )
 def test_only_heavy_compiles_wait_for_the_pool(command, heavy):

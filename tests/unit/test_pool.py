@@ -314,7 +314,7 @@ def test_a_guess_gives_its_memory_up_for_what_is_asked_for():
     want(pool, asked)
     assert pool.step(1, Reading({}, PLENTY)) == ([], [running])
     pool.finish(running, Attempt(Ending.STOPPED), 2)
-    assert ([job.ticket for job in pool.step(3, Reading({}, PLENTY))[0]], guess.open_jobs) == ([asked], 1)
+    assert ([job.ticket for job in pool.step(3, Reading({}, PLENTY))[0]], len(guess.waiting)) == ([asked], 1)
 
 
 @pytest.mark.parametrize("seed", range(30))
@@ -334,4 +334,4 @@ def test_whatever_is_guessed_or_withdrawn_what_is_asked_for_settles(seed):
         if pool.running and chance.random() < 0.3:
             pool.finish(chance.choice(list(pool.running.values())), Attempt(Ending.COMPILED), now)
     assert all(ticket.compiled for ticket in asked)
-    assert not pool.busy and not any(ticket.open_jobs for ticket in withdrawn)
+    assert not pool.busy and all(ticket.ended for ticket in withdrawn)

@@ -7,7 +7,6 @@ from collections.abc import Callable, Collection, Iterable
 from functools import cached_property
 from typing import TYPE_CHECKING
 
-from kernelkiln.base.conditions import never
 from kernelkiln.engine.engine import Engine, Submission
 from kernelkiln.engine.planner import Planner
 from kernelkiln.model.items import Unit
@@ -119,7 +118,7 @@ class Build:
         """Whether an item has its object, or will get none."""
         return order not in self._ticket_of or self._ticket_of[order].has_settled(order)
 
-    def wait(self, orders: Collection[int], or_until: Callable[[], object] = never) -> list[Ready] | None:
+    def wait(self, orders: Collection[int]) -> list[Ready] | None:
         """These items' objects, once they are compiled. None if one will have none."""
         pending = list(orders)
 
@@ -128,7 +127,7 @@ class Build:
                 pending.pop()
             return not pending
 
-        self._engine.wait_until(lambda: or_until() or are_settled())
+        self._engine.wait_until(are_settled)
         return self.objects(orders)
 
     def want(self, order: int) -> None:
@@ -138,9 +137,6 @@ class Build:
     def unwant(self, order: int) -> None:
         if not self.has_settled(order):
             self._engine.unwant(self._ticket_of[order], order)
-
-    def cancel(self) -> None:
-        self._engine.cancel(self._tickets)
 
     def withdraw(self) -> None:
         """Drop all but what is wanted."""

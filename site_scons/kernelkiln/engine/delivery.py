@@ -9,6 +9,7 @@ from kernelkiln.compilers.nvcc.depfile import with_paths
 from kernelkiln.engine.workspace import Workspace
 from kernelkiln.model.plan import Ready
 from kernelkiln.store.inputs import CHANGED_MEANWHILE, HEADERS, Inputs
+from kernelkiln.store.receipts import read_log
 
 
 def _inputs(workspace: Workspace, ready: Ready) -> Inputs:
@@ -19,6 +20,10 @@ def _inputs(workspace: Workspace, ready: Ready) -> Inputs:
 def headers_of(workspace: Workspace, ready: Ready) -> str:
     """The headers for its depfile. Only a workspace that stands in for nvcc has them."""
     return with_paths(_inputs(workspace, ready)[HEADERS], workspace.places.respelled)
+
+
+def messages_of(workspace: Workspace, ready: Ready) -> str:
+    return workspace.places.respelled_messages(read_log(ready.stored))
 
 
 def time_to_give_ns(workspace: Workspace, ready: Ready) -> int | None:

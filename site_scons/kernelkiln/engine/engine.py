@@ -106,11 +106,6 @@ class Engine:
         if self._runner:
             self._runner.wait_until(condition)
 
-    def cancel(self, tickets: Iterable[Ticket]) -> None:
-        if self._runner:
-            with self._runner.pool() as pool:
-                pool.cancel(tickets)
-
     def want(self, ticket: Ticket, order: int) -> None:
         if self._runner:
             with self._runner.pool() as pool:

@@ -99,6 +99,7 @@ class Keeper:
                 mtime_ns=status.st_mtime_ns,
             )
             log = shared_logs[position] + member.log
+            log = places.portable_messages(log) if workspace.stand_in else log
             stored = self._place(item, receipt, log, made)
             if inputs.are_all and CHANGED_MEANWHILE not in (*inputs.files.values(), *own[position].values()):
                 self._put_into_cache(stored, inputs.files, log)

@@ -91,6 +91,10 @@ class Worker:
     def stop(self) -> None:
         self.stopped = True
         self._hang_up()
+        # One that somebody has stopped would never see that.
+        with contextlib.suppress(ProcessLookupError):
+            if self._process and self._process.returncode is None:
+                os.killpg(self._process.pid, signal.SIGCONT)
 
 
 class Executor(Protocol):

@@ -12,6 +12,12 @@ if TYPE_CHECKING:
 PREFIX = "kernelkiln: "
 
 
+def _is_full(stream: TextIO) -> bool:
+    with contextlib.suppress(OSError, TypeError, ValueError):
+        return not select.select([], [stream], [], 0)[1]
+    return False
+
+
 class Console:
     """Where lines go. With `aside`, that is standard error, which leaves standard output to the caller's data.
 
@@ -37,7 +43,7 @@ class Console:
                 self._live.console.print(text, markup=False, highlight=False, emoji=False, soft_wrap=True)
                 return
             # The command's compilers wait for us, so we do not wait for whoever reads our lines.
-            if self._plain and not select.select([], [stream], [], 0)[1]:
+            if self._plain and _is_full(stream):
                 return
             encoding = getattr(stream, "encoding", None) or "ascii"
             stream.write(text.encode(encoding, "backslashreplace").decode(encoding) + "\n")

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import psutil
 
 from kernelkiln.base.errors import KilnError
-from kernelkiln.compilers.arguments import Flag
+from kernelkiln.base.files import digest
 from kernelkiln.engine.engine import Engine
 from kernelkiln.engine.planner import Planner
 from kernelkiln.engine.reuse import ExistingObjects
@@ -23,8 +23,8 @@ from kernelkiln.frontends.commands.siblings import Siblings
 from kernelkiln.run.batches import Asked, Batch, Compile, Workspaces
 from kernelkiln.run.processes import is_running
 
-# With this many sets of flags and variables in one folder, each file probably has its own.
-UNEVEN_FOLDER_FLAGS = 3
+# With this many sets of flags or variables, each file probably has its own.
+UNEVEN_WAYS = 3
 _KeyOf = Callable[[CompileCommand], Compile | None]
 
 
@@ -37,19 +37,20 @@ class Place(NamedTuple):
 
 
 @dataclass
+class _Source:
+    """A folder or a build tool: the ways in which its unforeseen files were started, and the batches that followed."""
+
+    surprises: set[object] = field(default_factory=set)
+    untested: list[Batch] = field(default_factory=list)
+
+
+@dataclass
 class _Tool:
     """A running Ninja or Make, and the batches that were started for it."""
 
     remaining: RemainingCompiles
+    source: _Source = field(default_factory=_Source)
     batches: list[Batch] = field(default_factory=list)
-
-
-@dataclass
-class _Folder:
-    """How the files of a folder were asked for that had not been foreseen, and the guesses that they led to."""
-
-    surprises: set[tuple[Planner, tuple[Flag, ...]]] = field(default_factory=set)
-    guesses: list[Batch] = field(default_factory=list)
 
 
 class Foresight:
@@ -62,7 +63,7 @@ class Foresight:
         self.has_read_graph = False
         self._tools: dict[psutil.Process, _Tool] = {}
         self._places: dict[Compile, Place] = {}
-        self._folders: dict[str, _Folder] = defaultdict(_Folder)
+        self._folders: dict[str, _Source] = defaultdict(_Source)
         self._siblings: Siblings | None = None
 
     def _keys_beside(self, asked: Asked) -> _KeyOf:
@@ -117,15 +118,15 @@ class Foresight:
             if not batch.waiting[position] and not batch.build.objects([position]):
                 self.forget(batch, position)
 
-    def _is_worth_guessing(self, folder: _Folder, key: Compile) -> bool:
-        """Whether its neighbours may be started like it: that way is the first that is seen here, or is seen again."""
-        is_worth = not folder.surprises or (key.planner, key.meaning) in folder.surprises
-        folder.surprises.add((key.planner, key.meaning))
-        while not is_worth and len(folder.surprises) >= UNEVEN_FOLDER_FLAGS and folder.guesses:
-            batch = folder.guesses.pop()
+    def _note_surprise(self, source: _Source, way: object) -> bool:
+        """Returns whether others may be started in this way too: it is the first that is seen, or is seen again."""
+        is_usual = not source.surprises or way in source.surprises
+        source.surprises.add(way)
+        while not is_usual and len(source.surprises) >= UNEVEN_WAYS and source.untested:
+            batch = source.untested.pop()
             if len(batch.unasked) == len(batch.keys) - 1:
                 self._give_up(batch)
-        return is_worth
+        return is_usual
 
     def _start_with_guesses(self, asked: Asked, key: Compile) -> list[Batch]:
         if self._siblings is None:
@@ -135,10 +136,10 @@ class Foresight:
         command, key_of, guesses = asked.command, self._keys_beside(asked), []
         folder = self._folders[os.path.dirname(os.path.normpath(os.path.join(command.cwd, command.source)))]
         with contextlib.suppress(OSError):
-            by_folder = self._is_worth_guessing(folder, key)
+            by_folder = self._note_surprise(folder, (key.planner, key.meaning))
             guesses = self._siblings.guess(command, by_folder, lambda other: key_of(other) in self._places)
         batches = self._start(asked, key, guesses, are_guesses=True)
-        folder.guesses += batches if guesses else []
+        folder.untested += batches if guesses else []
         return batches
 
     def _plan(self, asked: Asked, key: Compile) -> None:
@@ -147,7 +148,9 @@ class Foresight:
         if tool and command in tool.remaining:
             self.has_read_graph = True
             are_guesses = around.has_launcher or not tool.remaining.is_as_listed(command)
+            self._note_surprise(tool.source, digest(sorted(key.planner.workspace.environ.items())))
             batches = self._start(asked, key, tool.remaining.take_with(command), are_guesses)
+            tool.source.untested += (batch for batch in batches if batch.keys[1:])
         elif around.may_compile_more:
             batches = self._start_with_guesses(asked, key)
         else:

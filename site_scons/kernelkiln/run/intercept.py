@@ -23,9 +23,9 @@ def temporary_folder() -> Path:
     return Path(tempfile.gettempdir() if _PLAIN_SHORT_PATH.fullmatch(tempfile.gettempdir()) else "/tmp")
 
 
-def listen(private: Path, cores: int) -> socket.socket:
-    """The socket, and beside it the file by which compilers share the cores once nobody listens."""
-    (private / f"{SOCKET_NAME}.cores").write_bytes(bytes(cores))
+def listen(private: Path, cores: int, kills_library: Path) -> socket.socket:
+    """The socket, and beside it the file that native/alone.h reads once nobody listens."""
+    (private / f"{SOCKET_NAME}.cores").write_bytes(os.fsencode(f"{cores} {kills_library}"))
     listener = socket.socket(socket.AF_UNIX)
     listener.bind(str(private / SOCKET_NAME))
     (private / SOCKET_NAME).chmod(0o600)

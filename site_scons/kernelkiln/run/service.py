@@ -13,7 +13,7 @@ from kernelkiln.base.errors import KilnError, explain
 from kernelkiln.base.files import PARTIAL_SUFFIX
 from kernelkiln.compilers.arguments import has, words_of
 from kernelkiln.compilers.nvcc.depfile import rule_text
-from kernelkiln.engine.delivery import headers_of, time_to_give_ns
+from kernelkiln.engine.delivery import headers_of, messages_of, time_to_give_ns
 from kernelkiln.engine.engine import Engine
 from kernelkiln.engine.reuse import ExistingObjects
 from kernelkiln.frontends.commands.command import CompileCommand, Invocation, NotServed, read_compile
@@ -31,7 +31,6 @@ from kernelkiln.run.turns import Turns
 from kernelkiln.run.verification import Verification
 from kernelkiln.run.wire import Delivery, Order, Request, message, receive_request
 from kernelkiln.schedule.events import Cause, Event, Failed, Restored
-from kernelkiln.store.receipts import read_log
 
 # The pool's own descriptors: some to work with, and the pipes and files of each job.
 OWN_DESCRIPTORS, DESCRIPTORS_PER_JOB = 48, 6
@@ -221,6 +220,6 @@ class Service:
             object=command.output,
             depfile=depfile.path if depfile else "",
             rule=rule or "",
-            messages=read_log(ready.stored),
+            messages=messages_of(batch.workspace, ready),
             time_ns=str(time_to_give_ns(batch.workspace, ready) or ""),
         )

@@ -38,8 +38,6 @@ class Ticket:
     flexible: bool = False
     rigid: bool = False
     may_fork: bool = False
-    open_jobs: int = 0
-    cancelled: bool = False
     compiled: list[Unit] = field(default_factory=list)
     split_by_error: bool = False
     wanted: set[int] = field(default_factory=set)
@@ -93,7 +91,7 @@ class Job:
 
     @property
     def is_cancelled(self) -> bool:
-        return self.ticket.cancelled or (self.ticket.is_withdrawn and not self.is_wanted)
+        return self.ticket.is_withdrawn and not self.is_wanted
 
     @property
     def can_split(self) -> bool:

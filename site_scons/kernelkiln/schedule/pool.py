@@ -10,15 +10,15 @@ from kernelkiln.compilers.messages import blame
 from kernelkiln.model.items import Unit
 from kernelkiln.model.outcome import Attempt, Ending
 from kernelkiln.model.plan import Demand
-from kernelkiln.plan.admission import Capacity, Queue
+from kernelkiln.plan.admission import Capacity
 from kernelkiln.plan.costs import Cost
 from kernelkiln.plan.pack import Group, pack
-from kernelkiln.schedule.backlog import Backlog
 from kernelkiln.schedule.events import Cause, Ended, Event, Failed, Noted, Tick
 from kernelkiln.schedule.hidden_limit import HiddenLimit
 from kernelkiln.schedule.jobs import GROWTH, Job, State, Ticket
 from kernelkiln.schedule.priority import first_priorities, queue_priority
 from kernelkiln.schedule.setbacks import after_error, after_refusal
+from kernelkiln.schedule.waiting import Waiting
 
 # Predictions are packed into this share of a limit. Jobs are stopped only past the larger share.
 ADMIT_SHARE = 0.95
@@ -76,18 +76,17 @@ class Pool:
     ) -> None:
         self._capacity, self._budget, self._cost_of = capacity, budget_bytes, cost_of
         self._keep_going, self._isolated = keep_going, isolated
-        self._queue: Queue[Job] = Queue()
-        self._guesses: Queue[Job] = Queue()
+        self._waiting = Waiting()
+        self._queue, self._guesses, self._backlog = self._waiting.asked, self._waiting.guesses, self._waiting.backlog
         self._numbers = itertools.count(1)
         self._hidden_limit = HiddenLimit()
         self._limit = capacity.memory_bytes
         self._foreign_cores = self._foreign_bytes = 0
-        self._backlog = Backlog()
         self._longest_file_seconds = 0.0
         # After a setback nothing starts until a job ends by itself, so every retry follows some progress.
         self._holding = False
         self._paused_until = 0.0
-        self._last_company = float("-inf")
+        self._last_company = self._last_ending = float("-inf")
         self._warned = self._ran_short = False
         self._said_to_wait: Job | None = None
         self._last_killed: Job | None = None
@@ -142,14 +141,8 @@ class Pool:
     def halt(self) -> None:
         """Start nothing more."""
         self.halted = True
-        for job in self._drain():
+        for job in self._waiting.drain():
             self._enqueue(job)
-
-    def cancel(self, tickets: Iterable[Ticket]) -> None:
-        """Drop their waiting jobs. The next step stops those that run."""
-        for ticket in tickets:
-            ticket.cancelled = True
-            self._queue_again(ticket.waiting.values())
 
     def withdraw(self, tickets: Iterable[Ticket]) -> None:
         """Cancel those of their jobs that nobody waits for."""
@@ -171,22 +164,14 @@ class Pool:
 
     def _queue_again(self, jobs: Iterable[Job]) -> None:
         for job in dict.fromkeys(jobs):
-            (self._guesses if job.waits_as_guess else self._queue).remove(job)
-            self._left_queue(job)
-            job.ticket.open_jobs -= 1
+            self._waiting.remove(job)
             self._enqueue(job)
-
-    def _left_queue(self, job: Job) -> None:
-        for member in job.unit.members:
-            del job.ticket.waiting[member.order]
-        if not job.waits_as_guess:
-            self._backlog.count(job, -1)
 
     def repack(self, now: float) -> None:
         """Predict every waiting job again, and pack again those that may be."""
         loose: dict[Ticket, list[Job]] = defaultdict(list)
         fixed = []
-        for job in self._drain():
+        for job in self._waiting.drain():
             if job.fresh and job.ticket.flexible and self._cost_of(job.unit).measured:
                 loose[job.ticket].append(job)
             else:
@@ -202,14 +187,6 @@ class Pool:
         for unit in pack(groups, replace(self._capacity, memory_bytes=memory_bytes), fixed, running) if groups else ():
             self._enqueue(Job(unit, tickets[id(unit.members[0])]))
 
-    def _drain(self) -> list[Job]:
-        jobs = [*self._queue.drain(), *self._guesses.drain()]
-        for job in jobs:
-            self._left_queue(job)
-            job.ticket.open_jobs -= 1
-        self._backlog.clear_waiting()
-        return jobs
-
     def _wants_the_machine(self, job: Job) -> bool:
         return job.setbacks >= SETBACKS_BEFORE_ALONE and not self._isolated
 
@@ -221,14 +198,8 @@ class Pool:
         seconds, peak_bytes, cores = cost.demand(len(job.unit.members))
         cores = self._capacity.cores if self._wants_the_machine(job) else min(cores, self._capacity.cores)
         job.demand, job.state = Demand(seconds, max(peak_bytes, job.floor_bytes), cores), State.WAITING
-        job.is_measured, job.waits_as_guess = cost.measured, job.is_guess
-        job.ticket.open_jobs += 1
-        job.ticket.waiting.update((member.order, job) for member in job.unit.members)
-        if job.waits_as_guess:
-            self._guesses.add([job], job.demand, job.priority)
-            return
-        self._backlog.count(job, 1)
-        self._queue.add([job], job.demand, queue_priority(job, self._longest_file_seconds))
+        job.is_measured = cost.measured
+        self._waiting.add(job, job.priority if job.is_guess else queue_priority(job, self._longest_file_seconds))
 
     def _replace(self, job: Job, parts: Iterable[Unit], priority: int) -> str:
         units = list(parts)
@@ -276,7 +247,7 @@ class Pool:
         if stop or now < self._paused_until or reading.is_paused:
             return [], stop
         if self._trial is None and (retry := self._retry_in_doubt(now, used, reading)):
-            self._queue.remove(retry)
+            self._waiting.remove(retry)
             self._trial = retry
             return self._begin([retry], now), []
         if (self._holding or self._trial) and self.running:
@@ -287,17 +258,25 @@ class Pool:
         return started, []
 
     def _retry_in_doubt(self, now: float, used: int, reading: Reading) -> Job | None:
-        """The only job that was killed, if it has waited long enough and there is a core and memory for it.
+        """The only job that was killed, if there is a core and memory for it and no job has ended for long.
 
         One kill may have been anybody's doing. A second one shows a limit, and then retries wait for jobs to end.
         """
-        job = self._hidden_limit.is_in_doubt and self._last_killed
-        if not job or job.state is not State.WAITING or job.ticket.waiting.get(job.unit.members[0].order) is not job:
+        job = self._last_killed if self._hidden_limit.is_in_doubt else None
+        if (
+            not job
+            or not self.running
+            or job.waits_as_guess
+            or job.ticket.waiting.get(job.unit.members[0].order) is not job
+        ):
             return None
         free = used + reading.spare_bytes - reading.promised_bytes
         room = min(free, self._budget_limit * ADMIT_SHARE) - self._claimed_bytes
-        fits = job.demand.peak_bytes <= room and job.demand.cores <= self.idle_cores and not job.waits_as_guess
-        return job if fits and self.running and now - job.set_back_at >= DOUBT_SECONDS else None
+        # Trying costs a second kill if the limit is real. One that no single job fits into hardly is.
+        is_credible = job.demand.peak_bytes <= (self._hidden_limit.limit_bytes or 0)
+        patience_seconds = max(DOUBT_SECONDS, LATE_RATIO * job.demand.seconds * is_credible)
+        fits = job.demand.peak_bytes <= room and job.demand.cores <= self.idle_cores
+        return job if fits and now - self._last_ending >= patience_seconds else None
 
     def _victim(self, going: list[Job], used: int, reading: Reading) -> Job | None:
         leaving = used - sum(job.used_bytes for job in going)
@@ -351,12 +330,12 @@ class Pool:
         if self._queue and not running and self.idle_cores and self._queue.first().demand.peak_bytes > memory:
             taken = self._force(reading)
         else:
-            taken = [job for job, _ in self._queue.admit(now, self.idle_cores, memory, releases)]
+            taken = self._waiting.admit(self._queue, now, self.idle_cores, memory, releases)
         for job in self._begin(taken, now):
             job.began_beside_others = bool(reading.other_jobs)
         if self.may_guess:
-            guesses = self._guesses.admit(now, self._cores_for_guesses, self._limit - self._claimed_bytes, ())
-            taken += self._begin([job for job, _ in guesses], now)
+            memory = self._limit - self._claimed_bytes
+            taken += self._begin(self._waiting.admit(self._guesses, now, self._cores_for_guesses, memory, ()), now)
         return taken
 
     def _gives_way_to_others(self, job: Job, now: float) -> bool:
@@ -371,7 +350,6 @@ class Pool:
 
     def _begin(self, jobs: list[Job], now: float) -> list[Job]:
         for job in jobs:
-            self._left_queue(job)
             job.number, job.began, job.state = next(self._numbers), now, State.RUNNING
             job.used_bytes = job.peak_bytes = job.extra_cores = job.split_into = 0
             job.peak_passed = None
@@ -408,12 +386,10 @@ class Pool:
         is_short = job.demand.peak_bytes > reading.spare_bytes - reading.promised_bytes
         if reading.other_jobs and within_budget and is_short:
             return []
-        self._queue.pop()
+        self._waiting.remove(job)
         parts = self._parts_within(job.unit, self._limit)
         if parts == 1 or not job.can_split or not self._smaller_units_help(job.unit, self._limit):
             return [job]
-        job.ticket.open_jobs -= 1
-        self._left_queue(job)
         smaller = self._replace(job, job.unit.divided(parts), job.priority)
         self.events.append(Noted(f"{job.unit} does not fit into {show_size(self._limit)}; it becomes {smaller}"))
         return []
@@ -437,6 +413,7 @@ class Pool:
 
     def finish(self, job: Job, attempt: Attempt, now: float) -> None:
         del self.running[job.number]
+        self._last_ending = now
         job.peak_bytes, job.state = max(job.peak_bytes, attempt.peak_bytes), State.ENDED
         ending, failure, next_step = attempt.ending, None, ""
         if job is self._trial:
@@ -478,7 +455,6 @@ class Pool:
             self.events.append(replace(failure, status=attempt.status))
             if self.may_halt and (not self._keep_going or failure.cause in (Cause.DISK, Cause.EXECUTOR)):
                 self.halt()
-        job.ticket.open_jobs -= 1
 
     def _after_error(self, job: Job, attempt: Attempt) -> tuple[Failed | None, str]:
         found = blame([member.place for member in job.unit.members], attempt.log)

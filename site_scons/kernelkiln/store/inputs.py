@@ -76,6 +76,15 @@ class Places:
             return rest if name == "@" else portable
         return f"{self.folders.get(name) or self._resolved.get(name, name)}/{rest}"
 
+    def portable_messages(self, text: str) -> str:
+        """Messages from which `respelled_messages` gives those of another checkout."""
+        for name, folder in sorted(self.folders.items(), key=lambda place: -len(place[1])):
+            text = re.sub(rf"(?<![\w./-]){re.escape(folder)}/", f"\0{name}/", text)
+        return text
+
+    def respelled_messages(self, text: str) -> str:
+        return re.sub(r"\0(@\w+)", lambda found: self.folders.get(found[1], found[1]), text)
+
     def portable_text(self, text: str) -> str:
         """A flag, with placeholders for the folders in it."""
         for name, prefix in self._prefixes:

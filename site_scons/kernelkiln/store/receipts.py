@@ -1,5 +1,6 @@
 """Receipts on disk, and the sets of files that they name."""
 
+import contextlib
 import os
 from collections.abc import Iterable
 from pathlib import Path
@@ -14,6 +15,7 @@ from kernelkiln.store.inputs import Inputs
 INPUTS_FORMAT = 1
 LISTING_SHARE = 0.005
 FEW_RECEIPTS = 100
+MOST_SETS_IN_MEMORY = 128
 Member = tuple[str, str]
 """An item's name and key."""
 
@@ -110,19 +112,25 @@ class InputSets:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self._read: dict[str, Inputs | None] = {}
-        self._identities: dict[int, str] = {}
 
     def get(self, identity: str) -> Inputs | None:
-        if identity not in self._read:
-            files = read_state(self.folder / f"{identity}.json", INPUTS_FORMAT).get("files")
-            self._read[identity] = files if isinstance(files, dict) and inputs_identity(files) == identity else None
-        return self._read[identity]
+        with contextlib.suppress(KeyError):
+            return self._read[identity]
+        files = read_state(self.folder / f"{identity}.json", INPUTS_FORMAT).get("files")
+        inputs = files if isinstance(files, dict) and inputs_identity(files) == identity else None
+        self._remember(identity, inputs)
+        return inputs
+
+    def _remember(self, identity: str, inputs: Inputs | None) -> None:
+        if len(self._read) >= MOST_SETS_IN_MEMORY:
+            self._read = {}
+        self._read[identity] = inputs
 
     def put(self, inputs: Inputs) -> str:
-        known = self._identities.get(id(inputs), "")
-        identity = known if self._read.get(known) is inputs else inputs_identity(inputs)
+        known = (identity for identity, files in list(self._read.items()) if files is inputs)
+        identity = next(known, None) or inputs_identity(inputs)
         path = self.folder / f"{identity}.json"
         if self.get(identity) is None or not path.exists():
             write_state(path, INPUTS_FORMAT, files=inputs)
-        self._read[identity], self._identities[id(inputs)] = inputs, identity
+        self._remember(identity, inputs)
         return identity

@@ -6,6 +6,8 @@ from collections.abc import Callable, Sequence
 from kernelkiln.compilers.arguments import CXX_SUFFIXES, OPERAND, Flag, given, words_of
 from kernelkiln.compilers.gcc.flags import parse_host
 
+_HEAVY_SUFFIXES = (*CXX_SUFFIXES, ".cppm", ".ixx", ".cu")
+
 
 class Gcc:
     """The host compiler."""
@@ -22,4 +24,5 @@ class Gcc:
         return parse_host(word for words in texts for word in words)
 
     def is_heavy(self, parsed: Sequence[Flag]) -> bool:
-        return any(name.endswith(CXX_SUFFIXES) for name in given(parsed, OPERAND))
+        is_named = any(name.endswith(_HEAVY_SUFFIXES) for name in given(parsed, OPERAND))
+        return is_named or any(language.startswith(("c++", "cuda")) for language in given(parsed, "-x"))

@@ -19,6 +19,8 @@ from kernelkiln.engine.recipes import MAX_OPTIONS_FILE_BYTES
 
 # CMake and autoconf try compilers out in these.
 _PROBE = re.compile(r"CMakeScratch|CMakeTmp|CompilerId|\bconftest\.|meson-private")
+# Other programs have such words in their names too, as clang-format and c++filt.
+_DRIVER = re.compile(r"nvcc|(?:.*-)?(?:g?cc|[gc]\+\+|clang(?:\+\+)?)(?:-(?:mp-)?[\d.]+)?(?:-posix|\.\w+)?")
 _COMPILES_NOTHING = ("-E", "-M", "-MM", "-dryrun", "-V", "-h", "-###", "--version", "--help", "-clean")
 _PHASE_FLAGS = ("-c", "-dc", "-dw")
 _NAMES_FILES = (OPERAND, "-o", *_PHASE_FLAGS, *flags.DEPFILE_FLAGS)
@@ -49,6 +51,7 @@ class Invocation:
     ) -> None:
         self.cwd, self.words, self._future_files = cwd, tuple(words), future_files or {}
         self.compiler = compiler_named(program or words[0])
+        self._is_driver = bool(_DRIVER.fullmatch(os.path.basename(program or words[0])))
         self.parsed = self.compiler.parse(words[1:])
 
     @cached_property
@@ -92,11 +95,11 @@ class Invocation:
     def is_heavy(self) -> bool:
         """Whether it compiles CUDA or C++, and is no probe. A program that `-run` starts may never end."""
         parsed = self._as_far_as_readable
-        return not self._is_probe and not has(parsed, "-run") and self.compiler.is_heavy(parsed)
+        return self._is_driver and not self._is_probe and not has(parsed, "-run") and self.compiler.is_heavy(parsed)
 
     def uses_streams(self, but_for: str = "") -> bool:
         """Whether it may read or write what only its own process can, or only once: a descriptor, pipe or device."""
-        words = words_of(flag for flag in self._as_far_as_readable if flag.name != but_for)
+        words = words_of(flag for flag in self._as_far_as_readable if flag.name not in (but_for, *flags.MACRO_FLAGS))
         names = {name for word in words for name in re.split(r"^-MF|^-o|^-include|[=,@]", word) if name}
         paths = (os.path.normpath(os.path.join(self.cwd, name)) for name in names if name[0] != "-")
         return "-" in names or any(is_stream(path) or _is_pipe_or_device(path) for path in paths)

@@ -1,64 +1,18 @@
 /* Preloaded into every process of a run. In a compiler, it offers the command to the service before main() starts.
  *
- * wire.py has the messages. Whatever goes wrong here, the constructor returns and the compiler runs as it would have. */
+ * Whatever goes wrong here, the constructor returns and the compiler runs as it would have. */
 #include "library.h"
-#include <stdint.h>
-#include <sys/auxv.h>
-#include <sys/signalfd.h>
+
 #include <sys/stat.h>
 #include <sys/un.h>
+
+#include "wire.h"
+#include "trying.h"
+#include "alone.h"
 
 #define SOCKET_VARIABLE "KERNELKILN_RUN_SOCKET"
 #define NO_SERVICE "kernelkiln: the service has ended; the build goes on without it\n"
 #define FIRST_FREE_DESCRIPTOR 3
-
-enum order { GO_ON = 'U', DELIVER = 'D', RUN_HERE = 'O', TRY = 'T', STOP = 'S', END = 'E' };
-
-struct message {
-  char order;
-  char* texts;
-};
-
-static int write_all(int file, const char* bytes, size_t left, int is_socket) {
-  while (left) {
-    ssize_t done = RETRIED(is_socket ? send(file, bytes, left, MSG_NOSIGNAL) : write(file, bytes, left));
-    if (done < 0 && errno != EAGAIN) return 0;
-    if (done < 0) poll(&(struct pollfd){file, POLLOUT}, 1, -1);
-    if (done > 0) bytes += done, left -= done;
-  }
-  return 1;
-}
-
-static int read_all(int file, char* bytes, size_t left) {
-  for (ssize_t got; left; bytes += got, left -= got)
-    if ((got = RETRIED(read(file, bytes, left))) <= 0) return 0;
-  return 1;
-}
-
-static int send_texts(int service, const char* const* texts, size_t count) {
-  uint32_t size = 0;
-  for (size_t i = 0; i < count; ++i) size += strlen(texts[i]) + 1;
-  char *whole = malloc(sizeof size + size), *end = whole + sizeof size;
-  if (!whole) return 0;
-  memcpy(whole, &size, sizeof size);
-  for (size_t i = 0; i < count; ++i) end = stpcpy(end, texts[i]) + 1;
-  int is_sent = write_all(service, whole, end - whole, 1);
-  free(whole);
-  return is_sent;
-}
-
-/* Its order is 0 once the service is gone. */
-static struct message receive(int service) {
-  uint32_t size;
-  char* bytes = read_all(service, (char*)&size, sizeof size) && size ? malloc(size) : 0;
-  return bytes && read_all(service, bytes, size) ? (struct message){bytes[0], bytes + 2} : (struct message){0};
-}
-
-static char* next_text(struct message* message) {
-  char* text = message->texts;
-  message->texts += strlen(text) + 1;
-  return text;
-}
 
 static int write_file(const char* path, const char* text) {
   int file = RETRIED(open(path, O_WRONLY | O_CREAT | O_TRUNC, 0666));
@@ -96,65 +50,18 @@ static void deliver(struct message message) {
   sigprocmask(SIG_SETMASK, &before, 0);
 }
 
-/* The compiler again, with `library` preloaded too. If that fails, this process is still the compiler. */
-static void start_again(char** arguments, const char* library) {
-  char* libraries;
-  const char* others = getenv("LD_PRELOAD");
-  if (asprintf(&libraries, "%s:%s", others ? others : "", library) > 0 && !setenv("LD_PRELOAD", libraries, 1))
-    execv((const char*)getauxval(AT_EXECFN), arguments);
-}
-
-struct attempt {
-  int status, was_stopped, was_signalled, has_service;
-  struct rusage usage;
-};
-
-/* Waits for the compiler, and passes on to it what asks this process to end. */
-static struct attempt wait_for(pid_t compiler, int signals, int service) {
-  struct attempt attempt = {.has_service = 1};
-  struct signalfd_siginfo signal;
-  for (;;) {
-    while (read(signals, &signal, sizeof signal) > 0)
-      if (signal.ssi_signo != SIGCHLD) attempt.was_signalled = 1, kill(compiler, signal.ssi_signo);
-    if (wait4(compiler, &attempt.status, WNOHANG, &attempt.usage)) return attempt;
-    struct pollfd events[] = {{signals, POLLIN}, {attempt.has_service ? service : -1, POLLIN}};
-    if (poll(events, 2, -1) > 0 && events[1].revents) {
-      if (receive(service).order == STOP) attempt.was_stopped = 1, kill(compiler, SIGTERM);
-      else attempt.has_service = 0;
-    }
-  }
-}
-
-/* Runs the compiler as a child, so that it can be tried again, and tells the service how it went. Returns the next
- * order, with which this process may be that child. */
-static struct message try_once(int service, char** arguments, const char* kills_library) {
-  static const int passed_on[] = {SIGCHLD, SIGHUP, SIGINT, SIGQUIT, SIGTERM};
-  struct given_signals given;
-  sigset_t held;
-  sigemptyset(&held);
-  for (size_t i = 0; i < sizeof passed_on / sizeof *passed_on; ++i) sigaddset(&held, passed_on[i]);
-  hold_signals(&held, &given);
-  /* The steps of a driver that is killed stay below this process, where the service finds and ends them. */
-  prctl(PR_SET_CHILD_SUBREAPER, 1);
-  int signals = signalfd(-1, &held, SFD_NONBLOCK | SFD_CLOEXEC);
-  pid_t compiler = signals < 0 ? -1 : fork_tied(SIGTERM);
-  struct attempt attempt = compiler > 0 ? wait_for(compiler, signals, service) : (struct attempt){0};
-  if (signals >= 0) close(signals);
-  int may_try_again = attempt.status && (attempt.was_stopped || was_killed(attempt.status));
-  if (attempt.status && attempt.was_signalled) end_as(attempt.status);
-  restore_signals(&given);
-  if (compiler == 0) start_again(arguments, kills_library);
-  if (compiler <= 0) return (struct message){GO_ON};
-
+/* Tries the compiler once, and tells the service how it went. Returns the next order. */
+static struct message try_for(int service, char** arguments, const char* kills_library) {
+  struct attempt attempt;
+  if (!try_as_child(&attempt, service, arguments, kills_library)) return (struct message){GO_ON};
   char status[16], peak_kib[24];
   snprintf(status, sizeof status, "%d", attempt.status);
   snprintf(peak_kib, sizeof peak_kib, "%ld", attempt.usage.ru_maxrss);
   const char* report[] = {status, peak_kib, attempt.was_stopped ? "stopped" : ""};
-  int is_told = attempt.has_service && send_texts(service, report, 3);
-  if (!may_try_again || !(is_told || attempt.was_stopped)) end_as(attempt.status);
-  struct message next;
-  do next = receive(service);
-  while (next.order == STOP);
+  if (attempt.has_service) send_texts(service, report, 3);
+  if (!attempt.may_try_again) end_as(attempt.status);
+  struct message next = {0};
+  while (attempt.has_service && (next = receive(service)).order == STOP) continue;
   if (next.order != END) return next;
   write_all(STDERR_FILENO, next.texts, strlen(next.texts), 0);
   end_as(attempt.status);
@@ -165,24 +72,6 @@ static int above_the_streams(int file) {
   int moved = fcntl(file, F_DUPFD_CLOEXEC, FIRST_FREE_DESCRIPTOR);
   close(file);
   return moved;
-}
-
-static int has_argument(char** arguments, const char* wanted) {
-  while (*arguments && strcmp(*arguments, wanted)) ++arguments;
-  return *arguments != 0;
-}
-
-/* Two files lie beside the socket, for when the service is gone. Whoever removes `.unsaid` says that it is. `.cores`
- * has a byte for each core, of which a compile locks one: a build's -j may be far too high to let all start at once. */
-static void go_on_alone(const char* unsaid, int cores, char** arguments) {
-  if (!unlink(unsaid)) write_all(STDERR_FILENO, NO_SERVICE, strlen(NO_SERVICE), 0);
-  if (!(has_argument(arguments, "-c") || has_argument(arguments, "-dc")) || has_argument(arguments, "-")) return;
-  off_t count = cores < 0 ? 0 : lseek(cores, 0, SEEK_END);
-  struct flock lock = {.l_type = F_WRLCK, .l_len = 1};
-  for (; lock.l_start < count; ++lock.l_start)
-    if (!fcntl(cores, F_SETLK, &lock)) return;
-  lock.l_start = count > 0 ? getpid() % count : 0;
-  if (count > 0) RETRIED(fcntl(cores, F_SETLKW, &lock));
 }
 
 static int offer(int service, const char* program, int count, char** arguments) {
@@ -221,12 +110,14 @@ __attribute__((constructor)) static void intercept(int count, char** arguments) 
     if (service >= 0 && !RETRIED(connect(service, (struct sockaddr*)&address, sizeof address)) &&
         offer(service, program, count, arguments))
       message = receive(service);
-    while (message.order == TRY) message = try_once(service, arguments, message.texts);
+    while (message.order == TRY) message = try_for(service, arguments, message.texts);
     /* A compile that runs here keeps its socket, so that the service sees it end. */
     if (service >= 0 && message.order != RUN_HERE) close(service);
     if (message.order == DELIVER) deliver(message);
     snprintf(beside, sizeof beside, "%s.unsaid", address.sun_path);
-    if (!message.order) go_on_alone(beside, cores, arguments);
+    /* Whoever removes that file says so. */
+    if (!message.order && !unlink(beside)) write_all(STDERR_FILENO, NO_SERVICE, strlen(NO_SERVICE), 0);
+    if (!message.order) go_on_alone(cores, arguments);
     else if (cores >= 0) close(cores);
   }
   errno = given_errno;

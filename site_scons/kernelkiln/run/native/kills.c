@@ -6,7 +6,10 @@
 pid_t wait4(pid_t pid, int* status, int options, struct rusage* usage) {
   char program[PATH_MAX];
   pid_t ended = syscall(SYS_wait4, pid, status, options, usage);
-  if (ended > 0 && status && was_killed(*status) && is_compiler(program)) raise(SIGTERM);
+  if (ended > 0 && status && was_killed(*status) && is_compiler(program)) {
+    /* nvcc would answer the signal with an ordinary status, and passes its step's on anyway. */
+    if (strcmp(strrchr(program, '/'), "/nvcc")) raise(SIGTERM);
+  }
   return ended;
 }
 

@@ -1,0 +1,57 @@
+/* Running the compiler as a child of its own process, which has all that it was given and can start it again. */
+#include <sys/auxv.h>
+#include <sys/signalfd.h>
+
+/* The compiler again, with `library` preloaded too. If that fails, this process is still the compiler. */
+static void start_again(char** arguments, const char* library) {
+  char* libraries;
+  const char* others = getenv("LD_PRELOAD");
+  if (asprintf(&libraries, "%s:%s", others ? others : "", library) > 0 && !setenv("LD_PRELOAD", libraries, 1))
+    execv((const char*)getauxval(AT_EXECFN), arguments);
+}
+
+struct attempt {
+  int status, was_stopped, was_signalled, has_service, may_try_again;
+  struct rusage usage;
+};
+
+/* Waits for the compiler, and passes on to it what asks this process to end. */
+static struct attempt wait_for(pid_t compiler, int signals, int service) {
+  struct attempt attempt = {.has_service = service >= 0};
+  struct signalfd_siginfo signal;
+  for (;;) {
+    while (read(signals, &signal, sizeof signal) > 0)
+      if (signal.ssi_signo != SIGCHLD) attempt.was_signalled = 1, kill(compiler, signal.ssi_signo);
+    if (wait4(compiler, &attempt.status, WNOHANG, &attempt.usage)) return attempt;
+    struct pollfd events[] = {{signals, POLLIN}, {attempt.has_service ? service : -1, POLLIN}};
+    if (poll(events, 2, -1) > 0 && events[1].revents) {
+      if (receive(service).order == STOP) attempt.was_stopped = 1, kill(compiler, SIGTERM);
+      else attempt.has_service = 0;
+    }
+  }
+}
+
+/* Returns 0 if this process is to go on as the compiler. `service` is negative if there is none. */
+static int try_as_child(struct attempt* attempt, int service, char** arguments, const char* kills_library) {
+  static const int passed_on[] = {SIGCHLD, SIGHUP, SIGINT, SIGQUIT, SIGTERM};
+  struct given_signals given;
+  sigset_t held;
+  sigemptyset(&held);
+  for (size_t i = 0; i < sizeof passed_on / sizeof *passed_on; ++i) sigaddset(&held, passed_on[i]);
+  hold_signals(&held, &given);
+  /* The steps of a driver that is killed stay below this process, where they can be found. */
+  prctl(PR_SET_CHILD_SUBREAPER, 1);
+  int signals = signalfd(-1, &held, SFD_NONBLOCK | SFD_CLOEXEC);
+  pid_t compiler = signals < 0 ? -1 : fork_tied(SIGTERM);
+  if (compiler > 0) {
+    *attempt = wait_for(compiler, signals, service);
+    if (attempt->status && attempt->was_signalled) end_as(attempt->status);
+    attempt->may_try_again = attempt->status && (attempt->was_stopped || was_killed(attempt->status));
+  }
+  if (signals >= 0) close(signals);
+  restore_signals(&given);
+  if (compiler == 0) start_again(arguments, kills_library);
+  /* The service ends the steps that are left. Without it, they must not write over the next try's files. */
+  while (compiler > 0 && attempt->may_try_again && !attempt->has_service && RETRIED(wait(0)) > 0) continue;
+  return compiler > 0;
+}
