@@ -34,6 +34,9 @@ REPORT_SECONDS = 0.25
 REPACK_SECONDS = 1.0
 # Packing again takes at most this share of the time.
 REPACK_SHARE = 0.03
+# With no news, it is done when the ended jobs have grown by this share.
+REPACK_GROWTH = 0.1
+SURPRISE_RATIO = 1.5
 
 
 class Allowance(NamedTuple):
@@ -99,6 +102,17 @@ class Machinery:
     other_build: OtherBuild | None = None
 
 
+def _is_news(job: Job, attempt: Attempt, has_idle_cores: bool) -> bool:
+    """Whether it failed, is the first measure of jobs that wait, or shows that memory is predicted wrongly.
+
+    A prediction that is too high matters only while it keeps a core idle.
+    """
+    ratio = max(attempt.peak_bytes, 1) / max(job.demand.peak_bytes, 1)
+    is_mispredicted = ratio > SURPRISE_RATIO or (has_idle_cores and ratio < 1 / SURPRISE_RATIO)
+    is_first = not job.is_measured and bool(job.ticket.waiting)
+    return attempt.ending is not Ending.COMPILED or is_first or is_mispredicted
+
+
 class Runner:
     """Starts and stops the workers that the pool asks for, and tells the pool how they ended."""
 
@@ -119,7 +133,7 @@ class Runner:
         self._closing = self._learned = self._behind_launcher = False
         self._reported, self._repacking = float("-inf"), Pace(REPACK_SHARE, REPACK_SECONDS)
         self.fault: BaseException | None = None
-        self.foreign_cores = 0
+        self.foreign_cores = self._ended = self._ended_at_repack = 0
         self._thread.start()
 
     @contextlib.contextmanager
@@ -177,15 +191,18 @@ class Runner:
             pool.halt()
             for worker in self._workers.values():
                 worker.stop()
+        has_idle_cores = pool.idle_cores > 0
         for job, attempt in ended:
             del self._workers[job.number]
             self._compiler_of(job.unit).learn(job.unit, attempt)
-            self._learned = True
+            self._ended += 1
+            has_grown = self._ended > self._ended_at_repack * (1 + REPACK_GROWTH)
+            self._learned |= has_grown or _is_news(job, attempt, has_idle_cores)
             pool.finish(job, attempt, now)
         if self._learned and self._repacking.is_due:
             with self._repacking.doing():
                 pool.repack(now)
-            self._learned = False
+            self._learned, self._ended_at_repack = False, self._ended
         start, stop = self._step(now) if pool.busy or pool.may_guess or ended else ([], [])
         while pool.events:
             self._emit(pool.events.popleft())
