@@ -157,13 +157,26 @@ def test_orphans_are_not_kept(empty):
     assert ours.stdout == plain.stdout
 
 
-def test_address_sanitizer_starts_whatever_its_options(empty):
-    code = 'extern "C" const char* __asan_default_options() { return "exitcode=9"; }\n'
+@pytest.mark.parametrize("own", ["asan", "lsan"])
+def test_address_sanitizer_starts_whatever_its_options(empty, own):
+    code = f'extern "C" const char* __{own}_default_options() {{ return "exitcode=9"; }}\n'
     empty.write({"a.cpp": code + "int main() { int* p = new int; delete p; return *p; }"})
     if "cannot find" in empty.run("g++", "-fsanitize=address", "a.cpp", fails=None):
         pytest.skip("libasan is not installed")
     output = empty.kiln("run", "--", "sh", "-c", "ASAN_OPTIONS=symbolize=0 ./a.out; echo status $?")
     assert ("heap-use-after-free" in output, "status 9" in output) == (True, True)
+
+
+def test_a_program_with_no_c_library_starts(empty):
+    empty.write({"a.c": "void _start(void) { __builtin_trap(); }"}).run("gcc", "-nostdlib", "-pie", "-fPIE", "a.c")
+    plain, ours = both_ways(empty, "./a.out; echo $?")
+    assert ours.stdout == plain.stdout != b"127\n"
+
+
+def test_a_program_with_musl_starts(empty, needs):
+    needs("musl-gcc")
+    empty.write({"a.c": "int main() { return 7; }"}).run("musl-gcc", "a.c")
+    assert empty.start(*RUN, "--", "./a.out").wait() == 7
 
 
 def test_without_a_c_compiler_the_command_still_runs(empty, tmp_path):

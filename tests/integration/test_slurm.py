@@ -85,3 +85,13 @@ def test_steps_run_side_by_side_inside_a_step_and_beside_a_gpu(fake, slurm, hold
     assert output.compiled == 4
     steps = sorted(tuple(map(float, line.split())) for line in (fake.root / "steps").read_text().splitlines())
     assert [step for _, step in steps[:4]] == [1] * 4
+
+
+def test_a_run_serves_nvcc_on_the_cluster_and_gives_host_compiles_their_turn_here(empty, slurm, toolkit):
+    slurm.wait_until_idle()
+    script = f"{toolkit.nvcc} -c k.cu -MMD & g++ -c x.cpp; wait"
+    empty.write({"k.cu": "__global__ void k() {}", "x.cpp": "int x;"})
+    output = empty.kiln("run", "executor=slurm", "--", "sh", "-c", script, **slurm.environ)
+    assert "compiled 1 file in 1 unit (0 fused), ran 1 other compile" in output
+    assert [job["host"] in ("n1", "n2") for job in empty.json("report")["jobs"]] == [True]
+    assert {path.name for path in empty.root.glob("*.[od]")} == {"k.o", "k.d", "x.o"}

@@ -151,13 +151,14 @@ def _without_files(parsed: Sequence[Flag]) -> list[Flag]:
 
 
 def _check_form(own: Sequence[Flag], whole: Sequence[Flag]) -> None:
-    """We pass none of the flags that name files on to nvcc, so they must be such that it would have no objection."""
-    names = [flag.name for flag in whole if flag.name in (*_NAMES_FILES, "-t")]
+    """Workers pass neither `--threads` nor the flags that name files on, so nvcc must have no objection to those."""
+    names = [flag.name for flag in whole if flag.name in _NAMES_FILES]
     if [flag for flag in whole if flag.name in _NAMES_FILES] != [flag for flag in own if flag.name in _NAMES_FILES]:
         raise NotServed("its environment names files")
     if sum(name in _PHASE_FLAGS for name in names) != 1 or names.count(OPERAND) != 1:
         raise NotServed("it does not make one object of one file")
-    if len(set(names)) < len(names) or "-MQ" in names or {"-MD", "-MMD"} <= set(names):
+    disagrees = {"-MD", "-MMD"} <= set(names) or len(set(given(whole, "-t"))) > 1
+    if len(set(names)) < len(names) or "-MQ" in names or disagrees:
         raise NotServed("it repeats a flag")
     if has(whole, "-MF", "-MT", "-MP") and not has(whole, "-MD", "-MMD"):
         raise NotServed("it describes a depfile, and asks for none")

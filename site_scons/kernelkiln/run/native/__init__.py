@@ -14,8 +14,8 @@ from kernelkiln.base.files import digest, file_digest, replacing
 from kernelkiln.base.tools import tool_output
 
 _SOURCES = Path(__file__).parent
-# With no C library of its own, a library asks for no version of one, and so loads into any program.
-_LIBRARY_FLAGS = ("-shared", "-fPIC", "-nostdlib", "-fno-stack-protector", "-U_FORTIFY_SOURCE")
+# With no C library of its own, a library asks for no version of one, and so loads beside any glibc.
+_LIBRARY_FLAGS = ("-shared", "-fPIC", "-nostdlib", "-fno-stack-protector", "-U_FORTIFY_SOURCE", "-Wl,-z,lazy")
 
 
 class Programs(NamedTuple):

@@ -1,11 +1,12 @@
 /* Preloaded into every process of a run. In a compiler, it offers the command to the service before main() starts.
  *
  * Whatever goes wrong here, the constructor returns and the compiler runs as it would have. */
-#include "library.h"
+#include "common.h"
 
 #include <sys/stat.h>
 #include <sys/un.h>
 
+#include "any_program.h"
 #include "wire.h"
 #include "trying.h"
 #include "alone.h"
@@ -90,35 +91,41 @@ static int offer(int service, const char* program, int count, char** arguments) 
   return is_sent;
 }
 
-/* glibc passes constructors the arguments of main(). musl does not, and says no version. */
-extern const char* gnu_get_libc_version(void) __attribute__((weak));
-
-__attribute__((constructor)) static void intercept(int count, char** arguments) {
+static void ask_service(const char* socket_path, const char* program, int count, char** arguments) {
   struct sockaddr_un address = {.sun_family = AF_UNIX};
-  const char* path = getenv(SOCKET_VARIABLE);
+  char beside[sizeof address.sun_path + 16];
+  if (strlen(socket_path) >= sizeof address.sun_path) return;
+  strcpy(address.sun_path, socket_path);
+  /* A compiler's own children are part of its work. */
+  unsetenv(SOCKET_VARIABLE);
+  /* The file is opened first, since it goes with the service. */
+  snprintf(beside, sizeof beside, "%s.cores", address.sun_path);
+  int cores = above_the_streams(open(beside, O_RDWR | O_CLOEXEC));
+  int service = above_the_streams(socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0));
+  struct message message = {service < 0 ? GO_ON : 0};
+  if (service >= 0 && !RETRIED(connect(service, (struct sockaddr*)&address, sizeof address)) &&
+      offer(service, program, count, arguments))
+    message = receive(service);
+  while (message.order == TRY) message = try_for(service, arguments, message.texts);
+  /* A compile that runs here keeps its socket, so that the service sees it end. */
+  if (service >= 0 && message.order != RUN_HERE) close(service);
+  if (message.order == DELIVER) deliver(message);
+  if (message.order) {
+    if (cores >= 0) close(cores);
+    return;
+  }
+  /* Whoever removes this file says that the service is gone. */
+  snprintf(beside, sizeof beside, "%s.unsaid", address.sun_path);
+  if (!unlink(beside)) write_all(STDERR_FILENO, NO_SERVICE, strlen(NO_SERVICE), 0);
+  go_on_alone(cores, arguments);
+}
+
+/* glibc passes constructors the arguments of main(). */
+__attribute__((constructor)) static void intercept(int count, char** arguments) {
+  if (!gnu_get_libc_version) return;
   char program[PATH_MAX];
   int given_errno = errno;
-  if (gnu_get_libc_version && path && strlen(path) < sizeof address.sun_path && is_compiler(program)) {
-    strcpy(address.sun_path, path);
-    /* A compiler's own children are part of its work. */
-    unsetenv(SOCKET_VARIABLE);
-    char beside[sizeof address.sun_path + 16];
-    snprintf(beside, sizeof beside, "%s.cores", address.sun_path);
-    int cores = above_the_streams(open(beside, O_RDWR | O_CLOEXEC));
-    int service = above_the_streams(socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0));
-    struct message message = {service < 0 ? GO_ON : 0};
-    if (service >= 0 && !RETRIED(connect(service, (struct sockaddr*)&address, sizeof address)) &&
-        offer(service, program, count, arguments))
-      message = receive(service);
-    while (message.order == TRY) message = try_for(service, arguments, message.texts);
-    /* A compile that runs here keeps its socket, so that the service sees it end. */
-    if (service >= 0 && message.order != RUN_HERE) close(service);
-    if (message.order == DELIVER) deliver(message);
-    snprintf(beside, sizeof beside, "%s.unsaid", address.sun_path);
-    /* Whoever removes that file says so. */
-    if (!message.order && !unlink(beside)) write_all(STDERR_FILENO, NO_SERVICE, strlen(NO_SERVICE), 0);
-    if (!message.order) go_on_alone(cores, arguments);
-    else if (cores >= 0) close(cores);
-  }
+  const char* socket_path = getenv(SOCKET_VARIABLE);
+  if (socket_path && is_compiler(program)) ask_service(socket_path, program, count, arguments);
   errno = given_errno;
 }

@@ -1,6 +1,6 @@
 /* Preloaded into a compile that may be tried again. A driver reports a killed step as an ordinary error, so here it
  * ends by SIGTERM instead. It still removes its temporary files then, and its parent can tell the two apart. */
-#include "library.h"
+#include "common.h"
 #include <sys/syscall.h>
 
 pid_t wait4(pid_t pid, int* status, int options, struct rusage* usage) {

@@ -4,10 +4,12 @@
 
 /* The compiler again, with `library` preloaded too. If that fails, this process is still the compiler. */
 static void start_again(char** arguments, const char* library) {
-  char* libraries;
-  const char* others = getenv("LD_PRELOAD");
+  char *libraries, program[PATH_MAX], named[PATH_MAX];
+  const char *others = getenv("LD_PRELOAD"), *name = (const char*)getauxval(AT_EXECFN);
+  /* The name is a script's if the compiler is its interpreter, and that is among the arguments already. */
+  if (!is_compiler(program) || !realpath(name, named) || strcmp(named, program)) return;
   if (asprintf(&libraries, "%s:%s", others ? others : "", library) > 0 && !setenv("LD_PRELOAD", libraries, 1))
-    execv((const char*)getauxval(AT_EXECFN), arguments);
+    execv(name, arguments);
 }
 
 struct attempt {
