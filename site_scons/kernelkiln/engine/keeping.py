@@ -115,7 +115,11 @@ class Keeper:
 
     def _place(self, item: Item, receipt: Receipt, log: str, made: Path) -> Stored:
         """The receipt goes first. It names the new object's time stamp, so it never vouches for the old one."""
-        stored = Stored(receipt, self._workspace.folders.receipt(item))
+        path = self._workspace.folders.receipt(item)
+        if self._workspace.stand_in:
+            # A run may compile one file twice at once, and an earlier compile that ends later must replace nothing.
+            path = path.with_stem(digest(receipt.identity, receipt.sha256))
+        stored = Stored(receipt, path)
         if stored.object.exists() and not stored.path.exists() and not stored.log.exists():
             raise KilnError(f"{stored.object} is in the way, and no build made it; move it, or choose another build=")
         write_receipt(stored, log)

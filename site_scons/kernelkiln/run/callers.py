@@ -4,6 +4,7 @@ import os
 import resource
 import stat
 import tempfile
+from pathlib import Path
 
 from kernelkiln.frontends.commands.command import CompileCommand, NotServed
 from kernelkiln.model.assignment import StandIn
@@ -12,12 +13,22 @@ from kernelkiln.toolkits.started import which
 
 _LIMITS = ("AS", "DATA", "CPU", "FSIZE", "STACK")
 # No step needs more descriptors than this, so a limit above it changes nothing.
-_AMPLE_DESCRIPTORS = 256
+_AMPLE_DESCRIPTORS = 64
 
 
 def _limit(pid: int, name: str) -> float:
     soft = resource.prlimit(pid, getattr(resource, f"RLIMIT_{name}"))[0]
     return float("inf") if soft == resource.RLIM_INFINITY else soft
+
+
+def _cgroups(pid: int | str) -> bytes:
+    file = Path(f"/proc/{pid}/cgroup")
+    return file.read_bytes() if file.exists() else b""
+
+
+def _has_limits_of_its_own(pid: int) -> bool:
+    is_tighter = any(_limit(pid, name) < _limit(0, name) for name in _LIMITS)
+    return is_tighter or _limit(pid, "NOFILE") < _AMPLE_DESCRIPTORS or _cgroups(pid) != _cgroups("self")
 
 
 def _sees_what_we_see(pid: int) -> bool:
@@ -30,9 +41,7 @@ def stand_in_for(request: Request) -> StandIn:
     pid = request.pid
     if request.user != (os.geteuid(), os.getegid()) or not request.cwd or not _sees_what_we_see(pid):
         raise NotServed("it has another user, or sees other files")
-    if any(_limit(pid, name) < _limit(0, name) for name in _LIMITS) or _limit(pid, "NOFILE") < min(
-        _limit(0, "NOFILE"), _AMPLE_DESCRIPTORS
-    ):
+    if _has_limits_of_its_own(pid):
         raise NotServed("it has limits of its own")
     niceness, cpus = os.getpriority(os.PRIO_PROCESS, pid), os.sched_getaffinity(pid)
     return StandIn(

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import resource
 import signal
 from collections.abc import Mapping, Sequence
 from typing import NoReturn
@@ -12,6 +13,8 @@ from kernelkiln.run.native import Programs
 from kernelkiln.run.session import Session
 
 FOUND_DIFFERENCES = 10
+# Enough for the jobs of the largest machines, and as many compilers that wait.
+AMPLE_DESCRIPTORS = 4096
 
 
 def _leave_the_command_alone() -> None:
@@ -29,10 +32,17 @@ def _leave_the_command_alone() -> None:
                 os.close(descriptor)
 
 
+def _allow_more_descriptors() -> None:
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with contextlib.suppress(OSError, ValueError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, AMPLE_DESCRIPTORS)), hard))
+
+
 def _be_the_service(session: Session, line: int, console: Console) -> NoReturn:
     status = 1
     try:
         _leave_the_command_alone()
+        _allow_more_descriptors()
         status = FOUND_DIFFERENCES if session.serve(line) else 0
     except Exception as fault:
         console.say(f"the service failed: {fault!r}")

@@ -33,7 +33,7 @@ from kernelkiln.run.wire import Delivery, Order, Request, message, receive_reque
 from kernelkiln.schedule.events import Cause, Event, Failed, Restored
 
 # The pool's own descriptors: some to work with, and the pipes and files of each job.
-OWN_DESCRIPTORS, DESCRIPTORS_PER_JOB = 48, 6
+OWN_DESCRIPTORS, DESCRIPTORS_PER_JOB = 48, 4
 LEAST_CONNECTIONS = 4
 ACCEPT_PAUSE_SECONDS = 0.1
 LAST_ANSWERS_SECONDS = 0.1
@@ -49,7 +49,8 @@ class _WorkerFailed(Exception):
 def _most_connections(jobs: int) -> int:
     """Further compilers wait in the socket's queue, where they hold no descriptor of ours."""
     limit, in_use = resource.getrlimit(resource.RLIMIT_NOFILE)[0], len(os.listdir("/proc/self/fd"))
-    return max(limit - in_use - OWN_DESCRIPTORS - DESCRIPTORS_PER_JOB * jobs, LEAST_CONNECTIONS)
+    free = limit - in_use - OWN_DESCRIPTORS
+    return max(free - DESCRIPTORS_PER_JOB * jobs, free // (1 + DESCRIPTORS_PER_JOB), LEAST_CONNECTIONS)
 
 
 def _advice(failure: Failed | None) -> str:
@@ -83,10 +84,8 @@ class Service:
 
     async def accept(self, listener: socket.socket) -> None:
         """Runs until it is cancelled."""
-        loop, room = (
-            asyncio.get_running_loop(),
-            asyncio.Semaphore(_most_connections(self._engine.budget.capacity.cores)),
-        )
+        loop = asyncio.get_running_loop()
+        room = asyncio.Semaphore(_most_connections(self._engine.budget.capacity.cores))
         while await room.acquire():
             try:
                 connection, _ = await loop.sock_accept(listener)
