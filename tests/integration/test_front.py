@@ -91,9 +91,10 @@ def test_the_command_outlives_the_service_and_keeps_its_status(run):
     assert "the service has ended (Killed); the build goes on without it" in run.output
 
 
-def test_a_stopped_service_is_woken(run):
+def test_a_stopped_service_wakes_even_when_nobody_else_is_left(run):
     run.service.suspend()
-    assert run.outcome() == (3, True, False)
+    run.front.kill()
+    assert run.outcome() == (-signal.SIGKILL, True, False)
 
 
 def test_ctrl_z_and_fg_and_ctrl_c_in_a_terminal(empty):

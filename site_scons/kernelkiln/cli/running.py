@@ -128,11 +128,13 @@ def launch(call: Call) -> NoReturn:
 def serve(call: Call) -> int:
     from kernelkiln.base.files import write_atomic
     from kernelkiln.run.session import Session, run_settings
+    from kernelkiln.run.waking import stay_awake
 
     private, tool = Path(call.operands[0]), psutil.Process(int(call.operands[1]))
     settings = run_settings({}, call.environ, call.cwd, call.console)
     programs = find_programs(settings.tools, intercept.temporary_folder(), call.environ)
     session = Session(settings, call.environ, call.cwd, call.console, programs, tool.pid, private)
+    stay_awake()
     intercept.unsaid_file(private).touch()
     write_atomic(private / _LIBRARY_FILE, str(programs.intercept))
     session.serve(is_over=lambda: not is_running(tool))

@@ -11,6 +11,7 @@ from kernelkiln.report.console import Console
 from kernelkiln.run.given import become
 from kernelkiln.run.native import Programs
 from kernelkiln.run.session import Session
+from kernelkiln.run.waking import stay_awake
 
 FOUND_DIFFERENCES = 10
 # Enough for the jobs of the largest machines, and as many compilers that wait.
@@ -38,11 +39,13 @@ def _allow_more_descriptors() -> None:
         resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, AMPLE_DESCRIPTORS)), hard))
 
 
-def _be_the_service(session: Session, line: int, console: Console) -> NoReturn:
+def _be_the_service(session: Session, line: int, starting: int, console: Console) -> NoReturn:
     status = 1
     try:
         _leave_the_command_alone()
         _allow_more_descriptors()
+        stay_awake()
+        os.close(starting)
         status = FOUND_DIFFERENCES if session.serve(line) else 0
     except Exception as fault:
         console.say(f"the service failed: {fault!r}")
@@ -53,11 +56,14 @@ def _be_the_service(session: Session, line: int, console: Console) -> NoReturn:
 def run_command(
     session: Session, programs: Programs, command: Sequence[str], environ: Mapping[str, str], console: Console
 ) -> NoReturn:
-    reading, writing = os.pipe()
+    (reading, writing), (started, starting) = os.pipe(), os.pipe()
     service = os.fork()
     if service == 0:
         os.close(writing)
-        _be_the_service(session, reading, console)
+        _be_the_service(session, reading, starting, console)
+    # The command starts only when the service has left its group, and cannot be left stopped.
+    os.close(starting)
+    os.read(started, 1)
     os.set_inheritable(writing, True)
     words = ["kernelkiln run", str(service), str(writing), str(session.private), str(session.work), *command]
     become(programs.front, words, {**environ, **session.variables})

@@ -99,8 +99,6 @@ static void reap(struct statuses* statuses) {
   for (pid_t child; (child = waitpid(-1, &status, WNOHANG | WUNTRACED | WCONTINUED)) > 0;) {
     if (WIFSTOPPED(status) || WIFCONTINUED(status)) {
       if (child == command) statuses->command_is_stopped = WIFSTOPPED(status);
-      /* Compilers wait for the service, which pauses by itself while this process is stopped. */
-      if (child == service && WIFSTOPPED(status)) kill(service, SIGCONT);
     } else if (child == command) {
       statuses->command = status, command = 0;
     } else if (child == service) {
