@@ -58,6 +58,12 @@ def test_paths_and_options_files_have_grammars_of_their_own():
         flags.split_response_file('-Da="x')
 
 
+@pytest.mark.parametrize(("more", "kept"), [("", ()), ("-dc", ("-rdc=true",)), ("-MD -t4 -t 4", ("-t4", "-t", "4"))])
+def test_pytorch_repeats_flags(more, kept):
+    words = f"nvcc -MD -MF a.o.d -c -c a.cu -o a.o --compiler-options '-fPIC' {more}".split()
+    assert read_compile(Invocation("/b", words), {}).flags == ("--compiler-options", "'-fPIC'", *kept)
+
+
 def test_a_compile_command_is_taken_apart():
     words = ["nvcc", "-O3", "--generate-dependencies-with-compile", "-MF", "o.d", "-dc", "a.cu", "-o", "x/a.o", "-t4"]
     found = read_compile(Invocation("/b", words), {})
@@ -71,7 +77,7 @@ def test_a_compile_command_is_taken_apart():
 @pytest.mark.parametrize(
     "more",
     [
-        *("b.cu", "--keep", "-ptx", "-x c++", "-v", "-no-such-option", "-DA=$B", "-t many", "-o a.o -o b.o", "-dc"),
+        *("b.cu", "--keep", "-ptx", "-x c++", "-v", "-no-such-option", "-DA=$B", "-t many", "-o a.o -o b.o", "-dc -dw"),
         *("-MF a.d", "-MP", "-MD -MMD", "-forward-unknown-opts -fnew-idea", "-Xptxas=-o,x", "-Xcudafe --xref=x"),
         *(f"-Xcompiler={flag}" for flag in ("-gsplit-dwarf", "-Wa,-al", "-fdiagnostics-format=sarif-file", "-O2>x")),
     ],

@@ -152,12 +152,12 @@ def _without_files(parsed: Sequence[Flag]) -> list[Flag]:
 
 def _check_form(own: Sequence[Flag], whole: Sequence[Flag]) -> None:
     """Workers pass neither `--threads` nor the flags that name files on, so nvcc must have no objection to those."""
-    names = [flag.name for flag in whole if flag.name in _NAMES_FILES]
+    names = [flag.name for flag in whole if flag.name in _NAMES_FILES and flag.value is not None]
     if [flag for flag in whole if flag.name in _NAMES_FILES] != [flag for flag in own if flag.name in _NAMES_FILES]:
         raise NotServed("its environment names files")
-    if sum(name in _PHASE_FLAGS for name in names) != 1 or names.count(OPERAND) != 1:
+    if not has(whole, *_PHASE_FLAGS) or (has(whole, "-dc") and has(whole, "-dw")) or names.count(OPERAND) != 1:
         raise NotServed("it does not make one object of one file")
-    disagrees = {"-MD", "-MMD"} <= set(names) or len(set(given(whole, "-t"))) > 1
+    disagrees = (has(whole, "-MD") and has(whole, "-MMD")) or len(set(given(whole, "-t"))) > 1
     if len(set(names)) < len(names) or "-MQ" in names or disagrees:
         raise NotServed("it repeats a flag")
     if has(whole, "-MF", "-MT", "-MP") and not has(whole, "-MD", "-MMD"):
