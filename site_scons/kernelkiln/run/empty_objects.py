@@ -8,8 +8,8 @@ import contextlib
 import os
 from pathlib import Path
 
-from kernelkiln.compilers.arguments import is_stream
 from kernelkiln.compilers.gcc.depfile import read_inputs
+from kernelkiln.frontends.commands.command import is_ordinary_file
 
 # Neighbours stand in those depfiles behind this second name of the root folder.
 _SECOND_NAME = "/proc/self/root"
@@ -23,7 +23,7 @@ def _neighbours(depfile: Path) -> list[str]:
 def remove_empty_neighbours(depfile: Path) -> None:
     """Before a depfile is replaced, remove the objects that are only right together with its old object."""
     with contextlib.suppress(OSError):
-        for neighbour in _neighbours(depfile) if depfile.is_file() and not is_stream(str(depfile)) else ():
+        for neighbour in _neighbours(depfile) if is_ordinary_file(depfile) else ():
             with contextlib.suppress(OSError):
                 if _neighbours(Path(f"{neighbour}.d")):
                     os.unlink(neighbour)

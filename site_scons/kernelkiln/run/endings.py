@@ -5,9 +5,13 @@ import contextlib
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
-from kernelkiln.model.items import Item
+from kernelkiln.engine.engine import Engine
+from kernelkiln.executors.runner import Host, Preparer
+from kernelkiln.model.items import Item, Unit
 from kernelkiln.model.outcome import Ending
 from kernelkiln.schedule.events import Ended, Event, Failed
+from kernelkiln.schedule.jobs import Ticket
+from kernelkiln.schedule.priority import Priority
 
 
 class Endings:
@@ -39,3 +43,10 @@ class Endings:
             yield ending
         finally:
             self._waiting.get(item, set()).discard(ending)
+
+    async def run_early(self, engine: Engine, compiler: Preparer | Host, item: Item) -> None:
+        """Put one item into the pool, and return when it has ended. A build tool waits for it, so it goes early."""
+        ticket = Ticket(Unit((item,)))
+        with self.of(item) as ending:
+            engine.submit(compiler, [(ticket, [ticket.unit], Priority.EARLY)])
+            await ending.wait()

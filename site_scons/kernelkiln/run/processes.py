@@ -46,8 +46,10 @@ def _drives_a_build(process: psutil.Process) -> bool:
 
 def _parents(pid: int) -> Iterator[psutil.Process]:
     with contextlib.suppress(psutil.Error):
-        while pid := psutil.Process(pid).ppid():
-            yield psutil.Process(pid)
+        process = psutil.Process(pid)
+        while parent := process.ppid():
+            process = psutil.Process(parent)
+            yield process
 
 
 def _makes_wheel(process: psutil.Process) -> bool:

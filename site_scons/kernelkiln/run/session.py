@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import fcntl
 import os
-import re
 import shutil
 import tempfile
 from collections.abc import Callable, Mapping
@@ -18,6 +17,7 @@ from kernelkiln.base.errors import Problems
 from kernelkiln.base.files import write_atomic
 from kernelkiln.base.quantities import count
 from kernelkiln.engine.engine import Engine
+from kernelkiln.frontends.commands.command import is_plain_path
 from kernelkiln.frontends.commands.record import RECORD_FILE, run_folder
 from kernelkiln.report.console import Console
 from kernelkiln.report.plan import budget_line
@@ -105,7 +105,7 @@ class Session:
     def _work_folder(self) -> Path:
         with contextlib.suppress(OSError):
             self._folder.mkdir(parents=True, exist_ok=True)
-            if not re.search(r'["$`,\\\n]', str(self._folder)):
+            if is_plain_path(str(self._folder)):
                 return _make_work_folder(self._folder)
         return _make_work_folder(self.private)
 

@@ -22,8 +22,6 @@ from kernelkiln.plan.costs import Cost, Sample, Weight, fit, remember
 from kernelkiln.run.endings import Endings
 from kernelkiln.run.wire import Order, Report, message, receive_report
 from kernelkiln.schedule.events import Failed
-from kernelkiln.schedule.jobs import Ticket
-from kernelkiln.schedule.priority import Priority
 
 POLL_SECONDS = 0.1
 # A compile that is stopped, or that waits at a pipe, keeps its turn for this long.
@@ -134,11 +132,7 @@ class Turns(Host):
         recipe = Recipe(os.path.basename(words[0]), "", Kind.COMMAND, (), words, threads=threads)
         self._compilers[number] = _Compiler(pid, connection, _weight(invocation), invocation.uses_streams())
         item = Item(os.path.basename(source), recipe, "", number, source)
-        ticket = Ticket(Unit((item,)))
-        with self._endings.of(item) as ending:
-            # The build tool can do nothing else while it waits for these, and they are not compiled ahead.
-            self._engine.submit(self, [(ticket, [ticket.unit], Priority.EARLY)])
-            await ending.wait()
+        await self._endings.run_early(self._engine, self, item)
         del self._compilers[number]
         return self._endings.failures.pop(item, None)
 

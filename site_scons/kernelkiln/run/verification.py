@@ -15,8 +15,6 @@ from kernelkiln.model.plan import Ready
 from kernelkiln.plan.costs import Cost
 from kernelkiln.run.batches import Batch
 from kernelkiln.run.endings import Endings
-from kernelkiln.schedule.jobs import Ticket
-from kernelkiln.schedule.priority import Priority
 from kernelkiln.toolkits.binary import Cuobjdump
 from kernelkiln.toolkits.comparison import Comparison, compare
 from kernelkiln.toolkits.fetch import Fetcher
@@ -46,10 +44,7 @@ class Verification:
         item = ready.item._replace(recipe=replace(ready.item.recipe, kind=Kind.COMMAND, targets=()))
         unfinished = Comparison(differences=[f"{item.source} could not be compared"])
         check = self._checks[item] = _Check(batch, ready, self._scratch / str(len(self._checks)), unfinished)
-        ticket = Ticket(Unit((item,)))
-        with self._endings.of(item) as ending:
-            self._engine.submit(self, [(ticket, [ticket.unit], Priority.EARLY)])
-            await ending.wait()
+        await self._endings.run_early(self._engine, self, item)
         self._files += 1
         self.result.add(check.found)
 

@@ -59,7 +59,6 @@ class Failed:
     shared: bool = False
     needed_bytes: int = 0
     available_bytes: int = 0
-    status: int = 1
 
 
 @dataclass(frozen=True)

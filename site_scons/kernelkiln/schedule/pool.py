@@ -452,7 +452,7 @@ class Pool:
         self.events.append(Ended(job.number, now, job.unit, replace(attempt, peak_bytes=job.peak_bytes), next_step))
         if failure:
             job.ticket.ended.update(member.order for member in failure.culprits)
-            self.events.append(replace(failure, status=attempt.status))
+            self.events.append(failure)
             if self.may_halt and (not self._keep_going or failure.cause in (Cause.DISK, Cause.EXECUTOR)):
                 self.halt()
 

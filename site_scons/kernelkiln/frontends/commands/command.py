@@ -32,6 +32,11 @@ class NotServed(KilnError):
     """Only the compiler's own process can be trusted with a command. The text says why."""
 
 
+def is_ordinary_file(path: Path) -> bool:
+    """Whether we may read it. What a pipe or a descriptor holds is for the process that was given it."""
+    return not is_stream(os.path.normpath(path)) and path.is_file()
+
+
 def _is_pipe_or_device(path: str) -> bool:
     try:
         mode = os.stat(path).st_mode
@@ -72,7 +77,7 @@ class Invocation:
         if path in self._future_files:
             return self._future_files[path]
         file = Path(self.cwd, name)
-        if is_stream(path) or not file.is_file() or file.stat().st_size > MAX_OPTIONS_FILE_BYTES:
+        if not is_ordinary_file(file) or file.stat().st_size > MAX_OPTIONS_FILE_BYTES:
             raise NotServed(f"the response file {name} is no ordinary file")
         return os.fsdecode(file.read_bytes())
 

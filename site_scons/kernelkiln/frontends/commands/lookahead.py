@@ -10,8 +10,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from kernelkiln.base.files import mtime_ns
-from kernelkiln.compilers.arguments import is_stream
 from kernelkiln.frontends.commands import ninja
+from kernelkiln.frontends.commands.command import is_ordinary_file
 from kernelkiln.frontends.commands.makefiles import read_makefile
 
 _SHELL_SYNTAX = re.compile(r"""(?:\\.|'[^']*'|"(?:\\.|[^"\\$`])*"|[^\\'"$`&|;<>(){}*?~#\n])*""", re.DOTALL)
@@ -66,8 +66,7 @@ def _ninja_arguments(arguments: Sequence[str]) -> tuple[str, list[str]]:
 
 
 def _read(cwd: str, path: str) -> str:
-    """What a pipe holds is its reader's, so only an ordinary file is read."""
-    if is_stream(path) or not Path(cwd, path).is_file():
+    if not is_ordinary_file(Path(cwd, path)):
         raise FileNotFoundError(path)
     return os.fsdecode(Path(cwd, path).read_bytes())
 
@@ -83,7 +82,7 @@ class _NinjaBuild:
         file, self._targets = _ninja_arguments(arguments)
         self._cwd = cwd
         self._graph = ninja.read_graph(file, functools.partial(_read, cwd))
-        self._producers = {output: edge for edge in self._graph.edges for output in edge.outputs}
+        self._producers = self._graph.producers
         self._generated = functools.cache(self._find_generated)
         self._recorded: dict[str, list[str]] = {}
         with contextlib.suppress(OSError):

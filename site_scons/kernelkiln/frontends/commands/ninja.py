@@ -6,6 +6,7 @@ import struct
 from collections import ChainMap
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 
 _BREAK = r"\$\r?\n *"
 _GAP = rf"(?: |{_BREAK})*"
@@ -84,12 +85,15 @@ class Graph:
     files: list[str] = field(default_factory=list)
     variables: dict[str, str] = field(default_factory=dict)
 
+    @cached_property
+    def producers(self) -> dict[str, Edge]:
+        return {output: edge for edge in self.edges for output in edge.outputs}
+
     def edges_for(self, targets: Sequence[str]) -> list[Edge]:
         """Those that these targets need, or the default ones. As in `ninja -t commands`, validations are left out."""
-        producers = {output: edge for edge in self.edges for output in edge.outputs}
-        pending, wanted = list(targets or self.defaults or producers), set()
+        pending, wanted = list(targets or self.defaults or self.producers), set()
         while pending:
-            if (edge := producers.get(pending.pop())) and id(edge) not in wanted:
+            if (edge := self.producers.get(pending.pop())) and id(edge) not in wanted:
                 wanted.add(id(edge))
                 pending += [*edge.inputs, *edge.implicit, *edge.order_only]
         return [edge for edge in self.edges if id(edge) in wanted]
