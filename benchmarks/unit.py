@@ -46,8 +46,8 @@ def _round(root: Path) -> Iterator[tuple[Attempt, bool]]:
     first = None
     planning.context.workspace.folders.scratch.mkdir(parents=True)
     for cores, huge_pages, flags in WAYS.values():
-        order = compiler.prepare(unit, Allowance(cores, huge_pages))
-        order = order._replace(command=[*order.command, *flags])
+        order = compiler.prepare(unit, Allowance(is_directed=huge_pages))
+        order = order._replace(command=[*order.command, *flags], is_directed=False, cores=cores)
         attempt = LocalExecutor(os.environ).run(Worker(), order, planning.planner.demand(unit), 0)
         assert attempt.ending is Ending.COMPILED, attempt.log
         sass = tool.sass(root / member_object(order.scratch, 0))

@@ -9,7 +9,8 @@ import pytest
 from kernelkiln.compilers.gcc.objects import ObjectFile
 from kernelkiln.compilers.nvcc.listing import ask_for_listing
 from kernelkiln.executors.preloading import prompt_stub_variables
-from kernelkiln.executors.worker.graph import GraphRunner, run_program
+from kernelkiln.executors.worker.graph import GraphRunner
+from kernelkiln.executors.worker.programs import run_program
 from kernelkiln.model.action import Load
 from kernelkiln.model.assignment import Assignment, Source, StepOptions, Way
 from kernelkiln.sharing.graphs import graph_of
@@ -39,8 +40,8 @@ def build(tmp_path, toolkit):
         assignment = Assignment(command, "", str(tmp_path), Way.ALONE, [source], steps=options)
         output = tmp_path / "0/unit.o"
         actions = graph_of(assignment, functools.partial(run_program, os.environ)).actions
-        actions = [each.after(str(output)) if each.demand is Load.KERNELS and is_early else each for each in actions]
-        runner = GraphRunner(os.environ, 2, int)
+        actions = [each.after(str(output)) if each.load is Load.ASSEMBLER and is_early else each for each in actions]
+        runner = GraphRunner(os.environ, 2)
         runner.run(actions)
         assert len(runner.done) == len(actions)
         sections = ObjectFile(output.read_bytes()).sections

@@ -9,7 +9,7 @@ import pytest
 
 from kernelkiln.compilers.nvcc.listing import Step, ask_for_listing
 from kernelkiln.executors.preloading import fork_library
-from kernelkiln.executors.worker.graph import run_program
+from kernelkiln.executors.worker.programs import run_program
 from kernelkiln.model.action import Turn
 from kernelkiln.sharing.forking import ForkingFrontEnd
 from kernelkiln.sharing.preprocess import read_bytes_as_text
@@ -48,7 +48,7 @@ RESULTS = [11, 22, 501]
 
 
 def turn_in(environ):
-    return Turn(functools.partial(run_program, environ), environ, 0)
+    return Turn(functools.partial(run_program, environ), environ)
 
 
 @pytest.fixture

@@ -108,9 +108,14 @@ def test_only_heavy_compiles_wait_for_the_pool(command, heavy):
 
 
 def test_only_commands_that_need_no_shell_are_compiled_ahead():
-    assert simple_command("cd ../x && /c/nvcc '-DA=$b' \"-Ia b\"", "/o/p") == ("/o/x", ("/c/nvcc", "-DA=$b", "-Ia b"))
-    assert simple_command("/bin/ccache nvcc a", "/o") == ("/o", ("nvcc", "a"))
-    for line in ("nvcc $FLAGS", "nvcc `f`", "nvcc a && cp a b", "distcc nvcc a", "nvcc *.cu", "nvcc a > log"):
+    assert simple_command("cd ../x && /c/nvcc '-DA=$b' \"-Ia b\"", "/o/p") == (
+        "/o/x",
+        ("/c/nvcc", "-DA=$b", "-Ia b"),
+        False,
+    )
+    assert simple_command("/bin/ccache nvcc a", "/o") == ("/o", ("nvcc", "a"), True)
+    assert simple_command("c++ -I/p/torch/include a", "/o") == ("/o", ("c++", "-I/p/torch/include", "a"), False)
+    for line in ("nvcc $FLAGS", "nvcc `f`", "nvcc a && cp a b", "c++ a", "nvcc *.cu", "nvcc a > log"):
         assert simple_command(line, "/o") is None
 
 

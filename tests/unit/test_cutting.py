@@ -10,6 +10,7 @@ from kernelkiln.compilers.nvcc.ptx import Module, UnknownPtx
 from kernelkiln.compilers.nvcc.stub import UnknownStub, with_separate_registrations
 from kernelkiln.executors.worker.graph import GraphRunner
 from kernelkiln.model.action import Action, EarlyOutput, Load, StepFailed
+from kernelkiln.model.directions import Go
 from kernelkiln.sharing.cut.unlaunched import with_unlaunched
 
 
@@ -92,14 +93,27 @@ def test_any_graph_runs_in_order_within_its_cores(seed):
             return f"{number} "
 
         return Action(
-            inputs=[*inputs, "a source"], outputs=[str(number)], perform=perform, demand=chance.choice(list(Load))
+            inputs=[*inputs, "a source"], outputs=[str(number)], perform=perform, load=chance.choice(list(Load))
         )
 
-    actions, cores, peaks = [action(number) for number in range(15)], chance.randint(1, 4), []
-    runner = GraphRunner({}, cores, lambda: peaks.append(set(ended)))
-    runner.run(chance.sample(actions, len(actions)))
-    parsing = {each.outputs[0] for each in actions if each.demand in (Load.PARSING, Load.PARSING_THEN_KERNELS)}
-    assert (len(ended), most[0] <= cores, [parsing <= peak for peak in peaks]) == (15, True, [True])
+    actions, cores = chance.sample([action(number) for number in range(15)], 15), chance.randint(1, 4)
+    GraphRunner({}, cores).run(actions)
+    assert (len(ended), most[0] <= cores) == (15, True)
+
+    ordered, told = [], []
+
+    def tell(news):
+        told.extend(news.ended)
+        for number in news.ready:
+            assert actions[number].outputs[0] not in ended
+            ordered.append(number)
+            runner.go(Go(number))
+
+    ended.clear()
+    runner = GraphRunner({}, tell=tell)
+    runner.run(actions)
+    heavy = [number for number, each in enumerate(actions) if each.load is not Load.LIGHT]
+    assert (len(ended), sorted(ordered), set(heavy) <= set(told)) == (15, heavy, True)
 
 
 def test_an_early_output_is_read_while_its_action_runs_and_a_failure_ends_all(tmp_path):
@@ -117,4 +131,4 @@ def test_an_early_output_is_read_while_its_action_runs_and_a_failure_ends_all(tm
         Action(inputs=["ptx"], perform=lambda _: pytest.fail("its input was never made")),
     ]
     with pytest.raises(StepFailed):
-        GraphRunner({}, 2, int).run(actions)
+        GraphRunner({}, 2).run(actions)

@@ -12,6 +12,7 @@ from kernelkiln.plan import shard
 from kernelkiln.plan.admission import Capacity
 from kernelkiln.plan.costs import Cost, Sample, Weight, first_guess, fit, forked_cost
 from kernelkiln.plan.cover import cover
+from kernelkiln.plan.own_text import read_own_text
 from kernelkiln.plan.pack import Group, pack
 
 
@@ -26,10 +27,9 @@ def random_groups(chance):
     )
 
 
-@pytest.mark.parametrize(("cores", "gib", "sizes"), [(2, 22, [48] * 2), (16, 120, [6] * 16), (128, 1000, [1] * 96)])
-def test_one_wave_fills_the_cores(cores, gib, sizes):
-    units = pack(made_up_groups([(96, Weight.CUTLASS.value, 0)]), Capacity(cores, gib * GIB))
-    assert [len(unit.members) for unit in units] == sizes
+@pytest.mark.parametrize(("cores", "gib", "units"), [(2, 22, 2), (4, 40, 4), (16, 120, 9), (128, 1000, 48)])
+def test_one_wave_fills_the_cores_with_units_or_with_their_passes(cores, gib, units):
+    assert len(pack(made_up_groups([(96, Weight.CUTLASS.value, 0)]), Capacity(cores, gib * GIB))) == units
 
 
 @pytest.mark.parametrize("seed", range(30))
@@ -104,11 +104,63 @@ def test_a_whole_earlier_plan_is_found_among_stray_units(seed):
 
 @pytest.mark.parametrize(
     ("cores", "memory_bytes", "sizes"),
-    [(2, 10**4, [8]), (16, 10**4, [2, 2, 2, 2]), (16, 320, [1] * 8), (2, 170, [1] * 8)],
+    [(2, 10**4, [8]), (16, 10**4, [8]), (16, 300, [1] * 8), (2, 170, [1] * 8)],
 )
 def test_files_are_forked_in_few_units_unless_memory_is_the_limit(cores, memory_bytes, sizes):
     recipe = Recipe("files", "", Kind.CUDA_FILE, (), ())
     whole = Unit(tuple(Item(f"f{n}", recipe, "", n, f"f{n}.cu") for n in range(8)), forks=True)
-    units = pack([Group.of(whole, forked_cost([Cost(80, 10, 100, 0)] * 8))], Capacity(cores, memory_bytes))
+    units = pack([Group.of(whole, forked_cost([Cost(80, 10, 100, 0)] * 8), 100)], Capacity(cores, memory_bytes))
     assert [len(unit.members) for unit in units] == sizes
     assert not any(unit.is_fused for unit in units)
+
+
+def unknown_files(*families):
+    """Each family is its files and its guess."""
+    groups = made_up_groups([(files, cost, 0) for files, cost in families])
+    return [replace(g, members=tuple(m._replace(source=f"{m.name}.cu") for m in g.members)) for g in groups]
+
+
+def sizes_of(units, family):
+    return [len(unit.members) for unit in units if unit.recipe == family]
+
+
+def test_unknown_files_are_spread_over_the_cores_where_that_costs_little():
+    groups = unknown_files((4, Weight.LIGHT.value), *[(1, Weight.LIGHT.value)] * 80)
+    assert sizes_of(pack(groups, Capacity(2, 20 * GIB)), 0) == [2, 2]
+
+
+def test_an_unknown_family_is_one_unit_beside_enough_other_work_and_dear_files_are_not():
+    family, dear, single = (replace(Weight.TORCH_AND_CUTLASS.value, instance_seconds=each) for each in (8, 100, 20))
+    groups = unknown_files((40, family), (4, dear), *[(40, family)] * 5, *[(1, single)] * 50)
+    units = pack(groups, Capacity(16, 110 * GIB))
+    assert (sizes_of(units, 0), sizes_of(units, 1)) == ([40], [1] * 4)
+
+
+def test_a_family_that_outlasts_its_first_units_begins_with_small_ones():
+    units = pack(unknown_files((450, Weight.TORCH_AND_CUTLASS.value)), Capacity(4, 100 * GIB))
+    assert max(sizes_of(units, 0)) == 8
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_no_unit_of_unknown_files_is_planned_to_outlast_the_build(seed):
+    chance = random.Random(seed)
+    groups = unknown_files(*((len(group.members), group.cost) for group in random_groups(chance)))
+    cores = chance.randint(1, 32)
+    units = pack(groups, Capacity(cores, 1000 * GIB))
+    seconds = {unit: groups[unit.recipe].cost.demand(len(unit.members)).seconds for unit in units}
+    one_more = max(group.cost.demand(1).seconds for group in groups)
+    assert all(seconds[unit] <= sum(seconds.values()) / cores + one_more for unit in units)
+
+
+@pytest.mark.parametrize(
+    ("text", "instances"),
+    [
+        ("", 1),
+        ("float* p = x.data_ptr<float>(); auto n = static_cast<int>(y); // run<1>(x); run<2>(x);", 1),
+        ("template void f<1>(int);\ntemplate\n  void f<2>(int);\ntemplate <int N> void g();", 2),
+        ("if (a) run<64, true>(x); else k<128, false><<<1, 1>>>(x); run<64,true>(y);", 2**0.7),
+        ("auto f = [&](auto a) { g(a); }; auto h = [&](auto b) { f(b); f(1); f(2); }; h(1); h(2);", 6**0.7),
+    ],
+)
+def test_instances_are_counted_in_a_files_own_text(text, instances):
+    assert read_own_text(text).instances == pytest.approx(instances)

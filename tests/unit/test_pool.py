@@ -48,15 +48,6 @@ def test_a_second_build_waits_for_the_first():
     assert pool.step(0, Reading({}, 400, promised_bytes=300, other_jobs=1)) == ([], [])
 
 
-@pytest.mark.parametrize(("peaks", "roomy"), [((300, 300), True), ((400, 400), False), ((300, 900), False)])
-def test_memory_is_spent_on_speed_only_while_it_is_ample(peaks, roomy):
-    pool, _ = make_pool([(1, 20 - index, peak) for index, peak in enumerate(peaks)])
-    first = pool.step(0, Reading({}, PLENTY))[0][0]
-    assert pool.roomy == roomy
-    pool.finish(first, Attempt(Ending.KILLED), 1)
-    assert not pool.roomy
-
-
 @pytest.mark.parametrize("ending", [Ending.KILLED, Ending.EXHAUSTED])
 def test_retries_are_bounded_beside_a_build_that_comes_and_goes(ending):
     pool, _ = make_pool([(1, 10, 100)], budget=None)
@@ -223,28 +214,6 @@ def test_an_unmeasured_file_goes_first_unless_another_is_far_longer_than_any_fil
     assert started == ["first", *order]
 
 
-def test_a_job_past_its_peak_lets_the_next_one_start():
-    pool, _ = make_pool([(1, 10, 550)] * 2)
-    (first,) = pool.step(0, Reading({}, PLENTY))[0]
-    assert pool.step(1, Reading({first.number: 540}, PLENTY)) == ([], [])
-    assert len(pool.step(2, Reading({first.number: 100}, PLENTY, past_peak=[first.number]))[0]) == 1
-
-
-@pytest.mark.parametrize(("peak", "extra_cores"), [(100, 3), (900, 0)])
-def test_idle_cores_go_to_a_running_job_as_far_as_memory_allows(peak, extra_cores):
-    (job,) = files_pool(1, Cost(100, 0, peak, 0)).step(0, Reading({}, PLENTY))[0]
-    assert job.extra_cores == extra_cores
-
-
-def test_a_unit_that_runs_far_past_its_estimate_is_split_over_idle_cores():
-    pool = files_pool(4, Cost(20, 2, 100, 0))
-    (job,) = pool.step(0, Reading({}, PLENTY))[0]
-    assert pool.step(30, Reading({job.number: 100}, PLENTY, past_peak=[job.number])) == ([], [])
-    assert pool.step(200, Reading({job.number: 50}, PLENTY)) == ([], [job])
-    pool.finish(job, Attempt(Ending.STOPPED), 200)
-    assert [len(part.unit.members) for part in pool.step(201, Reading({}, PLENTY))[0]] == [1, 1, 1, 1]
-
-
 def test_time_left_is_unknown_until_a_compile_is_measured():
     pool, _ = make_pool([(1, 10, 100)] * 2, cores=1)
     (job,) = pool.step(0, Reading({}, PLENTY))[0]
@@ -275,6 +244,17 @@ def test_readings_are_rare_only_while_jobs_are_old_and_memory_is_ample():
 def test_time_left_is_known_at_once_from_learned_costs():
     pool = files_pool(1, Cost(20, 2, 100, 0, measured=True))
     assert pool.tick(0).seconds_left == 22
+
+
+@pytest.mark.parametrize(("parts", "waiting"), [([[0], [1], [2], [3]], [True] * 3), ([[0, 1], [2], [3]], [False] * 3)])
+def test_what_one_unit_learns_of_its_files_spares_the_others_the_check(parts, waiting):
+    recipe = Recipe("files", "", Kind.CUDA_FILE, (named("sm_80"),), (), limit=100)
+    whole = Unit(tuple(Item(f"f{n}", recipe, "", n, f"f{n}.cu") for n in range(16)))
+    pool, ticket = Pool(Capacity(1, 1000), 1000, lambda unit: Cost(20, 2, 100, 0)), Ticket(whole, may_fork=True)
+    pool.submit(ticket, whole.divided(4))
+    (job,) = pool.step(0, Reading({}, PLENTY))[0]
+    pool.finish(job, Attempt(Ending.FUSION_REFUSED, refusal=Refusal(parts, "state")), 1)
+    assert [ticket.waiting[order].unit.is_forked for order in (4, 8, 12)] == waiting
 
 
 def test_members_that_fuse_with_no_other_are_forked_once_and_a_kill_parts_them():

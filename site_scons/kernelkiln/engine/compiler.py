@@ -4,6 +4,7 @@ import contextlib
 import itertools
 import os
 import shutil
+from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -14,15 +15,17 @@ from kernelkiln.engine.preloads import Preloads
 from kernelkiln.engine.workspace import Workspace, check_path_for_nvcc
 from kernelkiln.executors.preloading import HUGE_PAGES_LEAST_PEAK_BYTES
 from kernelkiln.executors.runner import Allowance
-from kernelkiln.model.assignment import Assignment, Source, StepOptions, Way
+from kernelkiln.model.assignment import Assignment, Source, StepOptions, Way, member_object
 from kernelkiln.model.items import Item, Unit
 from kernelkiln.model.outcome import Attempt, Ending
-from kernelkiln.plan.costs import Cost
+from kernelkiln.plan.costs import PARSE_SHARE, Cost
 from kernelkiln.schedule.setbacks import pick
 from kernelkiln.sharing.cuttable import cut_flags
 
 # gcc collects no garbage below twice this many KiB. That leaves the object as it is, and cicc's peak is higher anyway.
 _RARE_COLLECTIONS = "--param=ggc-min-heapsize=524288"
+# Making a precompiled header takes about what three host compiles save by it.
+LEAST_PRECOMPILING_MEMBERS = 5
 _attempts: dict[str, Iterator[int]] = {}
 
 
@@ -36,7 +39,9 @@ def _module_id(item: Item) -> str:
     return f"_{name[:8]}_7_unit_cu_{name[8:16]}"
 
 
-def _way(unit: Unit) -> Way:
+def _way(unit: Unit, workspace: Workspace) -> Way:
+    if workspace.stand_in and not unit.recipe.kind.is_cuda:
+        return Way.HOST
     if unit.recipe.runs_whole:
         return Way.WHOLE
     return Way.FUSED if unit.is_fused else Way.FORKED if unit.is_forked else Way.ALONE
@@ -56,6 +61,7 @@ class UnitCompiler:
     def __init__(self, planner: Planner, keeper: Keeper, preloads: Preloads) -> None:
         self._planner, self._workspace, self._keeper, self._preloads = planner, planner.workspace, keeper, preloads
         self._scratch: dict[Unit, Path] = {}
+        self._kept: dict[Unit, set[int]] = defaultdict(set)
 
     def cost(self, unit: Unit) -> Cost:
         return self._planner.pricing.of_unit(unit)
@@ -80,15 +86,28 @@ class UnitCompiler:
     def _step_options(self, unit: Unit, allowance: Allowance) -> StepOptions:
         workspace, settings, maps = self._workspace, self._workspace.settings, prefix_maps(self._workspace)
         is_heavy = self._planner.demand(unit).peak_bytes >= HUGE_PAGES_LEAST_PEAK_BYTES
+        environ, huge_page_environ = self._preloads.variables(
+            allowance.is_directed and is_heavy and settings.huge_pages
+        )
+        twin_key = unit.recipe.twin_key if workspace.stand_in and not settings.stable else ""
         return StepOptions(
-            environ=self._preloads.variables(allowance.huge_pages and is_heavy and settings.huge_pages),
+            environ=environ,
+            huge_page_environ=huge_page_environ,
             host_is_gcc=workspace.host.is_gcc,
             host_flags=[*maps, _RARE_COLLECTIONS] if workspace.host.is_gcc else maps,
             cut_flags=cut_flags(workspace.host.gcc),
             may_split_ptxas=not settings.stable,
             may_patch_object=not unit.recipe.against_cutting,
             fork_library=self._preloads.fork_library() if unit.is_forked else "",
+            precompiles=allowance.is_crowded and self._gains_from_precompiling(unit),
+            twin_folder=twin_key and workspace.argument(workspace.folders.scratch / f"twins-{twin_key[:16]}"),
         )
+
+    def _gains_from_precompiling(self, unit: Unit) -> bool:
+        """Debug information would name the files that the header is put together from."""
+        recipe = unit.recipe
+        is_plain = self._workspace.host.is_gcc and not recipe.against_cutting and not recipe.records_folders
+        return unit.is_forked and is_plain and len(unit.members) >= LEAST_PRECOMPILING_MEMBERS
 
     def prepare(self, unit: Unit, allowance: Allowance) -> Assignment:
         workspace, recipe, name = self._workspace, unit.recipe, _identity(unit)
@@ -97,28 +116,37 @@ class UnitCompiler:
         self._scratch[unit] = workspace.folders.scratch / f"{name[:12]}{number or ''}"
         self._scratch[unit].mkdir(parents=True, exist_ok=True)
         more = [] if recipe.kind.is_cuda or self._launcher else prefix_maps(workspace)
+        way = _way(unit, workspace)
         return Assignment(
             command=[*recipe.command, *more],
             cwd=str(workspace.root),
             scratch=workspace.argument(self._scratch[unit]),
-            way=_way(unit),
+            way=way,
             sources=list(map(self._source, unit.members)),
             preamble=recipe.preamble,
             launcher=self._launcher,
             fallback=[*recipe.fallback, *more] if recipe.fallback and len(unit.members) == 1 else (),
             fallback_warning=recipe.fallback_warning,
-            steps=StepOptions() if recipe.runs_whole else self._step_options(unit, allowance),
-            cores=allowance.cores,
+            steps=StepOptions() if way is Way.WHOLE else self._step_options(unit, allowance),
+            is_directed=allowance.is_directed,
             movable_folders=workspace.places.movable,
             environ=None if workspace.environ is os.environ else dict(workspace.environ),
             stand_in=workspace.stand_in,
         )
 
+    def collect_member(self, unit: Unit, position: int, attempt: Attempt) -> None:
+        """The attempt is about this member of a forked unit alone."""
+        self._keeper.keep(unit, attempt, self._scratch[unit], {position: attempt.members[0]})
+        self._kept[unit].add(position)
+        shutil.rmtree(os.path.dirname(member_object(str(self._scratch[unit]), position)), ignore_errors=True)
+
     def collect(self, unit: Unit, attempt: Attempt) -> None:
         scratch, failure_log = self._scratch.pop(unit), self._workspace.folders.failure_log(unit)
+        kept = self._kept.pop(unit, set())
         try:
             if attempt.ending is Ending.COMPILED:
-                self._keeper.keep(unit, attempt, scratch)
+                members = {position: member for position, member in enumerate(attempt.members) if position not in kept}
+                self._keeper.keep(unit, attempt, scratch, members)
                 failure_log.unlink(missing_ok=True)
             elif attempt.log and not attempt.refusal:
                 with contextlib.suppress(OSError):
@@ -129,13 +157,14 @@ class UnitCompiler:
     def learn(self, unit: Unit, attempt: Attempt) -> None:
         pricing = self._planner.pricing
         if unit.is_forked:
-            shared_seconds = attempt.work_seconds - sum(member.work_seconds for member in attempt.members)
             for item, member in zip(unit.members, attempt.members, strict=False):
-                pricing.learn(
-                    Unit((item,)), shared_seconds + member.work_seconds, member.own_seconds, attempt.peak_bytes
-                )
-        elif attempt.ending is Ending.COMPILED and attempt.measured:
-            pricing.learn(unit, max(attempt.work_seconds, attempt.seconds), attempt.own_seconds, attempt.peak_bytes)
+                unshared_seconds = member.work_seconds + pricing.of(item).fixed_seconds * PARSE_SHARE
+                if not member.is_twin:
+                    pricing.learn(Unit((item,)), unshared_seconds, member.own_seconds, attempt.peak_bytes)
+        elif attempt.ending is Ending.COMPILED and (attempt.members[0].is_twin or not attempt.measured):
+            return
+        elif attempt.ending is Ending.COMPILED:
+            pricing.learn(unit, attempt.work_seconds, attempt.own_seconds, attempt.peak_bytes)
         elif attempt.refusal:
             pricing.learn_cohorts(pick(unit, part) for part in attempt.refusal.parts)
         elif attempt.ending in (Ending.KILLED, Ending.STOPPED, Ending.EXHAUSTED):

@@ -49,6 +49,7 @@ class Engine:
         self._emitting = threading.RLock()
         self._said: set[str] = set()
         self._runner: Runner | None = None
+        self._held: list[Submission] | None = None
         self._foreign_cores = 0
 
     def emit(self, event: Event) -> None:
@@ -92,9 +93,26 @@ class Engine:
         with self._lock:
             self._compilers.update((ticket.unit.recipe, compiler) for ticket, _, _ in submissions)
             self._runner = self._runner or self._start()
-        with self._runner.pool() as pool:
-            for ticket, units, priority in submissions:
-                pool.submit(ticket, units, priority)
+        if self._held is not None:
+            self._held += submissions
+        else:
+            self._put_into_pool(submissions)
+
+    def _put_into_pool(self, submissions: Sequence[Submission]) -> None:
+        if self._runner and submissions:
+            with self._runner.pool() as pool:
+                for ticket, units, priority in submissions:
+                    pool.submit(ticket, units, priority)
+
+    @contextlib.contextmanager
+    def submitting_together(self) -> Iterator[None]:
+        """What is submitted meanwhile enters the pool at once, at the end. Only one thread may be submitting."""
+        held = self._held = list[Submission]()
+        try:
+            yield
+        finally:
+            self._held = None
+            self._put_into_pool(held)
 
     @property
     def fault(self) -> BaseException | None:

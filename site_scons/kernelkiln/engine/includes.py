@@ -1,5 +1,7 @@
 """What items include, as far as their text shows it without a preprocessor."""
 
+import contextlib
+import functools
 import os
 import re
 import stat
@@ -19,6 +21,7 @@ from kernelkiln.compilers.gcc.lookups import (
 from kernelkiln.engine.workspace import Workspace
 from kernelkiln.model.items import Item, Kind, Recipe
 from kernelkiln.plan.costs import Weight
+from kernelkiln.plan.own_text import OwnText, read_own_text
 from kernelkiln.sharing.fusing.prologue import read_source, split_source
 
 MAX_FILES = 2000
@@ -30,6 +33,7 @@ _LIBRARIES = (
     (Weight.CUTLASS_2, re.compile(r"(?:cutlass|cute)/")),
     (Weight.CCCL, re.compile(r"(?:cub|thrust|pybind11|ATen|c10|torch)/")),
 )
+_DEVICE_CODE = re.compile(r"__global__|__device__|_DEVICE\b")
 _PYTORCH = re.compile(r"torch/(?!library)|ATen/")
 # These begin by including torch/all.h.
 _SAME_START = dict.fromkeys(("torch/extension.h", "torch/torch.h", "torch/python.h"), "torch/all.h")
@@ -49,11 +53,15 @@ def directives_of(path: str) -> Directives:
 
 @dataclass(frozen=True)
 class HeaderSurvey:
-    """How heavy an item's headers are. Conditionals are not evaluated, so an `unfound` header is only a suspect."""
+    """How heavy an item's headers are. Conditionals are not evaluated, so an `unfound` header is only a suspect.
+
+    `device_code_bytes` is the size of those among the project's that have code for the device.
+    """
 
     weight: Weight
     may_use_cutlass: bool
     unfound: tuple[str, ...]
+    device_code_bytes: int = 0
 
 
 class Includes:
@@ -65,6 +73,7 @@ class Includes:
         self._surveys: dict[object, HeaderSurvey] = {}
         self._own_headers: dict[object, frozenset[str]] = {}
         self._prologues: dict[str, str | None] = {}
+        self._own_texts: dict[str, OwnText] = {}
 
     def prologue(self, item: Item) -> str | None:
         """What the item starts with, or None if it is compiled alone in any case."""
@@ -78,6 +87,16 @@ class Includes:
                 split = split_source(read_source(path), item.source)
             self._prologues[item.source] = split.prologue if split else None
         return self._prologues[item.source]
+
+    def own_text(self, item: Item) -> OwnText:
+        if item.recipe.kind is not Kind.CUDA_FILE:
+            return OwnText()
+        if item.source not in self._own_texts:
+            path = self._absolute(item.source)
+            is_readable = os.path.isfile(path) and os.access(path, os.R_OK)
+            text = read_source(path) if is_readable and os.path.getsize(path) <= MAX_FUSED_FILE_BYTES else ""
+            self._own_texts[item.source] = read_own_text(text)
+        return self._own_texts[item.source]
 
     def likeness(self, item: Item) -> tuple[Recipe, str | None, str]:
         """Equal for items that may share a unit."""
@@ -107,8 +126,10 @@ class Includes:
         return ()
 
     def _is_own(self, name: str, path: str) -> bool:
-        workspace = self._workspace
-        foreign = (*workspace.toolkit.include_dirs, *SYSTEM_FOLDERS, workspace.places.folders.get("@python", "@"))
+        """NVIDIA's installer makes `include` a link, and builds pass either name."""
+        workspace, toolkit = self._workspace, self._workspace.toolkit
+        toolkits = (*toolkit.include_dirs, f"{toolkit.root}/include/")
+        foreign = (*toolkits, *SYSTEM_FOLDERS, workspace.places.folders.get("@python", "@"))
         return not path.startswith(foreign) and not _library_of(name)
 
     def _find(self, name: str, beside: str | None, folders: tuple[str, ...]) -> str | None:
@@ -168,10 +189,14 @@ class Includes:
             weight = next((w for w, _ in _LIBRARIES if w in weights), Weight.LIGHT if kind.is_cuda else Weight.HOST)
             if kind is Kind.C_FILE:
                 weight = Weight.HOST
-            elif kind is Kind.CXX_FILE and weight is Weight.CUTLASS:
-                weight = Weight.TORCH
+            elif kind is Kind.CXX_FILE and weight in (Weight.CUTLASS, Weight.TORCH):
+                weight = Weight.HOST_TORCH
+            elif weight is Weight.CUTLASS and Weight.TORCH in weights:
+                weight = Weight.TORCH_AND_CUTLASS
             cutlass = unsure or bool(unfound) or not weights.isdisjoint({Weight.CUTLASS, Weight.CUTLASS_2})
-            self._surveys[likeness] = HeaderSurvey(weight, cutlass, tuple(unfound))
+            self._surveys[likeness] = HeaderSurvey(
+                weight, cutlass, tuple(unfound), sum(map(_device_code_bytes, visited))
+            )
         return self._surveys[likeness]
 
     def promised_to(self, items: Iterable[Item]) -> set[str]:
@@ -223,6 +248,15 @@ class Includes:
             searched.found.update(path for path in paths if kind_of(path) == "file")
         reads_clock = read_directives(given).reads_clock or any(directives.reads_clock for _, directives in own)
         return searched, embeds_files or reads_clock
+
+
+@functools.lru_cache(MAX_FILES)
+def _device_code_bytes(path: str) -> int:
+    """It is only for a guess, so a header is not read again when it changes."""
+    with contextlib.suppress(OSError):
+        text = read_source(path)
+        return len(text) if _DEVICE_CODE.search(text) else 0
+    return 0
 
 
 def _library_of(name: str) -> Weight | None:

@@ -1,7 +1,7 @@
 """Keeping what a compile made: an object and a receipt for each member, here and in the cache."""
 
 import shutil
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -13,7 +13,7 @@ from kernelkiln.compilers.messages import share_of
 from kernelkiln.compilers.nvcc.depfile import with_paths
 from kernelkiln.engine.includes import Includes
 from kernelkiln.engine.workspace import Workspace
-from kernelkiln.model.assignment import member_object
+from kernelkiln.model.assignment import MemberAnswer, member_object
 from kernelkiln.model.items import Item, Unit
 from kernelkiln.model.outcome import Attempt
 from kernelkiln.model.plan import Ready
@@ -60,25 +60,28 @@ class Keeper:
             files[HEADERS] = with_paths(headers, lambda path: path if path in fixed else places.as_spelled(path))
         return _Inputs(files, workspace.input_sets.put(files), not has_hidden_inputs)
 
-    def keep(self, unit: Unit, attempt: Attempt, scratch: Path) -> None:
+    def keep(self, unit: Unit, attempt: Attempt, scratch: Path, members: Mapping[int, MemberAnswer]) -> None:
+        """These `members`, by their positions. Those of a fused unit are kept all at once."""
         workspace, places, recipe = self._workspace, self._workspace.places, unit.recipe
-        read, own_read = self._files(attempt.inputs), [self._files(member.inputs) for member in attempt.members]
+        read, own_read = self._files(attempt.inputs), {at: self._files(each.inputs) for at, each in members.items()}
         if unit.is_fused:
-            also_read = [path for paths in own_read for path in paths]
-            shared = [self._inputs(unit.members, read, also_read, attempt.began_ns, attempt.members[0].headers)]
-            shared *= len(own_read)
-            own = [workspace.digests.snapshot(map(places.portable, paths), (), attempt.began_ns) for paths in own_read]
+            also_read = [path for paths in own_read.values() for path in paths]
+            of_all = self._inputs(unit.members, read, also_read, attempt.began_ns, members[0].headers)
+            shared, snapshot = dict.fromkeys(members, of_all), workspace.digests.snapshot
+            own = {at: snapshot(map(places.portable, paths), (), attempt.began_ns) for at, paths in own_read.items()}
+            names = [(item.name, item.key) for item in unit.members]
+            whole = digest(recipe.key, names, of_all.identity, list(own.values()))
         else:
-            shared = [
-                self._inputs([item], [*read, *paths], (), attempt.began_ns, member.headers)
-                for item, paths, member in zip(unit.members, own_read, attempt.members, strict=True)
-            ]
-            own = [{} for _ in unit.members]
-        whole = digest(recipe.key, [(item.name, item.key) for item in unit.members], shared[0].identity, own)
+            shared = {
+                at: self._inputs([unit.members[at]], [*read, *paths], (), attempt.began_ns, members[at].headers)
+                for at, paths in own_read.items()
+            }
+            own, whole = {at: {} for at in members}, ""
         shared_seconds = attempt.work_seconds - sum(member.work_seconds for member in attempt.members)
         shared_logs = share_of(attempt.shared_log, [item.place for item in unit.members])
-        for position, (item, member) in enumerate(zip(unit.members, attempt.members, strict=True)):
-            made, inputs = Path(member_object(str(scratch), position)), shared[position]
+        for position, member in members.items():
+            item, inputs = unit.members[position], shared[position]
+            made = Path(member_object(str(scratch), position))
             if member.names_folder or recipe.records_folders:
                 own[position][LOCATION] = places.location
             status = made.stat()
@@ -90,7 +93,7 @@ class Keeper:
                 members={item.name: item.key},
                 inputs=inputs.identity,
                 own_inputs=own[position],
-                unit=whole if unit.is_fused else "",
+                unit=whole,
                 unit_size=len(unit.members) if unit.is_fused else 1,
                 sha256=file_digest(made),
                 size_bytes=status.st_size,

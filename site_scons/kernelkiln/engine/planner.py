@@ -20,6 +20,8 @@ from kernelkiln.settings import UNLIMITED
 if TYPE_CHECKING:
     from kernelkiln.engine.preloads import Preloads
 
+LONG_OWN_RATIO = 1
+
 
 class Planner:
     """Plans the items of one workspace for a machine."""
@@ -38,23 +40,31 @@ class Planner:
         alike: dict[object, list[Item]] = defaultdict(list)
         for item in items:
             alike[self.includes.likeness(item), pricing.cohort(item)].append(item)
-        return [Group.of(Unit(tuple(members)), pricing.of(members[0])) for members in alike.values()]
+        wholes = (Unit(tuple(members)) for members in alike.values())
+        return [Group.of(whole, pricing.of_unit(whole)) for whole in wholes]
 
     def may_fork(self, item: Item) -> bool:
         settings = self.workspace.settings
         return settings.most_members > 1 and not settings.stable and bool(self.includes.pytorch_start(item))
 
     def _with_forks(self, groups: Iterable[Group]) -> list[Group]:
-        """Files that are fused with no other, and begin alike, become groups that fork."""
+        """Files that are fused with no other, and begin alike, become groups that fork.
+
+        One that is mostly its own work gains little, and must not wait for the others to be preprocessed.
+        """
         others, alike = [], defaultdict(list)
         for group in groups:
             first = group.members[0]
-            if len(group.members) == 1 and self.may_fork(first):
+            is_long = group.cost.instance_seconds > group.cost.fixed_seconds * LONG_OWN_RATIO
+            if len(group.members) == 1 and not is_long and self.may_fork(first):
                 alike[first.recipe, self.includes.pytorch_start(first)].append(first)
             else:
                 others.append(group)
         wholes = (Unit(tuple(members), forks=len(members) > 1) for members in alike.values())
-        return others + [Group.of(whole, self.pricing.of_unit(whole)) for whole in wholes]
+        for whole in wholes:
+            alone_bytes = max(self.pricing.of(member).demand(1).peak_bytes for member in whole.members)
+            others.append(Group.of(whole, self.pricing.of_unit(whole), alone_bytes))
+        return others
 
     def _from_sources_alone(self, items: Iterable[Item]) -> list[Group]:
         return self._groups(items, Pricing(self.workspace, self.includes, committed_only=True))

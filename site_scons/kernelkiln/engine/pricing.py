@@ -2,15 +2,16 @@
 
 import contextlib
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 from kernelkiln.base.files import digest
 from kernelkiln.base.pacing import Pace
 from kernelkiln.engine.includes import Includes
 from kernelkiln.engine.workspace import Workspace
-from kernelkiln.model.items import Item, Unit
+from kernelkiln.model.items import Item, Kind, Unit
 from kernelkiln.plan.costs import Cost, Sample, first_guess, fit, forked_cost, remember
+from kernelkiln.plan.own_text import OwnText
 from kernelkiln.store.learned import COSTS_FILE, Learned, read_learned
 
 SAVE_SECONDS = 5
@@ -49,39 +50,65 @@ class Pricing:
         arch = recipe.arch if profile == "release" else f"{recipe.arch}/{profile}"
         return [f"{recipe.cost_key}{scope}@{arch}@{workspace.toolkit.version.release}" for scope in scopes]
 
-    def _fitted(self, item: Item, guess: Cost) -> Cost:
-        known = self._known
+    def _library_guess(self, item: Item) -> Cost:
+        recipe = item.recipe
+        return first_guess(self._includes.survey(item).weight, recipe.targets, recipe.threads, recipe.memory_hint_bytes)
+
+    def _for_files(self, cost: Cost, item: Item, text: OwnText) -> Cost:
+        if item.recipe.kind is not Kind.CUDA_FILE:
+            return cost
+        sized = cost.for_files_like(text, self._includes.survey(item).device_code_bytes)
+        return replace(sized, instance_bytes=cost.instance_bytes) if item.recipe.memory_hint_bytes else sized
+
+    def _fitted(self, item: Item, text: OwnText) -> Cost:
+        known, by_library = self._known, self._library_guess(item)
+        guess = self._for_files(by_library, item, text)
         for position, key in enumerate(self._keys(item)):
             for candidate in (key, *reversed(self._by_any_toolkit[key.rpartition("@")[0]])):
-                if samples := known.samples.get(candidate):
-                    cost = fit(samples, guess, known.own_shares.get(candidate))
+                if (samples := known.samples.get(candidate)) and not position:
+                    return fit(samples, guess, known.own_shares.get(candidate))
+                if samples:
                     # Other files' figures are a better guess, and no measure.
-                    return replace(cost, measured=False) if position else cost
+                    return replace(self._for_files(fit(samples, by_library), item, text), measured=False)
         return guess
 
-    def of(self, item: Item) -> Cost:
-        likeness, recipe = self._includes.likeness(item), item.recipe
-        cost = self._costs.get(likeness)
+    def _mean_text(self, items: Sequence[Item]) -> OwnText:
+        return OwnText.mean(list(map(self._includes.own_text, items))) if items[0].source else OwnText()
+
+    def _of_alike(self, items: Sequence[Item]) -> Cost:
+        item, text = items[0], self._mean_text(items)
+        kind = self._includes.likeness(item), text
+        cost = self._costs.get(kind)
         if cost is None:
-            guess = first_guess(
-                self._includes.survey(item).weight, recipe.targets, recipe.threads, recipe.memory_hint_bytes
-            )
-            cost = self._fitted(item, guess)
+            cost = self._fitted(item, text)
             if reached := self._known.killed_at.get(self._keys(item)[0]):
                 members, peak_bytes = reached
                 cost = cost.scaled(memory=max(peak_bytes * KILLED_GROWTH / cost.demand(members).peak_bytes, 1))
-            self._costs[likeness] = cost
+            self._costs[kind] = cost
         return cost
 
+    def of(self, item: Item) -> Cost:
+        return self._of_alike([item])
+
     def of_unit(self, unit: Unit) -> Cost:
-        return forked_cost(list(map(self.of, unit.members))) if unit.is_forked else self.of(unit.members[0])
+        if unit.is_forked:
+            return forked_cost(list(map(self.of, unit.members)), max(len(unit.recipe.targets), 1))
+        return self._of_alike(unit.members)
+
+    def _as_if_of_one_instance(self, unit: Unit, sample: Sample) -> Sample:
+        """For the key that files of any size share."""
+        first, guess = unit.members[0], self._library_guess(unit.members[0])
+        plain = guess.demand(sample.instances)
+        sized = self._for_files(guess, first, self._mean_text(unit.members)).demand(sample.instances)
+        seconds = max(round(sample.seconds * plain.seconds / sized.seconds, 2), 0.01)
+        return Sample(sample.instances, seconds, max(sample.peak_bytes * plain.peak_bytes // sized.peak_bytes, 1))
 
     def learn(self, unit: Unit, seconds: float, own_seconds: float, peak_bytes: int) -> None:
         sample = Sample(len(unit.members), max(round(seconds, 2), 0.01), max(peak_bytes, 1))
-        keys = self._keys(unit.members[0])
+        keys, samples = self._keys(unit.members[0]), (sample, self._as_if_of_one_instance(unit, sample))
         for learned in (self._known, self._new):
-            for key in keys:
-                learned.samples[key] = remember(learned.samples.get(key, ()), [sample])
+            for key, new in zip(keys, samples, strict=False):
+                learned.samples[key] = remember(learned.samples.get(key, ()), [new])
             if own_seconds and unit.members[0].source:
                 learned.own_shares[keys[0]] = round(min(own_seconds / sample.seconds, 1), 3)
             if keys[0] in self._known.killed_at:

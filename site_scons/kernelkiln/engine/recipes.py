@@ -9,7 +9,8 @@ from pathlib import Path
 
 from kernelkiln.base.files import digest, read_text
 from kernelkiln.base.quantities import MIB
-from kernelkiln.compilers.gcc.flags import forced_includes, parse_host
+from kernelkiln.compilers.arguments import words_of
+from kernelkiln.compilers.gcc.flags import FOLDER_FLAGS, forced_includes, parse_host
 from kernelkiln.compilers.gcc.host import HEADER_PATH_VARIABLES, NVCC_FLAG_VARIABLES
 from kernelkiln.compilers.gcc.lookups import SYSTEM_FOLDERS
 from kernelkiln.compilers.nvcc import flags
@@ -26,6 +27,7 @@ RESULT_VARIABLES = (
     *(*NVCC_FLAG_VARIABLES, *HEADER_PATH_VARIABLES, *_NVCC_PROFILE),
     *("GCC_EXEC_PREFIX", "COMPILER_PATH", "CUDA_NVCC_FLAGS", "SOURCE_DATE_EPOCH"),
 )
+_FOR_THE_TEXT = ("-D", "-U", *FOLDER_FLAGS)
 _COMPILERS_OWN_VARIABLE = re.compile(r"(?:CCC|CICC|CUDAFE|GCC|LIBNVVM|NVVM|NV_NVVM|OCG|PTXAS)_(?!COLORS|URLS|VERSION)")
 
 
@@ -74,6 +76,15 @@ def _this_machine() -> str:
     return digest(facts, gpu_numbers())
 
 
+def _twin_key(recipe: Recipe, words: Sequence[str], host_words: Sequence[str]) -> str:
+    """nvcc's host compile searches the include folders again, and `-g3` records the macros."""
+    if any(re.fullmatch(r"-g(?:gdb)?3|-fdebug-macro", word) for word in host_words):
+        return ""
+    is_cuda = recipe.kind.is_cuda
+    parsed, for_the_text = (flags.parse(words), ("-D", "-U")) if is_cuda else (parse_host(words), _FOR_THE_TEXT)
+    return digest(recipe.command[0], words_of(flag for flag in parsed if flag.name not in for_the_text))
+
+
 def complete(recipe: Recipe, workspace: Workspace, program_words: int, cores: int) -> Recipe:
     """Fill in what follows from the command, of which the first `program_words` name the compilers."""
     places, environ, settings = workspace.places, workspace.environ, workspace.settings
@@ -114,6 +125,8 @@ def complete(recipe: Recipe, workspace: Workspace, program_words: int, cores: in
     command = tuple(flags.without_threads(recipe.command)) if own_steps else recipe.command
     busy_words = flags.without_threads(words) if own_steps else words
     against_cutting = flag_against_cutting(flags.parse(words), host_words)
+    has_twins = not against_cutting if recipe.kind.is_cuda else bool(workspace.stand_in)
+    twin_key = _twin_key(recipe, words, host_words) if has_twins else ""
     if not own_steps:
         against_cutting = "launcher=" if launcher else "a flag that makes nvcc run its steps itself"
     limit = 1 if against_cutting else recipe.limit
@@ -132,5 +145,6 @@ def complete(recipe: Recipe, workspace: Workspace, program_words: int, cores: in
         named_files=tuple(sorted(name for name in named if os.path.isfile(places.absolute(name)))),
         records_folders=flags.records_folders(words if recipe.kind.is_cuda else [], host_words),
         runs_whole=not own_steps,
+        twin_key=twin_key,
         threads=flags.threads(busy_words, len(recipe.targets), cores) if recipe.kind.is_cuda else 1,
     )

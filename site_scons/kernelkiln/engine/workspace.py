@@ -56,7 +56,7 @@ class Workspace:
 
 def toolkit_place(toolkit: Toolkit) -> dict[str, str]:
     """A toolkit that a distribution spreads over /usr must not claim the host compiler's headers."""
-    return {} if toolkit.root == "/usr" else {"@cuda": toolkit.root}
+    return {} if toolkit.root == "/usr" or not toolkit.nvcc else {"@cuda": toolkit.root}
 
 
 def check_path_for_nvcc(path: str) -> str:

@@ -7,13 +7,14 @@ import signal
 import subprocess
 import sys
 import threading
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Protocol
+from typing import Any, Protocol
 
 from kernelkiln.compilers.endings import classify
-from kernelkiln.model.assignment import ANSWER_PREFIX, PAST_PEAK_LINE, Answer, Assignment, MemberAnswer
+from kernelkiln.model.assignment import ANSWER_PREFIX, MEMBER_PREFIX, Answer, Assignment, MemberAnswer
+from kernelkiln.model.directions import NEWS_PREFIX, Go, News
 from kernelkiln.model.outcome import Attempt, Ending, Refusal
 from kernelkiln.model.plan import Demand
 
@@ -24,12 +25,8 @@ def encode(assignment: Assignment) -> str:
     return json.dumps(assignment._asdict()) + "\n"
 
 
-def attempt_in(output: str) -> Attempt | None:
-    """The attempt that a worker's output reports, or None if the worker died first."""
-    try:
-        answer = Answer(*json.loads(output.rpartition(ANSWER_PREFIX)[2].partition("\n")[0]))
-    except (ValueError, TypeError):
-        return None
+def _attempt(fields: Sequence[Any]) -> Attempt:
+    answer = Answer(*fields)
     refusal = Refusal(*answer.refusal) if answer.refusal else None
     ending = Ending.FUSION_REFUSED if refusal else classify(answer.status, answer.log)
     whole = Attempt(ending, measured=True, **answer._asdict())
@@ -37,14 +34,28 @@ def attempt_in(output: str) -> Attempt | None:
     return replace(whole, inputs=tuple(answer.inputs), refusal=refusal, members=members)
 
 
+def attempt_in(output: str) -> Attempt | None:
+    """The attempt that a worker's output reports, or None if the worker died first."""
+    try:
+        return _attempt(json.loads(output.rpartition(ANSWER_PREFIX)[2].partition("\n")[0]))
+    except (ValueError, TypeError):
+        return None
+
+
+class Director(Protocol):
+    """Who hears from a directed worker, on the thread that runs it."""
+
+    def hear(self, news: News) -> None: ...
+    def take_member(self, position: int, attempt: Attempt) -> None: ...
+
+
 class Worker:
     """The process of one compile. Its own session finds all its children, and keeps the terminal's Ctrl-C away."""
 
-    def __init__(self) -> None:
+    def __init__(self, director: Director | None = None) -> None:
         self.session: int | None = None
         self.processes: list[int] = []
-        self.stopped = self.past_peak = False
-        self._cores: int | None = None
+        self.stopped, self._director = False, director
         self._process: subprocess.Popen[bytes] | None = None
         self._lock = threading.Lock()
 
@@ -62,30 +73,41 @@ class Worker:
             with contextlib.suppress(BrokenPipeError):
                 process.stdin.write(encode(assignment).encode())
                 process.stdin.flush()
-        output = ""
-        with process.stdout:
-            for line in process.stdout:
-                output += line.decode(errors="replace")
-                if line.rstrip() == PAST_PEAK_LINE.encode():
-                    self.past_peak = True
-        # The leader is not yet reaped, so its number still names this group and no other.
-        os.waitid(os.P_PID, process.pid, os.WEXITED | os.WNOWAIT)
-        with contextlib.suppress(ProcessLookupError):
-            os.killpg(process.pid, signal.SIGKILL)
-        self._hang_up()
-        return process.wait(), output
+        try:
+            output = "".join(line for raw in process.stdout if not self._pass_on(line := raw.decode(errors="replace")))
+        except BaseException:
+            self.stop()
+            raise
+        finally:
+            process.stdout.close()
+            # The leader is not yet reaped, so its number still names this group and no other.
+            os.waitid(os.P_PID, process.pid, os.WEXITED | os.WNOWAIT)
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
+            self._hang_up()
+            process.wait()
+        return process.returncode, output
+
+    def _pass_on(self, line: str) -> bool:
+        """Whether the line is for the director. A worker that is killed may leave half of one."""
+        if not self._director or not line.startswith((NEWS_PREFIX, MEMBER_PREFIX)):
+            return line == "\n"
+        if line.endswith("\n") and line.startswith(NEWS_PREFIX):
+            self._director.hear(News.from_json(json.loads(line.removeprefix(NEWS_PREFIX))))
+        elif line.endswith("\n"):
+            position, answer = json.loads(line.removeprefix(MEMBER_PREFIX))
+            self._director.take_member(position, _attempt(answer))
+        return True
 
     def _hang_up(self) -> None:
         with self._lock, contextlib.suppress(BrokenPipeError):
             if self._process and self._process.stdin:
                 self._process.stdin.close()
 
-    def grant(self, cores: int) -> None:
-        """Tell a running compile how many cores it may use."""
+    def go(self, order: Go) -> None:
         with self._lock, contextlib.suppress(BrokenPipeError, ValueError):
-            if self._process and self._process.stdin and cores != self._cores:
-                self._cores = cores
-                self._process.stdin.write(b"%d\n" % cores)
+            if self._process and self._process.stdin:
+                self._process.stdin.write(f"{json.dumps(order)}\n".encode())
                 self._process.stdin.flush()
 
     def stop(self) -> None:

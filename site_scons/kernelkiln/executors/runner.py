@@ -18,6 +18,7 @@ from kernelkiln.executors.meter import CompileServer, Meter
 from kernelkiln.executors.process import Executor, Worker
 from kernelkiln.executors.process_table import resident_bytes
 from kernelkiln.model.assignment import Assignment
+from kernelkiln.model.directions import News
 from kernelkiln.model.items import Unit
 from kernelkiln.model.outcome import Attempt, Ending
 from kernelkiln.plan.costs import Cost
@@ -37,13 +38,14 @@ REPACK_SHARE = 0.03
 # With no news, it is done when the ended jobs have grown by this share.
 REPACK_GROWTH = 0.1
 SURPRISE_RATIO = 1.5
+CROWDED_RATIO = 2
 
 
 class Allowance(NamedTuple):
-    """What an attempt may spend to save time."""
+    """How an attempt runs. It `is_crowded` if other work keeps the cores busy for longer than its own chain takes."""
 
-    cores: int = 1
-    huge_pages: bool = False
+    is_directed: bool = False
+    is_crowded: bool = True
 
 
 class Guest(Protocol):
@@ -54,10 +56,8 @@ class Guest(Protocol):
 
     session: int
     processes: list[int]
-    past_peak: bool
 
     def run(self) -> Attempt: ...
-    def grant(self, cores: int) -> None: ...
     def stop(self) -> None: ...
 
 
@@ -71,6 +71,7 @@ class Preparer(_Priced, Protocol):
     """What the runner needs to know about units that workers compile."""
 
     def prepare(self, unit: Unit, allowance: Allowance) -> Assignment: ...
+    def collect_member(self, unit: Unit, position: int, attempt: Attempt) -> None: ...
     def collect(self, unit: Unit, attempt: Attempt) -> None: ...
 
 
@@ -113,6 +114,28 @@ def _is_news(job: Job, attempt: Attempt, has_idle_cores: bool) -> bool:
     return attempt.ending is not Ending.COMPILED or is_first or is_mispredicted
 
 
+class _Member(NamedTuple):
+    position: int
+    attempt: Attempt
+
+
+_Report = tuple[Job, Attempt | News | _Member]
+
+
+class _Director:
+    """Passes on what one job's worker says."""
+
+    def __init__(self, job: Job, compiler: Preparer, post: Callable[[_Report], None]) -> None:
+        self._job, self._compiler, self._post = job, compiler, post
+
+    def hear(self, news: News) -> None:
+        self._post((self._job, news))
+
+    def take_member(self, position: int, attempt: Attempt) -> None:
+        self._compiler.collect_member(self._job.unit, position, attempt)
+        self._post((self._job, _Member(position, attempt)))
+
+
 class Runner:
     """Starts and stops the workers that the pool asks for, and tells the pool how they ended."""
 
@@ -126,7 +149,7 @@ class Runner:
         self._pool, self._compiler_of, self._machinery, self._emit = pool, compiler_of, machinery, emit
         self._meter = Meter()
         self._workers: dict[int, Worker | Guest] = {}
-        self._inbox: queue.SimpleQueue[tuple[Job, Attempt] | None] = queue.SimpleQueue()
+        self._inbox: queue.SimpleQueue[_Report | None] = queue.SimpleQueue()
         self._changed = threading.Condition()
         self._thread = threading.Thread(target=self._run, daemon=True)
         self._began = time.monotonic()
@@ -167,16 +190,16 @@ class Runner:
         pause_seconds = TICK_SECONDS
         try:
             while not (self._closing and not self._pool.busy):
-                ended = []
+                posted = []
                 with contextlib.suppress(queue.Empty):
-                    ended.append(self._inbox.get(timeout=pause_seconds))
+                    posted.append(self._inbox.get(timeout=pause_seconds))
                     while True:
-                        ended.append(self._inbox.get_nowait())
+                        posted.append(self._inbox.get_nowait())
                 with self._changed:
                     reported, now = self._reported, time.monotonic() - self._began
-                    self._turn(now, list(filter(None, ended)))
+                    self._turn(now, list(filter(None, posted)))
                     pause_seconds = min(max(self._pool.calm_seconds(now), TICK_SECONDS), LONGEST_TICK_SECONDS)
-                    if ended or self._pool.halted or self._reported != reported:
+                    if posted or self._pool.halted or self._reported != reported:
                         self._changed.notify_all()
         except BaseException as fault:
             for worker in self._workers.values():
@@ -185,48 +208,60 @@ class Runner:
                 self.fault = fault
                 self._changed.notify_all()
 
-    def _turn(self, now: float, ended: list[tuple[Job, Attempt]]) -> None:
+    def _turn(self, now: float, reports: list[_Report]) -> None:
         pool = self._pool
         if self._machinery.interrupted() or self._closing:
             pool.halt()
             for worker in self._workers.values():
                 worker.stop()
         has_idle_cores = pool.idle_cores > 0
-        for job, attempt in ended:
-            del self._workers[job.number]
-            self._compiler_of(job.unit).learn(job.unit, attempt)
-            self._ended += 1
-            has_grown = self._ended > self._ended_at_repack * (1 + REPACK_GROWTH)
-            self._learned |= has_grown or _is_news(job, attempt, has_idle_cores)
-            pool.finish(job, attempt, now)
+        for job, report in reports:
+            if isinstance(report, News):
+                pool.hear(job, report, now)
+            elif isinstance(report, _Member):
+                pool.member_stored(job, *report, now)
+            else:
+                self._finish(job, report, now, has_idle_cores)
         if self._learned and self._repacking.is_due:
             with self._repacking.doing():
                 pool.repack(now)
             self._learned, self._ended_at_repack = False, self._ended
-        start, stop = self._step(now) if pool.busy or pool.may_guess or ended else ([], [])
+        start, stop = self._step(now) if pool.busy or pool.may_guess or reports else ([], [])
         while pool.events:
             self._emit(pool.events.popleft())
         for job in stop:
             self._workers[job.number].stop()
-        for number, worker in self._workers.items():
-            if not self._machinery.executor.isolated:
-                worker.grant(1 + pool.running[number].extra_cores)
+        while pool.orders:
+            job, order = pool.orders.popleft()
+            if isinstance(worker := self._workers[job.number], Worker):
+                worker.go(order)
         self._start(start, now)
         if pool.busy and now - self._reported >= REPORT_SECONDS:
             self._reported = now
             self._emit(pool.tick(now))
 
+    def _finish(self, job: Job, attempt: Attempt, now: float, has_idle_cores: bool) -> None:
+        del self._workers[job.number]
+        self._compiler_of(job.unit).learn(job.unit, attempt)
+        self._ended += 1
+        has_grown = self._ended > self._ended_at_repack * (1 + REPACK_GROWTH)
+        self._learned |= has_grown or _is_news(job, attempt, has_idle_cores)
+        self._pool.finish(job, attempt, now)
+
     def _start(self, jobs: Sequence[Job], now: float) -> None:
-        roomy = bool(jobs) and self._pool.roomy
+        even_seconds = self._pool.outlook(now).even_seconds if any(job.unit.is_forked for job in jobs) else 0
         for job in jobs:
             compiler = self._compiler_of(job.unit)
-            allowance, shown = Allowance(1 + job.extra_cores, roomy), compiler.shown(job.unit)
+            shown = compiler.shown(job.unit)
             self._emit(Started(job.number, now, job.unit, job.demand, shown, compiler.cost(job.unit).fixed_seconds))
             if isinstance(compiler, Host):
                 guest = self._workers[job.number] = compiler.guest(job.unit)
                 attempt = guest.run
             else:
-                worker = self._workers[job.number] = Worker()
+                job.is_directed = not self._machinery.executor.isolated
+                is_crowded = even_seconds > CROWDED_RATIO * job.demand.seconds / len(job.unit.members)
+                allowance = Allowance(job.is_directed, is_crowded or not job.is_directed)
+                worker = self._workers[job.number] = Worker(_Director(job, compiler, self._inbox.put))
                 attempt = functools.partial(self._compile, compiler, job, worker, allowance)
             threading.Thread(target=self._report, args=(job, attempt), daemon=True).start()
 
@@ -242,7 +277,6 @@ class Runner:
         if machinery.server and used:
             served, predicted = machinery.server.resident_bytes(), {n: pool.running[n].demand.peak_bytes for n in used}
             used = {n: used[n] + served * predicted[n] // max(sum(predicted.values()), 1) for n in used}
-        past_peak = {number for number, worker in self._workers.items() if worker.past_peak}
         foreign_bytes = other_build.resident_bytes(sessions) if other_build else 0
         with machinery.ledger.turn() as others:
             memory = machinery.machine.memory()
@@ -252,7 +286,6 @@ class Runner:
                 reserve_bytes=memory.reserve_bytes,
                 promised_bytes=others.promised_bytes,
                 other_jobs=others.jobs,
-                past_peak=past_peak,
                 foreign_bytes=foreign_bytes,
                 foreign_cores=self.foreign_cores,
                 is_paused=bool(other_build and other_build.is_paused()),
@@ -268,7 +301,7 @@ class Runner:
         # A cache hit, or a compile on a server, says nothing of what compiling costs.
         seen = not assignment.launcher or worker.session in self._meter.compiled_in
         # Steps that ran side by side held more together than any holds alone.
-        sampled = 0 if job.extra_cores and ran.peak_bytes else job.peak_bytes
+        sampled = 0 if (job.has_run_side_by_side or job.unit.is_forked) and ran.peak_bytes else job.peak_bytes
         ran = replace(ran, peak_bytes=max(ran.peak_bytes, sampled), measured=ran.measured and seen)
         compiler.collect(job.unit, ran)
         return ran

@@ -26,21 +26,42 @@ class Run(Protocol):
     def __call__(self, arguments: Sequence[str], given: bytes = b"") -> str: ...
 
 
+class AlreadyMade(Exception):
+    """A member has its object without its remaining actions. `messages` are all that its compile would say."""
+
+    def __init__(self, messages: str) -> None:
+        self.messages = messages
+
+
 class Turn(NamedTuple):
-    """What an action has while it runs. `environ` is that of its programs."""
+    """What an action has while it runs. `environ` is that of its programs. It calls `pass_on` when its load changes."""
 
     run: Run
     environ: Mapping[str, str]
-    idle_cores: int
+    threads: int = 1
+    pass_on: Callable[[], None] = lambda: None
 
 
-class Load(enum.Enum):
-    """What an action demands, besides one core."""
+class Load(str, enum.Enum):
+    """What kind of work an action is. The pool predicts its time and memory from that. Light ones need no order."""
 
-    LIGHT = "little memory"
-    PARSING = "the memory peak of its compile"
-    KERNELS = "time for each kernel, which no unit can share"
-    PARSING_THEN_KERNELS = "the first until its early output is there, and then the second"
+    LIGHT = "light"
+    TWIN = "look for a twin"
+    WAITING = "wait for a twin"
+    PREPROCESSOR = "preprocess"
+    SHARED_START = "parse the shared start"
+    HOST_FRONT_END = "cudafe++"
+    DEVICE_FRONT_END = "cicc's front end"
+    OPTIMISER = "cicc's optimiser"
+    ASSEMBLER = "ptxas"
+    PRECOMPILER = "precompile the shared start"
+    HOST_COMPILER = "host compile"
+    WHOLE = "whole compile"
+
+    @property
+    def later(self) -> "Load":
+        """What it becomes once it has passed on."""
+        return {Load.DEVICE_FRONT_END: Load.OPTIMISER, Load.TWIN: Load.WAITING}.get(self, self)
 
 
 class EarlyOutput(NamedTuple):
@@ -54,21 +75,21 @@ class EarlyOutput(NamedTuple):
 class Action:
     """A program with its `arguments`, or a function to `perform` instead, which returns its messages.
 
-    It waits for the actions whose `outputs` are among its `inputs`. `environ` is added to the compile's own.
-    `member` is the position of the member that it serves, or None if it serves all.
+    It waits until each of its `inputs` that is among others' `outputs` has been made. `environ` is added to the
+    compile's own. `member` is the position of the member that it serves, or None if it serves all.
     """
 
     arguments: Sequence[str] = ()
     environ: Mapping[str, str] = field(default_factory=dict)
     inputs: Sequence[str] = ()
     outputs: Sequence[str] = ()
-    demand: Load = Load.LIGHT
+    load: Load = Load.LIGHT
     member: int | None = None
     perform: Callable[[Turn], str] | None = None
     early_output: EarlyOutput | None = None
 
-    def after(self, output: str) -> "Action":
-        return replace(self, inputs=[*self.inputs, output])
+    def after(self, *outputs: str) -> "Action":
+        return replace(self, inputs=[*self.inputs, *outputs])
 
 
 @dataclass
@@ -76,15 +97,17 @@ class Product:
     """What a graph's actions find out about one member: the files that it read, and whether it names its folder.
 
     For a stand-in, `headers` has what each pass's text enters, by the pass's number. The host's pass is the first.
+    `when_made` is told the member's messages once its object is whole.
     """
 
     inputs: set[str] = field(default_factory=set)
     names_folder: bool = False
     headers: dict[int, list[str]] = field(default_factory=dict)
+    when_made: Callable[[str], None] = lambda _: None
 
 
 class Graph(NamedTuple):
-    """The actions of one compile, of which the earlier get a core first, and a product for each member."""
+    """The actions of one compile, in the order of their messages, and a product for each member."""
 
     actions: Sequence[Action]
     products: Sequence[Product]

@@ -5,8 +5,10 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 ANSWER_PREFIX = "kernelkiln-answer "
-# A worker prints this line when the step with the highest memory peak is behind it.
-PAST_PEAK_LINE = "kernelkiln-past-peak"
+# Before that, a directed worker answers for each member of a forked unit, as it ends.
+MEMBER_PREFIX = "kernelkiln-member "
+# A forked unit with more passes than this, for the host and each architecture, ends one before it begins the next.
+MOST_PASSES_SIDE_BY_SIDE = 3
 
 
 class Way(str, enum.Enum):
@@ -14,6 +16,7 @@ class Way(str, enum.Enum):
 
     WHOLE = "one file, by one run of the compiler"
     ALONE = "one file, step by step"
+    HOST = "one C++ file, in place of another tool's compiler"
     FORKED = "files that share the parse of their headers"
     FUSED = "files that share a translation unit"
 
@@ -39,6 +42,8 @@ class StepOptions(NamedTuple):
     """What nvcc's steps get beyond what nvcc gives them. `cut_flags` are for the host compile of a fused unit."""
 
     environ: dict[str, str] | None = None
+    # What is added for a step that may take huge pages.
+    huge_page_environ: dict[str, str] | None = None
     host_is_gcc: bool = True
     host_flags: Sequence[str] = ()
     cut_flags: Sequence[str] = ()
@@ -47,6 +52,10 @@ class StepOptions(NamedTuple):
     may_patch_object: bool = False
     # Without it, the front ends of a forked unit share nothing.
     fork_library: str = ""
+    # Whether the host compiles of a forked unit share a precompiled header.
+    precompiles: bool = False
+    # Where compiles leave their results for those that differ only in macros which make no difference.
+    twin_folder: str = ""
 
 
 class StandIn(NamedTuple):
@@ -62,7 +71,8 @@ class StandIn(NamedTuple):
 class Assignment(NamedTuple):
     """One compile, or with `relay` a scheduler's client that starts another worker on that text.
 
-    `command` is the compiler with its flags, and `fallback` one to try if that finds an error.
+    `command` is the compiler with its flags, and `fallback` one to try if that finds an error. If it `is_directed`,
+    the pool says when each action starts. Otherwise they run in their order, on so many `cores`.
     """
 
     command: Sequence[str]
@@ -76,6 +86,7 @@ class Assignment(NamedTuple):
     fallback: Sequence[str] = ()
     fallback_warning: str = ""
     steps: StepOptions = StepOptions()
+    is_directed: bool = False
     cores: int = 1
     # The answer says whether the code names one of these folders, as `__FILE__` does.
     movable_folders: Sequence[str] = ()
@@ -95,6 +106,7 @@ class MemberAnswer(NamedTuple):
     """One member of a unit. `inputs` are the files that only some members read, and `log` is about it alone.
 
     The seconds are those of the actions that served it alone. A stand-in also gives the `headers` for a depfile.
+    With `is_twin`, the object is another compile's.
     """
 
     log: str
@@ -103,6 +115,7 @@ class MemberAnswer(NamedTuple):
     work_seconds: float
     own_seconds: float
     headers: str = ""
+    is_twin: bool = False
 
 
 class Answer(NamedTuple):

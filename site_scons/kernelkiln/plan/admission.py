@@ -3,7 +3,7 @@
 import bisect
 import heapq
 from collections import OrderedDict
-from collections.abc import Hashable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Generic, TypeVar
 
@@ -12,6 +12,8 @@ from kernelkiln.model.plan import Demand, Forecast
 T = TypeVar("T", bound=Hashable)
 # Only so many kinds of job are tried behind a blocked one, which keeps planning linear.
 MAX_PASSED = 64
+# On average, a compile holds this share of its peak.
+HELD_SHARE = 0.6
 Release = tuple[float, int, int]
 """When a running job is expected to end, and the bytes and cores that it gives back."""
 _Rank = tuple[int, float, Demand]
@@ -69,10 +71,26 @@ class Queue(Generic[T]):
         item = self.first(position)
         return item, self.remove(item)
 
-    def admit(self, now: float, cores: int, memory: float, running: Iterable[Release]) -> list[tuple[T, Demand]]:
-        """Take the jobs that fit into the free `cores` and `memory`."""
+    def admit(
+        self,
+        now: float,
+        cores: int,
+        memory: float,
+        running: Iterable[Release],
+        lent_for: Callable[[float], float] = lambda _: 0,
+        patience_seconds: float = 0,
+    ) -> list[tuple[T, Demand]]:
+        """Take the jobs that fit into the free `cores` and `memory`, with what is `lent_for` their seconds.
+
+        A blocked job can be delayed by `patience_seconds` without delaying the build.
+        """
+
+        def fits(demand: Demand) -> bool:
+            lacking = demand.peak_bytes - memory
+            return demand.cores <= cores and (lacking <= 0 or lacking <= lent_for(demand.seconds))
+
         taken = []
-        while self._order and self._order[0][2].cores <= cores and self._order[0][2].peak_bytes <= memory:
+        while self._order and fits(self._order[0][2]):
             taken.append(self.pop())
             cores, memory = cores - taken[-1][1].cores, memory - taken[-1][1].peak_bytes
         if cores <= 0 or len(self._order) < 2:
@@ -87,9 +105,9 @@ class Queue(Generic[T]):
         position = 1
         while position < min(len(self._order), MAX_PASSED) and cores > 0:
             demand = self._order[position][2]
-            ends_in_time = now + demand.seconds <= turn
+            ends_in_time = now + demand.seconds <= max(turn, now + patience_seconds)
             leaves_room = demand.cores <= spare_cores and demand.peak_bytes <= spare_memory
-            if demand.cores > cores or demand.peak_bytes > memory or not (ends_in_time or leaves_room):
+            if not (ends_in_time or leaves_room) or not fits(demand):
                 position += 1
                 continue
             taken.append(self.pop(position))

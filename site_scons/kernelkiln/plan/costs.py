@@ -6,15 +6,21 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from kernelkiln.model.arch import Target
+from kernelkiln.model.assignment import MOST_PASSES_SIDE_BY_SIDE
 from kernelkiln.model.plan import Demand
+from kernelkiln.plan.own_text import OwnText
 
 # One more Blackwell instance costs this many Hopper ones. The fixed part is about the same.
 BLACKWELL_RATIO = 2.5
 # Besides optimising them, a member spends this much again on instantiating its kernels and on their host code.
 OWN_WORK_RATIO = 1.15
-# Of a file's fixed time, this much is the front ends' parse of its headers. Their waiting parent adds to its peak.
+# Of a file's fixed time, this much is the front ends' parse of its headers.
 PARSE_SHARE = 0.4
-FORKED_PEAK_RATIO = 1.8
+# A front end that has parsed them, and waits to fork, holds this share of the file's fixed memory.
+PARENT_SHARE = 0.55
+# An instance takes a second more for so much of its file's own text, and of the project's device code in headers.
+OWN_KILOBYTES_PER_SECOND, HEADER_BYTES_PER_SECOND = 1.5, 50_000
+MOST_ADDED_SECONDS = 15
 MAX_SAMPLES = 12
 MAX_SAMPLES_OF_A_SIZE = 3
 MAX_UNIT_INSTANCES = 256
@@ -57,22 +63,30 @@ class Cost:
             instance_bytes=self.instance_bytes * memory,
         )
 
+    def for_files_like(self, text: OwnText, header_bytes: int) -> "Cost":
+        """With each member a file of several instances."""
+        added_seconds = text.kilobytes / OWN_KILOBYTES_PER_SECOND + header_bytes / HEADER_BYTES_PER_SECOND
+        each_seconds = (self.instance_seconds + min(added_seconds, MOST_ADDED_SECONDS)) * text.instances
+        return replace(self, instance_seconds=each_seconds, instance_bytes=self.instance_bytes * text.instances)
+
 
 class Weight(enum.Enum):
-    """First guesses, by the heaviest library that the code includes."""
+    """First guesses, by the heaviest libraries that the code includes."""
 
     HOST = Cost(1.0, 0.5, 150e6, 20e6, 32)
     LIGHT = Cost(1.2, 0.12, 240e6, 4e6, 32)
     CCCL = Cost(5.0, 0.8, 600e6, 30e6, 32)
     CUTLASS_2 = Cost(6.0, 1.5, 700e6, 40e6, 32)
-    TORCH = Cost(20.0, 2.0, 1.8e9, 60e6, 32)
+    HOST_TORCH = Cost(18.0, 2.0, 1.2e9, 60e6, 32)
+    TORCH = Cost(45.0, 3.0, 2.2e9, 60e6, 32)
     CUTLASS = Cost(20.0, 2.1, 2.9e9, 0.13e9, 64)
+    TORCH_AND_CUTLASS = Cost(90.0, 4.5, 5.0e9, 0.16e9, 64)
 
 
 def first_guess(weight: Weight, targets: Sequence[Target], threads: int, memory_hint_bytes: int | None) -> Cost:
     """nvcc compiles targets one after another, or `threads` of them at once, each with its own memory."""
     cost = weight.value
-    if weight is Weight.CUTLASS and any(target.number >= 100 for target in targets):
+    if weight in (Weight.CUTLASS, Weight.TORCH_AND_CUTLASS) and any(target.number >= 100 for target in targets):
         each_seconds, each_bytes = cost.instance_seconds * BLACKWELL_RATIO, cost.instance_bytes * BLACKWELL_RATIO
         cost = replace(cost, instance_seconds=each_seconds, instance_bytes=each_bytes)
     if memory_hint_bytes:
@@ -81,11 +95,13 @@ def first_guess(weight: Weight, targets: Sequence[Target], threads: int, memory_
     return replace(cost.scaled(seconds=0.35 + 0.65 * rounds, memory=threads), cores=threads)
 
 
-def forked_cost(alone: Sequence[Cost]) -> Cost:
+def forked_cost(alone: Sequence[Cost], architectures: int = 1) -> Cost:
     """Of files that share the parse of their headers, from what each costs alone."""
     shared_seconds = min(cost.fixed_seconds for cost in alone) * PARSE_SHARE
     each_seconds = sum(cost.demand(1).seconds for cost in alone) / len(alone) - shared_seconds
-    peak_bytes = max(cost.demand(1).peak_bytes for cost in alone) * FORKED_PEAK_RATIO
+    parents = architectures + 1 if architectures < MOST_PASSES_SIDE_BY_SIDE else 1
+    parents_bytes = min(cost.fixed_bytes for cost in alone) * PARENT_SHARE * parents
+    peak_bytes = max(cost.demand(1).peak_bytes for cost in alone) + parents_bytes
     return Cost(shared_seconds, each_seconds, peak_bytes, 0, measured=all(cost.measured for cost in alone))
 
 

@@ -1,29 +1,40 @@
 """Choosing units: the split of each group that is predicted to finish first on the machine at hand."""
 
+import math
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 from kernelkiln.model.items import Item, Unit
 from kernelkiln.model.plan import Demand
 from kernelkiln.plan.admission import Capacity, forecast
-from kernelkiln.plan.costs import FORKED_PEAK_RATIO, Cost
+from kernelkiln.plan.costs import Cost
+from kernelkiln.plan.shares import chain_seconds
 from kernelkiln.settings import UNLIMITED
 
 # An interruption loses a whole unit, and past this length the fixed cost is already small beside the rest.
 LONGEST_UNIT_SECONDS = 300
 LONGEST_UNIT_IN_FIXED_COSTS = 12
 STABLE_UNIT_INSTANCES = 8
-# Files that were never measured may share nothing, so no unit of them is larger than this.
+# Files that were never measured may share nothing. A unit of them is guessed to spend at most this many fixed costs
+# on their own work, and where a group outlasts its first units, those are no larger than so many files.
+UNMEASURED_OWN_RATIO = 5
 UNMEASURED_UNIT_FILES = 8
-# An interruption loses them all, and each keeps tens of megabytes on disk meanwhile.
-MAX_FORKED_FILES = 12
-# A forked unit keeps so many cores busy by itself, and does the work of this many plain compiles on each.
-FORKED_UNIT_CORES = 4
+# The dearer a file looks, the less sure its guess is. Past this share of its fixed cost, such files use all cores.
+DEAR_OWN_RATIO = 0.5
+# Spreading such files over the cores may add this share to the work, or so many seconds to the build.
+SPREADING_SHARE = 0.05
+SPREADING_SECONDS = 3
+# All are preprocessed before the first is compiled, and each keeps tens of megabytes on disk meanwhile.
+MAX_FORKED_FILES = 24
+# A forked member does the work of this many plain compiles.
 FORKED_SPEED_RATIO = 1.5
-# A file that is guessed to take less is not worth a core of its own while there is much else to do.
-LIGHT_SECONDS = 3
+# Among so many cores and kinds of job, peaks do not coincide, and this much more of them fits into the memory.
+MIXING_CORES, MIXING_KINDS, MIXING_RATIO = 8, 4, 1.5
+VAGUE_WAVES = 3
+# Passes run side by side if the jobs take at most this share of the cores. That takes more memory, and leaves gaps.
+SPARE_CORES_SHARE, SIDE_BY_SIDE_PEAK_RATIO, UNEVEN_RATIO = 0.6, 1.5, 1.15
 # Past this many groups, they are sized alike and not one by one.
 MAX_GROUPS_TUNED = 24
 # The search is bounded in simulated jobs, so planning stays linear in the number of instances.
@@ -40,18 +51,28 @@ class Group:
     cost: Cost
     limit: int = UNLIMITED
     forks: bool = False
+    # What a member of a group that forks needs when it is compiled alone.
+    alone_bytes: int = 0
 
     @classmethod
-    def of(cls, whole: Unit, cost: Cost) -> "Group":
+    def of(cls, whole: Unit, cost: Cost, alone_bytes: int = 0) -> "Group":
         """A recipe's limit is on fusing, so it does not bound a forked unit."""
-        return cls(whole.members, cost, MAX_FORKED_FILES if whole.forks else whole.recipe.limit, whole.forks)
+        limit = MAX_FORKED_FILES if whole.forks else whole.recipe.limit
+        return cls(whole.members, cost, limit, whole.forks, alone_bytes)
 
     @cached_property
     def largest(self) -> int:
         cost = self.cost
         longest = max(LONGEST_UNIT_SECONDS, LONGEST_UNIT_IN_FIXED_COSTS * cost.fixed_seconds)
-        by_time = int((longest - cost.fixed_seconds) / max(cost.instance_seconds, 1e-6))
-        return max(min(len(self.members), self.limit, cost.trusted_size, by_time), 1)
+        longest = cost.fixed_seconds * (1 + UNMEASURED_OWN_RATIO) if self.is_unknown else longest
+        return max(min(len(self.members), self.limit, cost.trusted_size, self.most_in(longest)), 1)
+
+    def most_in(self, seconds: float) -> int:
+        return int((seconds - self.cost.fixed_seconds) / max(self.cost.instance_seconds, 1e-6))
+
+    def seconds_as(self, units: int) -> float:
+        """All its work."""
+        return self.cost.fixed_seconds * units + self.cost.instance_seconds * len(self.members)
 
     @property
     def is_unknown(self) -> bool:
@@ -78,7 +99,7 @@ class _Search:
     ) -> None:
         self.groups, self.capacity, self.running = groups, capacity, running
         self.others = list(Counter(others).items())
-        self.other_jobs = len(others)
+        self.other_jobs, self.has_unknown = len(others), any(group.is_unknown for group in groups)
         self.fewest = tuple(group.units_for(group.cost.most_within(capacity.largest_unit_bytes)) for group in groups)
         self.scores: dict[Counts, float] = {}
         self.jobs_simulated = 0
@@ -103,7 +124,7 @@ class _Search:
         for width in {max(round(widest * 0.93**step), 1) for step in range(0, 24, stride)}:
             by_memory = [group.cost.most_within(capacity.memory_bytes / width) for group in groups]
             for seconds in lengths[:: min(stride, 3)]:
-                by_time = [int((seconds - g.cost.fixed_seconds) / max(g.cost.instance_seconds, 1e-6)) for g in groups]
+                by_time = [group.most_in(seconds) for group in groups]
                 yield self.allowed(list(map(Group.units_for, groups, map(min, by_memory, by_time)))), width
 
     def whole_waves(self, counts: Counts, width: int) -> Counts:
@@ -124,12 +145,29 @@ class _Search:
         shared = sum(d.seconds * n / max(min(cores // d.cores, memory // max(d.peak_bytes, 1)), 1) for d, n in demands)
         return max(shared, *(demand.seconds for demand, _ in demands))
 
+    def seconds_with_spare_cores(self, counts: Counts, even_seconds: float) -> float:
+        """Where all jobs start at once and leave cores over, each runs its passes side by side."""
+        capacity, demands = self.capacity, self.demands(counts) + self.others
+        has_cores = sum(demand.cores * times for demand, times in demands) <= capacity.cores * SPARE_CORES_SHARE
+        peak_bytes = sum(demand.peak_bytes * times for demand, times in demands) * SIDE_BY_SIDE_PEAK_RATIO
+        if not has_cores or peak_bytes > capacity.memory_bytes or self.running or capacity.unit_bytes:
+            return math.inf
+        pairs = zip(self.groups, counts, strict=True)
+        chains = (chain_seconds(group.cost, -(-len(group.members) // units)) for group, units in pairs)
+        return max(*chains, *(demand.seconds for demand, _ in self.others), even_seconds * UNEVEN_RATIO)
+
     def score(self, counts: Counts) -> float:
         """Wall time, with a little weight on total work so that ties go to the cheaper split."""
         if counts not in self.scores:
             demands = self.demands(counts)
             work = sum(demand.seconds * times for demand, times in demands) / self.capacity.cores
-            self.scores[counts] = forecast(demands + self.others, self.capacity, self.running).seconds + 0.05 * work
+            # How the last of many jobs end side by side cannot be told from guesses.
+            is_vague = self.has_unknown and sum(counts) + self.other_jobs > VAGUE_WAVES * self.capacity.cores
+            if is_vague:
+                seconds = self.rough_seconds(counts)
+            else:
+                seconds = forecast(demands + self.others, self.capacity, self.running).seconds
+            self.scores[counts] = min(seconds, self.seconds_with_spare_cores(counts, work)) + 0.05 * work
             self.jobs_simulated += sum(counts) + self.other_jobs
         return self.scores[counts]
 
@@ -155,30 +193,47 @@ class _Search:
         return best
 
 
-def _unknown_units(group: Group, capacity: Capacity, other_seconds: float) -> list[Unit]:
-    """Units that do no harm whatever the files cost: small, and as many as the cores.
+def _even_seconds(groups: Sequence[Group], other_seconds: float, cores: int) -> float:
+    """The shortest time in which the cores can do all the work, with no unit longer than that."""
 
-    If other work can keep the cores busy meanwhile, one file goes first, so that the rest are packed on its measure.
-    """
-    members, one = group.members, group.cost.demand(1)
-    width = max(min(capacity.cores, capacity.memory_bytes // max(one.peak_bytes, 1)), 1)
-    probes = int(other_seconds >= one.seconds * (width - 1) and len(members) > 2 and width > 2)
-    rest = len(members) - probes
-    size = max(min(UNMEASURED_UNIT_FILES, group.largest, group.cost.most_within(capacity.memory_bytes / width)), 1)
-    spread = width if other_seconds < group.cost.demand(rest).seconds * width or one.seconds > LIGHT_SECONDS else 1
-    parts = min(-(-rest // (size * spread)) * spread, rest)
-    return [*chunks(members[:probes], 1), *Unit(members[probes:]).divided(parts)]
+    def work_seconds(longest: float) -> float:
+        return other_seconds + sum(group.seconds_as(group.units_for(group.most_in(longest))) for group in groups)
+
+    too_short, enough = 0.0, work_seconds(0) / cores
+    for _ in range(20):
+        middle = (too_short + enough) / 2
+        too_short, enough = (too_short, middle) if work_seconds(middle) <= middle * cores else (middle, enough)
+    return enough
+
+
+def _with_caution(groups: Sequence[Group], other_seconds: float, cores: int) -> list[Group]:
+    """The groups, with limits on those that are unknown, so that their units do little harm whatever they cost."""
+    unknown = sum(group.is_unknown for group in groups)
+    even_seconds = _even_seconds(groups, other_seconds, cores) if unknown else 0
+    spare_seconds = max(even_seconds * SPREADING_SHARE, SPREADING_SECONDS) * cores / max(unknown, 1)
+
+    def limited(group: Group) -> Group:
+        units = group.units_for(group.most_in(even_seconds * 1.001))
+        if units > cores:
+            return replace(group, limit=min(-(-len(group.members) // units), UNMEASURED_UNIT_FILES, group.limit))
+        if group.cost.instance_seconds > group.cost.fixed_seconds * DEAR_OWN_RATIO:
+            units = cores
+        units = min(units + int(spare_seconds / max(group.cost.fixed_seconds, 1e-6)), cores)
+        return replace(group, limit=min(-(-len(group.members) // units), group.limit))
+
+    return [limited(group) if group.is_unknown else group for group in groups]
 
 
 def _forked_units(group: Group, capacity: Capacity) -> list[Unit]:
-    """Few units, since each spreads over idle cores. Where memory is the limit, plain compiles get more done."""
+    """Few units, since any idle core takes a member. Where memory is the limit, plain compiles get more done."""
     peak_bytes = group.cost.demand(1).peak_bytes
-    width = min(capacity.cores, capacity.memory_bytes // peak_bytes)
-    plain_width = min(capacity.cores, capacity.memory_bytes * FORKED_PEAK_RATIO // peak_bytes)
+    alone_bytes = max(group.alone_bytes, 1)
+    width = min(capacity.cores, (capacity.memory_bytes - peak_bytes) // alone_bytes + 1)
+    plain_width = min(capacity.cores, capacity.memory_bytes // alone_bytes)
     if peak_bytes > capacity.largest_unit_bytes or width * FORKED_SPEED_RATIO < plain_width:
         return chunks(group.members, 1)
     # On a cluster a job has only the core that it asked for.
-    spread = width if capacity.unit_bytes else -(-width // FORKED_UNIT_CORES)
+    spread = capacity.cores if capacity.unit_bytes else 1
     parts = min(max(spread, -(-len(group.members) // group.limit)), len(group.members))
     return Unit(group.members, forks=True).divided(parts)
 
@@ -190,24 +245,23 @@ def pack(
 
     `others` are jobs that wait too, and `running` is what is left of those that have started.
     """
-    group_seconds = [group.cost.demand(len(group.members)).seconds for group in groups]
-    all_seconds = sum(group_seconds) + sum(demand.seconds for demand in (*others, *running))
     units, free, fixed = [], [], list(others)
-    for group, seconds in zip(groups, group_seconds, strict=True):
+    for group in groups:
         if group.forks:
-            own = _forked_units(group, capacity)
+            units += _forked_units(group, capacity)
+            fixed += [group.cost.demand(1)._replace(peak_bytes=group.alone_bytes)] * len(group.members)
         elif group.largest == 1:
-            own = chunks(group.members, 1)
-        elif group.is_unknown:
-            own = _unknown_units(group, capacity, all_seconds - seconds)
+            units += chunks(group.members, 1)
+            fixed += [group.cost.demand(1)] * len(group.members)
         else:
             free.append(group)
-            continue
-        units += own
-        fixed += [group.cost.demand(len(unit.members)) for unit in own]
-    if free:
-        for group, parts in zip(free, _Search(free, fixed, capacity, running).best(), strict=True):
-            units += Unit(group.members).divided(parts)
+    if not free:
+        return units
+    free = _with_caution(free, sum(demand.seconds for demand in (*fixed, *running)), capacity.cores)
+    if capacity.cores >= MIXING_CORES and len(free) + len(set(fixed)) >= MIXING_KINDS and not capacity.unit_bytes:
+        capacity = Capacity(capacity.cores, int(capacity.memory_bytes * MIXING_RATIO), capacity.memory_bytes)
+    for group, parts in zip(free, _Search(free, fixed, capacity, running).best(), strict=True):
+        units += Unit(group.members).divided(parts)
     return units
 
 

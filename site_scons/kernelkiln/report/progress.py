@@ -10,13 +10,25 @@ from kernelkiln.base.quantities import count, show_seconds, show_size, some
 from kernelkiln.compilers.gcc.lookups import SYSTEM_FOLDERS
 from kernelkiln.engine.budget import Budget
 from kernelkiln.engine.workspace import Workspace
-from kernelkiln.model.items import Kind, Recipe
+from kernelkiln.model.items import Kind, Recipe, Unit
 from kernelkiln.model.outcome import Ending
 from kernelkiln.model.plan import Plan
 from kernelkiln.report.condense import messages
 from kernelkiln.report.console import Console
+from kernelkiln.report.countdown import Countdown
 from kernelkiln.report.failures import Describe, describe_failure
-from kernelkiln.schedule.events import Cause, Ended, Event, Failed, Noted, Queued, Restored, Started, Tick
+from kernelkiln.schedule.events import (
+    Cause,
+    Ended,
+    Event,
+    Failed,
+    MemberCompiled,
+    Noted,
+    Queued,
+    Restored,
+    Started,
+    Tick,
+)
 
 HEARTBEAT_SECONDS = 30
 MAX_WARNINGS_SHOWN = 20
@@ -51,6 +63,7 @@ class Progress:
         self._peak_bytes = 0
         self._running: dict[int, Started] = {}
         self._tick: Tick | None = None
+        self._countdown = Countdown()
         self._spoke = 0.0
         self._began = time.monotonic()
         self._warnings: Counter[str] = Counter()
@@ -64,12 +77,15 @@ class Progress:
     def __call__(self, event: Event) -> None:
         if isinstance(event, Queued):
             self.total += event.items
+            self._countdown = Countdown()
         elif isinstance(event, Started):
             self._running[event.job] = event
             if self._verbose:
                 self._console.text(shlex.join(event.command))
         elif isinstance(event, Ended):
             self._ended(event)
+        elif isinstance(event, MemberCompiled):
+            self._member_compiled(event)
         elif isinstance(event, Tick):
             self._ticked(event)
         elif isinstance(event, Failed):
@@ -85,7 +101,10 @@ class Progress:
             return ""
         left = "time left unknown"
         if tick.seconds_left is not None and self._sees_ahead():
-            left = f"about {show_seconds(tick.seconds_left)} left"
+            told_seconds = self._countdown.tell(tick.seconds_left)
+            left = "longer than expected" if told_seconds is None else f"about {show_seconds(told_seconds)} left"
+        if tick.awaited and len(self._running) + (self.compiled + len(tick.awaited.members) < self.total) > 1:
+            left += f"; the end waits for {tick.awaited}"
         if self._on_cluster:
             return left
         return f"{show_size(tick.used_bytes)} of {show_size(tick.limit_bytes)} in use, {left}"
@@ -94,19 +113,32 @@ class Progress:
         self._spoke, total = now, max(self.total, self.compiled)
         self._console.text(f"[{self.compiled:{len(str(total))}}/{total}] {text}")
 
+    def _member_compiled(self, event: MemberCompiled) -> None:
+        self.compiled, self.forked = self.compiled + 1, self.forked + 1
+        text = f"compiled {Unit((event.item,))} in {show_seconds(event.attempt.members[0].work_seconds)}, forked"
+        self._say_compiled(text, event.time)
+        if followed := self._followed.get(event.item.recipe):
+            self._warn(event.attempt.log, followed[0])
+
+    def _say_compiled(self, text: str, now: float) -> None:
+        with_state = self._tick and self._running and not self._console.is_terminal
+        self._line(f"{text}; {self._state()}" if with_state else text, now)
+
     def _compiled(self, event: Ended) -> None:
-        attempt, members = event.attempt, len(event.unit.members)
+        attempt, members = event.attempt, len(event.unit.members) - len(event.stored)
         self.compiled, self.units = self.compiled + members, self.units + 1
         self.fused += members if event.unit.is_fused else 0
         self.forked += members if event.unit.is_forked else 0
+        if not members:
+            return
         text = f"compiled {event.unit} in {show_seconds(attempt.seconds)} and {show_size(attempt.peak_bytes)}"
         if event.unit.is_forked:
             text += ", forked"
+        elif attempt.members and attempt.members[0].is_twin:
+            text = f"copied {event.unit} from a compile with other macros and the same text"
         if self._on_cluster:
             text += f" on {attempt.host}"
-        if self._tick and self._running and not self._console.is_terminal:
-            text += f"; {self._state()}"
-        self._line(text, event.time)
+        self._say_compiled(text, event.time)
         if followed := self._followed.get(event.unit.recipe):
             self._warn(attempt.log, followed[0])
 

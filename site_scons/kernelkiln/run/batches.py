@@ -28,21 +28,26 @@ from kernelkiln.settings import UNLIMITED
 from kernelkiln.store.folders import Folders
 from kernelkiln.store.inputs import Places
 from kernelkiln.toolkits.spelling import targets_in_flags
-from kernelkiln.toolkits.started import StartedCompilers
+from kernelkiln.toolkits.started import Compilers, StartedCompilers
 
 REVIEW_SHARE = 0.05
 # Shells, Make and test runners change these from one command to the next. Workers set their own TMPDIR.
 _BOOKKEEPING = re.compile(r"_|OLDPWD|SHLVL|MAKE(?:FLAGS|LEVEL|OVERRIDES|_TERM\w+)|MFLAGS|TMPDIR|PYTEST_CURRENT_TEST")
 
 
-class Asked(NamedTuple):
-    """A command that a compiler waits for. `nvcc` is the name that it was started by."""
+class Caller(NamedTuple):
+    """How a compiler was started."""
 
-    command: CompileCommand
-    nvcc: str
     environ: Mapping[str, str]
     stand_in: StandIn
     around: Ancestry
+
+
+class Asked(NamedTuple):
+    """A command that a compiler waits for. Its `program` is the name that it was started by, as PATH resolves it."""
+
+    command: CompileCommand
+    caller: Caller
 
 
 def _environment(environ: Mapping[str, str], cwd: str) -> dict[str, str]:
@@ -61,18 +66,26 @@ class Workspaces:
         self.planners: dict[str, Planner] = {}
         self.ignores_temporary_folders = False
 
-    def planner(self, command: CompileCommand, asked: Asked) -> Planner:
-        """For the asked command, or one that is expected to be started in the same way."""
-        cwd, settings, environ = command.cwd, self._engine.settings, _environment(asked.environ, command.cwd)
+    def _compilers_of(self, command: CompileCommand, environ: Mapping[str, str], variables: str) -> Compilers:
+        if command.is_cuda:
+            choice = words_of(flag for flag in flags.parse(command.flags) if flag.name == "-ccbin")
+            return self._compilers.of([command.program, *choice], command.cwd, environ, variables)
+        found = self._compilers.of_host(command.program, command.cwd, environ, variables)
+        if not found.host.is_gcc:
+            raise NotServed("its compiler is not gcc")
+        return found
+
+    def planner(self, command: CompileCommand, caller: Caller) -> Planner:
+        """For a command that was started so, or is expected to be."""
+        cwd, settings, environ = command.cwd, self._engine.settings, _environment(caller.environ, command.cwd)
         variables = digest(sorted(environ.items()))
-        choice = words_of(flag for flag in flags.parse(command.flags) if flag.name == "-ccbin")
-        toolkit, host, additions, unknown = self._compilers.of([asked.nvcc, *choice], cwd, environ, variables)
+        toolkit, host, additions, unknown = self._compilers_of(command, environ, variables)
         if word := next((f.words[0] for f in command.meaning if f.words[0].partition("=")[0] in unknown), None):
             raise NotServed(f"{word} is newer than this kernelkiln")
-        movable = movable_folders([cwd, *asked.around.cwds[1:]], [*words_of(command.meaning), toolkit.nvcc])
-        fleeting = temporary_ones(movable, asked.environ) if asked.around.makes_wheel and not settings.paths else []
-        compilers = asked.nvcc, toolkit.identity, host.path, host.identity, additions
-        identity = digest(cwd, compilers, sorted(movable.items()), fleeting, variables, asked.stand_in)
+        movable = movable_folders([cwd, *caller.around.cwds[1:]], [*words_of(command.meaning), toolkit.nvcc])
+        fleeting = temporary_ones(movable, caller.environ) if caller.around.makes_wheel and not settings.paths else []
+        compilers = command.program, toolkit.identity, host.path, host.identity, additions
+        identity = digest(cwd, compilers, sorted(movable.items()), fleeting, variables, caller.stand_in)
         if identity not in self.planners:
             self.ignores_temporary_folders |= bool(fleeting)
             places = Places(Path(cwd), movable | toolkit_place(toolkit), movable, fleeting)
@@ -80,7 +93,7 @@ class Workspaces:
             additions = places.portable_text(additions.replace(f'dir={cwd}"', '"').replace(f'"{cwd}"', '""'))
             host = replace(host, identity=digest(host.identity, additions))
             folders = Folders(self._work, str(len(self.planners)))
-            stand_in = StandIn() if self._engine.budget.cluster else asked.stand_in
+            stand_in = StandIn() if self._engine.budget.cluster else caller.stand_in
             workspace = Workspace(
                 Path(cwd), folders, places, settings, environ, toolkit, host, self._probes, stand_in=stand_in
             )
@@ -96,7 +109,7 @@ class Compile(NamedTuple):
     meaning: tuple[Flag, ...]
 
 
-def _items(commands: Sequence[CompileCommand], planner: Planner, program: str) -> list[Item]:
+def _items(commands: Sequence[CompileCommand], planner: Planner) -> list[Item]:
     workspace, places = planner.workspace, planner.workspace.places
 
     def portable(path: str) -> str:
@@ -112,9 +125,9 @@ def _items(commands: Sequence[CompileCommand], planner: Planner, program: str) -
             recipe = Recipe(
                 group=os.path.basename(os.path.dirname(source)),
                 cost_key=f"run/{portable(os.path.dirname(command.source) + '/')}",
-                kind=Kind.CUDA_FILE,
-                targets=targets_in_flags(command.meaning),
-                command=(program, *command.flags),
+                kind=Kind.CUDA_FILE if command.is_cuda else Kind.CXX_FILE,
+                targets=targets_in_flags(command.meaning) if command.is_cuda else (),
+                command=(command.program, *command.flags),
                 limit=UNLIMITED,
             )
             recipes[command.meaning] = complete(recipe, workspace, 1, planner.capacity.cores)
@@ -131,12 +144,12 @@ class Batch:
     `unasked` are those that no compiler has asked for yet, and `waiting` counts the compilers that wait for each.
     """
 
-    def __init__(self, commands: Mapping[Compile, CompileCommand], nvcc: str, engine: Engine, is_guess: bool) -> None:
+    def __init__(self, commands: Mapping[Compile, CompileCommand], engine: Engine, is_guess: bool) -> None:
         # Files with like names share most, and the units do not depend on which file was asked for first.
         self.keys = sorted(commands, key=lambda key: key.source)
         self.commands, planner = [commands[key] for key in self.keys], self.keys[0].planner
         self.is_guess, self.workspace = is_guess, planner.workspace
-        self.items = _items(self.commands, planner, nvcc)
+        self.items = _items(self.commands, planner)
         self.build = Build(engine, planner, planner.plan(self.items), is_guess)
         self.unasked, self.waiting = set(range(len(self.keys))), Counter[int]()
         # Looking for all that are out of date takes as long as the batch is large.

@@ -9,7 +9,7 @@ from kernelkiln.engine.engine import Engine
 from kernelkiln.executors.runner import Host, Preparer
 from kernelkiln.model.items import Item, Unit
 from kernelkiln.model.outcome import Ending
-from kernelkiln.schedule.events import Ended, Event, Failed
+from kernelkiln.schedule.events import Ended, Event, Failed, MemberCompiled
 from kernelkiln.schedule.jobs import Ticket
 from kernelkiln.schedule.priority import Priority
 
@@ -28,6 +28,8 @@ class Endings:
             self._loop.call_soon_threadsafe(self._wake, event.culprits)
         elif isinstance(event, Ended) and event.attempt.ending is Ending.COMPILED:
             self._loop.call_soon_threadsafe(self._wake, event.unit.members)
+        elif isinstance(event, MemberCompiled):
+            self._loop.call_soon_threadsafe(self._wake, [event.item])
 
     def _wake(self, items: Sequence[Item]) -> None:
         for item in items:
@@ -48,5 +50,5 @@ class Endings:
         """Put one item into the pool, and return when it has ended. A build tool waits for it, so it goes early."""
         ticket = Ticket(Unit((item,)))
         with self.of(item) as ending:
-            engine.submit(compiler, [(ticket, [ticket.unit], Priority.EARLY)])
+            engine.submit(compiler, [(ticket, [ticket.unit], Priority.BLOCKS_A_TOOL)])
             await ending.wait()

@@ -1,10 +1,11 @@
 """What a run compiles before it is asked to. It only ever fills our own folders, so a wrong guess costs only time."""
 
 import contextlib
+import functools
 import os
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -20,8 +21,9 @@ from kernelkiln.frontends.commands.lookahead import look_ahead
 from kernelkiln.frontends.commands.record import last_compiles
 from kernelkiln.frontends.commands.remaining import RemainingCompiles, understood
 from kernelkiln.frontends.commands.siblings import Siblings
-from kernelkiln.run.batches import Asked, Batch, Compile, Workspaces
+from kernelkiln.run.batches import Asked, Batch, Caller, Compile, Workspaces
 from kernelkiln.run.processes import is_running
+from kernelkiln.toolkits.started import which
 
 # With this many sets of flags or variables, each file probably has its own.
 UNEVEN_WAYS = 3
@@ -53,6 +55,18 @@ class _Tool:
     batches: list[Batch] = field(default_factory=list)
 
 
+def _with_programs_found(commands: Iterable[CompileCommand], caller: Caller) -> Iterator[CompileCommand]:
+    find = functools.cache(functools.partial(which, search_path=caller.environ.get("PATH", "")))
+    for command in commands:
+        if program := find(command.program, cwd=command.cwd):
+            yield command if program == command.program else replace(command, program=program)
+
+
+def _likeness(key: Compile, command: CompileCommand) -> object:
+    """Equal for compiles that are probably twins."""
+    return key.planner, key.source, command.meaning_without_macro_values
+
+
 class Foresight:
     """Plans each asked command together with those that will probably follow. Only the service's loop uses it."""
 
@@ -65,51 +79,72 @@ class Foresight:
         self._places: dict[Compile, Place] = {}
         self._folders: dict[str, _Source] = defaultdict(_Source)
         self._siblings: Siblings | None = None
+        self._planned_alike: set[object] = set()
+        self._asked_alike: set[object] = set()
+        self._asked_sources: set[tuple[str, str]] = set()
 
-    def _keys_beside(self, asked: Asked) -> _KeyOf:
-        """Gives the key that a command would have if it were started as the asked one is."""
+    def _keys_beside(self, caller: Caller) -> _KeyOf:
+        """Gives the key that a command would have if it were started in this way."""
         planners: dict[object, Planner | None] = {}
 
         def key_of(command: CompileCommand) -> Compile | None:
-            kind = command.cwd, command.meaning
+            kind = command.cwd, command.program, command.meaning
             if kind not in planners:
                 planners[kind] = None
                 with contextlib.suppress(KilnError):
-                    planners[kind] = self.workspaces.planner(command, asked)
+                    planners[kind] = self.workspaces.planner(command, caller)
             planner = planners[kind]
             return Compile(planner, command.source, command.meaning) if planner else None
 
         return key_of
 
-    def _start(self, asked: Asked, first: Compile, others: Iterable[CompileCommand], are_guesses: bool) -> list[Batch]:
-        """Plan the asked command with those of the others that are not planned yet."""
+    def _start(
+        self,
+        caller: Caller,
+        asked: Mapping[Compile, CompileCommand],
+        others: Iterable[CompileCommand],
+        are_guesses: bool,
+    ) -> list[Batch]:
+        """Plan the asked command, if there is one, with those of the others that are not planned yet."""
         by_planner: dict[Planner, dict[Compile, CompileCommand]] = defaultdict(dict)
-        by_planner[first.planner][first], key_of = asked.command, self._keys_beside(asked)
-        for command in others:
+        by_planner |= {key.planner: {key: command} for key, command in asked.items()}
+        key_of = self._keys_beside(caller)
+        for command in _with_programs_found(others, caller):
             if (key := key_of(command)) and key not in self._places:
                 by_planner[key.planner].setdefault(key, command)
-        started = []
-        for commands in by_planner.values():
-            batch = Batch(commands, asked.nvcc, self._engine, are_guesses)
-            batch.build.start(wanted=[batch.keys.index(first)] if first in commands else ())
+        started = [Batch(commands, self._engine, are_guesses) for commands in by_planner.values()]
+        # Started one by one, the first batch's short jobs would take the cores from the next one's long ones.
+        with self._engine.submitting_together():
+            for batch in started:
+                batch.build.start(wanted=[batch.keys.index(key) for key in asked if key.planner is batch.build.planner])
+        for batch in started:
             self._places |= {key: Place(batch, position, True) for position, key in enumerate(batch.keys)}
-            self.batches.append(batch)
-            started.append(batch)
+            self._planned_alike.update(map(_likeness, batch.keys, batch.commands))
+        self.batches += started
         return started
 
-    def _tool(self, process: psutil.Process, asked: Asked) -> _Tool:
+    def _tool(self, process: psutil.Process, caller: Caller) -> _Tool:
         if process not in self._tools:
             upcoming = []
             with contextlib.suppress(psutil.Error):
                 upcoming = look_ahead(process.name(), process.cwd(), process.cmdline()[1:])
-            self._tools[process] = _Tool(RemainingCompiles(upcoming, asked.environ))
+            self._tools[process] = _Tool(RemainingCompiles(upcoming, caller.environ))
         return self._tools[process]
+
+    def look_past(self, caller: Caller) -> None:
+        """A compile that is not served has shown a build tool, which may come to those that are only much later."""
+        if caller.around.tool and caller.around.tool not in self._tools:
+            tool = self._tool(caller.around.tool, caller)
+            tool.batches += self._start(caller, {}, tool.remaining.take_unhindered(), caller.around.has_launcher)
+            tool.source.untested += tool.batches
+            self.has_read_graph |= bool(tool.batches)
 
     def forget(self, batch: Batch, position: int) -> None:
         """The next compiler that asks for this gets a new compile."""
         batch.unasked.discard(position)
         if (place := self._places.get(batch.keys[position])) and place.batch is batch:
             del self._places[batch.keys[position]]
+            self._planned_alike.discard(_likeness(batch.keys[position], batch.commands[position]))
 
     def _give_up(self, batch: Batch) -> None:
         """Stop what nobody waits for. What is already compiled stays known."""
@@ -124,37 +159,45 @@ class Foresight:
         source.surprises.add(way)
         while not is_usual and len(source.surprises) >= UNEVEN_WAYS and source.untested:
             batch = source.untested.pop()
-            if len(batch.unasked) == len(batch.keys) - 1:
+            if len(batch.unasked) >= len(batch.keys) - 1:
                 self._give_up(batch)
         return is_usual
 
     def _start_with_guesses(self, asked: Asked, key: Compile) -> list[Batch]:
+        command, caller = asked
         if self._siblings is None:
             entries = (entry for entry in last_compiles(self._last_run) if entry.arguments)
-            read = (understood(Invocation(entry.directory, entry.arguments), asked.environ) for entry in entries)
-            self._siblings = Siblings(filter(None, read))
-        command, key_of, guesses = asked.command, self._keys_beside(asked), []
+            read = (understood(Invocation(entry.directory, entry.arguments), caller.environ) for entry in entries)
+            self._siblings = Siblings(_with_programs_found(filter(None, read), caller))
+        key_of, guesses = self._keys_beside(caller), []
         folder = self._folders[os.path.dirname(os.path.normpath(os.path.join(command.cwd, command.source)))]
+
+        def is_planned(other: CompileCommand) -> bool:
+            other_key = key_of(other)
+            return other_key is None or _likeness(other_key, other) in self._planned_alike
+
         with contextlib.suppress(OSError):
-            by_folder = self._note_surprise(folder, (key.planner, key.meaning))
-            guesses = self._siblings.guess(command, by_folder, lambda other: key_of(other) in self._places)
-        batches = self._start(asked, key, guesses, are_guesses=True)
+            by_folder = self._note_surprise(folder, (key.planner, command.meaning_without_macro_values))
+            is_repeat = (command.cwd, command.source) in self._asked_sources
+            guesses = self._siblings.guess(command, by_folder, is_planned, is_repeat)
+        batches = self._start(caller, {key: command}, guesses, are_guesses=True)
         folder.untested += batches if guesses else []
         return batches
 
     def _plan(self, asked: Asked, key: Compile) -> None:
-        command, around = asked.command, asked.around
-        tool = self._tool(around.tool, asked) if around.tool else None
+        command, caller = asked
+        tool = self._tool(caller.around.tool, caller) if caller.around.tool else None
         if tool and command in tool.remaining:
-            self.has_read_graph = True
-            are_guesses = around.has_launcher or not tool.remaining.is_as_listed(command)
+            self.has_read_graph, remaining = True, tool.remaining
+            is_sure = remaining.is_as_listed(command) and not caller.around.has_launcher
             self._note_surprise(tool.source, digest(sorted(key.planner.workspace.environ.items())))
-            batches = self._start(asked, key, tool.remaining.take_with(command), are_guesses)
+            others = [*remaining.take_with(command), *(remaining.take_unhindered() if is_sure else ())]
+            batches = self._start(caller, {key: command}, others, not is_sure or remaining.has_other_reason(command))
             tool.source.untested += (batch for batch in batches if batch.keys[1:])
-        elif around.may_compile_more:
+        elif caller.around.may_compile_more:
             batches = self._start_with_guesses(asked, key)
         else:
-            batches = self._start(asked, key, (), are_guesses=False)
+            batches = self._start(caller, {key: command}, (), are_guesses=False)
         if tool:
             tool.batches += batches
 
@@ -164,10 +207,12 @@ class Foresight:
         return Place(batch, position, was_planned_earlier)
 
     def place_of(self, asked: Asked) -> Place:
-        key = Compile(self.workspaces.planner(asked.command, asked), asked.command.source, asked.command.meaning)
+        key = Compile(self.workspaces.planner(*asked), asked.command.source, asked.command.meaning)
         was_planned_earlier = key in self._places
         if not was_planned_earlier:
             self._plan(asked, key)
+        self._asked_alike.add(_likeness(key, asked.command))
+        self._asked_sources.add((asked.command.cwd, asked.command.source))
         return self._taken(key, was_planned_earlier)
 
     def place_anew(self, asked: Asked, old: Place) -> Place:
@@ -180,7 +225,7 @@ class Foresight:
                     if (found := batch.build.objects([position])) and existing.input_change(found[0].stored.receipt):
                         outdated.append(batch.commands[position])
                         self.forget(batch, position)
-        self._start(asked, key, outdated, batch.is_guess)
+        self._start(asked.caller, {key: asked.command}, outdated, batch.is_guess)
         return self._taken(key, was_planned_earlier=False)
 
     @contextlib.contextmanager
@@ -206,5 +251,11 @@ class Foresight:
 
     @property
     def compiled_in_vain(self) -> int:
-        unasked = ((batch.build, position) for batch in self.batches for position in batch.unasked)
-        return sum(bool(build.objects([position])) and position not in build.restored for build, position in unasked)
+        """What was asked for with other values of its macros has probably served as a twin."""
+        return sum(
+            bool(batch.build.objects([position]))
+            and position not in batch.build.restored
+            and _likeness(batch.keys[position], batch.commands[position]) not in self._asked_alike
+            for batch in self.batches
+            for position in batch.unasked
+        )

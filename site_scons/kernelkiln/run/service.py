@@ -11,8 +11,9 @@ from pathlib import Path
 
 from kernelkiln.base.errors import KilnError, explain
 from kernelkiln.base.files import PARTIAL_SUFFIX
+from kernelkiln.base.pacing import Pace
 from kernelkiln.compilers.arguments import has, words_of
-from kernelkiln.compilers.nvcc.depfile import rule_text
+from kernelkiln.compilers.nvcc.depfile import gcc_rule_text, rule_text
 from kernelkiln.engine.delivery import headers_of, messages_of, time_to_give_ns
 from kernelkiln.engine.engine import Engine
 from kernelkiln.engine.reuse import ExistingObjects
@@ -21,7 +22,7 @@ from kernelkiln.frontends.commands.record import Command, RunRecord
 from kernelkiln.model.items import Unit
 from kernelkiln.model.plan import Ready
 from kernelkiln.report.failures import Provenance, out_of_memory
-from kernelkiln.run.batches import Asked, Batch
+from kernelkiln.run.batches import Asked, Batch, Caller
 from kernelkiln.run.callers import check_files, name_started_by, stand_in_for
 from kernelkiln.run.empty_objects import remove_empty_neighbours
 from kernelkiln.run.endings import Endings
@@ -35,6 +36,7 @@ from kernelkiln.schedule.events import Cause, Event, Failed, Restored
 # The pool's own descriptors: some to work with, and the pipes and files of each job.
 OWN_DESCRIPTORS, DESCRIPTORS_PER_JOB = 48, 4
 LEAST_CONNECTIONS = 4
+LOOKING_PAST_SHARE = 0.02
 ACCEPT_PAUSE_SECONDS = 0.1
 LAST_ANSWERS_SECONDS = 0.1
 
@@ -79,6 +81,7 @@ class Service:
         self._top_pid, self._tell = top_pid, tell
         self.verification = Verification(engine, endings, work / "plain")
         self._answering: set[asyncio.Task[None]] = set()
+        self._looking_past = Pace(LOOKING_PAST_SHARE)
         self.record = RunRecord(1, [], [])
         self.delivered = self.cuda_turns = self.host_turns = 0
 
@@ -132,8 +135,10 @@ class Service:
         except (KilnError, OSError) as reason:
             if invocation.compiler.is_cuda and source.endswith(".cu") and has(invocation.parsed, "-c", "-dc"):
                 self._engine.say_once(f"an nvcc runs by itself, and is not cached: {explain(reason)}")
+            elif not invocation.compiler.is_cuda:
+                self._look_past(request)
         except Exception as fault:
-            self._engine.say_once(f"an nvcc runs by itself, since kernelkiln failed: {fault!r}")
+            self._engine.say_once(f"a compiler runs by itself, since kernelkiln failed: {fault!r}")
         return await self._give_turn(request, invocation, connection, source, failure)
 
     def _remember(self, invocation: Invocation) -> str:
@@ -154,19 +159,29 @@ class Service:
             self._tell(before)
         elif before:
             cause = next(reversed(before.log.strip().splitlines()), before.cause.value)[:200]
-            self._engine.say_once(f"an nvcc ran by itself, after a worker had failed: {cause}")
+            who = "an nvcc" if invocation.compiler.is_cuda else "a C++ compiler"
+            self._engine.say_once(f"{who} ran by itself, after a worker had failed: {cause}")
         self.cuda_turns += invocation.compiler.is_cuda and not before
-        self.host_turns += not invocation.compiler.is_cuda
+        self.host_turns += not invocation.compiler.is_cuda and not before
         return message(Order.END, _advice(failure))
+
+    def _caller(self, request: Request) -> Caller:
+        return Caller(request.environ, stand_in_for(request), ancestry(request.pid, request.cwd, self._top_pid))
+
+    def _look_past(self, request: Request) -> None:
+        if self._looking_past.is_due and not self._engine.budget.cluster:
+            with self._looking_past.doing(), contextlib.suppress(KilnError, OSError):
+                self._foresight.look_past(self._caller(request))
 
     async def _serve(self, request: Request, invocation: Invocation, connection: socket.socket) -> Delivery:
         command = read_compile(invocation, request.environ)
         if invocation.uses_streams(but_for="-MF"):
             raise NotServed("it names a descriptor, a pipe or a device")
-        stand_in = stand_in_for(request)
+        if self._engine.budget.cluster and not command.is_cuda:
+            raise NotServed("only CUDA files go to the cluster")
+        caller = self._caller(request)
         check_files(command, request)
-        around = ancestry(request.pid, request.cwd, self._top_pid)
-        asked = Asked(command, name_started_by(request), request.environ, stand_in, around)
+        asked = Asked(replace(command, program=name_started_by(request)), caller)
         place = self._foresight.place_of(asked)
         ready = await self._compiled(place, connection)
         if place.was_planned_earlier and self._is_outdated(place, ready):
@@ -209,9 +224,10 @@ class Service:
     def _delivery(self, command: CompileCommand, batch: Batch, ready: Ready) -> Delivery:
         depfile, rule = command.depfile, None
         if depfile:
-            rule = rule_text(depfile, command.source, headers_of(batch.workspace, ready))
+            text_of = rule_text if command.is_cuda else gcc_rule_text
+            rule = text_of(depfile, command.source, headers_of(batch.workspace, ready))
             if rule is None:
-                raise NotServed("only nvcc can tell what its depfile lists")
+                raise NotServed("only the compiler can tell what its depfile lists")
             remove_empty_neighbours(Path(command.cwd, depfile.path))
         return Delivery(
             stored=str(ready.stored.object),

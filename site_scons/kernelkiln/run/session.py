@@ -169,8 +169,9 @@ class Session:
         journal = self._journal.journal
         for batch in self._foresight.batches:
             batch.build.keep_lessons()
-        toolkits = {planner.workspace.toolkit.nvcc_version for planner in self._foresight.workspaces.planners.values()}
-        journal.cuda, journal.targets = ", ".join(sorted(toolkits)), sorted({job.arch for job in journal.jobs})
+        toolkits = {planner.workspace.toolkit for planner in self._foresight.workspaces.planners.values()}
+        versions = sorted({toolkit.nvcc_version for toolkit in toolkits if toolkit.nvcc})
+        journal.cuda, journal.targets = ", ".join(versions), sorted({job.arch for job in journal.jobs})
         self._journal.save(Folders(self._folder).journal)
         with contextlib.suppress(OSError):
             if service.record.compiles:

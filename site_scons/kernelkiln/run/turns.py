@@ -15,7 +15,7 @@ from kernelkiln.compilers.nvcc import flags
 from kernelkiln.engine.engine import Engine
 from kernelkiln.executors.process_table import ProcessTable, status_of
 from kernelkiln.executors.runner import Host
-from kernelkiln.frontends.commands.command import Invocation
+from kernelkiln.frontends.commands.command import Invocation, names_pytorch
 from kernelkiln.model.items import Item, Kind, Recipe, Unit
 from kernelkiln.model.outcome import Attempt, Ending
 from kernelkiln.plan.costs import Cost, Sample, Weight, fit, remember
@@ -44,23 +44,18 @@ def _weight(invocation: Invocation) -> Weight:
     text = " ".join(invocation.words)
     if invocation.compiler.is_cuda and "cutlass" in text:
         return Weight.CUTLASS
-    if "/torch/include" in text:
-        return Weight.TORCH
+    if names_pytorch(invocation.words):
+        return Weight.TORCH if invocation.compiler.is_cuda else Weight.HOST_TORCH
     return Weight.CCCL if invocation.compiler.is_cuda else Weight.HOST
 
 
 class _Turn:
     """One attempt of a compiler. It runs on its job's thread, which has the connection to itself meanwhile."""
 
-    past_peak = False
-
     def __init__(self, compiler: _Compiler, turns: "Turns") -> None:
         self._compiler, self._turns, self.session = compiler, turns, compiler.pid
         self._must_stop, self._cpu_ticks = False, -1
         self.processes = [compiler.pid]
-
-    def grant(self, cores: int) -> None:
-        """A compiler's own flags decide how many it uses."""
 
     def stop(self) -> None:
         self._must_stop = not self._compiler.uses_streams

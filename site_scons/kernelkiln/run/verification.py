@@ -73,6 +73,9 @@ class Verification:
         plain = Path(member_object(str(check.scratch), 0))
         return compare(check.ready.item.source, plain, check.ready.stored.object, tool, with_host_code=False)
 
+    def collect_member(self, unit: Unit, position: int, attempt: Attempt) -> None:
+        """Its units have one member."""
+
     def collect(self, unit: Unit, attempt: Attempt) -> None:
         check = self._checks[unit.members[0]]
         try:

@@ -1,11 +1,13 @@
 """What happens during a build. The report layer decides how it looks."""
 
 import enum
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 from kernelkiln.model.items import Item, Unit
 from kernelkiln.model.outcome import Attempt
 from kernelkiln.model.plan import Demand
+from kernelkiln.schedule.course import Span
 
 
 class Cause(enum.Enum):
@@ -39,13 +41,28 @@ class Started:
 
 @dataclass(frozen=True)
 class Ended:
-    """An attempt ended. `next_step` says what the pool does if it neither succeeded nor failed for good."""
+    """An attempt ended. `next_step` says what the pool does if it neither succeeded nor failed for good.
+
+    The members at the positions in `stored` had their objects earlier.
+    """
 
     job: int
     time: float
     unit: Unit
     attempt: Attempt
     next_step: str = ""
+    stored: Collection[int] = ()
+    spans: Sequence[Span] = ()
+
+
+@dataclass(frozen=True)
+class MemberCompiled:
+    """A member of a forked unit has its object, while the unit goes on."""
+
+    job: int
+    time: float
+    item: Item
+    attempt: Attempt
 
 
 @dataclass(frozen=True)
@@ -63,7 +80,7 @@ class Failed:
 
 @dataclass(frozen=True)
 class Tick:
-    """The pool now. `seconds_left` is None while it would be only a guess."""
+    """The pool now. `seconds_left` is None while it would be only a guess. The build's end waits for `awaited`."""
 
     time: float
     used_bytes: int
@@ -71,6 +88,7 @@ class Tick:
     running: int
     seconds_left: float | None
     waiting_for_memory: bool
+    awaited: Unit | None = None
 
 
 @dataclass(frozen=True)
@@ -87,4 +105,4 @@ class Restored:
     unit: Unit
 
 
-Event = Queued | Started | Ended | Failed | Tick | Noted | Restored
+Event = Queued | Started | Ended | MemberCompiled | Failed | Tick | Noted | Restored

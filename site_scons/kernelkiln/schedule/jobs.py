@@ -5,21 +5,18 @@ from dataclasses import dataclass, field
 
 from kernelkiln.model.items import Unit
 from kernelkiln.model.plan import Demand
-from kernelkiln.plan.costs import FORKED_PEAK_RATIO
+from kernelkiln.schedule.course import Course, seconds_left_of
 
 GROWTH = 1.2
-# What the optimiser and the host compiler take at most, as a share of the front end's peak.
-LATER_STEPS_SHARE = 0.6
-# What the host's front end takes beside cicc's, as a share of that.
-HOST_PASS_SHARE = 0.4
+# cicc's front end ends after about this share of a compile that it begins.
+PEAK_TIME_SHARE = 0.3
 
 
 class State(enum.Enum):
-    """WAITING -> RUNNING -> PAST_PEAK -> ENDED. A job that is stopped goes through STOPPING, and may wait again."""
+    """WAITING -> RUNNING -> ENDED. A job that is stopped goes through STOPPING, and may wait again."""
 
     WAITING = "waiting"
     RUNNING = "running"
-    PAST_PEAK = "past its memory peak"
     STOPPING = "stopping"
     ENDED = "ended"
 
@@ -40,6 +37,8 @@ class Ticket:
     may_fork: bool = False
     compiled: list[Unit] = field(default_factory=list)
     split_by_error: bool = False
+    # How many of its files were seen to fuse with no other. It is negative once a refused unit had some that do.
+    unfusable: int = 0
     wanted: set[int] = field(default_factory=set)
     is_guess: bool = False
     is_withdrawn: bool = False
@@ -74,16 +73,33 @@ class Job:
     waits_as_guess: bool = False
     began: float = 0.0
     began_beside_others: bool = False
-    peak_passed: float | None = None
-    extra_cores: int = 0
+    # Its actions, once its worker has named them. A job on a cluster, or in another tool's process, has none.
+    course: Course | None = None
+    is_directed: bool = False
+    has_run_side_by_side: bool = False
+    # The positions of the members of a forked unit that are stored already.
+    stored: set[int] = field(default_factory=set)
     used_bytes: int = 0
     peak_bytes: int = 0
     # Set when it is stopped in order to be split into so many parts.
     split_into: int = 0
 
     @property
+    def rest(self) -> Unit:
+        """The members that have no object yet."""
+        if not self.stored:
+            return self.unit
+        return Unit(tuple(item for at, item in enumerate(self.unit.members) if at not in self.stored), self.unit.forks)
+
+    @property
     def is_wanted(self) -> bool:
-        return any(member.order in self.ticket.wanted for member in self.unit.members)
+        return bool(self.ticket.wanted) and any(member.order in self.ticket.wanted for member in self.rest.members)
+
+    def wants(self, position: int | None) -> bool:
+        """Whether the work for this member, or for all, is no guess."""
+        if position is None or not self.ticket.is_guess:
+            return not self.is_guess
+        return self.unit.members[position].order in self.ticket.wanted
 
     @property
     def is_guess(self) -> bool:
@@ -97,28 +113,67 @@ class Job:
     def can_split(self) -> bool:
         return len(self.unit.members) > 1 and not self.ticket.rigid
 
-    def bytes_for_extra_core(self, ordinal: int) -> int:
-        """The first runs the host's pass beside the device's, and the next ones each run another architecture.
+    @property
+    def cores(self) -> int:
+        """Those that it holds. It keeps one between its actions, and none while it waits for a twin."""
+        if not self.course:
+            return self.demand.cores
+        return 0 if self.course.only_waits else max(self.demand.cores, len(self.course.working))
 
-        In a forked unit, each may run any step of another member.
-        """
-        is_light = self.state is State.PAST_PEAK or ordinal > max(len(self.unit.recipe.targets), 1)
-        if self.unit.is_forked:
-            return int(self.demand.peak_bytes / (FORKED_PEAK_RATIO if is_light else 1))
-        if is_light:
-            return 0
-        return int(self.demand.peak_bytes * (HOST_PASS_SHARE if ordinal == 1 else 1))
+    @property
+    def is_working(self) -> bool:
+        """Whether it goes on without the pool."""
+        return not self.course or bool(self.course.working) or not (self.course.ready or self.course.running)
+
+    @property
+    def has_passed_peak(self) -> bool:
+        return bool(self.course and self.course.peak_passed is not None)
+
+    def _predicted_bytes(self, more_bytes: int = 0) -> int:
+        """Its peak is kept for it until its first front end starts, and for good once it has run short."""
+        course = self.course
+        if not course or self.setbacks or not (course.has_begun_peak or course.only_waits):
+            return max(self.demand.peak_bytes, course.claim_bytes + more_bytes if course else 0)
+        return course.claim_bytes + more_bytes
 
     @property
     def claim_bytes(self) -> int:
         """The memory that is kept for it. A job that has outgrown its prediction is assumed to grow further."""
-        extra_bytes = sum(map(self.bytes_for_extra_core, range(1, self.extra_cores + 1)))
-        if self.state is State.PAST_PEAK:
-            return max(int(self.used_bytes * GROWTH), int(self.peak_bytes * LATER_STEPS_SHARE) + extra_bytes)
-        predicted = self.demand.peak_bytes + extra_bytes
-        return predicted if self.peak_bytes <= predicted else int(self.peak_bytes * GROWTH)
+        predicted, seen = self._predicted_bytes(), self.used_bytes if self.course else self.peak_bytes
+        return predicted if seen <= predicted else int(seen * GROWTH)
+
+    def more_bytes_with(self, action_bytes: int) -> int:
+        """What one more action would add to its claim. What the last one held may not yet be seen to be free."""
+        if self.course and not self.course.working:
+            return self._predicted_bytes(action_bytes) - self.claim_bytes
+        return self._predicted_bytes(action_bytes) - self._predicted_bytes()
+
+    def seconds_to_peak(self, now: float) -> float:
+        """How long its memory will go on climbing. 0 where that is not known."""
+        if not self.is_directed or self.setbacks or self.unit.is_forked:
+            return 0
+        if not self.course or not self.course.has_begun_peak:
+            return max(self.demand.seconds * PEAK_TIME_SHARE - (now - self.began), 0)
+        return min((action.need.seconds - (now - action.began) for action in self.course.parsing()), default=0)
+
+    def seconds_spent(self, now: float) -> float:
+        """Of all its cores together."""
+        if not self.course:
+            return now - self.began
+        spent = sum(strand.spent_seconds for strand in self.course.strands)
+        return spent + sum(now - action.began for action in self.course.working)
 
     def seconds_left(self, now: float) -> float:
-        """A job that is late is taken to need half as long again as it has run."""
-        elapsed = now - self.began
-        return max(self.demand.seconds - elapsed, (elapsed - self.demand.seconds * 0.8) / 2)
+        """On one core."""
+        return self.course.seconds_left(now) if self.course else seconds_left_of(self.demand.seconds, now - self.began)
+
+    def chain_seconds(self, now: float) -> float:
+        """On any number of cores."""
+        return self.course.chain_seconds(now) if self.course else self.seconds_left(now)
+
+    def slowest_part(self, now: float) -> Unit:
+        """Its unit, or the member of a forked one that has the longest chain."""
+        actions = (*self.course.running, *self.course.ready) if self.course else ()
+        slowest = max(actions, key=lambda action: action.chain_seconds(now), default=None)
+        position = slowest.strand.member if slowest else None
+        return self.unit if position is None else Unit((self.unit.members[position],))

@@ -2,35 +2,38 @@
 
 import itertools
 from collections import defaultdict, deque
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 
 from kernelkiln.base.quantities import GIB, count, show_size
 from kernelkiln.compilers.messages import blame
+from kernelkiln.model.directions import Go, News
 from kernelkiln.model.items import Unit
-from kernelkiln.model.outcome import Attempt, Ending
+from kernelkiln.model.outcome import Attempt, Ending, Refusal
 from kernelkiln.model.plan import Demand
-from kernelkiln.plan.admission import Capacity
+from kernelkiln.plan.admission import HELD_SHARE, Capacity, Release
 from kernelkiln.plan.costs import Cost
 from kernelkiln.plan.pack import Group, pack
-from kernelkiln.schedule.events import Cause, Ended, Event, Failed, Noted, Tick
+from kernelkiln.schedule.backlog import Outlook
+from kernelkiln.schedule.course import Course
+from kernelkiln.schedule.dispatch import CHAIN_SHARE, CRITICAL_SHARE, Dispatch, Room
+from kernelkiln.schedule.events import Cause, Ended, Event, Failed, MemberCompiled, Noted, Tick
 from kernelkiln.schedule.hidden_limit import HiddenLimit
 from kernelkiln.schedule.jobs import GROWTH, Job, State, Ticket
-from kernelkiln.schedule.priority import first_priorities, queue_priority
+from kernelkiln.schedule.priority import queue_priority
 from kernelkiln.schedule.setbacks import after_error, after_refusal
 from kernelkiln.schedule.waiting import Waiting
 
 # Predictions are packed into this share of a limit. Jobs are stopped only past the larger share.
 ADMIT_SHARE = 0.95
 STOP_SHARE = 0.97
-ROOMY_RATIO = 1.25
 SETBACKS_BEFORE_ALONE = 3
 TRIES_ALONE = 3
 MAX_RESUBMISSIONS = 5
+TELLING_REFUSALS = 4
 PAUSE_SECONDS = 2.0
 LONGEST_PAUSE_SECONDS = 120.0
 DOUBT_SECONDS = 10.0
-MAX_EXTRA_CORES = 7
 # A unit is split for time only when it is this late, and has run this long.
 LATE_RATIO = 2.5
 LEAST_SPLIT_SECONDS = 20
@@ -53,7 +56,6 @@ class Reading:
     reserve_bytes: int = 0
     promised_bytes: int = 0
     other_jobs: int = 0
-    past_peak: Collection[int] = ()
     foreign_bytes: int = 0
     foreign_cores: int = 0
     # The build is stopped, as by Ctrl-Z.
@@ -61,9 +63,9 @@ class Reading:
 
 
 class Pool:
-    """Decides which jobs run. `budget_bytes` is None where only free memory counts.
+    """Decides which jobs run, and in `orders` which of their actions.
 
-    On a cluster, jobs are `isolated`: each has memory of its own.
+    `budget_bytes` is None where only free memory counts. On a cluster, jobs are `isolated`: each has memory of its own.
     """
 
     def __init__(
@@ -94,6 +96,8 @@ class Pool:
         self.running: dict[int, Job] = {}
         self.halted, self.may_halt = False, True
         self.events: deque[Event] = deque()
+        self.orders: deque[tuple[Job, Go]] = deque()
+        self._lacks_memory = False
 
     @property
     def busy(self) -> bool:
@@ -101,9 +105,17 @@ class Pool:
 
     @property
     def _cores_for_guesses(self) -> int:
-        """One core is kept from them, so that a job that is asked for never waits for guesses alone."""
-        held = sum(job.demand.cores for job in self.running.values() if job.is_guess)
-        return min(self.idle_cores, self._capacity.cores - 1 - held)
+        """One core is kept from them for the next job that is asked for, unless that one waits for a twin."""
+        running = self.running.values()
+        held = sum(job.cores for job in running if job.is_guess)
+        kept = not any(job.cores == 0 and not job.is_guess for job in running)
+        return min(self.idle_cores, self._capacity.cores - kept - held)
+
+    @property
+    def _cores_for_asked(self) -> int:
+        """A job that is asked for never waits for guesses alone."""
+        are_guesses = all(job.is_guess for job in self.running.values())
+        return max(self.idle_cores, int(are_guesses and self._capacity.cores > self._foreign_cores))
 
     @property
     def may_guess(self) -> bool:
@@ -111,7 +123,7 @@ class Pool:
 
     @property
     def busy_cores(self) -> int:
-        return sum(job.demand.cores for job in self.running.values())
+        return sum(job.cores for job in self.running.values())
 
     @property
     def idle_cores(self) -> int:
@@ -122,21 +134,13 @@ class Pool:
         return sum(job.claim_bytes for job in self.running.values())
 
     @property
-    def roomy(self) -> bool:
-        """Whether the running jobs may spend memory to save time."""
-        if self._isolated or self._ran_short or (self._queue and self.idle_cores):
-            return False
-        return sum(job.demand.peak_bytes for job in self.running.values()) * ROOMY_RATIO <= self._limit
-
-    @property
     def promised_bytes(self) -> int:
         return sum(max(job.claim_bytes - job.used_bytes, 0) for job in self.running.values())
 
     def submit(self, ticket: Ticket, units: Iterable[Unit] | None = None, priority: int = 0) -> None:
         """Queue the ticket's items, as these units or as one."""
-        units = [ticket.unit] if units is None else list(units)
-        for unit, rank in zip(units, first_priorities(units, self._cost_of(units[0])), strict=True):
-            self._enqueue(Job(unit, ticket, priority + rank))
+        for unit in [ticket.unit] if units is None else units:
+            self._enqueue(Job(unit, ticket, priority))
 
     def halt(self) -> None:
         """Start nothing more."""
@@ -153,7 +157,7 @@ class Pool:
     def want(self, ticket: Ticket, order: int) -> None:
         """Somebody waits for an item."""
         ticket.wanted.add(order)
-        if (job := ticket.waiting.get(order)) and job.waits_as_guess:
+        if (job := ticket.waiting.get(order)) and (job.waits_as_guess or not job.unit.recipe.targets):
             self._queue_again([job])
 
     def unwant(self, ticket: Ticket, order: int) -> None:
@@ -183,7 +187,7 @@ class Pool:
             tickets.update(dict.fromkeys((id(member) for member in members), ticket))
             groups.append(Group.of(replace(ticket.unit, members=members), self._cost_of(ticket.unit)))
         memory_bytes = min(self._capacity.memory_bytes, int(self._fixed_limit * ADMIT_SHARE))
-        running = [Demand(j.seconds_left(now), j.claim_bytes, j.demand.cores) for j in self.running.values()]
+        running = [Demand(j.seconds_left(now), j.claim_bytes, 1) for j in self.running.values()]
         for unit in pack(groups, replace(self._capacity, memory_bytes=memory_bytes), fixed, running) if groups else ():
             self._enqueue(Job(unit, tickets[id(unit.members[0])]))
 
@@ -229,8 +233,6 @@ class Pool:
         for job in self.running.values():
             job.used_bytes = reading.used_bytes.get(job.number, 0)
             job.peak_bytes = max(job.peak_bytes, job.used_bytes)
-            if job.state is State.RUNNING and job.number in reading.past_peak:
-                job.state, job.peak_passed = State.PAST_PEAK, now
         used = sum(job.used_bytes for job in self.running.values())
         if len(self.running) > 1 or reading.other_jobs:
             self._last_company = now
@@ -244,20 +246,59 @@ class Pool:
             stop = [other]
         for job in stop:
             job.state = State.STOPPING
-        if stop or now < self._paused_until or reading.is_paused:
-            return [], stop
-        if self._trial is None and (retry := self._retry_in_doubt(now, used, reading)):
+        outlook = self.outlook(now)
+        room = Room(self._limit, self.running.values(), now, may_lend=not self._ran_short)
+        is_roomy = not self._ran_short and outlook.memory_seconds <= outlook.even_seconds
+        dispatch = Dispatch(self.running.values(), room, now, outlook.seconds_left, huge_pages=is_roomy)
+        is_held = bool(stop) or now < self._paused_until or reading.is_paused
+        dispatch.go_on(0 if is_held or self._holding or self._trial else self.idle_cores)
+        started = [] if is_held else self._start_more(now, reading, dispatch, room, outlook)
+        self.orders.extend(dispatch.orders(self.idle_cores, self._capacity.cores))
+        for job in self.running.values():
+            job.has_run_side_by_side |= job.cores > job.demand.cores
+        self._lacks_memory = dispatch.lacks_memory or bool(self._queue and self.idle_cores)
+        return started, stop
+
+    def _start_more(self, now: float, reading: Reading, dispatch: Dispatch, room: Room, outlook: Outlook) -> list[Job]:
+        if self._trial is None and (retry := self._retry_in_doubt(now, reading)):
             self._waiting.remove(retry)
             self._trial = retry
-            return self._begin([retry], now), []
+            return self._begin([retry], now)
         if (self._holding or self._trial) and self.running:
-            return [], []
+            return []
         self._holding = False
-        started = self._admit(now, reading)
-        self._share_idle_cores(now)
-        return started, []
+        if self._queue:
+            dispatch.hurry(self.idle_cores, self._queue.first().demand.seconds)
+        started = self._admit(now, reading, room, outlook)
+        if self._queue and self.idle_cores:
+            # What is left of the memory is kept for the job that waits for it.
+            room.reserved_bytes += self._queue.first().demand.peak_bytes * (self._patience_seconds(outlook) <= 0)
+        dispatch.the_rest(self.idle_cores, of_guesses=False)
+        if not self._queue:
+            dispatch.the_rest(self._cores_for_guesses, of_guesses=True)
+        if self.may_guess:
+            admitted = self._guesses.admit(now, self._cores_for_guesses, room.free_bytes, ())
+            started += self._begin(self._waiting.started(admitted), now)
+        return started
 
-    def _retry_in_doubt(self, now: float, used: int, reading: Reading) -> Job | None:
+    def hear(self, job: Job, news: News, now: float) -> None:
+        """Its worker has told it."""
+        if news.outline:
+            parts = [Unit((member,)) for member in job.unit.members] if job.unit.is_forked else [job.unit]
+            job.course = Course(news.outline, len(job.unit.members), list(map(self._cost_of, parts)))
+        if job.course:
+            job.course.hear(news, now)
+
+    def member_stored(self, job: Job, position: int, attempt: Attempt, now: float) -> None:
+        """One member of a forked unit has its object, whatever becomes of the others."""
+        item = job.unit.members[position]
+        job.stored.add(position)
+        job.ticket.ended.add(item.order)
+        job.ticket.compiled.append(Unit((item,), forks=True))
+        self._last_ending = now
+        self.events.append(MemberCompiled(job.number, now, item, attempt))
+
+    def _retry_in_doubt(self, now: float, reading: Reading) -> Job | None:
         """The only job that was killed, if there is a core and memory for it and no job has ended for long.
 
         One kill may have been anybody's doing. A second one shows a limit, and then retries wait for jobs to end.
@@ -270,7 +311,7 @@ class Pool:
             or job.ticket.waiting.get(job.unit.members[0].order) is not job
         ):
             return None
-        free = used + reading.spare_bytes - reading.promised_bytes
+        free = sum(other.used_bytes for other in self.running.values()) + reading.spare_bytes - reading.promised_bytes
         room = min(free, self._budget_limit * ADMIT_SHARE) - self._claimed_bytes
         # Trying costs a second kill if the limit is real. One that no single job fits into hardly is.
         is_credible = job.demand.peak_bytes <= (self._hidden_limit.limit_bytes or 0)
@@ -313,30 +354,40 @@ class Pool:
             ):
                 continue
             room = self._limit - self._claimed_bytes + job.claim_bytes
-            parts = min(len(job.unit.members), self.idle_cores + 1, room // max(job.peak_bytes, 1))
-            shared = job.demand.seconds * LATE_RATIO if job.peak_passed is None else job.peak_passed - job.began
+            parts = min(len(job.unit.members), self.idle_cores + job.cores, room // max(job.peak_bytes, 1))
+            passed = job.course.peak_passed if job.course else None
+            shared = job.demand.seconds * LATE_RATIO if passed is None else passed - job.began
             own = elapsed - shared
             if parts > 2 and shared + 2 * own / parts < own:
                 job.split_into = parts
                 return job
         return None
 
-    def _admit(self, now: float, reading: Reading) -> list[Job]:
-        if reading.other_jobs and self._queue and self._gives_way_to_others(self._queue.first(), now):
+    def _releases(self, now: float) -> Iterator[Release]:
+        for job in self.running.values():
+            climb_seconds, claim_bytes = job.seconds_to_peak(now), job.claim_bytes
+            early_bytes = int(claim_bytes * HELD_SHARE) if climb_seconds > 0 else 0
+            yield now + climb_seconds, early_bytes, 0
+            yield now + job.seconds_left(now) / max(job.cores, 1), claim_bytes - early_bytes, job.cores
+
+    def _patience_seconds(self, outlook: Outlook) -> float:
+        """How long the first waiting job can be passed, and still end in time with all others that need much memory."""
+        own_seconds = self._queue.first().demand.seconds * CHAIN_SHARE
+        return outlook.even_seconds * CRITICAL_SHARE - outlook.memory_seconds - own_seconds
+
+    def _admit(self, now: float, reading: Reading, room: Room, outlook: Outlook) -> list[Job]:
+        if not self._queue or (reading.other_jobs and self._gives_way_to_others(self._queue.first(), now)):
             return []
-        running = self.running.values()
-        memory = self._limit - self._claimed_bytes
-        releases = ((now + job.seconds_left(now), job.claim_bytes, job.demand.cores) for job in running)
-        if self._queue and not running and self.idle_cores and self._queue.first().demand.peak_bytes > memory:
+        if not self.running and self.idle_cores and self._queue.first().demand.peak_bytes > room.free_bytes:
             taken = self._force(reading)
         else:
-            taken = self._waiting.admit(self._queue, now, self.idle_cores, memory, releases)
-        for job in self._begin(taken, now):
+            # Only a job that gives its memory back action by action makes room soon enough for a head that was passed.
+            patience_seconds = self._patience_seconds(outlook) * any(job.course for job in self.running.values())
+            free = self._cores_for_asked, room.free_bytes, self._releases(now)
+            taken = self._waiting.started(self._queue.admit(now, *free, room.lent_for, patience_seconds))
+        for job in taken:
             job.began_beside_others = bool(reading.other_jobs)
-        if self.may_guess:
-            memory = self._limit - self._claimed_bytes
-            taken += self._begin(self._waiting.admit(self._guesses, now, self._cores_for_guesses, memory, ()), now)
-        return taken
+        return self._begin(taken, now)
 
     def _gives_way_to_others(self, job: Job, now: float) -> bool:
         """Beside other builds a kill proves nothing, so a job that keeps dying there pauses for ever longer."""
@@ -351,8 +402,8 @@ class Pool:
     def _begin(self, jobs: list[Job], now: float) -> list[Job]:
         for job in jobs:
             job.number, job.began, job.state = next(self._numbers), now, State.RUNNING
-            job.used_bytes = job.peak_bytes = job.extra_cores = job.split_into = 0
-            job.peak_passed = None
+            job.used_bytes = job.peak_bytes = job.split_into = 0
+            job.is_directed = job.has_run_side_by_side = False
             self.running[job.number] = job
         return jobs
 
@@ -361,23 +412,8 @@ class Pool:
         if not self._queue or not going or len(going) < len(self.running) or not all(job.is_guess for job in going):
             return None
         demand = self._queue.first().demand
-        fits = demand.cores <= self.idle_cores and demand.peak_bytes <= self._limit - self._claimed_bytes
+        fits = demand.cores <= self._cores_for_asked and demand.peak_bytes <= self._limit - self._claimed_bytes
         return None if fits else going[-1]
-
-    def _share_idle_cores(self, now: float) -> None:
-        """Cores that no waiting job can use go to the jobs with the most left to do, as far as memory allows."""
-        jobs = [job for job in self.running.values() if job.unit.recipe.targets and not job.setbacks]
-        jobs.sort(key=lambda job: -job.seconds_left(now))
-        idle = 0 if self._isolated else self.idle_cores
-        for job in jobs:
-            job.extra_cores = min(job.extra_cores, idle)
-            idle -= job.extra_cores
-        memory = self._limit - self._claimed_bytes
-        for ordinal in range(1, MAX_EXTRA_CORES + 1):
-            for job in jobs:
-                needed = job.bytes_for_extra_core(ordinal)
-                if idle and job.extra_cores == ordinal - 1 and (not needed or (needed <= memory and not self._queue)):
-                    job.extra_cores, idle, memory = ordinal, idle - 1, memory - needed
 
     def _force(self, reading: Reading) -> list[Job]:
         """Nothing runs and the next job does not fit. Split it if that helps; otherwise one job may always run."""
@@ -398,21 +434,27 @@ class Pool:
         """How long the next step can wait, with no risk to memory and no delay that any job would feel."""
         running = self.running.values()
         headroom_bytes = self._limit - sum(job.used_bytes for job in running)
-        cores = self.busy_cores + sum(job.extra_cores for job in running)
         youngest_seconds = min((now - job.began for job in running), default=0)
-        return min(headroom_bytes / (FASTEST_GROWTH_BYTES * max(cores, 1)), youngest_seconds * PATIENCE_SHARE)
+        return min(headroom_bytes / (FASTEST_GROWTH_BYTES * max(self.busy_cores, 1)), youngest_seconds * PATIENCE_SHARE)
+
+    def outlook(self, now: float) -> Outlook:
+        return self._backlog.outlook(now, self.running.values(), Capacity(self._capacity.cores, self._limit))
 
     def tick(self, now: float) -> Tick:
-        running = self.running.values()
-        next_seconds = self._queue.first().demand.seconds if self._queue else 0
-        seconds_left = self._backlog.seconds_left(
-            now, running, next_seconds, Capacity(self._capacity.cores, self._limit)
-        )
-        used, waiting = sum(job.used_bytes for job in running), bool(self._queue and self.idle_cores)
-        return Tick(now, used, max(self._limit, 0), len(running), seconds_left, waiting)
+        outlook, used = self.outlook(now), sum(job.used_bytes for job in self.running.values())
+        head = self._queue.first() if self._queue else None
+        next_seconds = head.demand.seconds / (len(head.unit.members) if head.unit.forks else 1) if head else 0
+        seconds_left = max(outlook.seconds_left, next_seconds) if outlook.is_telling else None
+        is_awaited = outlook.chain_seconds > max(outlook.even_seconds, outlook.memory_seconds, next_seconds)
+        awaited = outlook.longest.slowest_part(now) if outlook.longest and is_awaited else None
+        return Tick(now, used, max(self._limit, 0), len(self.running), seconds_left, self._lacks_memory, awaited)
 
     def finish(self, job: Job, attempt: Attempt, now: float) -> None:
         del self.running[job.number]
+        whole, stored, spans = job.unit, job.stored, job.course.spans if job.course else ()
+        if attempt.ending is Ending.COMPILED:
+            self._backlog.note_compiled(job, now)
+        job.unit, job.stored, job.course = job.rest, set(), None
         self._last_ending = now
         job.peak_bytes, job.state = max(job.peak_bytes, attempt.peak_bytes), State.ENDED
         ending, failure, next_step = attempt.ending, None, ""
@@ -420,12 +462,11 @@ class Pool:
             self._trial = self._last_killed = None
             if ending is Ending.COMPILED and self._hidden_limit.is_in_doubt:
                 self._hidden_limit = HiddenLimit()
-        if ending is Ending.COMPILED:
-            job.ticket.compiled.append(job.unit)
+        if ending is Ending.COMPILED or not job.unit.members:
+            job.ticket.compiled += [job.unit] if job.unit.members else []
             job.ticket.ended.update(member.order for member in job.unit.members)
             self._hidden_limit.survived(job.peak_bytes)
-            self._backlog.compiled_seconds += now - job.began
-            if len(job.unit.members) == 1 and job.unit.members[0].source:
+            if len(whole.members) == 1 and whole.members[0].source:
                 self._longest_file_seconds = max(self._longest_file_seconds, now - job.began)
             self._holding = False
         elif attempt.refusal:
@@ -433,6 +474,7 @@ class Pool:
             smaller = self._replace(job, parts, job.priority)
             plan = f"splitting it into {smaller}" if parts[1:] else "sharing only its headers"
             next_step = f"{plan}: {attempt.refusal.reason}"
+            self._learn_from_refusal(job, attempt.refusal)
         elif ending in (Ending.ERROR, Ending.CRASHED):
             failure, next_step = self._after_error(job, attempt)
             self._holding = False
@@ -449,12 +491,27 @@ class Pool:
             self._enqueue(job)
         else:
             failure, next_step = self._after_shortage(job, attempt, now)
-        self.events.append(Ended(job.number, now, job.unit, replace(attempt, peak_bytes=job.peak_bytes), next_step))
+        attempt = replace(attempt, peak_bytes=job.peak_bytes)
+        self.events.append(Ended(job.number, now, whole, attempt, next_step, stored, spans))
         if failure:
             job.ticket.ended.update(member.order for member in failure.culprits)
             self.events.append(failure)
             if self.may_halt and (not self._keep_going or failure.cause in (Cause.DISK, Cause.EXECUTOR)):
                 self.halt()
+
+    def _learn_from_refusal(self, job: Job, refusal: Refusal) -> None:
+        """Once enough files of a group are seen to fuse with no other, its waiting units are spared the check."""
+        ticket = job.ticket
+        if job.unit.forks or ticket.rigid or not job.unit.members[0].source:
+            return
+        ticket.unfusable += (
+            len(refusal.parts) if len(refusal.parts) == len(job.unit.members) else -len(ticket.unit.members)
+        )
+        if ticket.unfusable >= TELLING_REFUSALS and not any(unit.is_fused for unit in ticket.compiled):
+            for other in [each for each in dict.fromkeys(ticket.waiting.values()) if each.fresh and each.unit.is_fused]:
+                self._waiting.remove(other)
+                apart = [[position] for position in range(len(other.unit.members))]
+                self._replace(other, after_refusal(other.unit, apart, ticket.may_fork), other.priority)
 
     def _after_error(self, job: Job, attempt: Attempt) -> tuple[Failed | None, str]:
         found = blame([member.place for member in job.unit.members], attempt.log)

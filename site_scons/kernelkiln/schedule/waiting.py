@@ -2,7 +2,8 @@
 
 from collections.abc import Iterable
 
-from kernelkiln.plan.admission import Queue, Release
+from kernelkiln.model.plan import Demand
+from kernelkiln.plan.admission import Queue
 from kernelkiln.schedule.backlog import Backlog
 from kernelkiln.schedule.jobs import Job
 
@@ -37,8 +38,9 @@ class Waiting:
         (self.guesses if job.waits_as_guess else self.asked).remove(job)
         self._gone([job])
 
-    def admit(self, line: Queue[Job], now: float, cores: int, memory: float, running: Iterable[Release]) -> list[Job]:
-        return self._gone([job for job, _ in line.admit(now, cores, memory, running)])
+    def started(self, admitted: Iterable[tuple[Job, Demand]]) -> list[Job]:
+        """One of the lines has given these up."""
+        return self._gone([job for job, _ in admitted])
 
     def drain(self) -> list[Job]:
         jobs = self._gone([*self.asked.drain(), *self.guesses.drain()])

@@ -20,6 +20,7 @@ from kernelkiln.sharing.preprocess import (
     write_text_as_bytes,
 )
 from kernelkiln.sharing.steps import Steps, fatbin_of, for_source, has_plain_fatbin, module_id_of
+from kernelkiln.sharing.twins import Twins
 
 
 class OwnUnit:
@@ -28,6 +29,8 @@ class OwnUnit:
     def __init__(self, steps: Steps, position: int) -> None:
         self.steps, self.product = steps, Product()
         self._source, self._listing = steps.assignment.sources[position], steps.listing
+        self._no_twin = f"no twin of {position}"
+        self._preprocessor_messages: dict[str, str] = {}
 
     @classmethod
     def listed(cls, assignment: Assignment, position: int, name: str, run: Run) -> "OwnUnit | None":
@@ -48,23 +51,39 @@ class OwnUnit:
             self.product.names_folder = True
         if is_host_pass:
             write_text_as_bytes(self.steps.module_id_file, module_id_of(self._source, code))
+        self._preprocessor_messages[step.output] = said
         return self._listing.warnings * is_host_pass + said
 
     def preprocessing(self) -> list[Action]:
         host, *devices = self._listing.preprocessors
         outputs = [[host.output, self.steps.module_id_file], *([step.output] for step in devices)]
         pairs = zip(self._listing.preprocessors, outputs, strict=True)
-        return [self.steps.action(functools.partial(self._preprocess, step), [], made) for step, made in pairs]
+        return [
+            self.steps.action(functools.partial(self._preprocess, step), [], made, Load.PREPROCESSOR)
+            for step, made in pairs
+        ]
+
+    def looking_for_twin(self) -> list[Action]:
+        folder, texts = self.steps.assignment.steps.twin_folder, [step.output for step in self._listing.preprocessors]
+        if not folder:
+            return []
+        twins = Twins(folder, self._listing.host_compile.output, may_wait=len(self.steps.assignment.sources) == 1)
+        self.product.when_made = twins.leave
+
+        def look(turn: Turn) -> str:
+            return twins.look(texts, "".join(self._preprocessor_messages[text] for text in texts), turn)
+
+        return [self.steps.action(look, texts, [self._no_twin], Load.TWIN)]
 
     def one_pass(self, number: int, instead: Callable[[Turn], str] | None = None) -> list[Action]:
         """The host's front end for 0, and otherwise one architecture's cicc and ptxas."""
         front_end, *assemblers = self._listing.devices[number - 1] if number else [self._listing.host_front_end]
         return [
-            self.steps.front_end(front_end, instead),
+            self.steps.front_end(front_end, instead).after(self._no_twin),
             *(self.steps.assembler(step, front_end.output) for step in assemblers),
         ]
 
-    def closing(self) -> list[Action]:
+    def closing(self, compile_host_code: Callable[[Turn], str] | None = None) -> list[Action]:
         steps, listing = self.steps, self._listing
         images = [step.output for chain in listing.devices for step in chain]
         joins = [for_source(step, self._source) for step in listing.joins]
@@ -72,8 +91,12 @@ class OwnUnit:
         def in_nvccs_order(turn: Turn) -> str:
             return "".join(map(turn.run, [*(step.command for step in joins), steps.host_command()]))
 
+        def before_the_fatbin(turn: Turn) -> str:
+            steps.write_empty_fatbin(turn)
+            return compile_host_code(turn) if compile_host_code else turn.run(steps.host_command())
+
         if not (steps.assignment.steps.may_patch_object and has_plain_fatbin(listing)):
-            return [steps.action(in_nvccs_order, [*images, *steps.host_inputs], [])]
+            return [steps.action(in_nvccs_order, [*images, *steps.host_inputs], [], Load.HOST_COMPILER)]
         fatbin, output = fatbin_of(joins[0]), listing.host_compile.output
 
         def put_fatbin_in(turn: Turn) -> str:
@@ -85,7 +108,7 @@ class OwnUnit:
             return ""
 
         return [
-            steps.action(steps.compile_host_code_early, steps.host_inputs, [output]),
+            steps.action(before_the_fatbin, steps.host_inputs, [output], Load.HOST_COMPILER),
             steps.fatbin(joins[0], images),
             steps.action(put_fatbin_in, [fatbin, output], []),
         ]
@@ -104,7 +127,7 @@ def whole_graph(assignment: Assignment, run: Run) -> Graph:
             product.headers[0] = headers_in_rule(os.fsdecode(Path(depfile).read_bytes()))
         return said
 
-    return Graph([Action(perform=compile_whole, demand=Load.PARSING, member=0)], [product])
+    return Graph([Action(perform=compile_whole, load=Load.WHOLE, member=0)], [product])
 
 
 def alone_graph(assignment: Assignment, run: Run) -> Graph:
@@ -112,4 +135,4 @@ def alone_graph(assignment: Assignment, run: Run) -> Graph:
     if unit is None:
         return whole_graph(assignment, run)
     passes = [action for number in range(len(unit.steps.listing.front_ends)) for action in unit.one_pass(number)]
-    return Graph([*unit.preprocessing(), *passes, *unit.closing()], [unit.product])
+    return Graph([*unit.preprocessing(), *unit.looking_for_twin(), *passes, *unit.closing()], [unit.product])

@@ -1,13 +1,65 @@
 """A forked unit: each member is a translation unit of its own, and only their start is parsed once."""
 
 import functools
+from dataclasses import replace
 
-from kernelkiln.model.action import Graph, Run
-from kernelkiln.model.assignment import Assignment
+from kernelkiln.model.action import Action, Graph, Load, Run, Turn
+from kernelkiln.model.assignment import MOST_PASSES_SIDE_BY_SIDE, Assignment
 from kernelkiln.model.outcome import Refused
 from kernelkiln.sharing.alone import OwnUnit
 from kernelkiln.sharing.forking import ForkingFrontEnd
+from kernelkiln.sharing.precompiled import PrecompiledStart
 from kernelkiln.sharing.steps import ANY_SOURCE, Steps
+
+_ANY_HOST_CODE, _PRECOMPILED = "some member's host code", "the precompiled start"
+
+
+class _ForkedUnit:
+    """The actions of one."""
+
+    def __init__(self, assignment: Assignment, units: list[OwnUnit]) -> None:
+        self._assignment, self._units, self._shared = assignment, units, Steps(units[0].steps.listing, assignment)
+        passes = zip(*(unit.steps.listing.front_ends for unit in units), strict=True)
+        self._front_ends = [ForkingFrontEnd(steps, assignment.steps.fork_library) for steps in passes]
+        self._precompiled = PrecompiledStart(f"{assignment.scratch}/start")
+
+    def _pass(self, number: int, needs: list[str]) -> list[Action]:
+        front_end, started = self._front_ends[number], f"front end {number}"
+        actions = [self._shared.action(front_end.start, needs, [started], Load.SHARED_START)]
+        for position, unit in enumerate(self._units):
+            first, *rest = unit.one_pass(number, functools.partial(front_end.go_on, position))
+            first = replace(first, outputs=[*first.outputs, _ANY_HOST_CODE]) if number == 0 else first
+            actions += [first.after(started), *rest]
+        return actions
+
+    def _precompile(self, turn: Turn) -> str:
+        host = self._front_ends[0]
+        if host.forked:
+            self._precompiled.make(self._units[host.forked[0]].steps, host.shared_files, turn)
+        return ""
+
+    def actions(self) -> list[Action]:
+        preprocessing = [action for unit in self._units for action in unit.preprocessing()]
+        texts = [path for action in preprocessing for path in action.outputs]
+        numbers = range(len(self._front_ends))
+        passes: dict[int, list[Action]] = {}
+        needs = texts
+        # Each front end that waits to fork holds its memory. Many take turns, and the host's is the last.
+        for number in (*numbers[1:], 0):
+            passes[number] = self._pass(number, needs)
+            if len(numbers) > MOST_PASSES_SIDE_BY_SIDE:
+                parsed = (a.early_output.path for a in passes[number] if a.early_output)
+                needs = [*texts, *parsed]
+        first_start = f"front end {numbers[1]}"
+        looks = [action.after(first_start) for unit in self._units for action in unit.looking_for_twin()]
+        actions = [*preprocessing, *looks, *(action for number in numbers for action in passes[number])]
+        if not self._assignment.steps.precompiles:
+            return [*actions, *(action for unit in self._units for action in unit.closing())]
+        actions.append(self._shared.action(self._precompile, [_ANY_HOST_CODE], [_PRECOMPILED], Load.PRECOMPILER))
+        for unit in self._units:
+            closing = unit.closing(functools.partial(self._precompiled.compile, unit.steps))
+            actions += [each.after(_PRECOMPILED) if each.load is Load.HOST_COMPILER else each for each in closing]
+        return actions
 
 
 def forked_graph(assignment: Assignment, run: Run) -> Graph:
@@ -15,16 +67,4 @@ def forked_graph(assignment: Assignment, run: Run) -> Graph:
     units = [unit for position in positions if (unit := OwnUnit.listed(assignment, position, ANY_SOURCE, run))]
     if len(units) < len(positions):
         raise Refused.all_alone(len(positions), "nvcc must run these steps itself")
-    preprocessing = [action for unit in units for action in unit.preprocessing()]
-    texts = [path for action in preprocessing for path in action.outputs]
-    shared = Steps(units[0].steps.listing, assignment)
-    passes = []
-    # A pass ends before the next begins, as far as cores allow, since each front end that waits holds its memory.
-    for number, steps in enumerate(zip(*(unit.steps.listing.front_ends for unit in units), strict=True)):
-        front_end, started = ForkingFrontEnd(steps, assignment.steps.fork_library), f"front end {number}"
-        passes.append(shared.action(front_end.start, texts, [started]))
-        for position, unit in enumerate(units):
-            first, *rest = unit.one_pass(number, functools.partial(front_end.go_on, position))
-            passes += [first.after(started), *rest]
-    closing = [action for unit in units for action in unit.closing()]
-    return Graph([*preprocessing, *passes, *closing], [unit.product for unit in units])
+    return Graph(_ForkedUnit(assignment, units).actions(), [unit.product for unit in units])

@@ -16,10 +16,13 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/mman.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
 #define POLL_MILLISECONDS 20
+#define HUGE_PAGE_BYTES (2UL << 20)
+#define ADVICE_TO_COLLAPSE 25 /* MADV_COLLAPSE, since Linux 6.1 */
 
 static const char* input_path;
 static int answers, folder, start = -1, rest = -1, opened_own_file;
@@ -39,6 +42,27 @@ static int open_beside_input(const char* suffix, int flags) {
   return open(path, flags, 0666);
 }
 
+/* A child writes all over the heap, and each first write would split a huge page and copy a small one. So it takes
+ * whole copies of those that are mostly in use, in the mappings that were advised to have huge pages. */
+static void copy_huge_pages(void) {
+  FILE* mappings = fdopen(open("/proc/self/smaps", O_RDONLY), "r");
+  unsigned long first = 0, end = 0, from, to, page_bytes = sysconf(_SC_PAGESIZE);
+  unsigned char resident[HUGE_PAGE_BYTES / 4096];
+  for (char line[PATH_MAX + 256]; mappings && fgets(line, sizeof line, mappings);) {
+    if (sscanf(line, "%lx-%lx ", &from, &to) == 2) first = (from + HUGE_PAGE_BYTES - 1) & -HUGE_PAGE_BYTES, end = to;
+    if (strncmp(line, "VmFlags:", 8) || !strstr(line, " hg") || !strstr(line, " wr")) continue;
+    for (char* page = (char*)first; page + HUGE_PAGE_BYTES <= (char*)end; page += HUGE_PAGE_BYTES) {
+      unsigned long in_use = 0, pages = HUGE_PAGE_BYTES / page_bytes;
+      if (mincore(page, HUGE_PAGE_BYTES, resident)) continue;
+      for (unsigned long at = 0; at < pages; ++at) in_use += resident[at] & 1;
+      if (in_use <= pages / 2) continue;
+      *(volatile char*)page = *page;
+      if (madvise(page, HUGE_PAGE_BYTES, ADVICE_TO_COLLAPSE)) break;
+    }
+  }
+  if (mappings) fclose(mappings);
+}
+
 static void become_child(int number) {
   char name[16];
   snprintf(name, sizeof name, "../%d", number);
@@ -47,6 +71,7 @@ static void become_child(int number) {
   int log = open_beside_input(".log", O_WRONLY | O_CREAT | O_TRUNC);
   rest = open_beside_input(".rest", O_RDONLY);
   if (rest < 0 || dup2(log, 1) < 0 || dup2(log, 2) < 0) _exit(1);
+  copy_huge_pages();
 }
 
 /* Returns only in a child. A version of the program that breaks the assumptions above just ends. */

@@ -10,6 +10,7 @@ from pathlib import Path
 from kernelkiln.compilers.nvcc.listing import Step
 from kernelkiln.model.action import StepFailed, Turn
 from kernelkiln.sharing.common_start import best_common_start, pieces
+from kernelkiln.sharing.precompiled import files_named_in
 
 ORDER_VARIABLE = "KERNELKILN_FORK"
 
@@ -39,6 +40,9 @@ class ForkingFrontEnd:
         self._left = len(steps)
         self._changed = threading.Condition()
         self.forks_for: set[int] = set()
+        # The members that it has done a step for, and the files that their start comes from.
+        self.forked: list[int] = []
+        self.shared_files: set[bytes] = set()
         self._statuses: dict[int, int] = {}
         self._process: subprocess.Popen[bytes] | None = None
         self._is_ready = self._has_ended = False
@@ -52,6 +56,7 @@ class ForkingFrontEnd:
             Path(f"{inputs[position]}.rest").write_bytes(text[end:])
             if position == min(ends):
                 start_file.write_bytes(text[:end])
+                self.shared_files = files_named_in(text[:end]) - files_named_in(text.partition(b"\n")[0])
         return set(ends)
 
     def start(self, turn: Turn) -> str:
@@ -119,6 +124,7 @@ class ForkingFrontEnd:
             if status:
                 raise StepFailed.of(step.program, status, said)
             _name_own_source(step)
+            self.forked.append(position)
         else:
             said = turn.run(step.command)
         with self._changed:

@@ -11,7 +11,7 @@ from kernelkiln.compilers.nvcc.depfile import headers_in
 from kernelkiln.compilers.nvcc.listing import Listing, Step, ask_for_listing
 from kernelkiln.compilers.nvcc.ptx import Module, UnknownPtx
 from kernelkiln.compilers.nvcc.stub import UnknownStub, with_separate_registrations
-from kernelkiln.model.action import Action, Graph, Product, Run, StepFailed, Turn
+from kernelkiln.model.action import Action, Graph, Load, Product, Run, StepFailed, Turn
 from kernelkiln.model.assignment import Assignment, member_object
 from kernelkiln.model.outcome import Refused
 from kernelkiln.sharing.cut.claims import ANCHORS_FILE, Claims
@@ -111,7 +111,8 @@ class _FusedUnit:
         # cicc may still have the old file open.
         os.unlink(self._steps.stub)
         write_text_as_bytes(self._steps.stub, stub)
-        return self._steps.compile_host_code_early(turn, *self._assignment.steps.cut_flags)
+        self._steps.write_empty_fatbin(turn)
+        return turn.run(self._steps.host_command(*self._assignment.steps.cut_flags))
 
     def _of_member(self, step: Step, position: int) -> Step:
         return step.replacing(f"{_folder_of_unit(self._assignment)}/", f"{self._assignment.scratch}/{position}/")
@@ -174,11 +175,14 @@ class _FusedUnit:
         parts = [self._of_member(step, position).output for position in positions for step in ptx]
         guarded = functools.partial(functools.partial, self._refusing_bad_anchors)
         return [
-            *(steps.action(functools.partial(self._preprocess, step), [], [text]) for text, step in texts.items()),
+            *(
+                steps.action(functools.partial(self._preprocess, step), [], [text], Load.PREPROCESSOR)
+                for text, step in texts.items()
+            ),
             steps.action(self._check, list(texts), checked),
             steps.front_end(host, guarded(lambda turn: turn.run(host.command))),
             *map(steps.front_end, ptx),
-            steps.action(guarded(self._compile_host_code), steps.host_inputs, [unit_object]),
+            steps.action(guarded(self._compile_host_code), steps.host_inputs, [unit_object], Load.HOST_COMPILER),
             steps.action(self._divide, [unit_object, *(step.output for step in ptx)], parts),
             *(action for position in positions for action in self._member_actions(position)),
         ]

@@ -23,4 +23,8 @@ def graph_of(assignment: Assignment, run: Run) -> Graph:
         from kernelkiln.sharing.forked import forked_graph
 
         return forked_graph(assignment, run)
+    if assignment.way is Way.HOST:
+        from kernelkiln.sharing.host import host_graph
+
+        return host_graph(assignment)
     return alone_graph(assignment, run) if assignment.way is Way.ALONE else whole_graph(assignment, run)

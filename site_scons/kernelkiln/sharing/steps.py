@@ -13,7 +13,6 @@ from kernelkiln.model.assignment import Assignment, Source
 
 # Below this much PTX, ptxas ends before more threads would pay.
 SPLIT_PTX_BYTES = 2**20
-MAX_PTXAS_THREADS = 8
 # The steps' files are named after the source, and a front end takes those names before it forks.
 ANY_SOURCE = "unit.cu"
 _CREATE, _EMBEDDED = "--create=", "--embedded-fatbin="
@@ -57,12 +56,12 @@ class Steps:
         work: Sequence[str] | Callable[[Turn], str],
         inputs: Sequence[str],
         outputs: Sequence[str],
-        demand: Load = Load.LIGHT,
+        load: Load = Load.LIGHT,
         early_output: EarlyOutput | None = None,
     ) -> Action:
         arguments, perform = ((), work) if callable(work) else (work, None)
         environ = self.listing.environ | (self.assignment.steps.environ or {})
-        return Action(arguments, environ, inputs, outputs, demand, self.member, perform, early_output)
+        return Action(arguments, environ, inputs, outputs, load, self.member, perform, early_output)
 
     @property
     def module_id_file(self) -> str:
@@ -83,29 +82,27 @@ class Steps:
         inputs, work = [*step.command, self.module_id_file], instead or step.command
         inputs = [word for word in inputs if word.endswith(".ii") or word == self.module_id_file]
         if step is self.listing.host_front_end:
-            return self.action(work, inputs, [step.output], Load.PARSING)
+            return self.action(work, inputs, [step.output], Load.HOST_FRONT_END)
         stub = EarlyOutput(step.value_of("--stub_file_name"), END_OF_STUB)
-        return self.action(work, inputs, [step.output, stub.path], Load.PARSING_THEN_KERNELS, stub)
+        return self.action(work, inputs, [step.output, stub.path], Load.DEVICE_FRONT_END, stub)
 
     def assembler(self, step: Step, ptx: str) -> Action:
         def assemble(turn: Turn) -> str:
-            threads = min(1 + turn.idle_cores, MAX_PTXAS_THREADS)
             is_large = self.assignment.steps.may_split_ptxas and os.path.getsize(ptx) > SPLIT_PTX_BYTES
-            splits = threads > 1 and is_large and not any("split-compile" in word for word in step.command)
-            return turn.run([*step.command, f"--split-compile={threads}"] if splits else step.command)
+            splits = turn.threads > 1 and is_large and not any("split-compile" in word for word in step.command)
+            return turn.run([*step.command, f"--split-compile={turn.threads}"] if splits else step.command)
 
-        return self.action(step.command if step.is_check else assemble, [ptx], [step.output], Load.KERNELS)
+        return self.action(step.command if step.is_check else assemble, [ptx], [step.output], Load.ASSEMBLER)
 
     def host_command(self, *more: str) -> list[str]:
         compiler, *flags = self.listing.host_compile.command
         return [compiler, *self.assignment.steps.host_flags, *flags, *more]
 
-    def compile_host_code_early(self, turn: Turn, *more: str) -> str:
+    def write_empty_fatbin(self, turn: Turn) -> None:
         """The host compiler only copies the fatbin into its object. Given an empty one, it need not wait for ptxas."""
         join = self.listing.joins[0]
         words = [word for word in join.command if not word.startswith(("--image", _CREATE))]
         turn.run([*words, f"{_CREATE}{fatbin_of(join)}.empty"])
-        return turn.run(self.host_command(*more))
 
     def fatbin(self, join: Step, images: Sequence[str]) -> Action:
         """The fatbin as a file alone."""

@@ -13,6 +13,15 @@ from kernelkiln.schedule.events import Ended, Event, Restored, Started, Tick
 MAX_SAMPLES = 4000
 
 
+class ActionEntry(msgspec.Struct, array_like=True):
+    """One action of a job, and the position of the member that it served alone."""
+
+    load: str
+    member: int | None
+    began: float
+    ended: float
+
+
 class JobEntry(msgspec.Struct):
     """One attempt at a unit."""
 
@@ -30,6 +39,7 @@ class JobEntry(msgspec.Struct):
     peak_bytes: int = 0
     cpu_seconds: float = 0.0
     host: str = ""
+    actions: list[ActionEntry] = []
 
 
 class Moment(msgspec.Struct, array_like=True):
@@ -76,6 +86,8 @@ class JournalKeeper:
             job, attempt = self._running.pop(event.job), event.attempt
             job.ended, job.ending, job.next_step = event.time, attempt.ending.value, event.next_step
             job.peak_bytes, job.cpu_seconds, job.host = attempt.peak_bytes, attempt.cpu_seconds, attempt.host
+            for load, member, *times in event.spans:
+                job.actions.append(ActionEntry(load.value, member, *(round(time, 2) for time in times)))
             journal.jobs.append(job)
         elif isinstance(event, Restored):
             journal.restored_units += 1

@@ -13,7 +13,7 @@ from kernelkiln.base.files import digest, stamp
 from kernelkiln.base.tools import Probes, run_tool, tool_output
 from kernelkiln.compilers.gcc.host import HostCompiler, host_compiler_at
 from kernelkiln.compilers.nvcc import flags
-from kernelkiln.toolkits.toolkit import Toolkit, probe
+from kernelkiln.toolkits.toolkit import NO_TOOLKIT, Toolkit, probe
 
 MAX_SCRIPT_BYTES = 2**16
 # These only say where things are, and the compiler's dry run shows what was found there.
@@ -84,11 +84,18 @@ class StartedCompilers:
         found = which(name, search_path, cwd)
         if found is None:
             raise KilnError(f"its host compiler {name} was not found")
-        path, as_a_step = os.path.join(cwd, found), {**environ, "PATH": search_path}
+        host, additions = self._host(os.path.join(cwd, found), cwd, {**environ, "PATH": search_path}, start)
+        return Compilers(toolkit, host, additions, self._unknown_options(toolkit, environ))
+
+    def _host(self, path: str, cwd: str, environ: Mapping[str, str], start: object) -> tuple[HostCompiler, str]:
         state = (start, path, str(stamp(path)))
         if state not in self._additions:
-            self._additions[state] = _additions(path, cwd, as_a_step)
+            self._additions[state] = _additions(path, cwd, environ)
         # A wrapper may lead to another compiler under another environment.
         additions = self._additions[state]
-        host = host_compiler_at(path, as_a_step, self._probes, digest(additions.replace(cwd, "")))
-        return Compilers(toolkit, host, additions, self._unknown_options(toolkit, environ))
+        return host_compiler_at(path, environ, self._probes, digest(additions.replace(cwd, ""))), additions
+
+    def of_host(self, name: str, cwd: str, environ: Mapping[str, str], environ_digest: str) -> Compilers:
+        """For a C++ compiler that was started by this name."""
+        host, additions = self._host(os.path.join(cwd, name), cwd, environ, (cwd, environ_digest))
+        return Compilers(NO_TOOLKIT, host, additions, frozenset())

@@ -73,6 +73,10 @@ class Toolkit:
         return f"{this} has no {target.sm}; it has {', '.join(self.supported)}"
 
 
+# That of a C++ compile, which needs none.
+NO_TOOLKIT = Toolkit("", "/usr/lib", "", "0.0", "0.0", (), (), (), "")
+
+
 def parse_release(text: str) -> str | None:
     match = re.search(r"release \d+\.\d+, V(\d+(?:\.\d+)+)", text)
     return match[1] if match else None

@@ -1,4 +1,4 @@
-"""The depfile that nvcc writes. It lists what the line markers of its preprocessed texts enter.
+"""The depfiles that nvcc and g++ write. They list what the line markers of the preprocessed texts enter.
 
 A compile's `headers` are kept as one text, with a line for each: its kind, a space, and its path as it was spelled.
 """
@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import NamedTuple
 
 SYSTEM, USER, EITHER = "s", "u", "?"
+GCC_LINE_BYTES = 72
 _ENTERED = re.compile(r'\n# \d+ "([^<\n][^\n]*)" 1( 3)?')
 
 
@@ -51,3 +52,19 @@ def rule_text(depfile: Depfile, source: str, headers: str) -> str | None:
     first, *others = (path.replace(" ", "\\ ") for path in dict.fromkeys([source, *(line[2:] for line in lines)]))
     rule = " \\\n    ".join([f"{depfile.target} : {first}", *others]) + "\n"
     return rule + "".join(f"\n{path}:\n" for path in others) if depfile.has_phony_targets else rule
+
+
+def gcc_rule_text(depfile: Depfile, source: str, headers: str) -> str | None:
+    """The same as g++ writes it. A header is the system's if it was so when it was first entered."""
+    kinds: dict[str, str] = {}
+    for line in filter(None, headers.split("\n")):
+        kinds.setdefault(line[2:], line[0])
+    listed = (path for path, kind in kinds.items() if depfile.has_system_headers or kind != SYSTEM)
+    target, *paths = (re.sub(r"\A(?:\./+)+", "", path) for path in (depfile.target, source, *listed))
+    if re.search(r"[\\$#:\t]", "".join([target, *paths])) or " " in target:
+        return None
+    names, lines = [path.replace(" ", "\\ ") for path in paths], [f"{target}:"]
+    for name in names:
+        is_full = len(os.fsencode(lines[-1] + name)) > GCC_LINE_BYTES
+        lines[-1:] = [lines[-1], f" {name}"] if is_full else [f"{lines[-1]} {name}"]
+    return " \\\n".join(lines) + "\n" + "".join(f"{name}:\n" for name in names[1:] if depfile.has_phony_targets)

@@ -1,10 +1,8 @@
-"""Running a graph of actions, side by side where cores allow. One loop decides, and its threads only report."""
+"""Running a graph of actions. One loop decides, and its threads only report."""
 
 import functools
 import os
 import queue
-import re
-import subprocess
 import threading
 import time
 from collections import Counter, defaultdict
@@ -12,26 +10,11 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from kernelkiln.model.action import Action, EarlyOutput, Load, StepFailed, Turn
+from kernelkiln.executors.worker.programs import run_program
+from kernelkiln.model.action import Action, AlreadyMade, EarlyOutput, Load, Turn
+from kernelkiln.model.directions import Go, News, Outline
 
 POLL_SECONDS = 0.1
-
-
-def run_program(
-    environ: Mapping[str, str], arguments: Sequence[str], given: bytes = b"", stands_in: bool = False
-) -> str:
-    """A step that `stands_in` fails if it prints to standard output, since only its messages are passed on."""
-    errors = subprocess.PIPE if stands_in else subprocess.STDOUT
-    try:
-        result = subprocess.run(arguments, env=environ, input=given, stdout=subprocess.PIPE, stderr=errors)
-    except OSError as error:
-        raise StepFailed(127, f"cannot run {arguments[0]}: {error.strerror}\n") from None
-    said = result.stderr.decode(errors="surrogateescape") if stands_in else result.stdout.decode(errors="replace")
-    # An older jemalloc remarks on a setting that it does not know.
-    output = re.sub(r"<jemalloc>: Invalid conf pair.*\n", "", said)
-    if result.returncode or (stands_in and result.stdout):
-        raise StepFailed.of(arguments[0], result.returncode or 1, output)
-    return output
 
 
 def _is_there(output: EarlyOutput) -> bool:
@@ -43,6 +26,21 @@ def _is_there(output: EarlyOutput) -> bool:
         return False
 
 
+def outline_of(actions: Sequence[Action]) -> list[Outline]:
+    """Of several actions that make one output, the first stands for all."""
+    makers = {path: number for number, action in reversed(list(enumerate(actions))) for path in action.outputs}
+    early = {action.early_output.path for action in actions if action.early_output}
+    return [
+        Outline(
+            action.load,
+            action.member,
+            sorted({makers[path] for path in action.inputs if path in makers and path not in early}),
+            sorted({makers[path] for path in action.inputs if path in early}),
+        )
+        for action in actions
+    ]
+
+
 @dataclass
 class Done:
     """What one action took and said. `own_seconds` is the part that went into kernels."""
@@ -51,6 +49,7 @@ class Done:
     seconds: float
     own_seconds: float
     messages: str
+    found_twin: bool = False
 
 
 class _Ended(NamedTuple):
@@ -58,25 +57,80 @@ class _Ended(NamedTuple):
     outcome: str | BaseException
 
 
+class _Passed(NamedTuple):
+    action: Action
+
+
+class _Progress:
+    """Which actions of one graph can start, and the news that has not been told."""
+
+    def __init__(self, actions: Sequence[Action]) -> None:
+        self.actions, self.numbers = actions, {action: number for number, action in enumerate(actions)}
+        promised = {path for action in actions for path in action.outputs}
+        self._readers, self._lacking = defaultdict(list), Counter[Action]()
+        for action in actions:
+            for path in promised.intersection(action.inputs):
+                self._readers[path].append(action)
+                self._lacking[action] += 1
+        self.ready = [action for action in actions if not self._lacking[action]]
+        self.left_for = Counter(action.member for action in actions)
+        self.passed_at: dict[Action, float] = {}
+        self._outline, self._told = outline_of(actions), set[Action]()
+        self._passed, self._ended = list[int](), list[int]()
+
+    def _provide(self, paths: Sequence[str]) -> None:
+        for reader in (reader for path in paths for reader in self._readers.pop(path, ())):
+            self._lacking[reader] -= 1
+            self.ready += [] if self._lacking[reader] else [reader]
+
+    def pass_on(self, action: Action) -> None:
+        self.passed_at[action] = time.monotonic()
+        self._passed.append(self.numbers[action])
+        self._provide([action.early_output.path] if action.early_output else [])
+
+    def end(self, action: Action) -> None:
+        self.left_for[action.member] -= 1
+        self._ended.append(self.numbers[action])
+        self._provide(action.outputs)
+
+    def take_news(self) -> News | None:
+        """None while there is nothing that the pool would act on."""
+        fresh = [action for action in self.ready if action.load is not Load.LIGHT and action not in self._told]
+        if not (fresh or self._passed or any(self.actions[number].load is not Load.LIGHT for number in self._ended)):
+            return None
+        news = News(self._outline, [self.numbers[action] for action in fresh], self._passed, self._ended)
+        self._told.update(fresh)
+        self._outline, self._passed, self._ended = [], [], []
+        return news
+
+
 class GraphRunner:
-    """Runs graphs on the cores that it is granted. `past_peak` is called when no parsing is left in one."""
+    """Runs graphs. With somebody to `tell` the news, all but light actions wait for `go`. Else they share `cores`."""
 
     def __init__(
-        self, environ: Mapping[str, str], cores: int, past_peak: Callable[[], None], stands_in: bool = False
+        self,
+        environ: Mapping[str, str],
+        cores: int = 1,
+        tell: Callable[[News], None] | None = None,
+        stands_in: bool = False,
+        huge_page_environ: Mapping[str, str] | None = None,
     ) -> None:
-        self._environ, self._stands_in, self._cores, self._past_peak = environ, stands_in, cores, past_peak
-        self._inbox: queue.SimpleQueue[_Ended | None] = queue.SimpleQueue()
+        self._environ, self._cores, self._tell, self._stands_in = environ, cores, tell, stands_in
+        self._huge_page_environ = huge_page_environ or {}
+        self._inbox: queue.SimpleQueue[_Ended | _Passed | Go] = queue.SimpleQueue()
         self._began: dict[Action, float] = {}
+        self._made_members: set[int | None] = set()
+        self._progress = _Progress(())
         self.done: list[Done] = []
 
-    def grant(self, cores: int) -> None:
+    def go(self, order: Go) -> None:
         """Any thread may call it."""
-        self._cores = cores
-        self._inbox.put(None)
+        self._inbox.put(order)
 
-    def _perform(self, action: Action, idle_cores: int) -> None:
-        environ = {**self._environ, **action.environ}
-        turn = Turn(functools.partial(run_program, environ, stands_in=self._stands_in), environ, idle_cores)
+    def _perform(self, action: Action, order: Go) -> None:
+        environ = {**self._environ, **action.environ, **(self._huge_page_environ if order.huge_pages else {})}
+        run = functools.partial(run_program, environ, stands_in=self._stands_in)
+        turn = Turn(run, environ, order.threads, lambda: self._inbox.put(_Passed(action)))
         outcome: str | BaseException
         try:
             outcome = action.perform(turn) if action.perform else turn.run(action.arguments)
@@ -84,15 +138,27 @@ class GraphRunner:
             outcome = error
         self._inbox.put(_Ended(action, outcome))
 
-    def _start(self, action: Action, others_ready: int) -> None:
-        idle_cores = max(self._cores - len(self._began) - 1 - others_ready, 0)
+    def _start(self, action: Action, order: Go) -> None:
         try:
-            threading.Thread(target=self._perform, args=(action, idle_cores), daemon=True).start()
+            threading.Thread(target=self._perform, args=(action, order), daemon=True).start()
         except RuntimeError:
             raise MemoryError from None
+        self._progress.ready.remove(action)
         self._began[action] = time.monotonic()
 
-    def _next_ending(self, polls: bool) -> _Ended | None:
+    def _start_what_needs_no_order(self) -> None:
+        """Light actions of a directed graph run one at a time, beside the others."""
+        progress = self._progress
+        for action in sorted(progress.ready, key=progress.numbers.__getitem__):
+            if self._tell:
+                may_start = action.load is Load.LIGHT and all(other.load is not Load.LIGHT for other in self._began)
+            else:
+                may_start = len(self._began) < self._cores
+            if may_start:
+                threads = max(self._cores - len(self._began) - len(progress.ready) + 1, 1)
+                self._start(action, Go(progress.numbers[action], threads, huge_pages=not self._tell))
+
+    def _next_report(self, polls: bool) -> _Ended | _Passed | Go | None:
         try:
             return self._inbox.get(timeout=POLL_SECONDS if polls else None)
         except queue.Empty:
@@ -101,46 +167,52 @@ class GraphRunner:
     def wait_until_idle(self) -> None:
         """After a failure, other actions may still be running."""
         while self._began:
-            if ended := self._next_ending(polls=False):
-                del self._began[ended.action]
+            if isinstance(report := self._next_report(polls=False), _Ended):
+                del self._began[report.action]
 
-    def run(self, actions: Sequence[Action]) -> None:
-        """The first failure is raised at once."""
-        self.done = []
-        order = {action: number for number, action in enumerate(actions)}
-        promised = {path for action in actions for path in action.outputs}
-        readers, lacking = defaultdict(list), Counter[Action]()
-        for action in actions:
-            for path in promised.intersection(action.inputs):
-                readers[path].append(action)
-                lacking[action] += 1
-        ready = [action for action in actions if not lacking[action]]
-        parsing = {action for action in actions if action.demand in (Load.PARSING, Load.PARSING_THEN_KERNELS)}
-        parsed_at: dict[Action, float] = {}
+    def _record(self, action: Action, outcome: str | BaseException) -> None:
+        began, now = self._began.pop(action), time.monotonic()
+        if isinstance(outcome, AlreadyMade):
+            self._made_members.add(action.member)
+            self.done = [done for done in self.done if done.action.member != action.member]
+            self.done.append(Done(action, 0, 0, outcome.messages, found_twin=True))
+        elif isinstance(outcome, BaseException):
+            raise outcome
+        else:
+            passed_at = self._progress.passed_at.get(action, now)
+            own_since = {Load.ASSEMBLER: began, Load.DEVICE_FRONT_END: passed_at}.get(action.load, now)
+            seconds = 0 if action.load is Load.TWIN else now - began
+            self.done.append(Done(action, seconds, now - own_since, outcome))
+        self.done.sort(key=lambda done: self._progress.numbers[done.action])
 
-        def provide(action: Action, paths: Sequence[str]) -> None:
-            for reader in (reader for path in paths for reader in readers.pop(path, ())):
-                lacking[reader] -= 1
-                ready.extend([] if lacking[reader] else [reader])
-            parsed_at.setdefault(action, time.monotonic())
-            if parsing == {action}:
-                self._past_peak()
-            parsing.discard(action)
+    def run(self, actions: Sequence[Action], member_ended: Callable[[int], None] = lambda _: None) -> None:
+        """The first failure is raised at once. `member_ended` is called when no action of a member's own is left."""
+        progress = self._progress = _Progress(actions)
+        self.done, self._made_members = [], set()
 
-        while ready or self._began:
-            ready.sort(key=order.__getitem__)
-            while ready and len(self._began) < self._cores:
-                self._start(ready.pop(0), len(ready))
-            watched = [(a, a.early_output) for a in self._began if a.early_output and a not in parsed_at]
-            if ended := self._next_ending(polls=bool(watched)):
-                action, began = ended.action, self._began.pop(ended.action)
-                if isinstance(ended.outcome, BaseException):
-                    raise ended.outcome
-                provide(action, action.outputs)
-                now = time.monotonic()
-                since = {Load.KERNELS: began, Load.PARSING_THEN_KERNELS: parsed_at[action]}.get(action.demand, now)
-                self.done.append(Done(action, now - began, now - since, ended.outcome))
-            for action, output in watched:
-                if _is_there(output):
-                    provide(action, [output.path])
-        self.done.sort(key=lambda done: order[done.action])
+        def end(action: Action) -> None:
+            progress.end(action)
+            if action.member is not None and not progress.left_for[action.member]:
+                member_ended(action.member)
+
+        while progress.ready or self._began:
+            if needless := next((action for action in progress.ready if action.member in self._made_members), None):
+                progress.ready.remove(needless)
+                end(needless)
+                continue
+            self._start_what_needs_no_order()
+            if self._tell and (news := progress.take_news()):
+                self._tell(news)
+            watched = {a: a.early_output for a in self._began if a.early_output and a not in progress.passed_at}
+            report = self._next_report(polls=bool(watched))
+            passed = [action for action, output in watched.items() if _is_there(output)]
+            for action in [*passed, report.action] if isinstance(report, _Passed) else passed:
+                progress.pass_on(action)
+            if isinstance(report, _Ended):
+                self._record(*report)
+                end(report.action)
+            # An order for the graph of a command that has failed may come late.
+            elif isinstance(report, Go) and report.action < len(actions) and actions[report.action] in progress.ready:
+                self._start(actions[report.action], report)
+        if self._tell and (news := progress.take_news()):
+            self._tell(news)

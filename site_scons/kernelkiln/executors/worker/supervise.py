@@ -1,6 +1,6 @@
 """One compile from assignment to answer. When the build's end of standard input closes, the compile ends too.
 
-Each further line on standard input is the number of cores that the compile may now use.
+Each further line on standard input lets one action start.
 """
 
 import contextlib
@@ -19,9 +19,11 @@ from collections.abc import Iterable, Sequence
 
 from kernelkiln.compilers.arguments import is_stream
 from kernelkiln.compilers.nvcc.depfile import headers_of_passes
-from kernelkiln.executors.worker.graph import Done, GraphRunner, run_program
+from kernelkiln.executors.worker.graph import Done, GraphRunner
+from kernelkiln.executors.worker.programs import run_program
 from kernelkiln.model.action import Product, StepFailed
-from kernelkiln.model.assignment import ANSWER_PREFIX, PAST_PEAK_LINE, Answer, Assignment, MemberAnswer, StandIn
+from kernelkiln.model.assignment import ANSWER_PREFIX, MEMBER_PREFIX, Answer, Assignment, MemberAnswer, StandIn, Way
+from kernelkiln.model.directions import NEWS_PREFIX, Go, News
 from kernelkiln.model.outcome import Refused
 from kernelkiln.sharing.graphs import graph_of
 
@@ -33,7 +35,7 @@ _abandoned = threading.Event()
 
 def _watch(assignment: Assignment, runner: GraphRunner, relay: "subprocess.Popen[bytes] | None") -> None:
     for line in sys.stdin.buffer:
-        runner.grant(int(line))
+        runner.go(Go(*json.loads(line)))
     _abandoned.set()
     if relay:
         # A scheduler's client must be left time to cancel its job.
@@ -87,72 +89,99 @@ def _log(done: Iterable[Done], assignment: Assignment) -> str:
     return _cut("".join(messages if assignment.stand_in else dict.fromkeys(messages)))
 
 
-def _compile(assignment: Assignment, runner: GraphRunner) -> tuple[Sequence[Product], str]:
-    """The members' products, and a warning if it took the fallback."""
+class _Compile:
+    """One assignment's way through a runner, and the answers about it."""
 
-    def attempt(command: Sequence[str]) -> Sequence[Product]:
+    def __init__(self, assignment: Assignment, runner: GraphRunner) -> None:
+        self._assignment, self._runner = assignment, runner
+        self._began, self._began_ns, self._sampled_bytes = time.monotonic(), 0, [0]
+        if assignment.sample_with:
+            threading.Thread(target=_sample, args=(assignment, self._sampled_bytes), daemon=True).start()
+
+    def _done_for(self, member: int | None) -> list[Done]:
+        return [done for done in self._runner.done if done.action.member == member]
+
+    def _member_answer(self, position: int, product: Product, read_by_all: set[str]) -> MemberAnswer:
+        own = self._done_for(position)
+        return MemberAnswer(
+            log=_log(own, self._assignment),
+            inputs=sorted(product.inputs - read_by_all),
+            names_folder=product.names_folder,
+            work_seconds=sum(done.seconds for done in own),
+            own_seconds=sum(done.own_seconds for done in own),
+            headers=headers_of_passes(product.headers),
+            is_twin=any(done.found_twin for done in own),
+        )
+
+    def _answer(self, products: dict[int, Product], status: int = 0, last_words: str = "") -> Answer:
+        """About these members, by their positions, or about all if there are none."""
+        read_by_all = set.intersection(*(product.inputs for product in products.values())) if products else set()
+        done = [each for each in self._runner.done if not products or each.action.member in (None, *products)]
+        usages = [resource.getrusage(who) for who in (resource.RUSAGE_CHILDREN, resource.RUSAGE_SELF)]
+        return Answer(
+            status=status,
+            log=_cut(_log(done, self._assignment) + last_words),
+            shared_log=_cut(_log(self._done_for(None), self._assignment) + last_words),
+            seconds=time.monotonic() - self._began,
+            work_seconds=sum(each.seconds for each in done),
+            own_seconds=sum(each.own_seconds for each in done),
+            cpu_seconds=sum(usage.ru_utime + usage.ru_stime for usage in usages),
+            peak_bytes=max(self._sampled_bytes[0], usages[0].ru_maxrss * 1024),
+            inputs=sorted(read_by_all),
+            began_ns=self._began_ns,
+            host=os.environ.get("SLURMD_NODENAME") or os.uname().nodename,
+            refusal=None,
+            members=[self._member_answer(position, product, read_by_all) for position, product in products.items()],
+        )
+
+    def _attempt(self, command: Sequence[str]) -> dict[int, Product]:
+        assignment = self._assignment
         run = functools.partial(run_program, _environment(assignment), stands_in=bool(assignment.stand_in))
         graph = graph_of(assignment._replace(command=command), run)
-        runner.run(graph.actions)
-        if assignment.stand_in and any(is_stream(path) for product in graph.products for path in product.inputs):
-            raise StepFailed(1, "it includes a file that only the caller's process can read\n")
-        return graph.products
 
-    try:
-        return attempt(assignment.command), ""
-    except StepFailed as failure:
-        if not assignment.fallback or not re.search(r"\berror\b", failure.output) or failure.status not in (1, 2):
-            raise
-        runner.wait_until_idle()
+        def member_ended(position: int) -> None:
+            product = graph.products[position]
+            if assignment.stand_in and any(map(is_stream, product.inputs)):
+                raise StepFailed(1, "it includes a file that only the caller's process can read\n")
+            product.when_made(_log(self._done_for(position), assignment))
+            if assignment.is_directed and assignment.way is Way.FORKED:
+                _say(MEMBER_PREFIX + json.dumps([position, self._answer({position: product})]))
+
+        self._runner.run(graph.actions, member_ended)
+        return dict(enumerate(graph.products))
+
+    def _attempt_with_fallback(self) -> Answer:
+        assignment = self._assignment
         try:
-            return attempt(
-                assignment.fallback
-            ), f"{assignment.sources[0].label}:1: warning: {assignment.fallback_warning}\n"
-        except StepFailed:
-            raise failure from None
+            return self._answer(self._attempt(assignment.command))
+        except StepFailed as failure:
+            if not assignment.fallback or not re.search(r"\berror\b", failure.output) or failure.status not in (1, 2):
+                raise
+            self._runner.wait_until_idle()
+            try:
+                products = self._attempt(assignment.fallback)
+            except StepFailed:
+                raise failure from None
+        return self._answer(products, 0, f"{assignment.sources[0].label}:1: warning: {assignment.fallback_warning}\n")
+
+    def run(self) -> Answer:
+        scratch = self._assignment.scratch
+        try:
+            os.utime(scratch)
+            self._began_ns = os.stat(scratch).st_ctime_ns
+            return self._attempt_with_fallback()
+        except Refused as refused:
+            return self._answer({})._replace(refusal=refused.refusal)
+        except StepFailed as failure:
+            return self._answer({}, failure.status, failure.output)
+        except OSError as error:
+            return self._answer({}, 1, f"{error.filename or scratch}: {error.strerror}\n")
+        except MemoryError:
+            return self._answer({}, 1, "worker: out of memory\n")
 
 
-def _answer(assignment: Assignment, runner: GraphRunner) -> Answer:
-    began, peak = time.monotonic(), [0]
-    if assignment.sample_with:
-        threading.Thread(target=_sample, args=(assignment, peak), daemon=True).start()
-    products: Sequence[Product] = ()
-    status, began_ns, last_words, refusal = 0, 0, "", None
-    try:
-        os.utime(assignment.scratch)
-        began_ns = os.stat(assignment.scratch).st_ctime_ns
-        products, last_words = _compile(assignment, runner)
-    except Refused as refused:
-        refusal = refused.refusal
-    except StepFailed as failure:
-        status, last_words = failure.status, failure.output
-    except OSError as error:
-        status, last_words = 1, f"{error.filename or assignment.scratch}: {error.strerror}\n"
-    except MemoryError:
-        status, last_words = 1, "worker: out of memory\n"
-    read_by_all = set.intersection(*(product.inputs for product in products)) if products else set()
-    members = []
-    for position, product in enumerate(products):
-        own = [done for done in runner.done if done.action.member == position]
-        seconds = sum(done.seconds for done in own), sum(done.own_seconds for done in own)
-        inputs, headers = sorted(product.inputs - read_by_all), headers_of_passes(product.headers)
-        members.append(MemberAnswer(_log(own, assignment), inputs, product.names_folder, *seconds, headers))
-    usages = [resource.getrusage(who) for who in (resource.RUSAGE_CHILDREN, resource.RUSAGE_SELF)]
-    return Answer(
-        status=status,
-        log=_cut(_log(runner.done, assignment) + last_words),
-        shared_log=_cut(_log((done for done in runner.done if done.action.member is None), assignment) + last_words),
-        seconds=time.monotonic() - began,
-        work_seconds=sum(done.seconds for done in runner.done),
-        own_seconds=sum(done.own_seconds for done in runner.done),
-        cpu_seconds=sum(usage.ru_utime + usage.ru_stime for usage in usages),
-        peak_bytes=max(peak[0], usages[0].ru_maxrss * 1024),
-        inputs=sorted(read_by_all),
-        began_ns=began_ns,
-        host=os.environ.get("SLURMD_NODENAME") or os.uname().nodename,
-        refusal=refusal,
-        members=members,
-    )
+def _tell(news: News) -> None:
+    _say(NEWS_PREFIX + json.dumps(news))
 
 
 def _take_on(stand_in: StandIn) -> None:
@@ -175,8 +204,8 @@ def _supervise() -> int:
     # A handler, unlike SIG_IGN, is not inherited: the compilers still die of the signal, and we live to clean up.
     signal.signal(signal.SIGTERM, lambda *_: None if _abandoned.is_set() else os.killpg(0, signal.SIGKILL))
     relay = subprocess.Popen(assignment.command, stdin=subprocess.PIPE) if assignment.relay else None
-    past_peak = functools.partial(_say, PAST_PEAK_LINE)
-    runner = GraphRunner(_environment(assignment), assignment.cores, past_peak, bool(assignment.stand_in))
+    tell, huge_page_environ = _tell if assignment.is_directed else None, assignment.steps.huge_page_environ
+    runner = GraphRunner(_environment(assignment), assignment.cores, tell, bool(assignment.stand_in), huge_page_environ)
     watchdog = threading.Thread(target=_watch, args=(assignment, runner, relay), daemon=True)
     watchdog.start()
     if relay and relay.stdin:
@@ -185,7 +214,7 @@ def _supervise() -> int:
             relay.stdin.flush()
         status = relay.wait()
     else:
-        _say(ANSWER_PREFIX + json.dumps(_answer(assignment, runner)))
+        _say(ANSWER_PREFIX + json.dumps(_Compile(assignment, runner).run()))
         status = 0
     if _abandoned.is_set():
         watchdog.join()

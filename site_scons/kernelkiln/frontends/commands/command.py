@@ -3,13 +3,14 @@
 import os
 import re
 import stat
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 
 from kernelkiln.base.errors import KilnError
 from kernelkiln.compilers.arguments import CXX_SUFFIXES, OPERAND, Flag, given, has, is_stream, words_of
+from kernelkiln.compilers.gcc.effects import CHANGES_ONLY_CODE
 from kernelkiln.compilers.gcc.host import NVCC_FLAG_VARIABLES
 from kernelkiln.compilers.nvcc import flags
 from kernelkiln.compilers.nvcc.depfile import Depfile
@@ -22,6 +23,7 @@ _PROBE = re.compile(r"CMakeScratch|CMakeTmp|CompilerId|\bconftest\.|meson-privat
 # Other programs have such words in their names too, as clang-format and c++filt.
 _DRIVER = re.compile(r"nvcc|(?:.*-)?(?:g?cc|[gc]\+\+|clang(?:\+\+)?)(?:-(?:mp-)?[\d.]+)?(?:-posix|\.\w+)?")
 _COMPILES_NOTHING = ("-E", "-M", "-MM", "-dryrun", "-V", "-h", "-###", "--version", "--help", "-clean")
+_SERVED_SUFFIXES = (".cpp", ".cc", ".cxx")
 _PHASE_FLAGS = ("-c", "-dc", "-dw")
 _NAMES_FILES = (OPERAND, "-o", *_PHASE_FLAGS, *flags.DEPFILE_FLAGS)
 # With these, gcc itself writes a depfile.
@@ -124,7 +126,7 @@ class Invocation:
 
 @dataclass(frozen=True)
 class CompileCommand:
-    """An nvcc command for one object.
+    """A command for one object, of nvcc or of g++. `program` is its first word.
 
     `flags` are all but those that name its source, object and depfile, with response files opened. `meaning` is the
     same, with the environment's flags added.
@@ -136,10 +138,17 @@ class CompileCommand:
     flags: tuple[str, ...]
     meaning: tuple[Flag, ...]
     depfile: Depfile | None = None
+    program: str = "nvcc"
+    is_cuda: bool = True
 
     @property
     def object_path(self) -> str:
         return os.path.normpath(os.path.join(self.cwd, self.output))
+
+    @property
+    def meaning_without_macro_values(self) -> tuple[object, ...]:
+        """Equal for the commands of modules that differ only in their names."""
+        return tuple((flag.value or "").partition("=")[0] if flag.name == "-D" else flag for flag in self.meaning)
 
     def for_other_file(self, source: str, output: str) -> "CompileCommand":
         return replace(self, source=source, output=output, depfile=None)
@@ -185,10 +194,31 @@ def _depfile(parsed: Sequence[Flag], output: str) -> Depfile | None:
     return Depfile(path, target, has(parsed, "-MP"), has(parsed, "-MD"))
 
 
+def names_pytorch(words: Iterable[str]) -> bool:
+    """Whether a command has PyTorch's headers on its path. They make the smallest C++ file a long compile."""
+    return any("/torch/include" in word for word in words)
+
+
+def _read_host_compile(invocation: Invocation, environ: Mapping[str, str]) -> CompileCommand:
+    parsed = invocation.opened
+    if not names_pytorch(words_of(parsed)):
+        raise NotServed("it is neither nvcc's nor PyTorch's")
+    _check_form(parsed, parsed)
+    (source,), meaning = given(parsed, OPERAND), _without_files(parsed)
+    (output,) = given(parsed, "-o") or [_with_suffix(os.path.basename(source), ".o")]
+    if not source.endswith(_SERVED_SUFFIXES) or not (is_plain_path(source) and is_plain_path(output)):
+        raise NotServed("its file is no plain C++")
+    unknown = (word for word in words_of(meaning) if not CHANGES_ONLY_CODE.fullmatch(word))
+    if cause := next(unknown, "") or next(filter(environ.get, _DEPFILE_VARIABLES), ""):
+        raise NotServed(f"{cause} may do more than change the object")
+    kept, depfile = tuple(words_of(meaning)), _depfile(parsed, output)
+    return CompileCommand(invocation.cwd, source, output, kept, tuple(meaning), depfile, invocation.words[0], False)
+
+
 def read_compile(invocation: Invocation, environ: Mapping[str, str]) -> CompileCommand:
-    """Raises `NotServed` unless it is nvcc's, and understood in full."""
+    """Raises `NotServed` unless it is understood in full."""
     if not invocation.compiler.is_cuda:
-        raise NotServed("it is not nvcc's")
+        return _read_host_compile(invocation, environ)
     own, whole = invocation.opened, invocation.with_variables(environ)
     _check_form(own, whole)
     (source,) = given(own, OPERAND)
@@ -201,4 +231,6 @@ def read_compile(invocation: Invocation, environ: Mapping[str, str]) -> CompileC
     if cause := flag_with_other_effects(meaning) or next(filter(environ.get, _DEPFILE_VARIABLES), ""):
         raise NotServed(f"{cause} may do more than change the object")
     kept = tuple(words_of(_without_files(own)))
-    return CompileCommand(invocation.cwd, source, output, kept, tuple(meaning), _depfile(own, output))
+    return CompileCommand(
+        invocation.cwd, source, output, kept, tuple(meaning), _depfile(own, output), invocation.words[0]
+    )

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from kernelkiln.base.files import mtime_ns
 from kernelkiln.frontends.commands import ninja
-from kernelkiln.frontends.commands.command import is_ordinary_file
+from kernelkiln.frontends.commands.command import is_ordinary_file, names_pytorch
 from kernelkiln.frontends.commands.makefiles import read_makefile
 
 _SHELL_SYNTAX = re.compile(r"""(?:\\.|'[^']*'|"(?:\\.|[^"\\$`])*"|[^\\'"$`&|;<>(){}*?~#\n])*""", re.DOTALL)
@@ -29,13 +29,19 @@ class Upcoming:
 
     cwd: str
     words: tuple[str, ...]
+    has_launcher: bool
     waits_for: frozenset[str]
     is_due: Callable[[], bool]
     response_files: Mapping[str, str] = field(default_factory=dict)
 
 
-def simple_command(line: str, cwd: str) -> tuple[str, tuple[str, ...]] | None:
-    """The folder and the words of `[cd FOLDER &&] PROGRAM ...`. None if only a shell could tell what it runs."""
+def simple_command(line: str, cwd: str) -> tuple[str, tuple[str, ...], bool] | None:
+    """The folder and the words of `[cd FOLDER &&] [LAUNCHER] COMPILER ...`, and whether it has a launcher.
+
+    None if only a shell could tell what it runs, or if that is nothing that could be served.
+    """
+    if "nvcc" not in line and not names_pytorch([line]):
+        return None
     first, joined, second = line.strip().partition(" && ")
     if not _SHELL_SYNTAX.fullmatch(first) or not _SHELL_SYNTAX.fullmatch(second):
         return None
@@ -46,9 +52,8 @@ def simple_command(line: str, cwd: str) -> tuple[str, tuple[str, ...]] | None:
         cwd, words = os.path.normpath(os.path.join(cwd, words[1])), shlex.split(second)
     if words[1:2] == ["launch"] and os.path.basename(words[0]) == "kernelkiln":
         del words[:2]
-    if words and os.path.basename(words[0]) in LAUNCHERS:
-        del words[0]
-    return (cwd, tuple(words)) if words and os.path.basename(words[0]) == "nvcc" else None
+    has_launcher = bool(words) and os.path.basename(words[0]) in LAUNCHERS
+    return (cwd, tuple(words[has_launcher:]), has_launcher) if words[has_launcher:] else None
 
 
 def _ninja_arguments(arguments: Sequence[str]) -> tuple[str, list[str]]:
@@ -110,7 +115,7 @@ class _NinjaBuild:
         found = []
         for edge in self._graph.edges_for(self._targets):
             line = edge.variable("command")
-            if "nvcc" in line and edge.outputs and (command := simple_command(line, self._cwd)):
+            if edge.outputs and (command := simple_command(line, self._cwd)):
                 waits_for = frozenset().union(*map(self._generated, (*edge.inputs, *edge.implicit, *edge.order_only)))
                 file = os.path.normpath(os.path.join(self._cwd, edge.variable("rspfile", quoted=False)))
                 response_files = {file: edge.variable("rspfile_content")}
@@ -133,7 +138,7 @@ def _from_cmake_make(cwd: str, arguments: Sequence[str]) -> list[Upcoming]:
 
 
 def look_ahead(name: str, cwd: str, arguments: Sequence[str]) -> list[Upcoming]:
-    """The nvcc commands of the build tool of this name. A graph that cannot be read has none."""
+    """The compiles of the build tool of this name. A graph that cannot be read has none."""
     try:
         return _NinjaBuild(cwd, arguments).upcoming() if name.startswith("ninja") else _from_cmake_make(cwd, arguments)
     except (OSError, ValueError, RecursionError, ninja.NotUnderstood):

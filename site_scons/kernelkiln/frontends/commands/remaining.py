@@ -4,6 +4,7 @@ import contextlib
 import os
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from typing import NamedTuple
 
 from kernelkiln.base.errors import KilnError
@@ -38,6 +39,7 @@ class RemainingCompiles:
         self._waiting_for: dict[str, list[str]] = defaultdict(list)
         # By compiler, and then by flags.
         self._free: dict[str, dict[tuple[Flag, ...], list[str]]] = defaultdict(lambda: defaultdict(list))
+        self._current: dict[tuple[str, tuple[Flag, ...]], list[str]] = defaultdict(list)
         for path, listed in self._listed.items():
             for file in listed.upcoming.waits_for:
                 self._waiting_for[file].append(path)
@@ -54,8 +56,30 @@ class RemainingCompiles:
     def is_as_listed(self, asked: CompileCommand) -> bool:
         return self._listed[asked.object_path].command.meaning == asked.meaning
 
+    def _take_due(self, program: str, meanings: Iterable[tuple[Flag, ...]], all_are_due: bool) -> list[CompileCommand]:
+        """Each file's times are looked at once. What they do not show to be due is kept for `all_are_due`."""
+        taken: list[str] = []
+        for meaning in list(meanings):
+            current = self._current[program, meaning]
+            for path in self._free[program].pop(meaning, ()):
+                (taken if self._listed[path].upcoming.is_due() else current).append(path)
+            taken += self._current.pop((program, meaning)) if all_are_due else ()
+        return [self._listed[path].command for path in taken]
+
+    def take_unhindered(self) -> list[CompileCommand]:
+        """The compiles that are due and wait for nothing, unless a launcher may have their objects."""
+        found = []
+        for program, free in self._free.items():
+            direct = [key for key, paths in free.items() if not self._listed[paths[0]].upcoming.has_launcher]
+            found += self._take_due(program, direct, all_are_due=False)
+        return found
+
+    def has_other_reason(self, asked: CompileCommand) -> bool:
+        """Whether no file shows why it is compiled. Its flags have then changed, and so have its neighbours'."""
+        return not self._listed[asked.object_path].upcoming.is_due()
+
     def take_with(self, asked: CompileCommand) -> list[CompileCommand]:
-        """The compiles that are due, and wait for nothing more than the asked ones did.
+        """The compiles of its compiler that are due, and wait for nothing more than the asked ones did.
 
         A launcher may pass other flags than the graph has. Files that the graph gives the same ones then get those.
         """
@@ -63,9 +87,8 @@ class RemainingCompiles:
         for path in (path for file in own.waits_for for path in self._waiting_for.pop(file, ())):
             self._lacking[path] -= 1
             self._free_if_ready(path)
-        free, is_as_listed = self._free[own.words[0]], self.is_as_listed(asked)
-        paths = [
-            path for meaning in (list(free) if is_as_listed else [listed.meaning]) for path in free.pop(meaning, ())
-        ]
-        due = (self._listed[path].command for path in paths if self._listed[path].upcoming.is_due())
-        return [each if is_as_listed else asked.for_other_file(each.source, each.output) for each in due]
+        alike = self._take_due(own.words[0], [listed.meaning], all_are_due=self.has_other_reason(asked))
+        if not self.is_as_listed(asked):
+            return [asked.for_other_file(each.source, each.output) for each in alike]
+        others = self._take_due(own.words[0], self._free[own.words[0]], all_are_due=False)
+        return [replace(each, program=asked.program) for each in (*alike, *others)]

@@ -19,15 +19,16 @@ def _stem(path: str) -> str:
 
 
 def _in_its_folder(asked: CompileCommand) -> Iterator[CompileCommand]:
-    """The other CUDA files of the same owner beside it, with its flags, unless a macro among those names it."""
+    """The other files of the same language and owner beside it, with its flags, unless a macro among those names it."""
     stem, own = _stem(asked.source), os.path.join(asked.cwd, asked.source)
-    names_file = re.compile(rf"=\W*(?:\S*/)?{re.escape(stem)}(?:\.cu)?\W*$")
+    suffix = ".cu" if asked.is_cuda else os.path.splitext(own)[1]
+    names_file = re.compile(rf"=\W*(?:\S*/)?{re.escape(stem)}(?:{re.escape(suffix)})?\W*$")
     if any(flag.name == "-D" and names_file.search(flag.value or "") for flag in asked.meaning):
         return
     before, found, behind = asked.output.rpartition(stem)
     for entry in sorted(os.scandir(os.path.dirname(own)), key=lambda entry: entry.name):
         source = asked.source.removesuffix(os.path.basename(own)) + entry.name
-        is_file = entry.name.endswith(".cu") and entry.is_file() and os.access(entry, os.R_OK)
+        is_file = entry.name.endswith(suffix) and entry.is_file() and os.access(entry, os.R_OK)
         if is_file and entry.stat().st_uid == os.stat(own).st_uid and is_plain_path(source):
             yield asked.for_other_file(source, f"{before}{_stem(source)}{behind}" if found else "")
 
@@ -66,9 +67,16 @@ class Siblings:
         self._candidates: dict[object, _Candidates] = defaultdict(_Candidates)
 
     def guess(
-        self, asked: CompileCommand, by_folder: bool, is_planned: Callable[[CompileCommand], bool]
+        self,
+        asked: CompileCommand,
+        by_folder: bool,
+        is_planned: Callable[[CompileCommand], bool],
+        is_repeat: bool = False,
     ) -> list[CompileCommand]:
-        """What the last run compiled beside the same command, or else, if `by_folder`, its neighbours."""
+        """What the last run compiled beside the same command, or else, if `by_folder`, its neighbours.
+
+        If it `is_repeat` of a file that this run has compiled with other flags, its object says nothing of the others.
+        """
         known = self._last_run[asked.cwd]
         is_repeated = len(known) > 1 and (asked.source, asked.meaning) in known
         if not is_repeated and not by_folder:
@@ -77,7 +85,7 @@ class Siblings:
         if not candidates.left and candidates.listing.is_due:
             with candidates.listing.doing():
                 candidates.left.extend(known.values() if is_repeated else _in_its_folder(asked))
-        asked_is_edited, guesses = _is_edited(asked), list[CompileCommand]()
+        asked_is_edited, guesses = None if is_repeat else _is_edited(asked), list[CompileCommand]()
         while candidates.left and len(guesses) < MAX_GUESSES:
             command = candidates.left.popleft()
             if command.source != asked.source and not is_planned(command) and _is_due_too(command, asked_is_edited):

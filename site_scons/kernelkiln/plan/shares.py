@@ -1,0 +1,74 @@
+"""How the cost of a compile divides among its actions."""
+
+from collections import Counter
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from kernelkiln.model.action import Load
+from kernelkiln.plan.costs import PARENT_SHARE, PARSE_SHARE, Cost
+
+
+class _Share(NamedTuple):
+    """One action's parts of a cost, for one architecture, as real PyTorch and CUTLASS files show them."""
+
+    fixed_seconds: float = 0
+    own_seconds: float = 0
+    fixed_bytes: float = 0
+    own_bytes: float = 0
+
+
+_SHARES = {
+    Load.TWIN: _Share(0, 0, 1, 1),
+    Load.PREPROCESSOR: _Share(0.04, 0, 0.1, 0),
+    Load.SHARED_START: _Share(PARSE_SHARE / 2, 0, PARENT_SHARE, 0),
+    Load.HOST_FRONT_END: _Share(0.28, 0.02, 0.75, 0.15),
+    Load.DEVICE_FRONT_END: _Share(0.36, 0.25, 1, 1),
+    Load.OPTIMISER: _Share(0.01, 0.5, 0.3, 0.3),
+    Load.ASSEMBLER: _Share(0, 0.1, 0.1, 0.2),
+    Load.PRECOMPILER: _Share(0.45, 0, 0.9, 0),
+    Load.HOST_COMPILER: _Share(0.27, 0.13, 0.5, 0.2),
+    Load.WHOLE: _Share(1, 1, 1, 1),
+}
+
+
+class Need(NamedTuple):
+    """What one action is predicted to take while it has one load."""
+
+    seconds: float
+    peak_bytes: int
+
+
+def divide(cost: Cost, members: int, loads: Sequence[Load]) -> dict[Load, Need]:
+    """Each load's need, such that actions with these `loads` together take the time of a unit of so many `members`."""
+    times = Counter(loads)
+    times[Load.OPTIMISER] = times[Load.DEVICE_FRONT_END]
+    shares = {load: _SHARES.get(load, _Share()) for load in Load}
+    all_fixed = sum(shares[load].fixed_seconds * number for load, number in times.items()) or 1
+    all_own = sum(shares[load].own_seconds * number for load, number in times.items()) or 1
+    own_seconds, own_bytes = cost.instance_seconds * members, cost.instance_bytes * members
+    needs = {}
+    for load, share in shares.items():
+        seconds = cost.fixed_seconds * share.fixed_seconds / all_fixed + own_seconds * share.own_seconds / all_own
+        # Each member of a fused unit has a ptxas of its own.
+        own_bytes_share = share.own_bytes / (members if load is Load.ASSEMBLER else 1)
+        needs[load] = Need(seconds, int(cost.fixed_bytes * share.fixed_bytes + own_bytes * own_bytes_share))
+    return needs
+
+
+def of_shared_actions(cost: Cost) -> dict[Load, Need]:
+    """For the actions that all members of a forked unit share, from what one of them costs alone."""
+    shares = ((load, _SHARES.get(load, _Share())) for load in Load)
+    return {
+        load: Need(cost.fixed_seconds * share.fixed_seconds, int(cost.fixed_bytes * share.fixed_bytes))
+        for load, share in shares
+    }
+
+
+def chain_seconds(cost: Cost, members: int) -> float:
+    """How long a unit takes if each action has a core. The host compile runs beside the optimiser."""
+    loads = [Load.PREPROCESSOR, Load.HOST_FRONT_END, Load.DEVICE_FRONT_END, Load.ASSEMBLER, Load.HOST_COMPILER]
+    seconds = {load: need.seconds for load, need in divide(cost, members, [Load.PREPROCESSOR, *loads]).items()}
+    kernels_seconds = seconds[Load.OPTIMISER] + seconds[Load.ASSEMBLER] / 2
+    return (
+        seconds[Load.PREPROCESSOR] + seconds[Load.DEVICE_FRONT_END] + max(kernels_seconds, seconds[Load.HOST_COMPILER])
+    )

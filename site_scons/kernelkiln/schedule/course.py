@@ -1,0 +1,219 @@
+"""The actions of a running job: which run, which are ready, and what each is predicted to take."""
+
+import graphlib
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
+
+from kernelkiln.model.action import Load
+from kernelkiln.model.directions import News, Outline
+from kernelkiln.plan.costs import PARSE_SHARE, Cost
+from kernelkiln.plan.shares import Need, divide, of_shared_actions
+
+# A strand's prediction counts for as much as having measured this share of it.
+PRIOR_SHARE = 0.15
+# A compiler on huge pages takes this much more memory.
+HUGE_PAGES_RATIO = 1.125
+_PEAKS = (Load.DEVICE_FRONT_END, Load.WHOLE)
+
+
+def seconds_left_of(predicted_seconds: float, elapsed_seconds: float) -> float:
+    """What is late is taken to need half as long again as it has run."""
+    return max(predicted_seconds - elapsed_seconds, (elapsed_seconds - predicted_seconds * 0.8) / 2)
+
+
+class Span(NamedTuple):
+    """When an action had one load."""
+
+    load: Load
+    member: int | None
+    began: float
+    ended: float
+
+
+@dataclass(eq=False)
+class Strand:
+    """Actions whose times go together: those of a job, or of one `member` of a forked unit.
+
+    `needs` and the seconds before `spent_seconds` are as first predicted. `pace` corrects them.
+    """
+
+    member: int | None
+    needs: dict[Load, Need]
+    all_seconds: float = 0.0
+    unstarted_seconds: float = 0.0
+    ended_seconds: float = 0.0
+    spent_seconds: float = 0.0
+    has_begun: bool = False
+    running: list["Planned"] = field(default_factory=list)
+
+    def measures(self, now: float) -> tuple[float, float]:
+        """The real and the predicted time of what has ended or is late."""
+        late = [each for each in self.running if each.need.seconds and now - each.began > each.need.seconds]
+        real = self.spent_seconds + sum(now - each.began for each in late)
+        return real, self.ended_seconds + sum(each.need.seconds for each in late)
+
+    def pace(self, now: float) -> float:
+        (real, predicted), prior = self.measures(now), max(self.all_seconds * PRIOR_SHARE, 1e-6)
+        return (prior + real) / (prior + predicted)
+
+    def seconds_left(self, now: float) -> float:
+        """One action after another."""
+        return self.unstarted_seconds * self.pace(now) + sum(each.seconds_left(now) for each in self.running)
+
+
+@dataclass(eq=False)
+class Planned:
+    """One action. The longest chain after its end takes `after_seconds`, and after its passing on the other."""
+
+    number: int
+    load: Load
+    member: int | None
+    strand: Strand
+    after_seconds: float = 0.0
+    after_passing_seconds: float = 0.0
+    began: float = 0.0
+    has_huge_pages: bool = False
+
+    @property
+    def need(self) -> Need:
+        return self.strand.needs[self.load]
+
+    @property
+    def later_seconds(self) -> float:
+        return self.strand.needs[self.load.later].seconds if self.load.later is not self.load else 0
+
+    @property
+    def claim_bytes(self) -> int:
+        return int(self.need.peak_bytes * (HUGE_PAGES_RATIO if self.has_huge_pages else 1))
+
+    @property
+    def behind_seconds(self) -> float:
+        """The longest chain that follows its present load."""
+        return max(self.later_seconds + self.after_seconds, self.after_passing_seconds)
+
+    def seconds_left(self, now: float) -> float:
+        """Of its present load."""
+        strand = self.strand
+        if self not in strand.running:
+            return self.need.seconds * strand.pace(now)
+        prior = max(strand.all_seconds * PRIOR_SHARE, 1e-6)
+        earlier_pace = (prior + strand.spent_seconds) / (prior + strand.ended_seconds)
+        return seconds_left_of(self.need.seconds * earlier_pace, now - self.began) if self.need.seconds else 0
+
+    def chain_seconds(self, now: float) -> float:
+        """The least time in which its job can end, however many cores it gets."""
+        return self.seconds_left(now) + self.behind_seconds * self.strand.pace(now)
+
+
+def _strands(outline: Sequence[Outline], members: int, costs: Sequence[Cost]) -> dict[int | None, Strand]:
+    """By the member that an action serves. There is a cost for each member of a forked unit, and otherwise one."""
+    if len(costs) == 1:
+        whole = Strand(None, divide(costs[0], members, [each.load for each in outline]))
+        return dict.fromkeys([None, *range(members)], whole)
+    strands = {None: Strand(None, of_shared_actions(min(costs, key=lambda cost: cost.fixed_seconds)))}
+    loads = defaultdict(list)
+    for each in outline:
+        loads[each.member].append(each.load)
+    forked = (replace(cost, fixed_seconds=cost.fixed_seconds * (1 - PARSE_SHARE)) for cost in costs)
+    return strands | {member: Strand(member, divide(cost, 1, loads[member])) for member, cost in enumerate(forked)}
+
+
+class Course:
+    """One graph's. `spans` has what has ended."""
+
+    def __init__(self, outline: Sequence[Outline], members: int, costs: Sequence[Cost]) -> None:
+        by_member = _strands(outline, members, costs)
+        self.strands = list(dict.fromkeys(by_member.values()))
+        self._actions = [Planned(n, each.load, each.member, by_member[each.member]) for n, each in enumerate(outline)]
+        for action in self._actions:
+            action.strand.all_seconds += action.need.seconds + action.later_seconds
+            action.strand.unstarted_seconds = action.strand.all_seconds
+        needs = {number: [*each.needs, *each.needs_parsed] for number, each in enumerate(outline)}
+        for number in reversed(list(graphlib.TopologicalSorter(needs).static_order())):
+            chain_seconds = self._actions[number].need.seconds + self._actions[number].behind_seconds
+            for before in (self._actions[other] for other in outline[number].needs):
+                before.after_seconds = max(before.after_seconds, chain_seconds)
+            for before in (self._actions[other] for other in outline[number].needs_parsed):
+                before.after_passing_seconds = max(before.after_passing_seconds, chain_seconds)
+        self.ready: list[Planned] = []
+        self.running: list[Planned] = []
+        self.spans: list[Span] = []
+        # The memory of front ends that have parsed a forked unit's start, and wait to fork.
+        self._parents_bytes: list[int] = []
+        self._most_parents = _most_side_by_side(outline)
+        self.has_begun_peak = False
+        self.peak_passed: float | None = None
+
+    @property
+    def working(self) -> list[Planned]:
+        return [action for action in self.running if action.load is not Load.WAITING]
+
+    @property
+    def only_waits(self) -> bool:
+        return bool(self.running) and not self.working and not self.ready
+
+    @property
+    def claim_bytes(self) -> int:
+        return sum(self._parents_bytes) + sum(action.claim_bytes for action in self.running)
+
+    def parsing(self) -> Iterator[Planned]:
+        """The running actions whose memory climbs to the job's peak."""
+        return (action for action in self.running if action.load in _PEAKS)
+
+    def seconds_left(self, now: float) -> float:
+        return sum(strand.seconds_left(now) for strand in self.strands)
+
+    def chain_seconds(self, now: float) -> float:
+        return max((action.chain_seconds(now) for action in (*self.running, *self.ready)), default=0)
+
+    def start(self, action: Planned, now: float, has_huge_pages: bool) -> None:
+        self.ready.remove(action)
+        action.began, action.has_huge_pages = now, has_huge_pages
+        self._take_up(action)
+        self.running.append(action)
+        action.strand.running.append(action)
+        action.strand.has_begun |= action.load is not Load.PREPROCESSOR
+        self.has_begun_peak |= action.load in _PEAKS
+
+    def _take_up(self, action: Planned) -> None:
+        action.strand.unstarted_seconds = max(action.strand.unstarted_seconds - action.need.seconds, 0)
+
+    def _end_load(self, action: Planned, now: float) -> None:
+        self.spans.append(Span(action.load, action.member, action.began, now))
+        if action.need.seconds:
+            action.strand.spent_seconds += now - action.began
+            action.strand.ended_seconds += action.need.seconds
+        if action.load is Load.DEVICE_FRONT_END:
+            self.peak_passed = now
+        elif action.load is Load.SHARED_START:
+            self._parents_bytes = [*self._parents_bytes, action.claim_bytes][-self._most_parents :]
+
+    def _end(self, action: Planned, now: float) -> None:
+        if action in self.running:
+            self._end_load(action, now)
+            self.running.remove(action)
+            action.strand.running.remove(action)
+        else:
+            self._take_up(action)
+            self.ready = [other for other in self.ready if other is not action]
+        if action.later_seconds:
+            action.load = action.load.later
+            self._take_up(action)
+
+    def hear(self, news: News, now: float) -> None:
+        for action in (self._actions[number] for number in news.passed):
+            if action in self.running:
+                self._end_load(action, now)
+                action.load, action.began, action.after_passing_seconds = action.load.later, now, 0
+                self._take_up(action)
+        for number in news.ended:
+            self._end(self._actions[number], now)
+        self.ready += (self._actions[number] for number in news.ready)
+
+
+def _most_side_by_side(outline: Sequence[Outline]) -> int:
+    """How many front ends of a forked unit wait at once. One that needs others to have forked takes their place."""
+    starts = (each for each in outline if each.load is Load.SHARED_START)
+    return max(sum(not each.needs_parsed for each in starts), 1)

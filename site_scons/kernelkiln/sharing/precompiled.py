@@ -1,0 +1,101 @@
+"""The start that the host code of a forked unit's members has in common, as a precompiled header of gcc's.
+
+A compile that fails or says anything with it is run again without, so every message and failure is nvcc's own.
+
+cudafe++ names each unnamed namespace after the member's module id, so the header has the names of the member that it
+was made from. Another member gets aliases for those, and its own id is put into its object. Code that would add to one
+of them cannot do so through an alias, and fails.
+"""
+
+import contextlib
+import os
+import re
+import shutil
+from collections.abc import Collection, Sequence
+from pathlib import Path
+
+from kernelkiln.model.action import StepFailed, Turn
+from kernelkiln.sharing.steps import Steps
+
+# The header of PyTorch's takes 0.7 GB.
+LEAST_FREE_BYTES = 4 * 2**30
+_MARKER = re.compile(rb'^# \d+ ("[^\n]*")', re.MULTILINE)
+_PRAGMA = re.compile(rb"^#pragma +(.*)", re.MULTILINE)
+_ENDS_WITH_ITS_STATEMENT = re.compile(rb"(?:no)?unroll|GCC (?:unroll|ivdep)|omp (?:simd|parallel|for|atomic|critical)")
+
+
+def files_named_in(text: bytes) -> set[bytes]:
+    return set(_MARKER.findall(text))
+
+
+def _lasting_pragmas(start: bytes) -> bytes | None:
+    """A precompiled header forgets pragmas. These are about warnings. None if another may be in force at its end."""
+    lasting, visibility_depth = [], 0
+    for pragma in _PRAGMA.finditer(start):
+        if pragma[1].startswith(b"GCC diagnostic"):
+            lasting.append(pragma[0] + b"\n")
+        elif pragma[1].startswith(b"GCC visibility"):
+            visibility_depth += 1 if b"push" in pragma[1] else -1
+        elif not _ENDS_WITH_ITS_STATEMENT.match(pragma[1]):
+            return None
+    return None if visibility_depth else b"".join(lasting)
+
+
+def _aliases(start: bytes, old_id: bytes, new_id: bytes) -> bytes:
+    lines = []
+    for path in dict.fromkeys(re.findall(rb"using namespace ((?:::\w+)*)::_GLOBAL__N_" + old_id + b";", start)):
+        around = path.split(b"::")[1:]
+        alias = b"namespace _GLOBAL__N_%s = _GLOBAL__N_%s;" % (new_id, old_id)
+        lines.append(b"".join(b"namespace %s { " % name for name in around) + alias + b" }" * len(around) + b"\n")
+    return b"".join(lines)
+
+
+class PrecompiledStart:
+    """One unit's. Until it is made, or if it cannot be, every member is compiled as nvcc would."""
+
+    def __init__(self, folder: str) -> None:
+        self._header = Path(folder, "start.h")
+        self._start = self._pragmas = self._module_id = b""
+
+    def make(self, steps: Steps, shared_files: Collection[bytes], turn: Turn) -> None:
+        """From one member's host code, up to where it first names a file that the members do not share."""
+        code = Path(steps.listing.host_front_end.output).read_bytes().partition(b"\n")[2]
+        end = next((marker.start() for marker in _MARKER.finditer(code) if marker[1] not in shared_files), 0)
+        pragmas = _lasting_pragmas(code[:end])
+        if not end or pragmas is None or shutil.disk_usage(self._header.parent).free < LEAST_FREE_BYTES:
+            return
+        self._header.write_bytes(b'# 1 "<start>"\n' + code[:end])
+        command = _with_files(steps, str(self._header), f"{self._header}.gch")
+        command[command.index("-x") + 1] = "c++-header"
+        with contextlib.suppress(StepFailed):
+            if not turn.run(command):
+                self._start, self._pragmas = code[:end], pragmas
+                self._module_id = Path(steps.module_id_file).read_bytes()
+
+    def _compiles_rest(self, steps: Steps, turn: Turn) -> bool:
+        source, output = Path(steps.listing.host_front_end.output), Path(steps.listing.host_compile.output)
+        old_id, new_id = self._module_id, Path(steps.module_id_file).read_bytes()
+        first_line, _, code = source.read_bytes().partition(b"\n")
+        if not code.startswith(self._start.replace(old_id, new_id)) or not _MARKER.match(code, len(self._start)):
+            return False
+        # The object names its source file, so that keeps its name.
+        rest = source.with_name("rest") / source.name
+        rest.parent.mkdir(exist_ok=True)
+        include = b'#include "%s"\n' % os.fsencode(os.path.relpath(self._header, rest.parent))
+        aliases = _aliases(self._start, old_id, new_id) if new_id != old_id else b""
+        rest.write_bytes(b"".join([include, aliases, first_line, b"\n", self._pragmas, code[len(self._start) :]]))
+        more = ["-iquote", str(source.parent), "-Winvalid-pch", "-Wfatal-errors"]
+        with contextlib.suppress(StepFailed):
+            if not turn.run([*_with_files(steps, str(rest), str(output)), *more]):
+                output.write_bytes(output.read_bytes().replace(old_id, new_id))
+                return True
+        return False
+
+    def compile(self, steps: Steps, turn: Turn) -> str:
+        return "" if self._start and self._compiles_rest(steps, turn) else turn.run(steps.host_command())
+
+
+def _with_files(steps: Steps, source: str, output: str) -> list[str]:
+    names = {steps.listing.host_front_end.output: source, steps.listing.host_compile.output: output}
+    words: Sequence[str] = steps.host_command()
+    return [names.get(word, word) for word in words]
