@@ -14,6 +14,8 @@ from kernelkiln.plan.own_text import OwnText
 BLACKWELL_RATIO = 2.5
 # Besides optimising them, a member spends this much again on instantiating its kernels and on their host code.
 OWN_WORK_RATIO = 1.15
+# A compile's longest chain of actions is about this share of its work.
+CHAIN_SHARE = 0.7
 # Of a file's fixed time, this much is the front ends' parse of its headers.
 PARSE_SHARE = 0.4
 # A front end that has parsed them, and waits to fork, holds this share of the file's fixed memory.
@@ -21,6 +23,8 @@ PARENT_SHARE = 0.55
 # An instance takes a second more for so much of its file's own text, and of the project's device code in headers.
 OWN_KILOBYTES_PER_SECOND, HEADER_BYTES_PER_SECOND = 1.5, 50_000
 MOST_ADDED_SECONDS = 15
+# The instances of one file share more of their memory than of their time.
+MEMORY_EXPONENT = 0.75
 MAX_SAMPLES = 12
 MAX_SAMPLES_OF_A_SIZE = 3
 MAX_UNIT_INSTANCES = 256
@@ -67,7 +71,9 @@ class Cost:
         """With each member a file of several instances."""
         added_seconds = text.kilobytes / OWN_KILOBYTES_PER_SECOND + header_bytes / HEADER_BYTES_PER_SECOND
         each_seconds = (self.instance_seconds + min(added_seconds, MOST_ADDED_SECONDS)) * text.instances
-        return replace(self, instance_seconds=each_seconds, instance_bytes=self.instance_bytes * text.instances)
+        return replace(
+            self, instance_seconds=each_seconds, instance_bytes=self.instance_bytes * text.instances**MEMORY_EXPONENT
+        )
 
 
 class Weight(enum.Enum):
@@ -80,7 +86,7 @@ class Weight(enum.Enum):
     HOST_TORCH = Cost(18.0, 2.0, 1.2e9, 60e6, 32)
     TORCH = Cost(45.0, 3.0, 2.2e9, 60e6, 32)
     CUTLASS = Cost(20.0, 2.1, 2.9e9, 0.13e9, 64)
-    TORCH_AND_CUTLASS = Cost(90.0, 4.5, 5.0e9, 0.16e9, 64)
+    TORCH_AND_CUTLASS = Cost(90.0, 4.5, 5.0e9, 0.26e9, 64)
 
 
 def first_guess(weight: Weight, targets: Sequence[Target], threads: int, memory_hint_bytes: int | None) -> Cost:

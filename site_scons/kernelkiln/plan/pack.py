@@ -9,8 +9,7 @@ from functools import cached_property
 from kernelkiln.model.items import Item, Unit
 from kernelkiln.model.plan import Demand
 from kernelkiln.plan.admission import Capacity, forecast
-from kernelkiln.plan.costs import Cost
-from kernelkiln.plan.shares import chain_seconds
+from kernelkiln.plan.costs import CHAIN_SHARE, Cost
 from kernelkiln.settings import UNLIMITED
 
 # An interruption loses a whole unit, and past this length the fixed cost is already small beside the rest.
@@ -33,8 +32,8 @@ FORKED_SPEED_RATIO = 1.5
 # Among so many cores and kinds of job, peaks do not coincide, and this much more of them fits into the memory.
 MIXING_CORES, MIXING_KINDS, MIXING_RATIO = 8, 4, 1.5
 VAGUE_WAVES = 3
-# Passes run side by side if the jobs take at most this share of the cores. That takes more memory, and leaves gaps.
-SPARE_CORES_SHARE, SIDE_BY_SIDE_PEAK_RATIO, UNEVEN_RATIO = 0.6, 1.5, 1.15
+# With a second core for each, jobs run their passes side by side. That takes so much more memory.
+SIDE_BY_SIDE_PEAK_RATIO = 1.5
 # Past this many groups, they are sized alike and not one by one.
 MAX_GROUPS_TUNED = 24
 # The search is bounded in simulated jobs, so planning stays linear in the number of instances.
@@ -145,16 +144,22 @@ class _Search:
         shared = sum(d.seconds * n / max(min(cores // d.cores, memory // max(d.peak_bytes, 1)), 1) for d, n in demands)
         return max(shared, *(demand.seconds for demand, _ in demands))
 
-    def seconds_with_spare_cores(self, counts: Counts, even_seconds: float) -> float:
-        """Where all jobs start at once and leave cores over, each runs its passes side by side."""
+    def pooled_seconds(self, counts: Counts) -> float:
+        """As if the cores and the memory could each be filled without a gap."""
+        demands = self.demands(counts) + self.others + [(demand, 1) for demand in self.running]
+        by_cores = sum(d.seconds * d.cores * n for d, n in demands) / self.capacity.cores
+        by_memory = sum(d.seconds * d.peak_bytes * n for d, n in demands) / self.capacity.memory_bytes
+        is_mixed = self.capacity.cores >= MIXING_CORES
+        return max(by_cores, by_memory) if is_mixed else self.rough_seconds(counts)
+
+    def seconds_side_by_side(self, counts: Counts) -> float:
+        """Where all jobs start at once with a second core, each takes only as long as its longest chain."""
         capacity, demands = self.capacity, self.demands(counts) + self.others
-        has_cores = sum(demand.cores * times for demand, times in demands) <= capacity.cores * SPARE_CORES_SHARE
+        has_cores = 2 * sum(demand.cores * times for demand, times in demands) <= capacity.cores
         peak_bytes = sum(demand.peak_bytes * times for demand, times in demands) * SIDE_BY_SIDE_PEAK_RATIO
         if not has_cores or peak_bytes > capacity.memory_bytes or self.running or capacity.unit_bytes:
             return math.inf
-        pairs = zip(self.groups, counts, strict=True)
-        chains = (chain_seconds(group.cost, -(-len(group.members) // units)) for group, units in pairs)
-        return max(*chains, *(demand.seconds for demand, _ in self.others), even_seconds * UNEVEN_RATIO)
+        return max(demand.seconds for demand, _ in demands) * CHAIN_SHARE
 
     def score(self, counts: Counts) -> float:
         """Wall time, with a little weight on total work so that ties go to the cheaper split."""
@@ -164,10 +169,10 @@ class _Search:
             # How the last of many jobs end side by side cannot be told from guesses.
             is_vague = self.has_unknown and sum(counts) + self.other_jobs > VAGUE_WAVES * self.capacity.cores
             if is_vague:
-                seconds = self.rough_seconds(counts)
+                seconds = self.pooled_seconds(counts)
             else:
                 seconds = forecast(demands + self.others, self.capacity, self.running).seconds
-            self.scores[counts] = min(seconds, self.seconds_with_spare_cores(counts, work)) + 0.05 * work
+            self.scores[counts] = min(seconds, self.seconds_side_by_side(counts)) + 0.05 * work
             self.jobs_simulated += sum(counts) + self.other_jobs
         return self.scores[counts]
 

@@ -62,13 +62,3 @@ def of_shared_actions(cost: Cost) -> dict[Load, Need]:
         load: Need(cost.fixed_seconds * share.fixed_seconds, int(cost.fixed_bytes * share.fixed_bytes))
         for load, share in shares
     }
-
-
-def chain_seconds(cost: Cost, members: int) -> float:
-    """How long a unit takes if each action has a core. The host compile runs beside the optimiser."""
-    loads = [Load.PREPROCESSOR, Load.HOST_FRONT_END, Load.DEVICE_FRONT_END, Load.ASSEMBLER, Load.HOST_COMPILER]
-    seconds = {load: need.seconds for load, need in divide(cost, members, [Load.PREPROCESSOR, *loads]).items()}
-    kernels_seconds = seconds[Load.OPTIMISER] + seconds[Load.ASSEMBLER] / 2
-    return (
-        seconds[Load.PREPROCESSOR] + seconds[Load.DEVICE_FRONT_END] + max(kernels_seconds, seconds[Load.HOST_COMPILER])
-    )

@@ -5,11 +5,10 @@ from typing import NamedTuple
 
 from kernelkiln.model.action import Load
 from kernelkiln.model.directions import Go
+from kernelkiln.plan.costs import CHAIN_SHARE
 from kernelkiln.schedule.course import HUGE_PAGES_RATIO, Planned
 from kernelkiln.schedule.jobs import Job
 
-# A compile's longest chain is about this share of its work.
-CHAIN_SHARE = 0.7
 # A job is critical if, as it runs now, it would last this share of the time that the build should still take.
 CRITICAL_SHARE = 0.75
 # ptxas takes 0.4 of the time on so many threads. The build waits for a critical one, so it does not wait for cores.

@@ -12,11 +12,11 @@ from kernelkiln.model.items import Unit
 from kernelkiln.model.outcome import Attempt, Ending, Refusal
 from kernelkiln.model.plan import Demand
 from kernelkiln.plan.admission import HELD_SHARE, Capacity, Release
-from kernelkiln.plan.costs import Cost
+from kernelkiln.plan.costs import CHAIN_SHARE, Cost
 from kernelkiln.plan.pack import Group, pack
 from kernelkiln.schedule.backlog import Outlook
 from kernelkiln.schedule.course import Course
-from kernelkiln.schedule.dispatch import CHAIN_SHARE, CRITICAL_SHARE, Dispatch, Room
+from kernelkiln.schedule.dispatch import CRITICAL_SHARE, Dispatch, Room
 from kernelkiln.schedule.events import Cause, Ended, Event, Failed, MemberCompiled, Noted, Tick
 from kernelkiln.schedule.hidden_limit import HiddenLimit
 from kernelkiln.schedule.jobs import GROWTH, Job, State, Ticket

@@ -19,7 +19,12 @@ from kernelkiln.sharing.steps import Steps
 
 # The header of PyTorch's takes 0.7 GB.
 LEAST_FREE_BYTES = 4 * 2**30
+# The header alone is past the size at which gcc would collect garbage. It starts at twice this many KiB.
+_NO_COLLECTION = "--param=ggc-min-heapsize=1048576"
 _MARKER = re.compile(rb'^# \d+ ("[^\n]*")', re.MULTILINE)
+# cudafe++ puts this early into the start. It is alike for members whose device lambdas have like captures.
+_FOR_EXTENDED_LAMBDAS = b'"nvcc_internal_extended_lambda_implementation"'
+_QUALIFIER = re.compile(rb"\w*::")
 _PRAGMA = re.compile(rb"^#pragma +(.*)", re.MULTILINE)
 _ENDS_WITH_ITS_STATEMENT = re.compile(rb"(?:no)?unroll|GCC (?:unroll|ivdep)|omp (?:simd|parallel|for|atomic|critical)")
 
@@ -41,6 +46,16 @@ def _lasting_pragmas(start: bytes) -> bytes | None:
     return None if visibility_depth else b"".join(lasting)
 
 
+def code_behind(start: bytes, code: bytes) -> bytes | None:
+    """None unless the code has this start. How far cudafe++ qualifies a name varies from run to run."""
+    start_lines = start.split(b"\n")[:-1]
+    *lines, rest = code.split(b"\n", len(start_lines))
+    if len(lines) < len(start_lines) or not _MARKER.match(rest):
+        return None
+    differing = (pair for pair in zip(start_lines, lines, strict=True) if pair[0] != pair[1])
+    return rest if all(_QUALIFIER.sub(b"", one) == _QUALIFIER.sub(b"", other) for one, other in differing) else None
+
+
 def _aliases(start: bytes, old_id: bytes, new_id: bytes) -> bytes:
     lines = []
     for path in dict.fromkeys(re.findall(rb"using namespace ((?:::\w+)*)::_GLOBAL__N_" + old_id + b";", start)):
@@ -60,7 +75,8 @@ class PrecompiledStart:
     def make(self, steps: Steps, shared_files: Collection[bytes], turn: Turn) -> None:
         """From one member's host code, up to where it first names a file that the members do not share."""
         code = Path(steps.listing.host_front_end.output).read_bytes().partition(b"\n")[2]
-        end = next((marker.start() for marker in _MARKER.finditer(code) if marker[1] not in shared_files), 0)
+        own_markers = (marker for marker in _MARKER.finditer(code) if marker[1] not in shared_files)
+        end = next((marker.start() for marker in own_markers if marker[1] != _FOR_EXTENDED_LAMBDAS), 0)
         pragmas = _lasting_pragmas(code[:end])
         if not end or pragmas is None or shutil.disk_usage(self._header.parent).free < LEAST_FREE_BYTES:
             return
@@ -76,14 +92,15 @@ class PrecompiledStart:
         source, output = Path(steps.listing.host_front_end.output), Path(steps.listing.host_compile.output)
         old_id, new_id = self._module_id, Path(steps.module_id_file).read_bytes()
         first_line, _, code = source.read_bytes().partition(b"\n")
-        if not code.startswith(self._start.replace(old_id, new_id)) or not _MARKER.match(code, len(self._start)):
+        own_code = code_behind(self._start.replace(old_id, new_id), code)
+        if own_code is None:
             return False
         # The object names its source file, so that keeps its name.
         rest = source.with_name("rest") / source.name
         rest.parent.mkdir(exist_ok=True)
         include = b'#include "%s"\n' % os.fsencode(os.path.relpath(self._header, rest.parent))
         aliases = _aliases(self._start, old_id, new_id) if new_id != old_id else b""
-        rest.write_bytes(b"".join([include, aliases, first_line, b"\n", self._pragmas, code[len(self._start) :]]))
+        rest.write_bytes(b"".join([include, aliases, first_line, b"\n", self._pragmas, own_code]))
         more = ["-iquote", str(source.parent), "-Winvalid-pch", "-Wfatal-errors"]
         with contextlib.suppress(StepFailed):
             if not turn.run([*_with_files(steps, str(rest), str(output)), *more]):
@@ -98,4 +115,4 @@ class PrecompiledStart:
 def _with_files(steps: Steps, source: str, output: str) -> list[str]:
     names = {steps.listing.host_front_end.output: source, steps.listing.host_compile.output: output}
     words: Sequence[str] = steps.host_command()
-    return [names.get(word, word) for word in words]
+    return [*(names.get(word, word) for word in words), _NO_COLLECTION]
