@@ -1,9 +1,10 @@
-"""`python -m benchmarks [WORKLOAD | TREE | scale | service | unit | simulate | tuning | launch | plot]`"""
+"""`python -m benchmarks NAME [OPTION ...] [-- COMMAND]`. docs/benchmarks.md has the names."""
 
 import argparse
+import sys
 from pathlib import Path
 
-from benchmarks import compare, launch, plot, scale, service, simulation, trees, tuning, unit
+from benchmarks import compare, launch, own_build, plot, scale, service, simulation, trees, tuning, unit
 from benchmarks.workloads import WORKLOADS
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks", description="Parts of one run go into one results file.")
@@ -11,7 +12,7 @@ parser.add_argument(
     "workload",
     nargs="?",
     default="gemm24",
-    choices=[*WORKLOADS, "scale", "service", "unit", "simulate", "tuning", "launch", "plot", *trees.TREES],
+    choices=[*WORKLOADS, "own", "scale", "service", "unit", "simulate", "tuning", "launch", "plot", *trees.TREES],
 )
 parser.add_argument("--contenders", nargs="+", default=[compare.OURS, "ninja"], choices=compare.CONTENDERS)
 parser.add_argument("--scenarios", nargs="+", default=["cold"], choices=compare.SCENARIOS)
@@ -24,16 +25,20 @@ parser.add_argument("--results", type=Path, default=Path("build/benchmarks.json"
 parser.add_argument("--tree", type=Path, help="the unpacked sdist, for a workload from another project")
 parser.add_argument("--files", type=int, default=8, help="for a real tree: how many of its files to build")
 parser.add_argument("--cores", type=int, default=0, help="for a real tree: the cores of each contender")
-
+parser.add_argument("--inside", default="", help="for own: the folder within the tree in which its command runs")
+parser.add_argument("--keep", type=Path, help="for own: a new folder for the builds, which then stay")
 parser.add_argument(
     "--build", type=Path, default=Path("build"), help="for launch: a build of this repository's kernels"
 )
-options = parser.parse_args()
+end_of_options = sys.argv.index("--") if "--" in sys.argv else len(sys.argv)
+options = parser.parse_args(sys.argv[1:end_of_options])
 
 if options.workload in WORKLOADS:
     compare.compare(options)
 elif options.workload in trees.TREES:
     trees.main(options)
+elif options.workload == "own":
+    own_build.main(options, sys.argv[end_of_options + 1 :])
 elif options.workload == "plot":
     print(compare.rows_text(compare.read_rows(options.results)))
     plot.plot(compare.read_rows(options.results), options.results.with_suffix(".png"))

@@ -16,6 +16,8 @@ from pathlib import Path
 import psutil
 
 SAMPLE_SECONDS = 0.1
+# Unless it enforces a cap, sampling a large tree of processes takes no more of a core than this.
+SAMPLING_SHARE = 0.03
 
 
 @dataclass(frozen=True)
@@ -49,8 +51,11 @@ def measure(command: Sequence[str], cwd: Path, cap_bytes: int | None = None, giv
     peak, killed, done = [0], set[psutil.Process](), threading.Event()
 
     def watch(root: psutil.Process) -> None:
-        while not done.wait(SAMPLE_SECONDS):
+        pause_seconds = SAMPLE_SECONDS
+        while not done.wait(pause_seconds):
+            began_seconds = time.thread_time()
             sizes = {process: size for process, size in _resident(root).items() if process not in killed}
+            pause_seconds = max((time.thread_time() - began_seconds) / SAMPLING_SHARE * (not cap_bytes), SAMPLE_SECONDS)
             peak[0] = max(peak[0], sum(sizes.values()))
             if cap_bytes and sum(sizes.values()) > cap_bytes:
                 largest = max(sizes, key=sizes.__getitem__)

@@ -2,6 +2,7 @@
 
 import functools
 import os
+import re
 import shutil
 from pathlib import Path
 
@@ -14,7 +15,7 @@ from kernelkiln.model.action import Turn
 from kernelkiln.sharing.forking import ForkingFrontEnd
 from kernelkiln.sharing.preprocess import read_bytes_as_text
 from support.foreign import returned
-from support.projects import REPOSITORY, write_tree
+from support.projects import REPOSITORY, wait_until, write_tree
 
 # What counts for planning is the header's name, so a small one stands in for PyTorch's.
 FILES = {
@@ -137,3 +138,52 @@ def test_a_front_end_that_does_not_get_ready_is_run_whole(tmp_path, monkeypatch)
     for position in (0, 1):
         front_end.go_on(position, turn_in(os.environ))
     assert [Path(f"{n}/copy").read_text()[-5:] for n in (0, 1)] == ["own0\n", "own1\n"]
+
+
+SHARED_STATE = """
+    #pragma once
+    #include <typeinfo>
+    namespace lib { namespace { __device__ int on_device; inline int& count() { static int n; return n; } } }
+    static int calls;
+"""
+OWN_STATE = """
+    #include <torch/all.h>
+    namespace { struct Own {}; __global__ void own_kernel() { lib::on_device = NUMBER; } }
+    static int at_start = ++lib::count();
+    MORE
+    extern "C" int fNUMBER() { if (calls) own_kernel<<<1, 1>>>(); return NUMBER * 10 + ++lib::count(); }
+"""
+
+
+def test_a_precompiled_start_leaves_each_member_its_own_names_state_and_messages(empty, toolkit, needs):
+    """The last two cannot use it: one adds to the header's unnamed namespace, and gcc warns of the other."""
+    needs("nvcc", "ninja")
+    more = {5: "namespace lib { namespace { int added; } }", 6: "int compares(int a, unsigned b) { return a < b; }"}
+    sources = {f"src/f{n}.cu": OWN_STATE.replace("NUMBER", str(n)).replace("MORE", more.get(n, "")) for n in range(7)}
+    rule = (
+        "rule cu\n  command = nvcc -ccbin ./cxx -arch=sm_80 -Iinclude -Xcompiler=-fPIC,-Wsign-compare -c $in -o $out\n"
+    )
+    edges = "".join(f"build f{n}.o: cu src/f{n}.cu\n" for n in range(7))
+    wrapper = '#!/bin/sh\ncase "$*" in *" -c "*.cudafe1.cpp*) echo "$*" >> compiles;; esac\nexec g++ "$@"\n'
+    empty.write({**sources, "include/torch/all.h": SHARED_STATE, "build.ninja": rule + edges, "cxx": wrapper})
+    (empty.root / "cxx").chmod(0o755)
+    empty.environ["LIBRARY_PATH"] = ":".join(toolkit.library_dirs)
+    output = empty.kiln("run", "jobs=1", "--", "sh", "-c", "ninja && nvcc -shared f?.o -o all.so")
+    assert "7 forked" in output and output.count("-Wsign-compare]") == 1
+    compiles = [line for line in (empty.root / "compiles").read_text().splitlines() if "trial" not in line]
+    assert (sum("/rest/" in line for line in compiles), len(compiles)) == (7, 9)
+    assert returned(empty.root / "all.so", *(f"f{n}" for n in range(7))) == [n * 10 + 2 for n in range(7)]
+    ids = [set(re.findall(rb"_\w{8}_7_unit_cu_\w{8}", (empty.root / f"f{n}.o").read_bytes())) for n in range(7)]
+    assert [len(own) for own in ids] == [1] * 7 and len(set.union(*ids)) == 7
+
+
+def test_a_kill_loses_only_the_members_in_flight(tree):
+    """The host compile of the last member never ends."""
+    hangs = 'case "$*" in *" -c "*/2/unit.cudafe1.cpp*) [ -e go ] || { touch hangs; sleep 100; };; esac'
+    (tree.write({"cxx": f'#!/bin/sh\n{hangs}\nexec g++ "$@"\n'}).root / "cxx").chmod(0o755)
+    build = tree.start_scons("-j2", "cxx=./cxx")
+    wait_until(lambda: (tree.root / "hangs").exists() and len(list(tree.root.glob("build/obj/**/*.o"))) >= 2)
+    build.kill()
+    build.communicate()
+    assert tree.write({"go": ""}).scons("-j2", "cxx=./cxx").compiled == 1
+    assert returned(tree.library(""), *"abc") == RESULTS

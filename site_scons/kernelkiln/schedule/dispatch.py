@@ -17,7 +17,7 @@ MAX_THREADS = 8
 # Memory is lent on the assumption that the borrower needs it this much longer than predicted.
 LOAN_RATIO = 1.5
 # Past this share of the limit in use, a wrong prediction would soon stop a job, so nothing is lent.
-LENDING_SHARE = 0.6
+LENDING_SHARE = 0.75
 
 
 class Room:
