@@ -10,7 +10,8 @@ from support.runs import both_ways
 
 # What counts is the folder's name, so a small header stands in for PyTorch's.
 FILES = {
-    "site/torch/include/torch/all.h": "#pragma once\n#include <cstddef>\ninline int base() { return 10; }\n",
+    "site/torch/include/torch/all.h": "#pragma once\n#include <cstddef>\nstruct Options { int include_all; };\n"
+    "inline int base() { return Options{10}.include_all; }\n",
     "src/a.cpp": '#include <torch/all.h>\n#include "own.h"\nextern "C" int a() { int unused; return base() + OWN; }\n',
     "src/b.cpp": '#include <torch/all.h>\nextern "C" int b() { return base() + MODULE; }\n',
     "src/own.h": "#define OWN 1\n",

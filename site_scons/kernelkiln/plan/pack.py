@@ -32,8 +32,8 @@ FORKED_SPEED_RATIO = 1.5
 # Among so many cores and kinds of job, peaks do not coincide, and this much more of them fits into the memory.
 MIXING_CORES, MIXING_KINDS, MIXING_RATIO = 8, 4, 1.5
 VAGUE_WAVES = 3
-# With a second core for each, jobs run their passes side by side. That takes so much more memory.
-SIDE_BY_SIDE_PEAK_RATIO = 1.5
+# Jobs on at most this share of the cores leave enough for their host passes. That takes so much more memory.
+SIDE_BY_SIDE_SHARE, SIDE_BY_SIDE_PEAK_RATIO = 0.75, 1.5
 # Past this many groups, they are sized alike and not one by one.
 MAX_GROUPS_TUNED = 24
 # The search is bounded in simulated jobs, so planning stays linear in the number of instances.
@@ -153,9 +153,9 @@ class _Search:
         return max(by_cores, by_memory) if is_mixed else self.rough_seconds(counts)
 
     def seconds_side_by_side(self, counts: Counts) -> float:
-        """Where all jobs start at once with a second core, each takes only as long as its longest chain."""
+        """Where all jobs start at once and leave cores over, each takes only as long as its longest chain."""
         capacity, demands = self.capacity, self.demands(counts) + self.others
-        has_cores = 2 * sum(demand.cores * times for demand, times in demands) <= capacity.cores
+        has_cores = sum(demand.cores * times for demand, times in demands) <= capacity.cores * SIDE_BY_SIDE_SHARE
         peak_bytes = sum(demand.peak_bytes * times for demand, times in demands) * SIDE_BY_SIDE_PEAK_RATIO
         if not has_cores or peak_bytes > capacity.memory_bytes or self.running or capacity.unit_bytes:
             return math.inf

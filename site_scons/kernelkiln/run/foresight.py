@@ -179,7 +179,7 @@ class Foresight:
         with contextlib.suppress(OSError):
             by_folder = self._note_surprise(folder, (key.planner, command.meaning_without_macro_values))
             is_repeat = (command.cwd, command.source) in self._asked_sources
-            guesses = self._siblings.guess(command, by_folder, is_planned, is_repeat)
+            guesses = self._siblings.guess(command, by_folder or is_repeat, is_planned, is_repeat)
         batches = self._start(caller, {key: command}, guesses, are_guesses=True)
         folder.untested += batches if guesses else []
         return batches

@@ -8,6 +8,7 @@ import contextlib
 import fcntl
 import hashlib
 import os
+import re
 import shutil
 from collections.abc import Sequence
 from pathlib import Path
@@ -15,7 +16,7 @@ from pathlib import Path
 from kernelkiln.model.action import AlreadyMade, Turn
 
 # With these, the assembler reads files that the text does not hold.
-_READS_FILES = (b"incbin", b".include")
+_READS_FILES = (re.compile(rb"incbin"), re.compile(rb'\.include[\s\\"]'))
 
 
 class Twins:
@@ -34,7 +35,7 @@ class Twins:
         identity = hashlib.sha256(os.fsencode(messages))
         for path in texts:
             text = Path(path).read_bytes()
-            if any(word in text for word in _READS_FILES):
+            if any(directive.search(text) for directive in _READS_FILES):
                 return ""
             identity.update(hashlib.sha256(text).digest())
         result = self._folder / identity.hexdigest()
