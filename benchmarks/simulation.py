@@ -16,8 +16,9 @@ from kernelkiln.plan.admission import Capacity
 from kernelkiln.plan.costs import MAX_UNIT_INSTANCES, Cost, Weight
 from kernelkiln.plan.pack import Group, pack
 from kernelkiln.report.plan import table
+from kernelkiln.schedule.guard import ADMIT_SHARE, Reading
 from kernelkiln.schedule.jobs import Ticket
-from kernelkiln.schedule.pool import ADMIT_SHARE, Pool, Reading
+from kernelkiln.schedule.pool import Pool
 from kernelkiln.settings import UNLIMITED
 
 INSTANCES = 5000

@@ -15,8 +15,9 @@ from kernelkiln.plan.admission import Capacity
 from kernelkiln.plan.costs import Cost, forked_cost
 from kernelkiln.report.countdown import Countdown
 from kernelkiln.schedule.events import Ended, MemberCompiled
+from kernelkiln.schedule.guard import Reading
 from kernelkiln.schedule.jobs import Ticket
-from kernelkiln.schedule.pool import Pool, Reading
+from kernelkiln.schedule.pool import Pool
 from support.made_up import play
 
 PLENTY = 10**9
@@ -194,3 +195,18 @@ def test_progress_names_the_job_that_the_end_waits_for():
 
 def test_the_time_left_that_is_told_never_rises():
     assert list(map(Countdown().tell, [100, 90, 120, 200, 170, 80])) == [100, 90, 90, None, 90, 80]
+
+
+def test_a_stopped_job_starts_again_once_another_is_past_its_peak():
+    build = Build(2, budget=1000)
+    first, second = (build.add(Cost(20, 100, 50, 300), Cost(20, 100, 50, 500)) for _ in range(2))
+    history = build.play()
+    assert history.stops == 1
+    assert starts(history, second, Load.DEVICE_FRONT_END)[1] < starts(history, first, Load.ASSEMBLER)[0]
+
+
+def test_no_time_left_is_promised_for_a_job_that_is_overdue():
+    build = Build(2)
+    build.add(SHORT, LONG)
+    ticks = {now: tick for now, _, _, tick in build.play().moments}
+    assert (ticks[2].is_overdue, ticks[100].is_overdue) == (False, True)

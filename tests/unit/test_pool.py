@@ -10,8 +10,9 @@ from kernelkiln.model.outcome import Attempt, Ending, Refusal
 from kernelkiln.plan.admission import Capacity
 from kernelkiln.plan.costs import Cost
 from kernelkiln.schedule.events import Cause, Failed, Noted
+from kernelkiln.schedule.guard import Reading
 from kernelkiln.schedule.jobs import Ticket
-from kernelkiln.schedule.pool import Pool, Reading
+from kernelkiln.schedule.pool import Pool
 
 PLENTY = 10**9
 

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from kernelkiln.base.quantities import MIB
 from kernelkiln.executors.slurm import Cluster, find_cluster
 from kernelkiln.plan.admission import Capacity
+from kernelkiln.schedule.guard import ADMIT_SHARE
 from kernelkiln.schedule.limits import Machine, process_limit_bytes
-from kernelkiln.schedule.pool import ADMIT_SHARE
 from kernelkiln.settings import VARIABLES, Settings
 
 # A compiler's address space is this much larger than what it keeps resident.

@@ -23,10 +23,11 @@ from kernelkiln.model.items import Unit
 from kernelkiln.model.outcome import Attempt, Ending
 from kernelkiln.plan.costs import Cost
 from kernelkiln.schedule.events import Event, Started
+from kernelkiln.schedule.guard import Reading
 from kernelkiln.schedule.jobs import Job
 from kernelkiln.schedule.ledger import Ledger
 from kernelkiln.schedule.limits import Machine
-from kernelkiln.schedule.pool import Pool, Reading
+from kernelkiln.schedule.pool import Pool
 
 # Reading the machine this often takes about a twentieth of a core, so it is done less often while all is calm.
 TICK_SECONDS = 0.05

@@ -14,7 +14,7 @@ from kernelkiln.frontends.manifest.instances import Skip
 from kernelkiln.library.selection import LibraryPlanner, Selection
 from kernelkiln.model.items import Unit
 from kernelkiln.model.plan import Plan, units_of
-from kernelkiln.schedule.pool import ADMIT_SHARE
+from kernelkiln.schedule.guard import ADMIT_SHARE
 from kernelkiln.toolkits.choice import Compilers
 
 MAX_REASONS_SHOWN = 5

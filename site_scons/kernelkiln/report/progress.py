@@ -101,7 +101,7 @@ class Progress:
             return ""
         left = "time left unknown"
         if tick.seconds_left is not None and self._sees_ahead():
-            told_seconds = self._countdown.tell(tick.seconds_left)
+            told_seconds = None if tick.is_overdue else self._countdown.tell(tick.seconds_left)
             left = "longer than expected" if told_seconds is None else f"about {show_seconds(told_seconds)} left"
         if tick.awaited and len(self._running) + (self.compiled + len(tick.awaited.members) < self.total) > 1:
             left += f"; the end waits for {tick.awaited}"

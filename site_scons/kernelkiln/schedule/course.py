@@ -54,9 +54,17 @@ class Strand:
         real = self.spent_seconds + sum(now - each.began for each in late)
         return real, self.ended_seconds + sum(each.need.seconds for each in late)
 
+    def _ratio(self, real_seconds: float, predicted_seconds: float) -> float:
+        prior = max(self.all_seconds * PRIOR_SHARE, 1e-6)
+        return (prior + real_seconds) / (prior + predicted_seconds)
+
+    @property
+    def earlier_pace(self) -> float:
+        """By the actions that have ended."""
+        return self._ratio(self.spent_seconds, self.ended_seconds)
+
     def pace(self, now: float) -> float:
-        (real, predicted), prior = self.measures(now), max(self.all_seconds * PRIOR_SHARE, 1e-6)
-        return (prior + real) / (prior + predicted)
+        return self._ratio(*self.measures(now))
 
     def seconds_left(self, now: float) -> float:
         """One action after another."""
@@ -95,12 +103,9 @@ class Planned:
 
     def seconds_left(self, now: float) -> float:
         """Of its present load."""
-        strand = self.strand
-        if self not in strand.running:
-            return self.need.seconds * strand.pace(now)
-        prior = max(strand.all_seconds * PRIOR_SHARE, 1e-6)
-        earlier_pace = (prior + strand.spent_seconds) / (prior + strand.ended_seconds)
-        return seconds_left_of(self.need.seconds * earlier_pace, now - self.began) if self.need.seconds else 0
+        if self not in self.strand.running or not self.need.seconds:
+            return self.need.seconds * self.strand.pace(now)
+        return seconds_left_of(self.need.seconds * self.strand.earlier_pace, now - self.began)
 
     def chain_seconds(self, now: float) -> float:
         """The least time in which its job can end, however many cores it gets."""

@@ -80,7 +80,10 @@ class Failed:
 
 @dataclass(frozen=True)
 class Tick:
-    """The pool now. `seconds_left` is None while it would be only a guess. The build's end waits for `awaited`."""
+    """The pool now. `seconds_left` is None while it would be only a guess.
+
+    The build's end waits for `awaited`. If that `is_overdue`, nothing tells when it will end.
+    """
 
     time: float
     used_bytes: int
@@ -89,6 +92,7 @@ class Tick:
     seconds_left: float | None
     waiting_for_memory: bool
     awaited: Unit | None = None
+    is_overdue: bool = False
 
 
 @dataclass(frozen=True)

@@ -8,6 +8,7 @@ from kernelkiln.model.plan import Demand
 from kernelkiln.schedule.course import Course, seconds_left_of
 
 GROWTH = 1.2
+OVERDUE_RATIO = 1.3
 # cicc's front end ends after about this share of a compile that it begins.
 PEAK_TIME_SHARE = 0.3
 
@@ -177,3 +178,10 @@ class Job:
         slowest = max(actions, key=lambda action: action.chain_seconds(now), default=None)
         position = slowest.strand.member if slowest else None
         return self.unit if position is None else Unit((self.unit.members[position],))
+
+    def is_overdue(self, now: float) -> bool:
+        """Whether what it does now has taken so long that nothing tells when it will end."""
+        if not self.course:
+            return now - self.began > self.demand.seconds * OVERDUE_RATIO
+        paced = ((now - each.began, each.need.seconds * each.strand.earlier_pace) for each in self.course.working)
+        return any(elapsed > max(seconds * OVERDUE_RATIO, self.demand.seconds / 10) for elapsed, seconds in paced)

@@ -2,8 +2,8 @@
 
 import itertools
 from collections import defaultdict, deque
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
 
 from kernelkiln.base.quantities import GIB, count, show_size
 from kernelkiln.compilers.messages import blame
@@ -18,48 +18,20 @@ from kernelkiln.schedule.backlog import Outlook
 from kernelkiln.schedule.course import Course
 from kernelkiln.schedule.dispatch import CRITICAL_SHARE, Dispatch, Room
 from kernelkiln.schedule.events import Cause, Ended, Event, Failed, MemberCompiled, Noted, Tick
-from kernelkiln.schedule.hidden_limit import HiddenLimit
+from kernelkiln.schedule.guard import ADMIT_SHARE, PAUSE_SECONDS, Guard, Reading
 from kernelkiln.schedule.jobs import GROWTH, Job, State, Ticket
 from kernelkiln.schedule.priority import queue_priority
-from kernelkiln.schedule.setbacks import after_error, after_refusal
+from kernelkiln.schedule.setbacks import after_error, after_refusal, parts_for_late_unit
 from kernelkiln.schedule.waiting import Waiting
 
-# Predictions are packed into this share of a limit. Jobs are stopped only past the larger share.
-ADMIT_SHARE = 0.95
-STOP_SHARE = 0.97
-SETBACKS_BEFORE_ALONE = 3
 TRIES_ALONE = 3
 MAX_RESUBMISSIONS = 5
 TELLING_REFUSALS = 4
-PAUSE_SECONDS = 2.0
-LONGEST_PAUSE_SECONDS = 120.0
-DOUBT_SECONDS = 10.0
-# A unit is split for time only when it is this late, and has run this long.
-LATE_RATIO = 2.5
-LEAST_SPLIT_SECONDS = 20
 # No compiler takes memory faster than this, on one core in one second.
 FASTEST_GROWTH_BYTES = 2 * GIB
 # A job may wait this share of its age for a core that has become idle.
 PATIENCE_SHARE = 0.02
 _FINAL = {Ending.DISK_FULL: Cause.DISK, Ending.EXECUTOR_FAILED: Cause.EXECUTOR, Ending.LOST: Cause.EXECUTOR}
-
-
-@dataclass(frozen=True)
-class Reading:
-    """The machine now. `spare_bytes` is free memory less the reserve, and `promised_bytes` is other builds' due.
-
-    The `foreign` figures are those of this build's own processes that are not the pool's.
-    """
-
-    used_bytes: Mapping[int, int]
-    spare_bytes: int
-    reserve_bytes: int = 0
-    promised_bytes: int = 0
-    other_jobs: int = 0
-    foreign_bytes: int = 0
-    foreign_cores: int = 0
-    # The build is stopped, as by Ctrl-Z.
-    is_paused: bool = False
 
 
 class Pool:
@@ -76,28 +48,21 @@ class Pool:
         keep_going: bool = False,
         isolated: bool = False,
     ) -> None:
-        self._capacity, self._budget, self._cost_of = capacity, budget_bytes, cost_of
-        self._keep_going, self._isolated = keep_going, isolated
+        self._capacity, self._cost_of, self._keep_going, self._isolated = capacity, cost_of, keep_going, isolated
         self._waiting = Waiting()
         self._queue, self._guesses, self._backlog = self._waiting.asked, self._waiting.guesses, self._waiting.backlog
         self._numbers = itertools.count(1)
-        self._hidden_limit = HiddenLimit()
-        self._limit = capacity.memory_bytes
-        self._foreign_cores = self._foreign_bytes = 0
-        self._longest_file_seconds = 0.0
-        # After a setback nothing starts until a job ends by itself, so every retry follows some progress.
-        self._holding = False
-        self._paused_until = 0.0
-        self._last_company = self._last_ending = float("-inf")
-        self._warned = self._ran_short = False
-        self._said_to_wait: Job | None = None
-        self._last_killed: Job | None = None
-        self._trial: Job | None = None
+        self._foreign_cores, self._longest_file_seconds = 0, 0.0
         self.running: dict[int, Job] = {}
         self.halted, self.may_halt = False, True
         self.events: deque[Event] = deque()
         self.orders: deque[tuple[Job, Go]] = deque()
         self._lacks_memory = False
+        self._guard = Guard(budget_bytes, capacity.memory_bytes, self.running.values(), self.events.append, isolated)
+
+    @property
+    def _limit(self) -> int:
+        return self._guard.limit_bytes
 
     @property
     def busy(self) -> bool:
@@ -186,13 +151,10 @@ class Pool:
             members = tuple(sorted((member for job in jobs for member in job.unit.members), key=lambda m: m.order))
             tickets.update(dict.fromkeys((id(member) for member in members), ticket))
             groups.append(Group.of(replace(ticket.unit, members=members), self._cost_of(ticket.unit)))
-        memory_bytes = min(self._capacity.memory_bytes, int(self._fixed_limit * ADMIT_SHARE))
+        memory_bytes = min(self._capacity.memory_bytes, int(self._guard.fixed_limit_bytes * ADMIT_SHARE))
         running = [Demand(j.seconds_left(now), j.claim_bytes, 1) for j in self.running.values()]
         for unit in pack(groups, replace(self._capacity, memory_bytes=memory_bytes), fixed, running) if groups else ():
             self._enqueue(Job(unit, tickets[id(unit.members[0])]))
-
-    def _wants_the_machine(self, job: Job) -> bool:
-        return job.setbacks >= SETBACKS_BEFORE_ALONE and not self._isolated
 
     def _enqueue(self, job: Job) -> None:
         if self.halted or job.is_cancelled:
@@ -200,7 +162,7 @@ class Pool:
             return
         cost = self._cost_of(job.unit)
         seconds, peak_bytes, cores = cost.demand(len(job.unit.members))
-        cores = self._capacity.cores if self._wants_the_machine(job) else min(cores, self._capacity.cores)
+        cores = self._capacity.cores if self._guard.wants_the_machine(job) else min(cores, self._capacity.cores)
         job.demand, job.state = Demand(seconds, max(peak_bytes, job.floor_bytes), cores), State.WAITING
         job.is_measured = cost.measured
         self._waiting.add(job, job.priority if job.is_guess else queue_priority(job, self._longest_file_seconds))
@@ -217,41 +179,23 @@ class Pool:
     def _smaller_units_help(self, unit: Unit, memory_bytes: float) -> bool:
         return unit.is_forked or bool(self._cost_of(unit).most_within(memory_bytes))
 
-    @property
-    def _budget_limit(self) -> int:
-        return 2**62 if self._budget is None else max(self._budget - self._foreign_bytes, 1)
-
-    @property
-    def _fixed_limit(self) -> int:
-        """What the pool's own jobs may hold, whatever is free. A job on trial tests the limit that a kill suggested."""
-        hidden_bytes = None if self._trial else self._hidden_limit.limit_bytes
-        return min(self._budget_limit, hidden_bytes or 2**62)
-
     def step(self, now: float, reading: Reading) -> tuple[list[Job], list[Job]]:
         """The jobs to start and the jobs to stop."""
-        self._foreign_cores, self._foreign_bytes = reading.foreign_cores, reading.foreign_bytes
-        for job in self.running.values():
-            job.used_bytes = reading.used_bytes.get(job.number, 0)
-            job.peak_bytes = max(job.peak_bytes, job.used_bytes)
-        used = sum(job.used_bytes for job in self.running.values())
-        if len(self.running) > 1 or reading.other_jobs:
-            self._last_company = now
-        self._hidden_limit.observe(now, used)
-        self._limit = min(int(self._fixed_limit * ADMIT_SHARE), used + reading.spare_bytes - reading.promised_bytes)
+        self._foreign_cores, guard = reading.foreign_cores, self._guard
+        guard.observe(now, reading)
         going = [job for job in self.running.values() if job.state is not State.STOPPING]
         stop = [job for job in going if job.is_cancelled]
-        if not stop and (victim := self._victim(going, used, reading)):
-            stop, self._holding = [victim], True
-        elif not stop and (other := self._guess_in_the_way(going) or self._late_unit(going, now)):
-            stop = [other]
+        if not stop:
+            other = guard.victim(going, reading) or self._guess_in_the_way(going) or self._late_unit(going, now)
+            stop = [other] if other else []
         for job in stop:
             job.state = State.STOPPING
         outlook = self.outlook(now)
-        room = Room(self._limit, self.running.values(), now, may_lend=not self._ran_short)
-        is_roomy = not self._ran_short and outlook.memory_seconds <= outlook.even_seconds
+        room = Room(self._limit, self.running.values(), now, may_lend=not guard.has_run_short)
+        is_roomy = not guard.has_run_short and outlook.memory_seconds <= outlook.even_seconds
         dispatch = Dispatch(self.running.values(), room, now, outlook.seconds_left, huge_pages=is_roomy)
-        is_held = bool(stop) or now < self._paused_until or reading.is_paused
-        dispatch.go_on(0 if is_held or self._holding or self._trial else self.idle_cores)
+        is_held = bool(stop) or now < guard.paused_until or reading.is_paused
+        dispatch.go_on(0 if is_held or guard.is_holding else self.idle_cores)
         started = [] if is_held else self._start_more(now, reading, dispatch, room, outlook)
         self.orders.extend(dispatch.orders(self.idle_cores, self._capacity.cores))
         for job in self.running.values():
@@ -260,13 +204,11 @@ class Pool:
         return started, stop
 
     def _start_more(self, now: float, reading: Reading, dispatch: Dispatch, room: Room, outlook: Outlook) -> list[Job]:
-        if self._trial is None and (retry := self._retry_in_doubt(now, reading)):
+        if retry := self._guard.start_trial(now, reading, self.idle_cores):
             self._waiting.remove(retry)
-            self._trial = retry
             return self._begin([retry], now)
-        if (self._holding or self._trial) and self.running:
+        if self._guard.is_holding:
             return []
-        self._holding = False
         if self._queue:
             dispatch.hurry(self.idle_cores, self._queue.first().demand.seconds)
         started = self._admit(now, reading, room, outlook)
@@ -288,6 +230,8 @@ class Pool:
             job.course = Course(news.outline, len(job.unit.members), list(map(self._cost_of, parts)))
         if job.course:
             job.course.hear(news, now)
+            if news.passed and job.course.peak_passed == now and job.state is State.RUNNING:
+                self._guard.note_progress(now)
 
     def member_stored(self, job: Job, position: int, attempt: Attempt, now: float) -> None:
         """One member of a forked unit has its object, whatever becomes of the others."""
@@ -295,71 +239,16 @@ class Pool:
         job.stored.add(position)
         job.ticket.ended.add(item.order)
         job.ticket.compiled.append(Unit((item,), forks=True))
-        self._last_ending = now
+        self._guard.note_progress(now)
         self.events.append(MemberCompiled(job.number, now, item, attempt))
 
-    def _retry_in_doubt(self, now: float, reading: Reading) -> Job | None:
-        """The only job that was killed, if there is a core and memory for it and no job has ended for long.
-
-        One kill may have been anybody's doing. A second one shows a limit, and then retries wait for jobs to end.
-        """
-        job = self._last_killed if self._hidden_limit.is_in_doubt else None
-        if (
-            not job
-            or not self.running
-            or job.waits_as_guess
-            or job.ticket.waiting.get(job.unit.members[0].order) is not job
-        ):
-            return None
-        free = sum(other.used_bytes for other in self.running.values()) + reading.spare_bytes - reading.promised_bytes
-        room = min(free, self._budget_limit * ADMIT_SHARE) - self._claimed_bytes
-        # Trying costs a second kill if the limit is real. One that no single job fits into hardly is.
-        is_credible = job.demand.peak_bytes <= (self._hidden_limit.limit_bytes or 0)
-        patience_seconds = max(DOUBT_SECONDS, LATE_RATIO * job.demand.seconds * is_credible)
-        fits = job.demand.peak_bytes <= room and job.demand.cores <= self.idle_cores
-        return job if fits and now - self._last_ending >= patience_seconds else None
-
-    def _victim(self, going: list[Job], used: int, reading: Reading) -> Job | None:
-        leaving = used - sum(job.used_bytes for job in going)
-        short = reading.spare_bytes + leaving < -reading.reserve_bytes / 2
-        if len(going) > 1:
-            return going[-1] if short or used - leaving > self._fixed_limit * STOP_SHARE else None
-        if not going or leaving:
-            return None
-        # The oldest job gives way only when it is alone and would otherwise take the machine or the budget down.
-        over_budget = self._budget is not None and used > self._budget * STOP_SHARE
-        if reading.spare_bytes < -reading.reserve_bytes * 0.75 or (over_budget and going[0].can_split):
-            return going[0]
-        if over_budget and self._budget is not None and used > self._budget and not self._warned:
-            self._warned = True
-            self.events.append(
-                Noted(f"{going[0].unit} alone takes more than the budget; it runs with nothing beside it")
-            )
-        return None
-
     def _late_unit(self, going: list[Job], now: float) -> Job | None:
-        """A unit that would end sooner if it began again in parts on the idle cores.
-
-        Its kernels are taken to need as long again as they have had, and each part repeats the front end.
-        """
         if self._queue or self._isolated or len(going) < len(self.running):
             return None
+        free_bytes = self._limit - self._claimed_bytes
         for job in going:
-            elapsed = now - job.began
-            # A forked unit spreads its members over the idle cores as it is.
-            if (
-                not job.can_split
-                or job.unit.forks
-                or elapsed < max(job.demand.seconds * LATE_RATIO, LEAST_SPLIT_SECONDS)
-            ):
-                continue
-            room = self._limit - self._claimed_bytes + job.claim_bytes
-            parts = min(len(job.unit.members), self.idle_cores + job.cores, room // max(job.peak_bytes, 1))
-            passed = job.course.peak_passed if job.course else None
-            shared = job.demand.seconds * LATE_RATIO if passed is None else passed - job.began
-            own = elapsed - shared
-            if parts > 2 and shared + 2 * own / parts < own:
-                job.split_into = parts
+            job.split_into = parts_for_late_unit(job, now, self.idle_cores, free_bytes)
+            if job.split_into:
                 return job
         return None
 
@@ -376,7 +265,7 @@ class Pool:
         return outlook.even_seconds * CRITICAL_SHARE - outlook.memory_seconds - own_seconds
 
     def _admit(self, now: float, reading: Reading, room: Room, outlook: Outlook) -> list[Job]:
-        if not self._queue or (reading.other_jobs and self._gives_way_to_others(self._queue.first(), now)):
+        if not self._queue or (reading.other_jobs and self._guard.gives_way_to_others(self._queue.first(), now)):
             return []
         if not self.running and self.idle_cores and self._queue.first().demand.peak_bytes > room.free_bytes:
             taken = self._force(reading)
@@ -388,16 +277,6 @@ class Pool:
         for job in taken:
             job.began_beside_others = bool(reading.other_jobs)
         return self._begin(taken, now)
-
-    def _gives_way_to_others(self, job: Job, now: float) -> bool:
-        """Beside other builds a kill proves nothing, so a job that keeps dying there pauses for ever longer."""
-        pause_seconds = min(PAUSE_SECONDS * 2 ** min(job.setbacks - 1, 16), LONGEST_PAUSE_SECONDS)
-        if not self._wants_the_machine(job) or now >= job.set_back_at + pause_seconds:
-            return False
-        if self._said_to_wait is not job:
-            self._said_to_wait, why = job, f"{job.unit} ran out of memory {count(job.setbacks, 'time')}"
-            self.events.append(Noted(f"{why}; it pauses between tries while your other builds compile"))
-        return True
 
     def _begin(self, jobs: list[Job], now: float) -> list[Job]:
         for job in jobs:
@@ -418,9 +297,8 @@ class Pool:
     def _force(self, reading: Reading) -> list[Job]:
         """Nothing runs and the next job does not fit. Split it if that helps; otherwise one job may always run."""
         job = self._queue.first()
-        within_budget = self._budget is None or job.demand.peak_bytes <= self._budget * ADMIT_SHARE
         is_short = job.demand.peak_bytes > reading.spare_bytes - reading.promised_bytes
-        if reading.other_jobs and within_budget and is_short:
+        if reading.other_jobs and self._guard.is_within_budget(job) and is_short:
             return []
         self._waiting.remove(job)
         parts = self._parts_within(job.unit, self._limit)
@@ -446,8 +324,10 @@ class Pool:
         next_seconds = head.demand.seconds / (len(head.unit.members) if head.unit.forks else 1) if head else 0
         seconds_left = max(outlook.seconds_left, next_seconds) if outlook.is_telling else None
         is_awaited = outlook.chain_seconds > max(outlook.even_seconds, outlook.memory_seconds, next_seconds)
-        awaited = outlook.longest.slowest_part(now) if outlook.longest and is_awaited else None
-        return Tick(now, used, max(self._limit, 0), len(self.running), seconds_left, self._lacks_memory, awaited)
+        tick = Tick(now, used, max(self._limit, 0), len(self.running), seconds_left, self._lacks_memory)
+        if outlook.longest and is_awaited:
+            return replace(tick, awaited=outlook.longest.slowest_part(now), is_overdue=outlook.longest.is_overdue(now))
+        return tick
 
     def finish(self, job: Job, attempt: Attempt, now: float) -> None:
         del self.running[job.number]
@@ -455,20 +335,14 @@ class Pool:
         if attempt.ending is Ending.COMPILED:
             self._backlog.note_compiled(job, now)
         job.unit, job.stored, job.course = job.rest, set(), None
-        self._last_ending = now
         job.peak_bytes, job.state = max(job.peak_bytes, attempt.peak_bytes), State.ENDED
         ending, failure, next_step = attempt.ending, None, ""
-        if job is self._trial:
-            self._trial = self._last_killed = None
-            if ending is Ending.COMPILED and self._hidden_limit.is_in_doubt:
-                self._hidden_limit = HiddenLimit()
+        self._guard.note_ending(job, ending, now)
         if ending is Ending.COMPILED or not job.unit.members:
             job.ticket.compiled += [job.unit] if job.unit.members else []
             job.ticket.ended.update(member.order for member in job.unit.members)
-            self._hidden_limit.survived(job.peak_bytes)
             if len(whole.members) == 1 and whole.members[0].source:
                 self._longest_file_seconds = max(self._longest_file_seconds, now - job.began)
-            self._holding = False
         elif attempt.refusal:
             parts = after_refusal(job.unit, attempt.refusal.parts, job.ticket.may_fork)
             smaller = self._replace(job, parts, job.priority)
@@ -477,7 +351,6 @@ class Pool:
             self._learn_from_refusal(job, attempt.refusal)
         elif ending in (Ending.ERROR, Ending.CRASHED):
             failure, next_step = self._after_error(job, attempt)
-            self._holding = False
         elif ending is Ending.LOST and job.resubmissions < MAX_RESUBMISSIONS:
             job.resubmissions += 1
             self._enqueue(job)
@@ -504,9 +377,8 @@ class Pool:
         ticket = job.ticket
         if job.unit.forks or ticket.rigid or not job.unit.members[0].source:
             return
-        ticket.unfusable += (
-            len(refusal.parts) if len(refusal.parts) == len(job.unit.members) else -len(ticket.unit.members)
-        )
+        are_all_alone = len(refusal.parts) == len(job.unit.members)
+        ticket.unfusable += len(refusal.parts) if are_all_alone else -len(ticket.unit.members)
         if ticket.unfusable >= TELLING_REFUSALS and not any(unit.is_fused for unit in ticket.compiled):
             for other in [each for each in dict.fromkeys(ticket.waiting.values()) if each.fresh and each.unit.is_fused]:
                 self._waiting.remove(other)
@@ -529,19 +401,8 @@ class Pool:
         if self._isolated:
             alone, floor = job.demand.peak_bytes >= room, min(2 * job.demand.peak_bytes, room)
         else:
-            had_the_machine = self._wants_the_machine(job) and not job.began_beside_others
-            alone = not self.running and (had_the_machine or now - self._last_company > 0.5)
-            floor = job.peak_bytes * GROWTH
-            self._holding = True
-            if attempt.ending is Ending.KILLED:
-                self._last_killed = job
-                others = sum(other.used_bytes for other in self.running.values())
-                if self._hidden_limit.killed(others + job.peak_bytes) and (limit := self._hidden_limit.limit_bytes):
-                    room = min(room, limit * ADMIT_SHARE)
-                    self.events.append(
-                        Noted(f"a compiler was killed from outside; assuming {show_size(limit)} at most")
-                    )
-        self._ran_short = True
+            alone, floor = self._guard.was_alone(job, now), job.peak_bytes * GROWTH
+        room = min(room, self._guard.note_shortage(job, attempt.ending) or room)
         job.setbacks, job.set_back_at = job.setbacks + 1, now
         job.tries_alone += alone
         if job.can_split and (alone or attempt.ending is Ending.EXHAUSTED or (self._isolated and job.setbacks > 1)):
@@ -555,7 +416,7 @@ class Pool:
             had = job.demand.peak_bytes if self._isolated else job.peak_bytes
             return Failed(job.unit, job.unit.members, Cause.MEMORY, attempt.log, False, needed, had), ""
         if alone and attempt.ending is Ending.STOPPED:
-            self._paused_until = now + PAUSE_SECONDS * job.tries_alone
+            self._guard.paused_until = now + PAUSE_SECONDS * job.tries_alone
         job.floor_bytes, job.fresh = max(job.floor_bytes, int(floor)), False
         self._enqueue(job)
         return None, "retrying with " + ("more memory" if self._isolated else "less beside it")

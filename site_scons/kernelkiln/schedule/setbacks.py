@@ -1,10 +1,15 @@
-"""Which smaller units to try after a unit has failed."""
+"""Which smaller units to try after a unit has failed, or is late."""
 
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from kernelkiln.compilers.messages import Blame
 from kernelkiln.model.items import Item, Unit
+from kernelkiln.schedule.jobs import Job
+
+# A unit is split for time only when it is this late, and has run this long.
+LATE_RATIO = 2.5
+LEAST_SPLIT_SECONDS = 20
 
 
 class Retry(NamedTuple):
@@ -42,3 +47,20 @@ def after_refusal(unit: Unit, parts: Sequence[Sequence[int]], may_fork: bool) ->
     if unit.forks or not may_fork or len(lone) < 2:
         return [pick(unit, part) for part in parts]
     return [*(pick(unit, part) for part in parts if len(part) > 1), Unit(pick(unit, lone).members, forks=True)]
+
+
+def parts_for_late_unit(job: Job, now: float, idle_cores: int, free_bytes: int) -> int:
+    """Into how many parts a running unit should begin again, so as to end sooner. 0 if it should go on.
+
+    Its kernels are taken to need as long again as they have had, and each part repeats the front end. A forked unit
+    spreads its members over the idle cores as it is.
+    """
+    elapsed, late_seconds = now - job.began, job.demand.seconds * LATE_RATIO
+    if not job.can_split or job.unit.forks or elapsed < max(late_seconds, LEAST_SPLIT_SECONDS):
+        return 0
+    room = free_bytes + job.claim_bytes
+    parts = min(len(job.unit.members), idle_cores + job.cores, room // max(job.peak_bytes, 1))
+    passed = job.course.peak_passed if job.course else None
+    shared = late_seconds if passed is None else passed - job.began
+    own = elapsed - shared
+    return parts if parts > 2 and shared + 2 * own / parts < own else 0
