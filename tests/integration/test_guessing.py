@@ -100,3 +100,17 @@ def test_verify_is_not_ignored_in_silence(tree, project):
     assert "write all, off or a number of files" in make(tree, "verify=some", fails=True)
     assert "no file was fused" in tree.kiln("run", "verify=2", "--", "true")
     assert "verify=2 (from the command line) is not used" in project.scons("-n", "verify=2")
+
+
+def test_modules_that_differ_only_in_their_names_get_files_that_were_compiled_ahead_for_another(empty, needs):
+    """The script waits until the second file has been compiled under the first module's name."""
+    needs("g++")
+    script = """
+        compile() { g++ -Isite/torch/include -fPIC -DMODULE_NAME=m$1 -c src/f$1.cpp -o f$1.o; }
+        compile 1; until [ "$(find cache -name '*.o' | wc -l)" = 2 ]; do sleep 0.1; done; compile 2
+        g++ -shared f1.o f2.o -o all.so
+    """
+    empty.write({"build.sh": script} | {f"src/f{n}.cpp": f'extern "C" int f{n}() {{ return {n}; }}\n' for n in (1, 2)})
+    output = empty.kiln("run", "jobs=2", "cache=cache", "--", "timeout", "60", "bash", "build.sh")
+    assert re.findall(r"copied (\w+)", output) == ["f2"] and "did not ask" not in output
+    assert returned(empty.root / "all.so", "f1", "f2") == [1, 2]

@@ -86,7 +86,7 @@ NINJA_FILE = """\
 rule first
   command = g++ -c $in -o $out && while ! find cache -name '*.o' 2>&1 | grep -q 'o$$'; do sleep 0.1; done
 rule cu
-  command = nvcc -arch=sm_80 -Xcompiler=-fPIC -DBASE=0 -c $in -o $out
+  command = NVCC -arch=sm_80 -Xcompiler=-fPIC -DBASE=0 -c $in -o $out
 rule link
   command = nvcc -shared $in -o $out
 build x.o: first x.cpp
@@ -100,9 +100,20 @@ def test_ninjas_cuda_files_start_with_its_first_compile_and_share_a_unit_when_on
     """Ninja's one job does not end before the cache has a CUDA file's object."""
     needs("nvcc", "ninja")
     tree.environ["LIBRARY_PATH"] = ":".join(toolkit.library_dirs)
-    tree.write({**cuda_files(2), "x.cpp": "int x;\n", "build.ninja": NINJA_FILE})
+    tree.write({**cuda_files(2), "x.cpp": "int x;\n", "build.ninja": NINJA_FILE.replace("NVCC", f"{toolkit.bin}/nvcc")})
     command = ["run", "fuse=2", "cache=cache", "--", "timeout", "100", "ninja", "-j1"]
-    assert "(2 fused)" in tree.kiln(*command)
+    assert "compiled 2 files in 1 unit (2 fused)" in tree.kiln(*command)
     tree.edit("build.ninja", "BASE=0", "BASE=5")
     assert "(2 fused)" in tree.kiln(*command)
     assert returned(tree.root / "all.so", "k1", "k2") == [6, 7]
+
+
+def test_files_behind_a_wrapper_are_not_compiled_ahead_under_its_name(tree, needs, toolkit):
+    needs("nvcc", "ninja")
+    tree.environ["LIBRARY_PATH"] = ":".join(toolkit.library_dirs)
+    ninja_file = re.sub(" && while.*", "", NINJA_FILE).replace("NVCC", "bin/nvcc")
+    wrapper = f'#!/bin/sh\nexec {toolkit.bin}/nvcc "$@"\n'
+    tree.write({**cuda_files(2), "x.cpp": "int x;\n", "build.ninja": ninja_file, "bin/nvcc": wrapper})
+    (tree.root / "bin/nvcc").chmod(0o755)
+    output = tree.kiln("run", "fuse=2", "--", "ninja", "-j1")
+    assert "compiled 2 files in 1 unit (2 fused), ran 1 other compile within the budget;" in output

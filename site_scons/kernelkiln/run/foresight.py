@@ -16,7 +16,7 @@ from kernelkiln.base.files import digest
 from kernelkiln.engine.engine import Engine
 from kernelkiln.engine.planner import Planner
 from kernelkiln.engine.reuse import ExistingObjects
-from kernelkiln.frontends.commands.command import CompileCommand, Invocation
+from kernelkiln.frontends.commands.command import CompileCommand, Invocation, is_compiler_itself
 from kernelkiln.frontends.commands.lookahead import look_ahead
 from kernelkiln.frontends.commands.record import last_compiles
 from kernelkiln.frontends.commands.remaining import RemainingCompiles, understood
@@ -60,6 +60,15 @@ def _with_programs_found(commands: Iterable[CompileCommand], caller: Caller) -> 
     for command in commands:
         if program := find(command.program, cwd=command.cwd):
             yield command if program == command.program else replace(command, program=program)
+
+
+def _unhindered(remaining: RemainingCompiles, caller: Caller) -> list[CompileCommand]:
+    @functools.cache
+    def is_itself(program: str, cwd: str) -> bool:
+        found = which(program, caller.environ.get("PATH", ""), cwd)
+        return found is not None and is_compiler_itself(os.path.join(cwd, found))
+
+    return remaining.take_unhindered(lambda command: is_itself(command.program, command.cwd))
 
 
 def _likeness(key: Compile, command: CompileCommand) -> object:
@@ -135,7 +144,7 @@ class Foresight:
         """A compile that is not served has shown a build tool, which may come to those that are only much later."""
         if caller.around.tool and caller.around.tool not in self._tools:
             tool = self._tool(caller.around.tool, caller)
-            tool.batches += self._start(caller, {}, tool.remaining.take_unhindered(), caller.around.has_launcher)
+            tool.batches += self._start(caller, {}, _unhindered(tool.remaining, caller), caller.around.has_launcher)
             tool.source.untested += tool.batches
             self.has_read_graph |= bool(tool.batches)
 
@@ -191,7 +200,7 @@ class Foresight:
             self.has_read_graph, remaining = True, tool.remaining
             is_sure = remaining.is_as_listed(command) and not caller.around.has_launcher
             self._note_surprise(tool.source, digest(sorted(key.planner.workspace.environ.items())))
-            others = [*remaining.take_with(command), *(remaining.take_unhindered() if is_sure else ())]
+            others = [*remaining.take_with(command), *(_unhindered(remaining, caller) if is_sure else ())]
             batches = self._start(caller, {key: command}, others, not is_sure or remaining.has_other_reason(command))
             tool.source.untested += (batch for batch in batches if batch.keys[1:])
         elif caller.around.may_compile_more:

@@ -71,7 +71,8 @@ class OwnUnit:
         self.product.when_made = twins.leave
 
         def look(turn: Turn) -> str:
-            return twins.look(texts, "".join(self._preprocessor_messages[text] for text in texts), turn)
+            host_macros = [word for word in self.steps.host_command() if word.startswith(("-D", "-U"))]
+            return twins.look(texts, str([host_macros, *(self._preprocessor_messages[text] for text in texts)]), turn)
 
         return [self.steps.action(look, texts, [self._no_twin], Load.TWIN)]
 

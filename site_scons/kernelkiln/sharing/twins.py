@@ -30,9 +30,9 @@ class Twins:
         self._result: Path | None = None
         self._lock = -1
 
-    def look(self, texts: Sequence[str], messages: str, turn: Turn) -> str:
-        """Raises `AlreadyMade` if a twin has the object."""
-        identity = hashlib.sha256(os.fsencode(messages))
+    def look(self, texts: Sequence[str], also_alike: str, turn: Turn) -> str:
+        """Raises `AlreadyMade` if a twin has the object. It must have these texts, and what is `also_alike`."""
+        identity = hashlib.sha256(os.fsencode(also_alike))
         for path in texts:
             text = Path(path).read_bytes()
             if any(directive.search(text) for directive in _READS_FILES):

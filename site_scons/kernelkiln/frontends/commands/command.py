@@ -39,6 +39,15 @@ def is_ordinary_file(path: Path) -> bool:
     return not is_stream(os.path.normpath(path)) and path.is_file()
 
 
+def is_compiler_itself(path: str) -> bool:
+    """A script or a launcher under a compiler's name starts another program, and that is the one that will ask."""
+    real = Path(os.path.realpath(path))
+    if not _DRIVER.fullmatch(real.name) or not is_ordinary_file(real) or not os.access(real, os.R_OK):
+        return False
+    with real.open("rb") as stream:
+        return stream.read(2) != b"#!"
+
+
 def _is_pipe_or_device(path: str) -> bool:
     try:
         mode = os.stat(path).st_mode

@@ -3,7 +3,7 @@
 import contextlib
 import os
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -66,11 +66,14 @@ class RemainingCompiles:
             taken += self._current.pop((program, meaning)) if all_are_due else ()
         return [self._listed[path].command for path in taken]
 
-    def take_unhindered(self) -> list[CompileCommand]:
-        """The compiles that are due and wait for nothing, unless a launcher may have their objects."""
+    def take_unhindered(self, will_ask: Callable[[CompileCommand], bool]) -> list[CompileCommand]:
+        """The compiles of any compiler that are due and wait for nothing, if it `will_ask` itself, with no launcher."""
         found = []
         for program, free in self._free.items():
-            direct = [key for key, paths in free.items() if not self._listed[paths[0]].upcoming.has_launcher]
+            firsts = {meaning: self._listed[paths[0]] for meaning, paths in free.items()}
+            direct = [
+                key for key, (command, upcoming) in firsts.items() if not upcoming.has_launcher and will_ask(command)
+            ]
             found += self._take_due(program, direct, all_are_due=False)
         return found
 

@@ -4,7 +4,7 @@ import os
 import re
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from kernelkiln.base.files import mtime_ns
 from kernelkiln.base.pacing import Pace
@@ -88,6 +88,7 @@ class Siblings:
         asked_is_edited, guesses = None if is_repeat else _is_edited(asked), list[CompileCommand]()
         while candidates.left and len(guesses) < MAX_GUESSES:
             command = candidates.left.popleft()
+            command = replace(command, program=asked.program) if command.is_cuda == asked.is_cuda else command
             if command.source != asked.source and not is_planned(command) and _is_due_too(command, asked_is_edited):
                 guesses.append(command)
         return guesses
