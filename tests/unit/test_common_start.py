@@ -3,6 +3,7 @@ import random
 import pytest
 
 from kernelkiln.sharing.common_start import best_common_start, pieces
+from kernelkiln.sharing.precompiled import code_behind
 
 
 def code_of(text):
@@ -42,3 +43,17 @@ def test_one_odd_file_does_not_shorten_the_start_of_the_rest():
     small, large = b'# 1 "small.h"\nint a;\n', b'# 1 "large.h"\n' + b"int b;\n" * 100
     texts = [small + large, small + b'# 1 "odd.cu"\nint c;\n', small + large]
     assert best_common_start(list(map(pieces, texts))) == dict.fromkeys((0, 2), len(small + large))
+
+
+@pytest.mark.parametrize(
+    ("code", "rest"),
+    [
+        (b'int a;\nc10::T b;\n# 1 "own"\nint c;', b'# 1 "own"\nint c;'),
+        (b'int a;\n::T b;\n# 1 "own"\n', b'# 1 "own"\n'),
+        (b'int a;\nc10::U b;\n# 1 "own"\n', None),
+        (b"int a;\nc10::T b;\nint c;\n", None),
+        (b"int a;\n", None),
+    ],
+)
+def test_host_code_has_the_precompiled_start_if_it_differs_only_in_qualifiers(code, rest):
+    assert code_behind(b"int a;\nc10::T b;\n", code) == rest
