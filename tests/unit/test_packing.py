@@ -109,7 +109,9 @@ def test_a_whole_earlier_plan_is_found_among_stray_units(seed):
 def test_files_are_forked_in_few_units_unless_memory_is_the_limit(cores, memory_bytes, sizes):
     recipe = Recipe("files", "", Kind.CUDA_FILE, (), ())
     whole = Unit(tuple(Item(f"f{n}", recipe, "", n, f"f{n}.cu") for n in range(8)), forks=True)
-    units = pack([Group.of(whole, forked_cost([Cost(80, 10, 100, 0)] * 8), 100)], Capacity(cores, memory_bytes))
+    alone = Cost(80, 10, 100, 0)
+    group = Group.of(whole, lambda unit: forked_cost([alone] * 8) if unit.is_forked else alone)
+    units = pack([group], Capacity(cores, memory_bytes))
     assert [len(unit.members) for unit in units] == sizes
     assert not any(unit.is_fused for unit in units)
 

@@ -40,8 +40,7 @@ class Planner:
         alike: dict[object, list[Item]] = defaultdict(list)
         for item in items:
             alike[self.includes.likeness(item), pricing.cohort(item)].append(item)
-        wholes = (Unit(tuple(members)) for members in alike.values())
-        return [Group.of(whole, pricing.of_unit(whole)) for whole in wholes]
+        return [Group.of(Unit(tuple(members)), pricing.of_unit) for members in alike.values()]
 
     def may_fork(self, item: Item) -> bool:
         settings = self.workspace.settings
@@ -61,10 +60,7 @@ class Planner:
             else:
                 others.append(group)
         wholes = (Unit(tuple(members), forks=len(members) > 1) for members in alike.values())
-        for whole in wholes:
-            alone_bytes = max(self.pricing.of(member).demand(1).peak_bytes for member in whole.members)
-            others.append(Group.of(whole, self.pricing.of_unit(whole), alone_bytes))
-        return others
+        return others + [Group.of(whole, self.pricing.of_unit) for whole in wholes]
 
     def _from_sources_alone(self, items: Iterable[Item]) -> list[Group]:
         return self._groups(items, Pricing(self.workspace, self.includes, committed_only=True))

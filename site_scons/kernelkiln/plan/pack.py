@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -54,10 +54,12 @@ class Group:
     alone_bytes: int = 0
 
     @classmethod
-    def of(cls, whole: Unit, cost: Cost, alone_bytes: int = 0) -> "Group":
+    def of(cls, whole: Unit, cost_of: Callable[[Unit], Cost]) -> "Group":
         """A recipe's limit is on fusing, so it does not bound a forked unit."""
-        limit = MAX_FORKED_FILES if whole.forks else whole.recipe.limit
-        return cls(whole.members, cost, limit, whole.forks, alone_bytes)
+        if not whole.forks:
+            return cls(whole.members, cost_of(whole), whole.recipe.limit)
+        alone_bytes = max(cost_of(Unit((member,))).demand(1).peak_bytes for member in whole.members)
+        return cls(whole.members, cost_of(whole), MAX_FORKED_FILES, True, alone_bytes)
 
     @cached_property
     def largest(self) -> int:

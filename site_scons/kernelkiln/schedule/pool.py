@@ -150,7 +150,7 @@ class Pool:
         for ticket, jobs in loose.items():
             members = tuple(sorted((member for job in jobs for member in job.unit.members), key=lambda m: m.order))
             tickets.update(dict.fromkeys((id(member) for member in members), ticket))
-            groups.append(Group.of(replace(ticket.unit, members=members), self._cost_of(ticket.unit)))
+            groups.append(Group.of(replace(ticket.unit, members=members), self._cost_of))
         memory_bytes = min(self._capacity.memory_bytes, int(self._guard.fixed_limit_bytes * ADMIT_SHARE))
         running = [Demand(j.seconds_left(now), j.claim_bytes, 1) for j in self.running.values()]
         for unit in pack(groups, replace(self._capacity, memory_bytes=memory_bytes), fixed, running) if groups else ():
