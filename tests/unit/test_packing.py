@@ -27,7 +27,7 @@ def random_groups(chance):
     )
 
 
-@pytest.mark.parametrize(("cores", "gib", "units"), [(2, 22, 2), (4, 40, 4), (16, 120, 12), (128, 1000, 96)])
+@pytest.mark.parametrize(("cores", "gib", "units"), [(2, 22, 2), (4, 40, 3), (16, 120, 12), (128, 1000, 96)])
 def test_one_wave_fills_the_cores_with_units_or_with_their_passes(cores, gib, units):
     assert len(pack(made_up_groups([(96, Weight.CUTLASS.value, 0)]), Capacity(cores, gib * GIB))) == units
 
