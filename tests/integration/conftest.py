@@ -82,7 +82,9 @@ def fake_gpus(tmp_path_factory):
     """The environment in which a process sees these GPUs."""
     folder = tmp_path_factory.mktemp("driver")
     subprocess.run(["gcc", "-shared", "-fPIC", SUPPORT / "fake_driver.c", "-o", folder / "libcuda.so.1"], check=True)
-    return lambda numbers: {"LD_LIBRARY_PATH": str(folder), "FAKE_GPUS": numbers}
+    # A CUDA build of PyTorch warns that it cannot use this driver.
+    environ = {"LD_LIBRARY_PATH": str(folder), "PYTHONWARNINGS": "ignore:CUDA initialization"}
+    return lambda numbers: environ | {"FAKE_GPUS": numbers}
 
 
 @pytest.fixture(scope="session")
