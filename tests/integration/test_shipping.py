@@ -171,9 +171,8 @@ def package(project):
 
 
 def installed(project, place, code="len(tiny.instances()), tiny.MINE, *tiny.instances()[0].built"):
-    return project.python(
-        "-I", "-c", f"import site; site.addsitedir({str(place)!r}); import tiny; tiny.load(); print({code})"
-    ).split()
+    script = f"import site; site.addsitedir({str(place)!r}); import tiny; tiny.load(); print({code})"
+    return project.python("-I", "-W", "ignore:CUDA initialization", "-c", script).split()
 
 
 def test_pip_installs_and_a_second_time_compiles_nothing(package, tmp_path):
