@@ -89,7 +89,7 @@ class UnitCompiler:
         environ, huge_page_environ = self._preloads.variables(
             allowance.is_directed and is_heavy and settings.huge_pages
         )
-        twin_key = unit.recipe.twin_key if workspace.stand_in and not settings.stable else ""
+        twin_key = unit.recipe.twin_key
         return StepOptions(
             environ=environ,
             huge_page_environ=huge_page_environ,
@@ -161,9 +161,7 @@ class UnitCompiler:
                 unshared_seconds = member.work_seconds + pricing.of(item).fixed_seconds * PARSE_SHARE
                 if not member.is_twin:
                     pricing.learn(Unit((item,)), unshared_seconds, member.own_seconds, attempt.peak_bytes)
-        elif attempt.ending is Ending.COMPILED and (attempt.members[0].is_twin or not attempt.measured):
-            return
-        elif attempt.ending is Ending.COMPILED:
+        elif attempt.ending is Ending.COMPILED and attempt.measured and not attempt.members[0].is_twin:
             pricing.learn(unit, attempt.work_seconds, attempt.own_seconds, attempt.peak_bytes)
         elif attempt.refusal:
             pricing.learn_cohorts(pick(unit, part) for part in attempt.refusal.parts)

@@ -125,7 +125,7 @@ def complete(recipe: Recipe, workspace: Workspace, program_words: int, cores: in
     command = tuple(flags.without_threads(recipe.command)) if own_steps else recipe.command
     busy_words = flags.without_threads(words) if own_steps else words
     against_cutting = flag_against_cutting(flags.parse(words), host_words)
-    has_twins = not against_cutting if recipe.kind.is_cuda else bool(workspace.stand_in)
+    has_twins = workspace.stand_in and not settings.stable and not (recipe.kind.is_cuda and against_cutting)
     twin_key = _twin_key(recipe, words, host_words) if has_twins else ""
     if not own_steps:
         against_cutting = "launcher=" if launcher else "a flag that makes nvcc run its steps itself"

@@ -64,7 +64,7 @@ class Recipe:
     runs_whole: bool = False
     threads: int = 1
     memory_hint_bytes: int | None = None
-    # Equal for recipes that give the same object of the same preprocessed text. Empty where that is not known.
+    # Equal for recipes that give the same object of the same preprocessed text. Empty where twins are not used.
     twin_key: str = ""
 
     @cached_property

@@ -82,11 +82,8 @@ class Dispatch:
         self._started.append(ready)
         return True
 
-    def go_on(self, idle_cores: int) -> int:
-        """Each job has one core whatever else waits, and a member that has begun comes before all that have not.
-
-        Like the others, it returns how many cores stay idle.
-        """
+    def go_on(self, idle_cores: int) -> None:
+        """Each job has one core whatever else waits, and a member that has begun comes before all that have not."""
         short = []
         for job in self._running:
             own = self._ready([job]) if job.course and not job.course.working else []
@@ -99,7 +96,6 @@ class Dispatch:
             strand = ready.action.strand
             if idle_cores > 0 and strand.has_begun and not strand.running and not ready.job.is_guess:
                 idle_cores -= self._start(ready)
-        return idle_cores
 
     def _extras(self, idle_cores: int) -> list[_Ready]:
         jobs = (job for job in self._running if job.course and job.course.working and not job.setbacks)
@@ -110,7 +106,7 @@ class Dispatch:
         job, action = ready
         return max(action.chain_seconds(self._now) / CHAIN_SHARE, job.seconds_left(self._now) / max(job.cores, 1))
 
-    def hurry(self, idle_cores: int, next_job_seconds: float) -> int:
+    def hurry(self, idle_cores: int, next_job_seconds: float) -> None:
         """A member of a forked unit competes with the next waiting job as if it were a job itself."""
         candidates = [ready for ready in self._extras(idle_cores) if not ready.job.is_guess]
         candidates.sort(key=lambda ready: -self._length_seconds(ready))
@@ -122,14 +118,12 @@ class Dispatch:
                 is_critical or (is_new_member and strand.seconds_left(self._now) >= next_job_seconds)
             ):
                 idle_cores -= self._start(ready)
-        return idle_cores
 
-    def the_rest(self, idle_cores: int, of_guesses: bool) -> int:
+    def the_rest(self, idle_cores: int, of_guesses: bool) -> None:
         """Cores that no waiting job can use."""
         for ready in self._extras(idle_cores):
             if idle_cores > 0 and ready.job.is_guess == of_guesses:
                 idle_cores -= self._start(ready)
-        return idle_cores
 
     def orders(self, idle_cores: int, all_cores: int) -> Iterator[tuple[Job, Go]]:
         for job, action in self._started:

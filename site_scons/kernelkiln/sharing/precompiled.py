@@ -11,7 +11,7 @@ import contextlib
 import os
 import re
 import shutil
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 from pathlib import Path
 
 from kernelkiln.model.action import StepFailed, Turn
@@ -114,5 +114,4 @@ class PrecompiledStart:
 
 def _with_files(steps: Steps, source: str, output: str) -> list[str]:
     names = {steps.listing.host_front_end.output: source, steps.listing.host_compile.output: output}
-    words: Sequence[str] = steps.host_command()
-    return [*(names.get(word, word) for word in words), _NO_COLLECTION]
+    return [*(names.get(word, word) for word in steps.host_command()), _NO_COLLECTION]
