@@ -7,17 +7,20 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any
+from urllib.parse import urlsplit
 
 import platformdirs
 
+from kernelkiln.base.addresses import is_url, without_credentials
 from kernelkiln.base.errors import KilnError, Problems, suggest
-from kernelkiln.base.quantities import GIB, parse_size
+from kernelkiln.base.quantities import GIB, parse_seconds, parse_size
 
 COMMAND_LINE = "the command line"
 DEFAULT = "the default"
 MAX_JOBS = 100_000
 # The most members of a unit, where nothing limits them.
 UNLIMITED = 10**9
+_STORES = ("s3", "gs", "az", "http", "https")
 _NO, _YES = ("0", "no", "off", "false", "none"), ("1", "yes", "on", "true")
 
 
@@ -82,6 +85,34 @@ def _path(text: str) -> Path:
     return Path(os.path.expanduser(text))
 
 
+def _cache(text: str) -> Path | None:
+    if is_url(text):
+        raise KilnError(f"it must be a folder; for a shared store, write remote_cache={without_credentials(text)}")
+    return None if text.lower() in _NO else _path(text)
+
+
+def _remote_cache(text: str) -> str | Path | None:
+    """A URL, or a folder."""
+    if not is_url(text):
+        return None if text.lower() in _NO else _path(text)
+    try:
+        url = urlsplit(text)
+        has_host = bool(url.hostname) and url.port != 0 and "@" not in url.path
+    except ValueError:
+        raise KilnError("it is no URL; write one like https://host/folder, with any password percent-encoded") from None
+    if url.scheme == "file":
+        return Path(url.path)
+    if url.scheme not in _STORES:
+        raise KilnError(f"write a folder, or a URL that starts with one of {', '.join(f'{s}://' for s in _STORES)}")
+    if not has_host:
+        raise KilnError(
+            "it names no host or bucket; write it like s3://bucket/folder, with any password percent-encoded"
+        )
+    if url.query or url.fragment or (url.username and not url.scheme.startswith("http")):
+        raise KilnError("give the store's options and credentials in its own variables, such as AWS_ENDPOINT_URL")
+    return text
+
+
 def _variable(meaning: str, parse: Callable[[str], Any] = str, default: Any = None, also: tuple[str, ...] = ()) -> Any:
     return field(default=default, metadata={"meaning": meaning, "parse": parse, "also": also})
 
@@ -127,14 +158,19 @@ class Settings:
     build: Path = _variable("The build folder. Default: `build`.", _path, Path("build"))
     cache: Path | None = _variable(
         "The folder for cached units and learned costs, or `off`. Default: in the user's cache.",
-        lambda text: None if text.lower() in _NO else _path(text),
+        _cache,
     )
     cache_size: int = _variable("The cache is pruned to this size. Default: `20G`.", parse_size, 20 * GIB)
-    cache_readonly: bool = _variable("Read the cache and never write to it.", _switch, False)
+    cache_readonly: bool = _variable("Read the cache and the remote store, and write to neither.", _switch, False)
+    remote_cache: str | Path | None = _variable(
+        "A shared store behind the cache: `s3://`, `gs://`, `az://`, `http(s)://` or a folder.", _remote_cache
+    )
+    remote_cache_readonly: bool = _variable("Read the remote store and never write to it.", _switch, False)
     tools: Path = _variable("The folder for fetched toolkits and CUTLASS. Default: in the user's cache.", _path)
     paths: str | None = _variable(
         "For `kernelkiln run`: `any` reuses an object from a copy of the tree although `__FILE__` in it names that "
-        "copy, and `exact` does not. Default: `any` for the temporary folders of a wheel's build.",
+        "copy, and `exact` does not. Default: `any` for Python environments, for code that is compiled as it is "
+        "loaded, and for a wheel's build that is temporary or has `remote_cache`.",
         _choice("exact", "any"),
     )
     verify: int = _variable(
@@ -147,9 +183,13 @@ class Settings:
     account: str | None = _variable("The Slurm account.")
     slots: int | None = _variable("The most Slurm jobs in flight. Default: the partition's CPUs, up to 256.", _number)
     shard: tuple[int, int] | None = _variable("Compile one share, such as `2/8`, into the cache.", _shard)
-    offline: bool = _variable("Fetch nothing.", _switch, False)
+    deadline: float | None = _variable(
+        "For `kernelkiln run`: start no compile that cannot end within this time, such as `5h`, and exit with 75.",
+        parse_seconds,
+    )
+    offline: bool = _variable("Fetch no toolkit, CUTLASS or tool.", _switch, False)
     verbose: bool = _variable("Print each command, and why each instance is compiled.", _switch, False)
-    # Each variable's text and origin, and those in the environment that another source beat.
+    # Each variable's text, without credentials, and its origin, and those in the environment that another source beat.
     given: Mapping[str, tuple[str, str]] = field(default_factory=dict)
     overridden: tuple[tuple[str, str, str], ...] = ()
 
@@ -161,6 +201,15 @@ class Settings:
     def stable(self) -> bool:
         """Whether units depend on the sources alone, as a release needs."""
         return self.fuse == "stable"
+
+    @property
+    def writes_to_remote(self) -> bool:
+        return bool(self.remote_cache) and not (self.remote_cache_readonly or self.cache_readonly)
+
+    @property
+    def keeps_objects(self) -> bool:
+        """Whether what is compiled outlasts the build."""
+        return self.writes_to_remote or bool(self.cache and not self.cache_readonly)
 
     def origin(self, name: str) -> str:
         return self.given[name][1] if name in self.given else DEFAULT
@@ -201,15 +250,15 @@ def read_settings(
         offers += [((defaults or {}).get(name), "SConstruct"), (getattr(table, name, None), "pyproject.toml")]
         for offer, origin in offers:
             if offer is not None and (text := as_text(offer).strip()):
-                given[name] = (text, origin)
+                given[name] = (without_credentials(text), origin)
                 try:
                     values[name] = variable["parse"](text)
                 except KilnError as error:
-                    problems.add(f"{name}={text} (from {origin})", str(error))
+                    problems.add(f"{name}={given[name][0]} (from {origin})", str(error))
                 break
         for key in (f"KERNELKILN_{name.upper()}", *variable["also"]):
-            if environ.get(key, "").strip() not in ("", given.get(name, ("",))[0]):
-                overridden.append((name, environ[key], key))
+            if (text := without_credentials(environ.get(key, "").strip())) not in ("", given.get(name, ("",))[0]):
+                overridden.append((name, text, key))
     problems.raise_any()
     if values.get("profile") == "debug" and given.get("build", ("", ""))[1] != COMMAND_LINE:
         values["build"] /= "debug"
@@ -222,5 +271,5 @@ def parse_assignments(words: list[str]) -> dict[str, str]:
     """`name=value` words, as SCons takes them."""
     for word in words:
         if "=" not in word:
-            raise KilnError(f"'{word}' is not a variable; write name=value, such as arch=sm_90a")
+            raise KilnError(f"'{without_credentials(word)}' is not a variable; write name=value, such as arch=sm_90a")
     return {name: value for name, _, value in (word.partition("=") for word in words)}

@@ -16,7 +16,8 @@ from kernelkiln.base.errors import KilnError
 from kernelkiln.compilers.arguments import OPERAND, given
 from kernelkiln.compilers.gcc.flags import parse_host
 from kernelkiln.compilers.nvcc import flags
-from kernelkiln.frontends.commands.command import Invocation, read_compile
+from kernelkiln.frontends.commands.command import read_compile
+from kernelkiln.frontends.commands.invocation import Invocation
 
 ODD = [*"abab=/.", " ", ",", '"', "'", "\\", "\\,", '\\"', "\\\\", "é", "-", "\\$"]
 LISTS = [

@@ -147,7 +147,7 @@ def test_a_job_that_waits_for_its_twin_leaves_its_core_to_a_guess():
         build.add(SHORT, is_guess=True)
     pool, reading = build.pool, Reading({}, PLENTY)
     asked, _ = pool.step(0, reading)[0]
-    pool.hear(asked, News([Outline(Load.TWIN, 0)], ready=[0]), 1)
+    pool.hear(asked, News([Outline(Load.LOOK, 0)], ready=[0]), 1)
     assert pool.step(1, reading) == ([], [])
     pool.hear(asked, News(passed=[0]), 2)
     assert (len(pool.step(2, reading)[0]), asked.claim_bytes) == (1, 0)

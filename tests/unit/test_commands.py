@@ -12,9 +12,10 @@ from kernelkiln.compilers.gcc.lookups import read_directives, retrace
 from kernelkiln.compilers.nvcc import flags
 from kernelkiln.frontends.adopt.compilation import read_command
 from kernelkiln.frontends.commands import ninja
-from kernelkiln.frontends.commands.command import Invocation, NotServed, read_compile
+from kernelkiln.frontends.commands.command import read_compile
+from kernelkiln.frontends.commands.invocation import Invocation, NotServed
 from kernelkiln.frontends.commands.lookahead import simple_command
-from kernelkiln.frontends.commands.trees import movable_folders
+from kernelkiln.frontends.commands.trees import environments, tree_folders
 
 CHARACTERS = "ab ,$`\\\"'=-é"
 
@@ -114,7 +115,7 @@ def test_only_commands_that_need_no_shell_are_compiled_ahead():
         False,
     )
     assert simple_command("/bin/ccache nvcc a", "/o") == ("/o", ("nvcc", "a"), True)
-    assert simple_command("c++ -I/p/torch/include a", "/o") == ("/o", ("c++", "-I/p/torch/include", "a"), False)
+    assert simple_command("cc -c a", "/o") == ("/o", ("cc", "-c", "a"), False)
     for line in ("nvcc $FLAGS", "nvcc `f`", "nvcc a && cp a b", "c++ a", "nvcc *.cu", "nvcc a > log"):
         assert simple_command(line, "/o") is None
 
@@ -151,8 +152,15 @@ def test_a_deps_log_that_is_cut_anywhere():
 
 def test_an_installers_temporary_folders_are_movable(tmp_path):
     (tmp_path / "setup.py").touch()
-    found = movable_folders(["/tmp/tmpx/build", str(tmp_path), "/"], ["-I/tmp/pip-build-env-k_3/overlay/include"])
-    assert found == {"@tree": str(tmp_path), "@out": "/tmp/tmpx/build", "@environment0": "/tmp/pip-build-env-k_3"}
+    assert tree_folders(["/tmp/tmpx/build", str(tmp_path), "/"]) == {"@tree": str(tmp_path), "@out": "/tmp/tmpx/build"}
+    words = ["g++", "-c", "a.cpp", "-I/tmp/pip-build-env-k_3/overlay/lib/python3.12/site-packages/torch/include"]
+    words += ["-isystem", "/opt/py/include/python3.12", "-DHOME=/other/site-packages", "-isystem/conda/include"]
+    assert environments(read_compile(Invocation("/", words), {}), {"CONDA_PREFIX": "/conda"}) == {
+        "@isolated0": "/tmp/pip-build-env-k_3",
+        "@packages0": "/tmp/pip-build-env-k_3/overlay/lib/python3.12/site-packages",
+        "@interpreter0": "/opt/py/include/python3.12",
+        "@prefix": "/conda",
+    }
 
 
 def test_the_search_for_headers_is_retraced():

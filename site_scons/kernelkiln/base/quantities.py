@@ -8,6 +8,10 @@ from kernelkiln.base.errors import KilnError
 MIB = 2**20
 GIB = 2**30
 _SIZE = re.compile(r"(\d{1,18}(?:\.\d{0,9})?|\.\d{1,9})\s*(?:([kmgt])i?)?(b?)", re.IGNORECASE)
+_DURATION = re.compile(
+    r"(\d{1,9}(?:\.\d{1,9})?) *(d(?:ays?)?|h(?:ours?|rs?)?|m(?:in(?:ute)?s?)?|s(?:ec(?:ond)?s?)?) *", re.I
+)
+_SECONDS = {"d": 86400, "h": 3600, "m": 60, "s": 1}
 
 
 def parse_size(text: str) -> int:
@@ -22,6 +26,16 @@ def parse_size(text: str) -> int:
     if not unit and not says_bytes and size < MIB:
         raise KilnError(f"'{text}' has no unit; write {number}G or {number}M")
     return size
+
+
+def parse_seconds(text: str) -> float:
+    """Seconds in `5h`, `1h30m`, `90 min` or `45s`."""
+    if not re.fullmatch(rf"(?:{_DURATION.pattern})+", text, re.IGNORECASE):
+        raise KilnError(f"'{text}' is not a duration; write one like 5h, 1h30m or 90s")
+    seconds = sum(float(number) * _SECONDS[unit[0].lower()] for number, unit in _DURATION.findall(text))
+    if seconds <= 0:
+        raise KilnError(f"'{text}' leaves no time; write a duration like 5h, 1h30m or 90s")
+    return seconds
 
 
 def show_size(size_bytes: float) -> str:

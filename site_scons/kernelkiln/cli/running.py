@@ -54,7 +54,7 @@ def run(call: Call) -> NoReturn:
 
     hold_closed_streams()
     command, environ = _command(call, "kernelkiln run [name=value ...] -- COMMAND [ARG ...]"), given_environ()
-    settings = run_settings(call.variables, environ, call.cwd, call.console)
+    settings = run_settings(call.variables, environ, call.cwd, call.console, has_front=True)
     if intercept.is_served(environ):
         call.console.say("this is inside another run, whose budget and variables count")
         _become(command, environ)

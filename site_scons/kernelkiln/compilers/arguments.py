@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 OPERAND = ""
 CXX_SUFFIXES = (".cpp", ".cc", ".cxx", ".C", ".c++")
+GPU_SUFFIXES = (".cu", ".hip")
 
 
 class Flag(NamedTuple):

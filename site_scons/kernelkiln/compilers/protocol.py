@@ -20,7 +20,7 @@ class Compiler(Protocol):
         """The arguments, with what each response file holds in its place."""
 
     def is_heavy(self, parsed: Sequence[Flag]) -> bool:
-        """Whether it compiles CUDA or C++."""
+        """Whether it compiles CUDA, HIP or C++."""
 
 
 def compiler_named(program: str) -> Compiler:

@@ -38,7 +38,15 @@ class Build:
         self._made: dict[int, Ready] = {}
         self._tickets: list[Ticket] = []
         self._ticket_of: dict[int, Ticket] = {}
-        self.restored: set[int] = set()
+
+    @property
+    def restored(self) -> set[int]:
+        """The orders of the items that came from the cache."""
+        return self._keeper.restored
+
+    @property
+    def uncached(self) -> dict[int, str]:
+        return self._keeper.uncached
 
     @cached_property
     def _keeper(self) -> "Keeper":
@@ -57,11 +65,11 @@ class Build:
             lost = [ready.item for ready in entries] if lost and self._workspace.settings.stable else lost
             for item in lost:
                 self._made.pop(item.order, None)
+                self.restored.discard(item.order)
             if lost:
                 groups.append((Unit(tuple(lost)),))
                 self._engine.emit(Noted(f"the cache's copy of {groups[-1][0]} is damaged or gone; compiling it"))
             if taken := tuple(ready.item for ready in entries if ready.item not in lost):
-                self.restored.update(item.order for item in taken)
                 self._engine.emit(Restored(Unit(taken)))
         return groups
 
@@ -77,6 +85,7 @@ class Build:
         engine, settings = self._engine, self._workspace.settings
         self._workspace.folders.scratch.mkdir(parents=True, exist_ok=True)
         self._say_what_cannot_fuse()
+        engine.say_trouble(self._workspace.caches)
         flexible = settings.most_members == UNLIMITED and not settings.stable
         canaries = self._canaries()
         submissions: list[Submission] = []
@@ -155,10 +164,9 @@ class Build:
         """Tidy the workspace up, after the engine has closed."""
         workspace = self._workspace
         self.keep_lessons()
-        workspace.digests.save()
+        workspace.digests.known.save()
         shutil.rmtree(workspace.folders.scratch, ignore_errors=True)
-        if self._tickets and workspace.cache:
-            workspace.cache.keep_within(workspace.settings.cache_size)
+        self._engine.close_caches(workspace.settings, has_compiled=bool(self._tickets))
 
     def remove_unused(self, is_outdated: Callable[[Stored], bool]) -> None:
         """Remove the objects that this build does not use and that the caller has no further use for."""

@@ -12,12 +12,14 @@ from kernelkiln.base.files import digest, write_atomic, write_if_changed
 from kernelkiln.engine.keeping import Keeper
 from kernelkiln.engine.planner import Planner
 from kernelkiln.engine.preloads import Preloads
+from kernelkiln.engine.rivals import CacheRivals
 from kernelkiln.engine.workspace import Workspace, check_path_for_nvcc
 from kernelkiln.executors.preloading import HUGE_PAGES_LEAST_PEAK_BYTES
 from kernelkiln.executors.runner import Allowance
 from kernelkiln.model.assignment import Assignment, Source, StepOptions, Way, member_object
-from kernelkiln.model.items import Item, Unit
+from kernelkiln.model.items import Item, Kind, Recipe, Unit
 from kernelkiln.model.outcome import Attempt, Ending
+from kernelkiln.model.shelving import Shelving
 from kernelkiln.plan.costs import PARSE_SHARE, Cost
 from kernelkiln.schedule.setbacks import pick
 from kernelkiln.sharing.cuttable import cut_flags
@@ -41,7 +43,7 @@ def _module_id(item: Item) -> str:
 
 def _way(unit: Unit, workspace: Workspace) -> Way:
     if workspace.stand_in and not unit.recipe.kind.is_cuda:
-        return Way.HOST
+        return Way.OFFLOADING if unit.recipe.kind is Kind.OFFLOADING_FILE else Way.HOST
     if unit.recipe.runs_whole:
         return Way.WHOLE
     return Way.FUSED if unit.is_fused else Way.FORKED if unit.is_forked else Way.ALONE
@@ -62,6 +64,11 @@ class UnitCompiler:
         self._planner, self._workspace, self._keeper, self._preloads = planner, planner.workspace, keeper, preloads
         self._scratch: dict[Unit, Path] = {}
         self._kept: dict[Unit, set[int]] = defaultdict(set)
+        caches = self._workspace.caches
+        # A stable unit is reused whole or not at all.
+        has_rivals = caches.writable and not self._workspace.settings.stable
+        self.rivals = CacheRivals(planner, keeper, caches.writable) if caches.writable and has_rivals else None
+        self.remote = caches.remote
 
     def cost(self, unit: Unit) -> Cost:
         return self._planner.pricing.of_unit(unit)
@@ -81,15 +88,31 @@ class UnitCompiler:
             path = self._workspace.argument(self._workspace.folders.generated_source(item))
         if item.recipe.kind.is_cuda:
             check_path_for_nvcc(path)
-        return Source(item.source or item.name, path, item.text, _module_id(item))
+        return Source(item.source or item.name, path, item.text, _module_id(item), item.place, item.asked_as)
+
+    def _shelving(self, recipe: Recipe) -> Shelving:
+        """With no cache to write to, the twins of a run still share their steps."""
+        workspace, caches = self._workspace, self._workspace.caches
+        shelving = Shelving(heeds_positions=recipe.heeds_positions)
+        if not recipe.step_key:
+            return shelving
+        twin_folder = str(workspace.folders.scratch / "twins") if workspace.stand_in else ""
+        writable = str(caches.writable.steps) if caches.writable else twin_folder
+        named = [workspace.digests.current(workspace.places.portable(name))[0] for name in recipe.named_files]
+        return shelving._replace(
+            folders=list(dict.fromkeys(filter(None, [writable, *(str(cache.steps) for cache in caches.readable)]))),
+            writable_folder=writable,
+            has_remote=bool(caches.remote),
+            compilers=digest(recipe.step_key, named),
+            most_members=min(workspace.settings.most_members, recipe.limit),
+            twin_folder=twin_folder,
+        )
 
     def _step_options(self, unit: Unit, allowance: Allowance) -> StepOptions:
         workspace, settings, maps = self._workspace, self._workspace.settings, prefix_maps(self._workspace)
         is_heavy = self._planner.demand(unit).peak_bytes >= HUGE_PAGES_LEAST_PEAK_BYTES
-        environ, huge_page_environ = self._preloads.variables(
-            allowance.is_directed and is_heavy and settings.huge_pages
-        )
-        twin_key = unit.recipe.twin_key
+        wants_huge_pages = allowance.is_directed and is_heavy and settings.huge_pages
+        environ, huge_page_environ = self._preloads.variables(unit.recipe.kind.is_cuda, wants_huge_pages)
         return StepOptions(
             environ=environ,
             huge_page_environ=huge_page_environ,
@@ -100,7 +123,7 @@ class UnitCompiler:
             may_patch_object=not unit.recipe.against_cutting,
             fork_library=self._preloads.fork_library() if unit.is_forked else "",
             precompiles=allowance.is_crowded and self._gains_from_precompiling(unit),
-            twin_folder=twin_key and workspace.argument(workspace.folders.scratch / f"twins-{twin_key[:16]}"),
+            lists_system_headers=unit.recipe.lists_system_headers,
         )
 
     def _gains_from_precompiling(self, unit: Unit) -> bool:
@@ -129,7 +152,11 @@ class UnitCompiler:
             fallback_warning=recipe.fallback_warning,
             steps=StepOptions() if way is Way.WHOLE else self._step_options(unit, allowance),
             is_directed=allowance.is_directed,
-            movable_folders=workspace.places.movable,
+            phase=recipe.phase,
+            places=workspace.places.folders | ({"@root": str(workspace.root)} if workspace.maps_paths else {}),
+            movable=workspace.places.movable_names,
+            fleeting=workspace.places.fleeting,
+            shelving=self._shelving(recipe),
             environ=None if workspace.environ is os.environ else dict(workspace.environ),
             stand_in=workspace.stand_in,
         )
@@ -159,10 +186,11 @@ class UnitCompiler:
         if unit.is_forked:
             for item, member in zip(unit.members, attempt.members, strict=False):
                 unshared_seconds = member.work_seconds + pricing.of(item).fixed_seconds * PARSE_SHARE
-                if not member.is_twin:
+                if not member.reused_steps:
                     pricing.learn(Unit((item,)), unshared_seconds, member.own_seconds, attempt.peak_bytes)
-        elif attempt.ending is Ending.COMPILED and attempt.measured and not attempt.members[0].is_twin:
-            pricing.learn(unit, attempt.work_seconds, attempt.own_seconds, attempt.peak_bytes)
+        elif attempt.ending is Ending.COMPILED:
+            if attempt.measured and not any(member.reused_steps for member in attempt.members):
+                pricing.learn(unit, attempt.work_seconds, attempt.own_seconds, attempt.peak_bytes)
         elif attempt.refusal:
             pricing.learn_cohorts(pick(unit, part) for part in attempt.refusal.parts)
         elif attempt.ending in (Ending.KILLED, Ending.STOPPED, Ending.EXHAUSTED):

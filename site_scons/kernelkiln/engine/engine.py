@@ -2,6 +2,7 @@
 
 import contextlib
 import threading
+import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING
 
@@ -9,12 +10,14 @@ from kernelkiln.base.conditions import never
 from kernelkiln.engine.budget import find_budget
 from kernelkiln.model.items import Recipe, Unit
 from kernelkiln.schedule import ledger
+from kernelkiln.schedule.deadline import Deadline
 from kernelkiln.schedule.events import Event, Noted
 from kernelkiln.schedule.jobs import Ticket
 from kernelkiln.schedule.limits import Machine
 from kernelkiln.schedule.pool import Pool
 from kernelkiln.schedule.priority import Priority
 from kernelkiln.settings import Settings
+from kernelkiln.store.caches import Caches, caches_of
 
 if TYPE_CHECKING:
     from kernelkiln.executors.runner import Host, OtherBuild, Preparer, Runner
@@ -28,7 +31,7 @@ Submission = tuple[Ticket, Sequence[Unit], Priority]
 class Engine:
     """Runs the compiles of any number of builds within one budget. Every event goes to each of the `listeners`.
 
-    No thread or process starts until there is something to compile.
+    No thread or process starts until there is something to compile. Only another tool's build has a deadline.
     """
 
     def __init__(
@@ -50,7 +53,7 @@ class Engine:
         self._said: set[str] = set()
         self._runner: Runner | None = None
         self._held: list[Submission] | None = None
-        self._foreign_cores = 0
+        self._foreign_cores, self._began = 0, time.monotonic()
 
     def emit(self, event: Event) -> None:
         with self._emitting:
@@ -62,6 +65,19 @@ class Engine:
             if text not in self._said:
                 self._said.add(text)
                 self.emit(Noted(text))
+
+    def say_trouble(self, caches: Caches) -> None:
+        if caches.remote and caches.remote.trouble:
+            self.say_once(caches.remote.trouble)
+
+    def close_caches(self, settings: Settings, has_compiled: bool) -> None:
+        """End the uploads, and prune. Nothing may be running."""
+        caches = caches_of(settings)
+        if caches.remote:
+            caches.remote.finish()
+            self.say_trouble(caches)
+        if caches.writable and (has_compiled or (caches.remote and caches.remote.fetched)):
+            caches.writable.keep_within(settings.cache_size)
 
     def _compiler_of(self, unit: Unit) -> "Preparer | Host":
         return self._compilers[unit.recipe]
@@ -83,6 +99,8 @@ class Engine:
         pool = Pool(capacity, budget_bytes, lambda u: self._compiler_of(u).cost(u), self._keep_going, executor.isolated)
         # Another tool's compile that fails here is still tried by its own process, so nothing is fatal.
         pool.may_halt = self._other_build is None
+        if settings.deadline and self._other_build:
+            pool.deadline = Deadline.after(settings.deadline, spent_seconds=time.monotonic() - self._began)
         shared = ledger.Ledger(ledger.default_folder())
         machinery = Machinery(executor, self.machine, shared, server, self.interrupted, self._other_build)
         self._pool, runner = pool, Runner(pool, self._compiler_of, machinery, self.emit)
@@ -118,6 +136,10 @@ class Engine:
     def fault(self) -> BaseException | None:
         """What has stopped the pool's thread, if anything has."""
         return self._runner.fault if self._runner else None
+
+    @property
+    def is_idle(self) -> bool:
+        return not self._runner or not (self._pool.busy or self._pool.may_guess)
 
     def wait_until(self, condition: Callable[[], object]) -> None:
         """The condition is tried again whenever a job ends."""

@@ -65,9 +65,13 @@ class HeaderSurvey:
 
 
 class Includes:
-    """A quick look at a workspace's items. The `promised` files count as there, though they are yet to be built."""
+    """A quick look at a workspace's items.
 
-    def __init__(self, workspace: Workspace, promised: Collection[str] = ()) -> None:
+    The `promised` files count as there, though they are yet to be built. The `hidden` ones count as not there.
+    """
+
+    def __init__(self, workspace: Workspace, promised: Collection[str] = (), hidden: Collection[str] = ()) -> None:
+        self._hidden = hidden
         self._workspace, self._absolute, self._promised = workspace, workspace.places.absolute, promised
         self._found: dict[tuple[str, str | None, tuple[str, ...]], str | None] = {}
         self._surveys: dict[object, HeaderSurvey] = {}
@@ -137,7 +141,7 @@ class Includes:
             places = folders if beside is None else (beside, *folders)
             paths = (os.path.normpath(os.path.join(self._absolute(place), name)) for place in places)
             there = (path for path in paths if path in self._promised or os.path.isfile(path))
-            self._found[name, beside, folders] = next(there, None)
+            self._found[name, beside, folders] = next((path for path in there if path not in self._hidden), None)
         return self._found[name, beside, folders]
 
     def _starts(self, item: Item) -> list[tuple[str | None, Directives]]:
@@ -189,6 +193,8 @@ class Includes:
             weight = next((w for w, _ in _LIBRARIES if w in weights), Weight.LIGHT if kind.is_cuda else Weight.HOST)
             if kind is Kind.C_FILE:
                 weight = Weight.HOST
+            elif kind is Kind.OFFLOADING_FILE and weight is Weight.HOST:
+                weight = Weight.CCCL
             elif kind is Kind.CXX_FILE and weight in (Weight.CUTLASS, Weight.TORCH):
                 weight = Weight.HOST_TORCH
             elif weight is Weight.CUTLASS and Weight.TORCH in weights:

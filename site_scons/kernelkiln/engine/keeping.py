@@ -14,11 +14,11 @@ from kernelkiln.compilers.nvcc.depfile import with_paths
 from kernelkiln.engine.includes import Includes
 from kernelkiln.engine.workspace import Workspace
 from kernelkiln.model.assignment import MemberAnswer, member_object
-from kernelkiln.model.items import Item, Unit
+from kernelkiln.model.items import Item, Recipe, Unit
 from kernelkiln.model.outcome import Attempt
 from kernelkiln.model.plan import Ready
 from kernelkiln.model.receipt import FORMAT, Receipt, Stored
-from kernelkiln.store.inputs import ABSENT, CHANGED_MEANWHILE, HEADERS, LOCATION
+from kernelkiln.store.inputs import ABSENT, CHANGED_MEANWHILE, ELSEWHERE, HEADERS, LOCATION
 from kernelkiln.store.receipts import read_log, write_receipt
 
 
@@ -31,12 +31,17 @@ class _Inputs(NamedTuple):
 
 
 class Keeper:
-    """A workspace's. `ready` has the objects that it placed, by their items' orders."""
+    """A workspace's. `ready` has the objects that it placed, by their items' orders.
+
+    Those in `restored` came from the cache, and those in `uncached` were kept out of it, for the reason given.
+    """
 
     def __init__(self, workspace: Workspace, includes: Includes, say: Callable[[str], None]) -> None:
         self._workspace, self._includes, self._say = workspace, includes, say
         self._cache_works = True
         self.ready: dict[int, Ready] = {}
+        self.restored: set[int] = set()
+        self.uncached: dict[int, str] = {}
 
     def _files(self, paths: Iterable[str]) -> list[str]:
         """Generated code is in its item's key."""
@@ -82,8 +87,9 @@ class Keeper:
         for position, member in members.items():
             item, inputs = unit.members[position], shared[position]
             made = Path(member_object(str(scratch), position))
-            if member.names_folder or recipe.records_folders:
-                own[position][LOCATION] = places.location
+            own[position] |= self._locations(recipe, member)
+            # What was put together from steps has its own messages, and may have been cut from an earlier unit.
+            unit_size = len(unit.members) if unit.is_fused and member.has_compiled else member.cut_from
             status = made.stat()
             receipt = Receipt(
                 format=FORMAT,
@@ -93,28 +99,44 @@ class Keeper:
                 members={item.name: item.key},
                 inputs=inputs.identity,
                 own_inputs=own[position],
-                unit=whole,
-                unit_size=len(unit.members) if unit.is_fused else 1,
+                unit=(whole or digest(item.name, inputs.identity)) if unit_size > 1 else "",
+                unit_size=unit_size,
                 sha256=file_digest(made),
                 size_bytes=status.st_size,
                 seconds=round(member.work_seconds + shared_seconds / len(unit.members), 2),
                 peak_bytes=attempt.peak_bytes,
                 mtime_ns=status.st_mtime_ns,
             )
-            log = shared_logs[position] + member.log
+            log = shared_logs[position] * member.has_compiled + member.log
             log = places.portable_messages(log) if workspace.stand_in else log
             stored = self._place(item, receipt, log, made)
-            if inputs.are_all and CHANGED_MEANWHILE not in (*inputs.files.values(), *own[position].values()):
-                self._put_into_cache(stored, inputs.files, log)
+            if not inputs.are_all:
+                self.uncached[item.order] = "it uses the date or the time, or embeds a file"
+            elif CHANGED_MEANWHILE in (*inputs.files.values(), *own[position].values()):
+                self.uncached[item.order] = "a file changed while it was compiled"
+            else:
+                self._put_into_cache(item, stored, inputs.files, log)
 
-    def _put_into_cache(self, stored: Stored, inputs: dict[str, str], log: str) -> None:
-        cache = self._workspace.cache
-        if cache and not cache.readonly and self._cache_works:
+    def _locations(self, recipe: Recipe, member: MemberAnswer) -> dict[str, str]:
+        """A step that was reused may name a fleeting folder of its first build."""
+        places = self._workspace.places
+        found = {LOCATION: places.location} if recipe.records_folders else {}
+        for name in member.named_places:
+            is_foreign = member.reused_steps and name in places.fleeting
+            found[f"{LOCATION}/{name}"] = ELSEWHERE if is_foreign else places.location_of(name)
+        return found
+
+    def _put_into_cache(self, item: Item, stored: Stored, inputs: dict[str, str], log: str) -> None:
+        caches = self._workspace.caches
+        if caches.writable and self._cache_works:
             try:
-                cache.put(stored, inputs, log)
+                entry = caches.writable.put(stored.receipt, stored.object, inputs, log)
             except OSError as error:
                 self._cache_works = False
                 self._say(f"going on without writing to the cache: {explain(error)}")
+                return
+            if caches.remote:
+                caches.remote.offer(self._workspace.wish_for(item), caches.writable, entry, is_new=True)
 
     def _place(self, item: Item, receipt: Receipt, log: str, made: Path) -> Stored:
         """The receipt goes first. It names the new object's time stamp, so it never vouches for the old one."""
@@ -137,10 +159,13 @@ class Keeper:
     def restore(self, ready: Ready) -> bool:
         """Take an object from the cache. False if its entry is gone or damaged."""
         workspace, receipt = self._workspace, ready.stored.receipt
-        cache, made = workspace.cache, workspace.folders.scratch / f"{receipt.identity}.o"
-        inputs = cache.input_sets.get(receipt.inputs) if cache else None
-        if cache is None or inputs is None or not cache.take(ready.stored, made):
+        cache, made = workspace.caches.holding(ready.stored), workspace.folders.scratch / f"{receipt.identity}.o"
+        inputs = cache.input_sets.get(receipt.inputs)
+        if inputs is None or not cache.take(ready.stored, made):
             return False
+        if remote := workspace.caches.remote:
+            remote.offer(workspace.wish_for(ready.item), cache, ready.stored, is_new=False)
+        self.restored.add(ready.item.order)
         workspace.input_sets.put(inputs)
         receipt = msgspec.structs.replace(receipt, mtime_ns=made.stat().st_mtime_ns)
         self._place(ready.item, receipt, read_log(ready.stored), made)

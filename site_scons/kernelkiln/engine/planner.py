@@ -3,6 +3,7 @@
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterable, Sequence
 from functools import cached_property
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from kernelkiln.base.errors import KilnError
@@ -31,6 +32,8 @@ class Planner:
         self.includes = Includes(workspace)
         # Its builds share these. The first that compiles anything makes them.
         self.preloads: Preloads | None = None
+        # The cache's entries that its plans have judged.
+        self.seen: set[Path] = set()
 
     @cached_property
     def pricing(self) -> Pricing:
@@ -62,8 +65,10 @@ class Planner:
         wholes = (Unit(tuple(members), forks=len(members) > 1) for members in alike.values())
         return others + [Group.of(whole, self.pricing.of_unit) for whole in wholes]
 
-    def _from_sources_alone(self, items: Iterable[Item]) -> list[Group]:
-        return self._groups(items, Pricing(self.workspace, self.includes, committed_only=True))
+    def from_sources_alone(self, items: Iterable[Item], generated: Collection[str] = ()) -> list[Group]:
+        """Groups that are the same on every machine. The `generated` files may be there on only some."""
+        includes = Includes(self.workspace, hidden=generated) if generated else self.includes
+        return self._groups(items, Pricing(self.workspace, includes, committed_only=True))
 
     def _pack(self, groups: Sequence[Group], capacity: Capacity) -> list[Unit]:
         most = self.workspace.settings.most_members
@@ -81,9 +86,9 @@ class Planner:
         """The items of the shard that the settings name."""
         settings = self.workspace.settings
         assert settings.shard
-        if not settings.cache or settings.cache_readonly:
+        if not settings.keeps_objects:
             raise KilnError("shard= compiles into the cache, which is off or read-only; add cache=FOLDER")
-        groups, (number, shards) = self._from_sources_alone(items), settings.shard
+        groups, (number, shards) = self.from_sources_alone(items), settings.shard
         if settings.stable:
             units = pack_fixed(groups, STABLE_UNIT_INSTANCES, None)
             return [member for unit in units[number - 1 :: shards] for member in unit.members]
@@ -99,9 +104,10 @@ class Planner:
         settings, existing = self.workspace.settings, ExistingObjects(self.workspace, about_to_change)
         stable = None
         if settings.stable and needed is None:
-            stable = pack_fixed(self._from_sources_alone(items), STABLE_UNIT_INSTANCES, None)
+            stable = pack_fixed(self.from_sources_alone(items), STABLE_UNIT_INSTANCES, None)
         needed = {item.order for item in items} if needed is None else needed
         ready = existing.in_whole_units(items, self._one_of(stable)) if stable else existing.reusable(items, needed)
+        self.seen |= existing.seen
         have = {entry.item.order for entry in ready}
         missing = [item for item in items if item.order in needed and item.order not in have]
         by_group: dict[int, list[Unit]] = defaultdict(list)

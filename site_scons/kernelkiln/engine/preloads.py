@@ -48,10 +48,10 @@ class Preloads:
             workspace.host.path, self._library("huge_pages.so"), workspace.root, environ
         )
 
-    def variables(self, with_huge_pages: bool) -> tuple[dict[str, str], dict[str, str]]:
+    def variables(self, is_for_nvcc: bool, with_huge_pages: bool) -> tuple[dict[str, str], dict[str, str]]:
         """Those of every step, and those that give one huge pages."""
         with self._lock:
-            return self._always, self._huge_pages if with_huge_pages else {}
+            return self._always if is_for_nvcc or with_huge_pages else {}, self._huge_pages if with_huge_pages else {}
 
     def _trial(self, library: str) -> list[object]:
         """The objects and messages of two small files, whose front ends fork if there is a library."""

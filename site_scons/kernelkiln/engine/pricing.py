@@ -25,12 +25,12 @@ class Pricing:
 
     def __init__(self, workspace: Workspace, includes: Includes, committed_only: bool = False) -> None:
         self._workspace, self._includes = workspace, includes
-        files = [workspace.folders.state / COSTS_FILE]
-        self._writable = list(files)
-        if workspace.cache:
-            files.append(workspace.cache.folder / COSTS_FILE)
-            self._writable = self._writable if workspace.cache.readonly else files
+        caches, own_file = workspace.caches, workspace.folders.state / COSTS_FILE
+        files = [own_file, *(cache.folder / COSTS_FILE for cache in caches.readable)]
+        self._writable = [own_file, caches.writable.folder / COSTS_FILE] if caches.writable else [own_file]
         self._known = read_learned(workspace.root, [] if committed_only else files)
+        if caches.remote and not committed_only:
+            self._known = caches.remote.learned().under(self._known)
         self._new, self._saving = Learned(), Pace(SAVE_SHARE, SAVE_SECONDS)
         self._costs: dict[object, Cost] = {}
         self._header_digests: dict[frozenset[str], str] = {}
@@ -153,6 +153,8 @@ class Pricing:
 
     def save(self) -> None:
         new, self._new = self._new, Learned()
+        if remote := self._workspace.caches.remote:
+            remote.teach(new)
         with self._saving.doing():
             for path in self._writable:
                 with contextlib.suppress(OSError):

@@ -9,15 +9,18 @@ from pathlib import Path
 
 from kernelkiln.base.files import digest, read_text
 from kernelkiln.base.quantities import MIB
-from kernelkiln.compilers.arguments import words_of
-from kernelkiln.compilers.gcc.flags import FOLDER_FLAGS, forced_includes, parse_host
+from kernelkiln.compilers.gcc.effects import CHANGES_ONLY_CODE
+from kernelkiln.compilers.gcc.flags import forced_includes, parse_host
 from kernelkiln.compilers.gcc.host import HEADER_PATH_VARIABLES, NVCC_FLAG_VARIABLES
 from kernelkiln.compilers.gcc.lookups import SYSTEM_FOLDERS
 from kernelkiln.compilers.nvcc import flags
 from kernelkiln.engine.workspace import Workspace
 from kernelkiln.model.items import Kind, Recipe
-from kernelkiln.sharing.cuttable import MOST_MEMBERS_WITH_DEBUG_INFORMATION, flag_against_cutting
-from kernelkiln.toolkits.gpus import gpu_numbers
+from kernelkiln.sharing.cuttable import (
+    MOST_MEMBERS_WITH_DEBUG_INFORMATION,
+    flag_against_cutting,
+    has_plain_device_steps,
+)
 
 # Objects that an earlier way of compiling or checking made are not reused, so any change of that raises this.
 REVISION = 3
@@ -27,7 +30,9 @@ RESULT_VARIABLES = (
     *(*NVCC_FLAG_VARIABLES, *HEADER_PATH_VARIABLES, *_NVCC_PROFILE),
     *("GCC_EXEC_PREFIX", "COMPILER_PATH", "CUDA_NVCC_FLAGS", "SOURCE_DATE_EPOCH"),
 )
-_FOR_THE_TEXT = ("-D", "-U", *FOLDER_FLAGS)
+# A step's own flags and input show these.
+GPUS_PART = "the GPUs that its flags stand for"
+_NOT_IN_STEP_KEYS = ("its flags", "the folder that a macro names", "the kind of its depfile", GPUS_PART)
 _COMPILERS_OWN_VARIABLE = re.compile(r"(?:CCC|CICC|CUDAFE|GCC|LIBNVVM|NVVM|NV_NVVM|OCG|PTXAS)_(?!COLORS|URLS|VERSION)")
 
 
@@ -70,19 +75,9 @@ def _search_folders(workspace: Workspace, host_words: Sequence[str], kind: Kind)
     return tuple(dict.fromkeys([*given("-iquote"), *ordinary, *given("-isystem"), *toolkit, *system]))
 
 
-def _this_machine() -> str:
+def _this_processor() -> str:
     processor = Path("/proc/cpuinfo").read_text(errors="replace").partition("\n\n")[0]
-    facts = re.findall(r"^(?:model name|flags|Features|CPU part|cache size)\b.*", processor, re.MULTILINE)
-    return digest(facts, gpu_numbers())
-
-
-def _twin_key(recipe: Recipe, words: Sequence[str], host_words: Sequence[str]) -> str:
-    """nvcc's host compile searches the include folders again, and `-g3` records the macros."""
-    if any(re.fullmatch(r"-g(?:gdb)?3|-fdebug-macro", word) for word in host_words):
-        return ""
-    is_cuda = recipe.kind.is_cuda
-    parsed, for_the_text = (flags.parse(words), ("-D", "-U")) if is_cuda else (parse_host(words), _FOR_THE_TEXT)
-    return digest(recipe.command[0], words_of(flag for flag in parsed if flag.name not in for_the_text))
+    return digest(re.findall(r"^(?:model name|flags|Features|CPU part|cache size)\b.*", processor, re.MULTILINE))
 
 
 def complete(recipe: Recipe, workspace: Workspace, program_words: int, cores: int) -> Recipe:
@@ -113,20 +108,25 @@ def complete(recipe: Recipe, workspace: Workspace, program_words: int, cores: in
         # Started by a relative path, nvcc names its own headers by relative paths too.
         relative_name = "" if os.path.isabs(recipe.command[0]) else recipe.command[0]
         own_variables = sorted(item for item in environ.items() if _COMPILERS_OWN_VARIABLE.match(item[0]))
-        parts["how nvcc was started"] = digest(relative_name, places.portable_text(str(own_variables)))
-    if flags.names_this_machine(words):
-        parts["the machine that `native` means"] = _this_machine()
+        # One program is clang or clang++ by its name.
+        name = "" if recipe.kind.is_cuda else ("++" in os.path.basename(recipe.command[0]), workspace.host.banner)
+        parts["how the compiler was started"] = digest(relative_name, name, places.portable_text(str(own_variables)))
+    if flags.names_this_machine(host_words):
+        parts["the machine that `native` means"] = _this_processor()
     if any(folder in macro for macro in macros for folder in places.movable):
         parts["the folder that a macro names"] = places.exact_location
     forced = forced_includes(host_words)
     named = {name for name in flags.possible_files([*words, *host_words]) if name not in forced}
     launcher = () if settings.stable else settings.launcher
-    own_steps = recipe.kind.is_cuda and not launcher and not flags.has_side_products(words)
+    own_steps = recipe.kind.is_cuda and not (launcher or recipe.runs_whole or flags.has_side_products(words))
     command = tuple(flags.without_threads(recipe.command)) if own_steps else recipe.command
     busy_words = flags.without_threads(words) if own_steps else words
     against_cutting = flag_against_cutting(flags.parse(words), host_words)
-    has_twins = workspace.stand_in and not settings.stable and not (recipe.kind.is_cuda and against_cutting)
-    twin_key = _twin_key(recipe, words, host_words) if has_twins else ""
+    records_folders = flags.records_folders(words if recipe.kind.is_cuda else [], host_words)
+    is_host_file = workspace.stand_in and recipe.kind in (Kind.C_FILE, Kind.CXX_FILE)
+    # A release's bytes must not depend on what was compiled before.
+    keeps_steps = not settings.stable and (is_host_file or (own_steps and has_plain_device_steps(flags.parse(words))))
+    step_parts = sorted(part for part in parts.items() if part[0] not in _NOT_IN_STEP_KEYS)
     if not own_steps:
         against_cutting = "launcher=" if launcher else "a flag that makes nvcc run its steps itself"
     limit = 1 if against_cutting else recipe.limit
@@ -143,8 +143,9 @@ def complete(recipe: Recipe, workspace: Workspace, program_words: int, cores: in
         search_folders=_search_folders(workspace, host_words, recipe.kind),
         forced_includes=(*forced, "cuda_runtime.h") if recipe.kind.is_cuda else tuple(forced),
         named_files=tuple(sorted(name for name in named if os.path.isfile(places.absolute(name)))),
-        records_folders=flags.records_folders(words if recipe.kind.is_cuda else [], host_words),
+        records_folders=records_folders,
         runs_whole=not own_steps,
-        twin_key=twin_key,
+        step_key=digest(step_parts) if keeps_steps else "",
+        heeds_positions=records_folders or not all(map(CHANGES_ONLY_CODE.fullmatch, host_words)),
         threads=flags.threads(busy_words, len(recipe.targets), cores) if recipe.kind.is_cuda else 1,
     )

@@ -3,14 +3,17 @@
 import os
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from pathlib import Path
 
 from kernelkiln.engine.workspace import Workspace
 from kernelkiln.model.items import Item, Recipe, Unit
 from kernelkiln.model.plan import Ready, by_unit
 from kernelkiln.model.receipt import Receipt, Stored
 from kernelkiln.plan.cover import cover
+from kernelkiln.store.cache import Cache
 from kernelkiln.store.inputs import ABSENT, CHANGED_MEANWHILE, HEADERS, LOCATION, Inputs
 from kernelkiln.store.receipts import is_untouched, read_receipts
+from kernelkiln.store.wishes import Wish
 
 NEVER_BUILT = "it is not built yet"
 
@@ -18,15 +21,16 @@ NEVER_BUILT = "it is not built yet"
 class ExistingObjects:
     """What the build folder and the cache hold for a workspace, against the files as they were when it first looked.
 
-    The absolute paths in `about_to_change` count as changed.
+    The absolute paths in `about_to_change` count as changed. `seen` has the cache's entries that it has judged.
     """
 
     def __init__(self, workspace: Workspace, about_to_change: Collection[str] = ()) -> None:
         self._workspace, self._about_to_change = workspace, about_to_change
         self._built: dict[str, list[Stored]] = {}
         self._holds: dict[tuple[str, str], bool] = {}
-        self._changes: dict[tuple[str, bool], str | None] = {}
+        self._changes: dict[tuple[str, object], str | None] = {}
         self._holders: dict[str, dict[str, Stored]] = {}
+        self.seen: set[Path] = set()
 
     def built(self, arch: str) -> list[Stored]:
         """What the build folder held when it was first asked. A run's folder starts empty, and the run knows it."""
@@ -42,6 +46,9 @@ class ExistingObjects:
             return True
         if path == LOCATION:
             return recorded == workspace.places.location or workspace.settings.paths == "any"
+        if path.startswith(f"{LOCATION}/"):
+            place = path.removeprefix(f"{LOCATION}/")
+            return place in workspace.places.fleeting or recorded == workspace.places.location_of(place)
         if self._about_to_change and os.path.normpath(workspace.places.real(path)) in self._about_to_change:
             return False
         if (path, recorded) not in self._holds:
@@ -52,25 +59,30 @@ class ExistingObjects:
         for path, recorded in inputs.items():
             if not self._is_as_recorded(path, recorded):
                 endings = {ABSENT: "appeared", CHANGED_MEANWHILE: "changed during its last compile"}
-                return "its folder changed" if path == LOCATION else f"{path} {endings.get(recorded, 'changed')}"
+                return (
+                    "its folder changed" if path.startswith(LOCATION) else f"{path} {endings.get(recorded, 'changed')}"
+                )
         return None
 
-    def input_change(self, receipt: Receipt, cached: bool = False) -> str | None:
-        if (receipt.inputs, cached) not in self._changes:
-            cache = self._workspace.cache
-            inputs = (cache.input_sets if cached and cache else self._workspace.input_sets).get(receipt.inputs)
+    def _change(self, receipt: Receipt, inputs_of: Callable[[str], Inputs | None], source: object) -> str | None:
+        """`source` tells apart the places in which a set of inputs may be lost."""
+        if (receipt.inputs, source) not in self._changes:
+            inputs = inputs_of(receipt.inputs)
             change = "its record of headers is lost" if inputs is None else self._first_change(inputs)
-            self._changes[receipt.inputs, cached] = change
-        return self._first_change(receipt.own_inputs) or self._changes[receipt.inputs, cached]
+            self._changes[receipt.inputs, source] = change
+        return self._first_change(receipt.own_inputs) or self._changes[receipt.inputs, source]
 
-    def _current(self, entries: Iterable[Stored], items: Sequence[Item], cached: bool) -> Iterator[Ready]:
+    def input_change(self, receipt: Receipt, cache: Cache | None = None) -> str | None:
+        return self._change(receipt, (cache or self._workspace).input_sets.get, cache)
+
+    def _current(self, entries: Iterable[Stored], items: Sequence[Item], cache: Cache | None) -> Iterator[Ready]:
         """The entries that are these items' objects, as their files are now. The items have one recipe."""
         by_member = {(item.name, item.key): item for item in items}
         for entry in entries:
             members = list(entry.receipt.members.items())
             item = by_member.get(members[0]) if len(members) == 1 else None
-            if item and not self.input_change(entry.receipt, cached) and (cached or is_untouched(entry)):
-                yield Ready(item, entry, cached)
+            if item and not self.input_change(entry.receipt, cache) and (cache or is_untouched(entry)):
+                yield Ready(item, entry, bool(cache))
 
     def _by_recipe(self, items: Iterable[Item]) -> Iterator[tuple[list[Item], list[Stored]]]:
         """The items of each recipe, with what the build folder has for that recipe."""
@@ -83,22 +95,54 @@ class ExistingObjects:
                 on_disk[entry.receipt.recipe].append(entry)
         return ((alike, on_disk[recipe.key]) for recipe, alike in by_recipe.items())
 
-    def _in_cache(self, items: Sequence[Item]) -> Iterator[Ready]:
-        cache = self._workspace.cache
+    def _in_cache(self, items: Sequence[Item], but: Collection[Path] = (), lists_anew: bool = False) -> Iterator[Ready]:
         members = [(item.name, item.key) for item in items]
-        return self._current(cache.entries(items[0].recipe.key, members) if cache and items else (), items, True)
+        for cache in self._workspace.caches.readable if items else ():
+            entries = [
+                entry for entry in cache.entries(items[0].recipe.key, members, lists_anew) if entry.path not in but
+            ]
+            self.seen.update(entry.path for entry in entries)
+            yield from self._current(entries, items, cache)
 
-    def _suits_fuse(self, ready: Ready) -> bool:
-        return ready.stored.receipt.unit_size <= min(self._workspace.settings.most_members, ready.item.recipe.limit)
+    def _fetch(self, items: Sequence[Item]) -> bool:
+        """Bring what the remote store has for these into the cache. Returns whether anything came."""
+        workspace, remote = self._workspace, self._workspace.caches.remote
+        if not (remote and items):
+            return False
+        wishes = {workspace.wish_for(item): item for item in items}
+
+        def will_do(wish: Wish, receipt: Receipt, inputs: Inputs) -> bool:
+            return self._suits_fuse(wishes[wish], receipt) and not self._change(receipt, lambda _: inputs, remote)
+
+        has_landed = remote.fetch(list(wishes), will_do)
+        # A set of inputs that the cache had lost may be back.
+        self._changes = {key: change for key, change in self._changes.items() if not change}
+        return has_landed
+
+    def _suits_fuse(self, item: Item, receipt: Receipt) -> bool:
+        return receipt.unit_size <= min(self._workspace.settings.most_members, item.recipe.limit)
+
+    def _suitable(self, entries: Iterable[Ready]) -> dict[int, Ready]:
+        return {ready.item.order: ready for ready in entries if self._suits_fuse(ready.item, ready.stored.receipt)}
 
     def reusable(self, eligible: Sequence[Item], needed: Collection[int]) -> list[Ready]:
-        """An object for each item that has one. The cache is asked only for those whose order is `needed`."""
+        """An object for each item that has one. The caches are asked only for those whose order is `needed`."""
         chosen: dict[int, Ready] = {}
+
+        def lacking(items: Iterable[Item]) -> list[Item]:
+            return [item for item in items if item.order in needed and item.order not in chosen]
+
         for items, on_disk in self._by_recipe(eligible):
-            chosen |= {r.item.order: r for r in filter(self._suits_fuse, self._current(on_disk, items, False))}
-            lacking = [item for item in items if item.order in needed and item.order not in chosen]
-            chosen |= {r.item.order: r for r in filter(self._suits_fuse, self._in_cache(lacking))}
+            chosen |= self._suitable(self._current(on_disk, items, None))
+            chosen |= self._suitable(self._in_cache(lacking(items)))
+        if self._fetch(lacking(eligible)):
+            for items, _ in self._by_recipe(lacking(eligible)):
+                chosen |= self._suitable(self._in_cache(items))
         return [chosen[order] for order in sorted(chosen)]
+
+    def new_in_cache(self, items: Sequence[Item], seen: Collection[Path], lists_anew: bool) -> list[Ready]:
+        """What other builds have compiled since those entries were `seen`. The items have one recipe."""
+        return list(self._suitable(self._in_cache(items, seen, lists_anew)).values())
 
     def in_whole_units(self, eligible: Sequence[Item], accept: Callable[[Unit], bool]) -> list[Ready]:
         """Only objects whose whole unit is there and accepted. Their bytes are then those of a fresh build."""
@@ -112,9 +156,12 @@ class ExistingObjects:
 
         chosen: list[Ready] = []
         for items, on_disk in self._by_recipe(eligible):
-            here = list(self._current(on_disk, items, False))
+            here = list(self._current(on_disk, items, None))
             units = whole(here)
             if sum(map(len, units)) < len(items):
+                units = whole([*self._in_cache(items), *here])
+            have = {ready.item.order for unit in units for ready in unit}
+            if self._fetch([item for item in items if item.order not in have]):
                 units = whole([*self._in_cache(items), *here])
             chosen += [ready for unit in units for ready in unit]
         return chosen

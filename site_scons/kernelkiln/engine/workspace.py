@@ -10,11 +10,13 @@ from kernelkiln.base.errors import KilnError
 from kernelkiln.base.tools import Probes
 from kernelkiln.compilers.gcc.host import HostCompiler
 from kernelkiln.model.assignment import StandIn
+from kernelkiln.model.items import Item
 from kernelkiln.settings import Settings
-from kernelkiln.store.cache import Cache
+from kernelkiln.store.caches import Caches, caches_of
 from kernelkiln.store.folders import Folders
-from kernelkiln.store.inputs import Digests, Places
+from kernelkiln.store.inputs import Digests, KnownFiles, Places
 from kernelkiln.store.receipts import InputSets
+from kernelkiln.store.wishes import Wish
 from kernelkiln.toolkits.toolkit import Toolkit
 
 
@@ -36,18 +38,24 @@ class Workspace:
     probes: Probes
     maps_paths: bool = False
     stand_in: StandIn | None = None
+    # Those that it shares with other workspaces. Otherwise it keeps its own in the build folder.
+    known_files: KnownFiles | None = None
 
     @cached_property
-    def cache(self) -> Cache | None:
-        return Cache(self.settings.cache, self.settings.cache_readonly) if self.settings.cache else None
+    def caches(self) -> Caches:
+        return caches_of(self.settings)
 
     @cached_property
     def digests(self) -> Digests:
-        return Digests(self.places, self.folders.state / "files.json")
+        return Digests(self.places, self.known_files or KnownFiles(self.folders.state / "files.json"))
 
     @cached_property
     def input_sets(self) -> InputSets:
         return InputSets(self.folders.state / "inputs")
+
+    def wish_for(self, item: Item) -> Wish:
+        contents = item.source and self.digests.current(self.places.portable(item.source))[0]
+        return Wish(item.recipe.key, item.name, item.key, contents or "")
 
     def argument(self, path: Path) -> str:
         """A path as a command that runs in the root names it."""

@@ -17,6 +17,7 @@ from kernelkiln.model.assignment import ANSWER_PREFIX, MEMBER_PREFIX, Answer, As
 from kernelkiln.model.directions import NEWS_PREFIX, Go, News
 from kernelkiln.model.outcome import Attempt, Ending, Refusal
 from kernelkiln.model.plan import Demand
+from kernelkiln.model.shelving import FETCH_PREFIX, FETCHED, KEPT_PREFIX
 
 WORKER_COMMAND = (sys.executable, "-I", "-S", str(Path(__file__).with_name("worker") / "start.py"))
 
@@ -47,6 +48,8 @@ class Director(Protocol):
 
     def hear(self, news: News) -> None: ...
     def take_member(self, position: int, attempt: Attempt) -> None: ...
+    def fetch_steps(self, keys: Sequence[str]) -> None: ...
+    def offer_step(self, key: str) -> None: ...
 
 
 class Worker:
@@ -90,11 +93,18 @@ class Worker:
 
     def _pass_on(self, line: str) -> bool:
         """Whether the line is for the director. A worker that is killed may leave half of one."""
-        if not self._director or not line.startswith((NEWS_PREFIX, MEMBER_PREFIX)):
+        if not self._director or not line.startswith((NEWS_PREFIX, MEMBER_PREFIX, FETCH_PREFIX, KEPT_PREFIX)):
             return line == "\n"
-        if line.endswith("\n") and line.startswith(NEWS_PREFIX):
+        if not line.endswith("\n"):
+            return True
+        if line.startswith(NEWS_PREFIX):
             self._director.hear(News.from_json(json.loads(line.removeprefix(NEWS_PREFIX))))
-        elif line.endswith("\n"):
+        elif line.startswith(FETCH_PREFIX):
+            self._director.fetch_steps(line.split()[1:])
+            self._send(FETCHED)
+        elif line.startswith(KEPT_PREFIX):
+            self._director.offer_step(line.split()[1])
+        else:
             position, answer = json.loads(line.removeprefix(MEMBER_PREFIX))
             self._director.take_member(position, _attempt(answer))
         return True
@@ -104,11 +114,14 @@ class Worker:
             if self._process and self._process.stdin:
                 self._process.stdin.close()
 
-    def go(self, order: Go) -> None:
+    def _send(self, line: str) -> None:
         with self._lock, contextlib.suppress(BrokenPipeError, ValueError):
             if self._process and self._process.stdin:
-                self._process.stdin.write(f"{json.dumps(order)}\n".encode())
+                self._process.stdin.write(line.encode())
                 self._process.stdin.flush()
+
+    def go(self, order: Go) -> None:
+        self._send(f"{json.dumps(order)}\n")
 
     def stop(self) -> None:
         self.stopped = True

@@ -7,7 +7,7 @@ import functools
 import queue
 import threading
 import time
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple, Protocol
 
@@ -40,6 +40,8 @@ REPACK_SHARE = 0.03
 REPACK_GROWTH = 0.1
 SURPRISE_RATIO = 1.5
 CROWDED_RATIO = 2
+# Another build's object may not do for this one, as when its headers differ. So a job waits only so often.
+MOST_TIMES_PARKED = 2
 
 
 class Allowance(NamedTuple):
@@ -68,8 +70,32 @@ class _Priced(Protocol):
     def learn(self, unit: Unit, attempt: Attempt) -> None: ...
 
 
+class Rivals(Protocol):
+    """Other builds that may compile the same files into the same cache."""
+
+    def claim(self, unit: Unit) -> bool:
+        """False if one of them is compiling a member. Otherwise they wait for this build until its `release`."""
+
+    def is_claimed(self, unit: Unit) -> bool: ...
+    def release(self, unit: Unit) -> None: ...
+    def restore(self, unit: Unit, has_waited: bool) -> Collection[int]:
+        """Take the members that they have compiled meanwhile, and return their positions."""
+
+
+class RemoteStore(Protocol):
+    """Where workers' steps come from, and go to."""
+
+    def fetch_steps(self, keys: Iterable[str]) -> None: ...
+    def offer_step(self, key: str) -> None: ...
+
+
 class Preparer(_Priced, Protocol):
     """What the runner needs to know about units that workers compile."""
+
+    @property
+    def rivals(self) -> Rivals | None: ...
+    @property
+    def remote(self) -> RemoteStore | None: ...
 
     def prepare(self, unit: Unit, allowance: Allowance) -> Assignment: ...
     def collect_member(self, unit: Unit, position: int, attempt: Attempt) -> None: ...
@@ -135,6 +161,14 @@ class _Director:
     def take_member(self, position: int, attempt: Attempt) -> None:
         self._compiler.collect_member(self._job.unit, position, attempt)
         self._post((self._job, _Member(position, attempt)))
+
+    def fetch_steps(self, keys: Sequence[str]) -> None:
+        if self._compiler.remote:
+            self._compiler.remote.fetch_steps(keys)
+
+    def offer_step(self, key: str) -> None:
+        if self._compiler.remote:
+            self._compiler.remote.offer_step(key)
 
 
 class Runner:
@@ -227,6 +261,7 @@ class Runner:
             with self._repacking.doing():
                 pool.repack(now)
             self._learned, self._ended_at_repack = False, self._ended
+        pool.resume(job for job in pool.parked if not self._is_claimed(job.unit))
         start, stop = self._step(now) if pool.busy or pool.may_guess or reports else ([], [])
         while pool.events:
             self._emit(pool.events.popleft())
@@ -243,13 +278,36 @@ class Runner:
 
     def _finish(self, job: Job, attempt: Attempt, now: float, has_idle_cores: bool) -> None:
         del self._workers[job.number]
+        if rivals := self._rivals_for(job.unit):
+            rivals.release(job.unit)
         self._compiler_of(job.unit).learn(job.unit, attempt)
         self._ended += 1
         has_grown = self._ended > self._ended_at_repack * (1 + REPACK_GROWTH)
         self._learned |= has_grown or _is_news(job, attempt, has_idle_cores)
         self._pool.finish(job, attempt, now)
 
-    def _start(self, jobs: Sequence[Job], now: float) -> None:
+    def _rivals_for(self, unit: Unit) -> Rivals | None:
+        compiler = self._compiler_of(unit)
+        return None if isinstance(compiler, Host) else compiler.rivals
+
+    def _is_claimed(self, unit: Unit) -> bool:
+        rivals = self._rivals_for(unit)
+        return rivals is not None and rivals.is_claimed(unit)
+
+    def _is_still_ours(self, job: Job) -> bool:
+        """Otherwise it goes back to the pool. The cache is read after the claim, so no finished compile is missed."""
+        if (rivals := self._rivals_for(job.unit)) is None:
+            return True
+        is_free = rivals.claim(job.unit) or job.times_parked >= MOST_TIMES_PARKED
+        restored = rivals.restore(job.unit, has_waited=bool(job.times_parked))
+        if restored or not is_free:
+            rivals.release(job.unit)
+            self._pool.hand_back(job, restored)
+            self._inbox.put(None)
+        return is_free and not restored
+
+    def _start(self, admitted: Sequence[Job], now: float) -> None:
+        jobs = list(filter(self._is_still_ours, admitted))
         even_seconds = self._pool.outlook(now).even_seconds if any(job.unit.is_forked for job in jobs) else 0
         for job in jobs:
             compiler = self._compiler_of(job.unit)

@@ -26,13 +26,6 @@ class Run(Protocol):
     def __call__(self, arguments: Sequence[str], given: bytes = b"") -> str: ...
 
 
-class AlreadyMade(Exception):
-    """A member has its object without its remaining actions. `messages` are all that its compile would say."""
-
-    def __init__(self, messages: str) -> None:
-        self.messages = messages
-
-
 class Turn(NamedTuple):
     """What an action has while it runs. `environ` is that of its programs. It calls `pass_on` when its load changes."""
 
@@ -42,11 +35,15 @@ class Turn(NamedTuple):
     pass_on: Callable[[], None] = lambda: None
 
 
+Work = Callable[[Turn], str]
+"""What an action does instead of running one program. It returns its messages."""
+
+
 class Load(str, enum.Enum):
     """What kind of work an action is. The pool predicts its time and memory from that. Light ones need no order."""
 
     LIGHT = "light"
-    TWIN = "look for a twin"
+    LOOK = "look for kept steps"
     WAITING = "wait for a twin"
     PREPROCESSOR = "preprocess"
     SHARED_START = "parse the shared start"
@@ -61,7 +58,7 @@ class Load(str, enum.Enum):
     @property
     def later(self) -> "Load":
         """What it becomes once it has passed on."""
-        return {Load.DEVICE_FRONT_END: Load.OPTIMISER, Load.TWIN: Load.WAITING}.get(self, self)
+        return {Load.DEVICE_FRONT_END: Load.OPTIMISER, Load.LOOK: Load.WAITING}.get(self, self)
 
 
 class EarlyOutput(NamedTuple):
@@ -85,7 +82,7 @@ class Action:
     outputs: Sequence[str] = ()
     load: Load = Load.LIGHT
     member: int | None = None
-    perform: Callable[[Turn], str] | None = None
+    perform: Work | None = None
     early_output: EarlyOutput | None = None
 
     def after(self, *outputs: str) -> "Action":
@@ -94,16 +91,18 @@ class Action:
 
 @dataclass
 class Product:
-    """What a graph's actions find out about one member: the files that it read, and whether it names its folder.
+    """What a graph's actions find out about one member: the files that it read, and the places that its code names.
 
     For a stand-in, `headers` has what each pass's text enters, by the pass's number. The host's pass is the first.
-    `when_made` is told the member's messages once its object is whole.
+    Unless it `has_compiled`, it was put together from kept steps, which may have been `cut_from` so many members.
     """
 
     inputs: set[str] = field(default_factory=set)
-    names_folder: bool = False
+    named_places: set[str] = field(default_factory=set)
     headers: dict[int, list[str]] = field(default_factory=dict)
-    when_made: Callable[[str], None] = lambda _: None
+    reused_steps: int = 0
+    has_compiled: bool = False
+    cut_from: int = 1
 
 
 class Graph(NamedTuple):

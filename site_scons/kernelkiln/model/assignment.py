@@ -1,8 +1,10 @@
 """What the build asks of a worker, and what it answers. Each travels as one line of JSON."""
 
 import enum
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
+
+from kernelkiln.model.shelving import Shelving
 
 ANSWER_PREFIX = "kernelkiln-answer "
 # Before that, a directed worker answers for each member of a forked unit, as it ends.
@@ -16,7 +18,8 @@ class Way(str, enum.Enum):
 
     WHOLE = "one file, by one run of the compiler"
     ALONE = "one file, step by step"
-    HOST = "one C++ file, in place of another tool's compiler"
+    HOST = "one C or C++ file, in place of another tool's compiler"
+    OFFLOADING = "one CUDA or HIP file, in place of another tool's clang"
     FORKED = "files that share the parse of their headers"
     FUSED = "files that share a translation unit"
 
@@ -24,13 +27,16 @@ class Way(str, enum.Enum):
 class Source(NamedTuple):
     """One member of a unit. Generated code has its `text`, and lies at `path` when it is compiled alone.
 
-    `module_id` names its unnamed namespaces.
+    `module_id` names its unnamed namespaces, and messages call it `place`. For clang's CUDA and HIP, `asked_as` is the
+    command that the build gave.
     """
 
     label: str
     path: str
     text: str = ""
     module_id: str = ""
+    place: str = ""
+    asked_as: Sequence[str] = ()
 
 
 def member_object(scratch: str, position: int) -> str:
@@ -54,8 +60,8 @@ class StepOptions(NamedTuple):
     fork_library: str = ""
     # Whether the host compiles of a forked unit share a precompiled header.
     precompiles: bool = False
-    # Where compiles leave their results for those that differ only in macros which make no difference.
-    twin_folder: str = ""
+    # Whether a host compile's depfile is that of `-MD`, and not of `-MMD`.
+    lists_system_headers: bool = True
 
 
 class StandIn(NamedTuple):
@@ -88,8 +94,14 @@ class Assignment(NamedTuple):
     steps: StepOptions = StepOptions()
     is_directed: bool = False
     cores: int = 1
-    # The answer says whether the code names one of these folders, as `__FILE__` does.
-    movable_folders: Sequence[str] = ()
+    # The flag with which a whole compile makes its product.
+    phase: str = "-c"
+    # Folders by their placeholders. The answer says which of the `movable` the code names, as `__FILE__` does. A step
+    # is reused wherever the `fleeting` ones lay.
+    places: Mapping[str, str] = {}
+    movable: Sequence[str] = ()
+    fleeting: Sequence[str] = ()
+    shelving: Shelving = Shelving()
     environ: dict[str, str] | None = None
     sample_with: Sequence[str] = ()
     relay: str = ""
@@ -99,23 +111,26 @@ class Assignment(NamedTuple):
     def from_json(cls, fields: dict[str, Any]) -> "Assignment":
         sources = [Source(*source) for source in fields["sources"]]
         steps, stand_in = StepOptions(*fields["steps"]), fields["stand_in"] and StandIn(*fields["stand_in"])
-        return cls(**fields)._replace(way=Way(fields["way"]), sources=sources, steps=steps, stand_in=stand_in)
+        way, shelving = Way(fields["way"]), Shelving(*fields["shelving"])
+        return cls(**fields)._replace(way=way, sources=sources, steps=steps, shelving=shelving, stand_in=stand_in)
 
 
 class MemberAnswer(NamedTuple):
     """One member of a unit. `inputs` are the files that only some members read, and `log` is about it alone.
 
     The seconds are those of the actions that served it alone. A stand-in also gives the `headers` for a depfile.
-    With `is_twin`, the object is another compile's.
+    The other fields are those of its `Product`.
     """
 
     log: str
     inputs: list[str]
-    names_folder: bool
+    named_places: list[str]
     work_seconds: float
     own_seconds: float
     headers: str = ""
-    is_twin: bool = False
+    reused_steps: int = 0
+    has_compiled: bool = True
+    cut_from: int = 1
 
 
 class Answer(NamedTuple):

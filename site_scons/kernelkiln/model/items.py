@@ -20,10 +20,12 @@ class Kind(enum.Enum):
     CUDA_FILE = "cu"
     CXX_FILE = "c++"
     C_FILE = "c"
+    OFFLOADING_FILE = "clang's CUDA or HIP"
     COMMAND = "command"
 
     @property
     def is_cuda(self) -> bool:
+        """Whether nvcc compiles it."""
         return self in (Kind.GENERATED, Kind.CUDA_FILE)
 
 
@@ -64,8 +66,14 @@ class Recipe:
     runs_whole: bool = False
     threads: int = 1
     memory_hint_bytes: int | None = None
-    # Equal for recipes that give the same object of the same preprocessed text. Empty where twins are not used.
-    twin_key: str = ""
+    # The flag that names its product: an object, or nvcc's PTX, cubin or fatbin.
+    phase: str = "-c"
+    # Whether a host compile's depfile is that of `-MD`, and not of `-MMD`.
+    lists_system_headers: bool = True
+    # A digest of all that decides a step besides its flags and input. Empty where steps are not kept.
+    step_key: str = ""
+    # Whether lines and file names reach its objects.
+    heeds_positions: bool = False
 
     @cached_property
     def arch(self) -> str:
@@ -79,7 +87,8 @@ class Recipe:
 class Item(NamedTuple):
     """One thing to compile: the file `source`, or generated `text`.
 
-    `key` changes with its name, its path or its text. `order` numbers the items of one build.
+    `key` changes with its name, its path or its text. `order` numbers the items of one build. For clang's CUDA and HIP,
+    `asked_as` is the command that the build gave.
     """
 
     name: str
@@ -88,6 +97,7 @@ class Item(NamedTuple):
     order: int
     source: str = ""
     text: str = ""
+    asked_as: tuple[str, ...] = ()
 
     @property
     def node(self) -> str:

@@ -18,7 +18,7 @@ class _Share(NamedTuple):
 
 
 _SHARES = {
-    Load.TWIN: _Share(0, 0, 1, 1),
+    Load.LOOK: _Share(0, 0, 1, 1),
     Load.PREPROCESSOR: _Share(0.04, 0, 0.1, 0),
     Load.SHARED_START: _Share(PARSE_SHARE / 2, 0, PARENT_SHARE, 0),
     Load.HOST_FRONT_END: _Share(0.28, 0.02, 0.75, 0.15),

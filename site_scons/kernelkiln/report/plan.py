@@ -61,7 +61,8 @@ def opening_lines(context: Context, budget: Budget, selection: Selection) -> lis
     if settings.profile == "debug":
         lines.append(f"profile=debug compiles with -G and -g into {settings.build}; do not ship or time it")
     if settings.shard:
-        lines.append(f"shard {settings.shard[0]}/{settings.shard[1]} compiles into {settings.cache}, and links nothing")
+        store = settings.given["remote_cache"][0] if settings.remote_cache else settings.cache
+        lines.append(f"shard {settings.shard[0]}/{settings.shard[1]} compiles into {store}, and links nothing")
     return lines
 
 

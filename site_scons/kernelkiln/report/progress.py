@@ -4,12 +4,13 @@ import shlex
 import textwrap
 import time
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from kernelkiln.base.quantities import count, show_seconds, show_size, some
 from kernelkiln.compilers.gcc.lookups import SYSTEM_FOLDERS
 from kernelkiln.engine.budget import Budget
 from kernelkiln.engine.workspace import Workspace
+from kernelkiln.model.assignment import MemberAnswer
 from kernelkiln.model.items import Kind, Recipe, Unit
 from kernelkiln.model.outcome import Ending
 from kernelkiln.model.plan import Plan
@@ -60,7 +61,7 @@ class Progress:
         self._console, self._on_cluster, self._verbose, self._noun = console, bool(budget.cluster), verbose, noun
         self._followed: dict[Recipe, tuple[Workspace, Describe]] = {}
         self.total = self.compiled = self.units = self.fused = self.forked = self.restored = self.retries = 0
-        self._peak_bytes = 0
+        self._peak_bytes = self._reused_steps = self._put_together = 0
         self._running: dict[int, Started] = {}
         self._tick: Tick | None = None
         self._countdown = Countdown()
@@ -114,28 +115,35 @@ class Progress:
         self._console.text(f"[{self.compiled:{len(str(total))}}/{total}] {text}")
 
     def _member_compiled(self, event: MemberCompiled) -> None:
-        self.compiled, self.forked = self.compiled + 1, self.forked + 1
-        text = f"compiled {Unit((event.item,))} in {show_seconds(event.attempt.members[0].work_seconds)}, forked"
-        self._say_compiled(text, event.time)
+        (member,), unit = event.attempt.members, Unit((event.item,))
+        self.compiled, self.forked = self.compiled + 1, self.forked + member.has_compiled
+        text = f"compiled {unit} in {show_seconds(member.work_seconds)}, forked"
+        self._say_compiled(self._with_steps(text, unit, [member]), event.time)
         if followed := self._followed.get(event.item.recipe):
             self._warn(event.attempt.log, followed[0])
+
+    def _with_steps(self, text: str, unit: Unit, members: Sequence[MemberAnswer]) -> str:
+        steps, put_together = sum(each.reused_steps for each in members), sum(not each.has_compiled for each in members)
+        self._reused_steps, self._put_together = self._reused_steps + steps, self._put_together + put_together
+        if put_together == len(members):
+            return f"put {unit} together from {count(steps, 'cached step')}"
+        return f"{text}, with {count(steps, 'cached step')}" if steps else text
 
     def _say_compiled(self, text: str, now: float) -> None:
         with_state = self._tick and self._running and not self._console.is_terminal
         self._line(f"{text}; {self._state()}" if with_state else text, now)
 
     def _compiled(self, event: Ended) -> None:
-        attempt, members = event.attempt, len(event.unit.members) - len(event.stored)
-        self.compiled, self.units = self.compiled + members, self.units + 1
-        self.fused += members if event.unit.is_fused else 0
-        self.forked += members if event.unit.is_forked else 0
+        attempt = event.attempt
+        members = [member for position, member in enumerate(attempt.members) if position not in event.stored]
+        self.compiled, self.units = self.compiled + len(event.unit.members) - len(event.stored), self.units + 1
+        sharing = sum(member.has_compiled for member in members)
+        self.fused += sharing if event.unit.is_fused and sharing > 1 else 0
+        self.forked += sharing if event.unit.is_forked else 0
         if not members:
             return
         text = f"compiled {event.unit} in {show_seconds(attempt.seconds)} and {show_size(attempt.peak_bytes)}"
-        if event.unit.is_forked:
-            text += ", forked"
-        elif attempt.members and attempt.members[0].is_twin:
-            text = f"copied {event.unit} from a compile with other macros and the same text"
+        text = self._with_steps(text + ", forked" * event.unit.is_forked, event.unit, members)
         if self._on_cluster:
             text += f" on {attempt.host}"
         self._say_compiled(text, event.time)
@@ -201,6 +209,9 @@ class Progress:
                 shown = some(nodes, 5 if len(nodes[0]) < 40 else 1)
                 console.say(f"{count(len(nodes), self._noun)} failed with the same error: {shown}")
         parts = [f"compiled {count(self.compiled, self._noun)} in {count(self.units, 'unit')}{more}"]
+        if self._reused_steps:
+            whole = f", which were all that {self._put_together} needed" if self._put_together else ""
+            parts.append(f"reused {count(self._reused_steps, 'step')}{whole}")
         if self.restored:
             parts.append(f"took {self.restored} from the cache")
         if self._errors:

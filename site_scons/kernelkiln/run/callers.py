@@ -6,7 +6,8 @@ import stat
 import tempfile
 from pathlib import Path
 
-from kernelkiln.frontends.commands.command import CompileCommand, NotServed
+from kernelkiln.frontends.commands.command import CompileCommand
+from kernelkiln.frontends.commands.invocation import NotServed
 from kernelkiln.model.assignment import StandIn
 from kernelkiln.run.wire import Request
 from kernelkiln.toolkits.started import which

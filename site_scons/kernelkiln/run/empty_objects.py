@@ -9,7 +9,7 @@ import os
 from pathlib import Path
 
 from kernelkiln.compilers.gcc.depfile import read_inputs
-from kernelkiln.frontends.commands.command import is_ordinary_file
+from kernelkiln.frontends.commands.invocation import is_ordinary_file
 
 # Neighbours stand in those depfiles behind this second name of the root folder.
 _SECOND_NAME = "/proc/self/root"

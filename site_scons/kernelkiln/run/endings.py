@@ -9,7 +9,7 @@ from kernelkiln.engine.engine import Engine
 from kernelkiln.executors.runner import Host, Preparer
 from kernelkiln.model.items import Item, Unit
 from kernelkiln.model.outcome import Ending
-from kernelkiln.schedule.events import Ended, Event, Failed, MemberCompiled
+from kernelkiln.schedule.events import Ended, Event, Failed, MemberCompiled, Restored
 from kernelkiln.schedule.jobs import Ticket
 from kernelkiln.schedule.priority import Priority
 
@@ -26,7 +26,7 @@ class Endings:
         if isinstance(event, Failed):
             self.failures |= dict.fromkeys(event.culprits, event)
             self._loop.call_soon_threadsafe(self._wake, event.culprits)
-        elif isinstance(event, Ended) and event.attempt.ending is Ending.COMPILED:
+        elif isinstance(event, Restored) or (isinstance(event, Ended) and event.attempt.ending is Ending.COMPILED):
             self._loop.call_soon_threadsafe(self._wake, event.unit.members)
         elif isinstance(event, MemberCompiled):
             self._loop.call_soon_threadsafe(self._wake, [event.item])

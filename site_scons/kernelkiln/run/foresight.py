@@ -16,13 +16,16 @@ from kernelkiln.base.files import digest
 from kernelkiln.engine.engine import Engine
 from kernelkiln.engine.planner import Planner
 from kernelkiln.engine.reuse import ExistingObjects
-from kernelkiln.frontends.commands.command import CompileCommand, Invocation, is_compiler_itself
+from kernelkiln.frontends.commands.command import CompileCommand
+from kernelkiln.frontends.commands.invocation import Invocation, is_compiler_itself
 from kernelkiln.frontends.commands.lookahead import look_ahead
 from kernelkiln.frontends.commands.record import last_compiles
 from kernelkiln.frontends.commands.remaining import RemainingCompiles, understood
 from kernelkiln.frontends.commands.siblings import Siblings
-from kernelkiln.run.batches import Asked, Batch, Caller, Compile, Workspaces
+from kernelkiln.run.batches import Batch, Compile
 from kernelkiln.run.processes import is_running
+from kernelkiln.run.shards import Shard
+from kernelkiln.run.workspaces import Asked, Caller, Workspaces
 from kernelkiln.toolkits.started import which
 
 # With this many sets of flags or variables, each file probably has its own.
@@ -81,7 +84,8 @@ class Foresight:
 
     def __init__(self, engine: Engine, work: Path, last_run: Path) -> None:
         self._engine, self._last_run = engine, last_run
-        self.workspaces = Workspaces(engine, work)
+        self.workspaces = Workspaces(engine, work, last_run)
+        self._shard = Shard(*engine.settings.shard, self.workspaces) if engine.settings.shard else None
         self.batches: list[Batch] = []
         self.has_read_graph = False
         self._tools: dict[psutil.Process, _Tool] = {}
@@ -92,18 +96,21 @@ class Foresight:
         self._asked_alike: set[object] = set()
         self._asked_sources: set[tuple[str, str]] = set()
 
+    def _is_ours(self, command: CompileCommand, caller: Caller) -> bool:
+        return self._shard is None or self._shard.owns(command, caller)
+
     def _keys_beside(self, caller: Caller) -> _KeyOf:
         """Gives the key that a command would have if it were started in this way."""
         planners: dict[object, Planner | None] = {}
 
         def key_of(command: CompileCommand) -> Compile | None:
-            kind = command.cwd, command.program, command.meaning
+            kind = command.cwd, command.program, command.meaning, os.path.dirname(command.source)
             if kind not in planners:
                 planners[kind] = None
                 with contextlib.suppress(KilnError):
                     planners[kind] = self.workspaces.planner(command, caller)
             planner = planners[kind]
-            return Compile(planner, command.source, command.meaning) if planner else None
+            return Compile.of(command, planner) if planner else None
 
         return key_of
 
@@ -116,10 +123,11 @@ class Foresight:
     ) -> list[Batch]:
         """Plan the asked command, if there is one, with those of the others that are not planned yet."""
         by_planner: dict[Planner, dict[Compile, CompileCommand]] = defaultdict(dict)
+        asked = {key: command for key, command in asked.items() if self._is_ours(command, caller)}
         by_planner |= {key.planner: {key: command} for key, command in asked.items()}
         key_of = self._keys_beside(caller)
         for command in _with_programs_found(others, caller):
-            if (key := key_of(command)) and key not in self._places:
+            if (key := key_of(command)) and key not in self._places and self._is_ours(command, caller):
                 by_planner[key.planner].setdefault(key, command)
         started = [Batch(commands, self._engine, are_guesses) for commands in by_planner.values()]
         # Started one by one, the first batch's short jobs would take the cores from the next one's long ones.
@@ -138,6 +146,11 @@ class Foresight:
             with contextlib.suppress(psutil.Error):
                 upcoming = look_ahead(process.name(), process.cwd(), process.cmdline()[1:])
             self._tools[process] = _Tool(RemainingCompiles(upcoming, caller.environ))
+            if self._shard:
+                listed = self._tools[process].remaining.listed
+                found = {each.object_path: each for each in _with_programs_found((c for c, _ in listed), caller)}
+                known = (each for each in listed if each.command.object_path in found)
+                self._shard.divide_graph([e._replace(command=found[e.command.object_path]) for e in known], caller)
         return self._tools[process]
 
     def look_past(self, caller: Caller) -> None:
@@ -215,14 +228,15 @@ class Foresight:
         batch.unasked.discard(position)
         return Place(batch, position, was_planned_earlier)
 
-    def place_of(self, asked: Asked) -> Place:
-        key = Compile(self.workspaces.planner(*asked), asked.command.source, asked.command.meaning)
+    def place_of(self, asked: Asked) -> Place | None:
+        """None if it is another shard's."""
+        key = Compile.of(asked.command, self.workspaces.planner(*asked))
         was_planned_earlier = key in self._places
         if not was_planned_earlier:
             self._plan(asked, key)
         self._asked_alike.add(_likeness(key, asked.command))
         self._asked_sources.add((asked.command.cwd, asked.command.source))
-        return self._taken(key, was_planned_earlier)
+        return self._taken(key, was_planned_earlier) if key in self._places else None
 
     def place_anew(self, asked: Asked, old: Place) -> Place:
         """The command's earlier compile failed or is out of date. Others of its batch that are out of date join it."""

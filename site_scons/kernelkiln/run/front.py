@@ -13,7 +13,6 @@ from kernelkiln.run.native import Programs
 from kernelkiln.run.session import Session
 from kernelkiln.run.waking import stay_awake
 
-FOUND_DIFFERENCES = 10
 # Enough for the jobs of the largest machines, and as many compilers that wait.
 AMPLE_DESCRIPTORS = 4096
 
@@ -46,7 +45,7 @@ def _be_the_service(session: Session, line: int, starting: int, console: Console
         _allow_more_descriptors()
         stay_awake()
         os.close(starting)
-        status = FOUND_DIFFERENCES if session.serve(line) else 0
+        status = session.serve(line)
     except Exception as fault:
         console.say(f"the service failed: {fault!r}")
     finally:

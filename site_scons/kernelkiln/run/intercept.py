@@ -5,12 +5,17 @@ Nothing is set in the build's own files, so it works for a folder that was confi
 
 import os
 import re
+import shutil
 import socket
 import tempfile
 from collections.abc import Mapping
 from pathlib import Path
 
+from kernelkiln.frontends.commands.lookahead import LAUNCHERS
+
 SOCKET_VARIABLE = "KERNELKILN_RUN_SOCKET"
+# PyTorch puts ccache or sccache before the compilers, if one is installed, unless this is set.
+NO_LAUNCHER_VARIABLE = "TORCH_NO_COMPILER_WRAPPER"
 SOCKET_NAME = "socket"
 # Compilers that do not fit wait in connect().
 BACKLOG = 4096
@@ -55,3 +60,9 @@ def intercepting(environ: Mapping[str, str], library: Path, private: Path) -> di
     """The variables that send compilers to the run whose socket is in `private`. The user's libraries come first."""
     libraries = ":".join(filter(None, [without_interception(environ).get("LD_PRELOAD"), str(library)]))
     return {"LD_PRELOAD": libraries, SOCKET_VARIABLE: str(private / SOCKET_NAME)}
+
+
+def without_pytorchs_launcher(environ: Mapping[str, str]) -> dict[str, str]:
+    """Behind a launcher, files are preprocessed twice, or compiled in its server where they cannot share work."""
+    is_installed = any(shutil.which(name, path=environ.get("PATH")) for name in LAUNCHERS)
+    return {NO_LAUNCHER_VARIABLE: "1"} if is_installed and NO_LAUNCHER_VARIABLE not in environ else {}

@@ -5,6 +5,7 @@ import os
 import re
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
+from pathlib import Path
 
 import psutil
 
@@ -16,6 +17,8 @@ SAMPLE_SECONDS = 1.0
 SAMPLE_SHARE = 0.005
 # The hook that installers call for a wheel, and setuptools' own command. An editable install has others.
 _MAKES_WHEEL = re.compile(r"^(?:build_wheel|bdist_wheel)$|\bbackend\.build_wheel\(")
+_INSTALLS = re.compile(r"(?:^|/)setup\.py$|^(?:build_editable|editable_wheel|build_ext|develop)$|\bbackend\.build_")
+_LOADS_KERNELS = re.compile(rb"/lib(?:torch_python|tvm_ffi|cuda|jax_common)\.so")
 _SHELLS = ("sh", "bash", "dash", "ash", "nvcc")
 BUILD_TOOL = re.compile(r"ninja.*|g?make")
 
@@ -25,7 +28,8 @@ class Ancestry:
     """`tool` is the Ninja or Make that started the compiler, with only shells and launchers between.
 
     Behind a launcher, a command may never come, since the launcher may have its object. `may_compile_more` is false if
-    the user asked for single objects, so that nothing else is to be expected.
+    the user asked for single objects, so that nothing else is to be expected. With `is_for_loading`, the compile is one
+    that a running program has started, in order to load the result.
     """
 
     cwds: list[str]
@@ -33,6 +37,8 @@ class Ancestry:
     has_launcher: bool
     may_compile_more: bool
     makes_wheel: bool
+    installs: bool
+    is_for_loading: bool
 
 
 def _drives_a_build(process: psutil.Process) -> bool:
@@ -52,17 +58,24 @@ def _parents(pid: int) -> Iterator[psutil.Process]:
             yield process
 
 
-def _makes_wheel(process: psutil.Process) -> bool:
+def _python_words(process: psutil.Process) -> list[str]:
+    """Its command, if it is Python."""
     with contextlib.suppress(psutil.Error):
         words = process.cmdline()
-        return bool(words) and "python" in os.path.basename(words[0]) and any(map(_MAKES_WHEEL.search, words))
+        return words if words and "python" in os.path.basename(words[0]) else []
+    return []
+
+
+def _loads_kernels(pid: int) -> bool:
+    with contextlib.suppress(OSError):
+        return bool(_LOADS_KERNELS.search(Path(f"/proc/{pid}/maps").read_bytes()))
     return False
 
 
 def ancestry(pid: int, cwd: str, top_pid: int) -> Ancestry:
     """`top_pid` is the front above the command, or the build tool, or this process if it is the build."""
     cwds, tool, is_direct, has_launcher, may_compile_more = [cwd], None, True, False, False
-    parents = list(_parents(pid))
+    parents, starter = list(_parents(pid)), None
     with contextlib.suppress(psutil.Error):
         # What the command has left in the background is process 1's by now.
         for process in (process for process in parents if process.pid != 1 or top_pid == 1):
@@ -72,11 +85,17 @@ def ancestry(pid: int, cwd: str, top_pid: int) -> Ancestry:
                 tool = process
             has_launcher = has_launcher or (is_direct and name in LAUNCHERS)
             is_direct = is_direct and name in (*_SHELLS, *LAUNCHERS)
+            if not (starter or name in (*_SHELLS, *LAUNCHERS) or BUILD_TOOL.fullmatch(name)):
+                starter = process
             if process.pid != top_pid or process == tool or top_pid == os.getpid():
                 may_compile_more = may_compile_more or _drives_a_build(process)
             if process.pid == top_pid:
                 break
-    return Ancestry(cwds, tool, has_launcher, may_compile_more, any(map(_makes_wheel, parents)))
+    words = [word for process in parents for word in _python_words(process)]
+    makes_wheel = any(map(_MAKES_WHEEL.search, words))
+    installs = makes_wheel or any(map(_INSTALLS.search, words))
+    is_for_loading = not installs and starter is not None and _loads_kernels(starter.pid)
+    return Ancestry(cwds, tool, has_launcher, may_compile_more, makes_wheel, installs, is_for_loading)
 
 
 def is_running(process: psutil.Process) -> bool:

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import os
+import re
 import resource
 import socket
 from collections.abc import Callable
@@ -12,25 +13,31 @@ from pathlib import Path
 from kernelkiln.base.errors import KilnError, explain
 from kernelkiln.base.files import PARTIAL_SUFFIX
 from kernelkiln.base.pacing import Pace
-from kernelkiln.compilers.arguments import has, words_of
-from kernelkiln.compilers.nvcc.depfile import gcc_rule_text, rule_text
+from kernelkiln.compilers.arguments import words_of
+from kernelkiln.compilers.nvcc.depfile import host_rule_text, rule_text
 from kernelkiln.engine.delivery import headers_of, messages_of, time_to_give_ns
 from kernelkiln.engine.engine import Engine
 from kernelkiln.engine.reuse import ExistingObjects
-from kernelkiln.frontends.commands.command import CompileCommand, Invocation, NotServed, read_compile
+from kernelkiln.frontends.commands.command import CompileCommand, read_compile
+from kernelkiln.frontends.commands.invocation import Invocation, NotServed
+from kernelkiln.frontends.commands.one_step import read_one_step
 from kernelkiln.frontends.commands.record import Command, RunRecord
+from kernelkiln.frontends.commands.wrappers import only_passes_on, script_text
 from kernelkiln.model.items import Unit
 from kernelkiln.model.plan import Ready
 from kernelkiln.report.failures import Provenance, out_of_memory
-from kernelkiln.run.batches import Asked, Batch, Caller
+from kernelkiln.run.batches import Batch
 from kernelkiln.run.callers import check_files, name_started_by, stand_in_for
 from kernelkiln.run.empty_objects import remove_empty_neighbours
 from kernelkiln.run.endings import Endings
 from kernelkiln.run.foresight import Foresight, Place
+from kernelkiln.run.placeholders import Placeholders
 from kernelkiln.run.processes import ancestry
 from kernelkiln.run.turns import Turns
+from kernelkiln.run.verdict import Tally
 from kernelkiln.run.verification import Verification
 from kernelkiln.run.wire import Delivery, Order, Request, message, receive_request
+from kernelkiln.run.workspaces import Asked, Caller
 from kernelkiln.schedule.events import Cause, Event, Failed, Restored
 
 # The pool's own descriptors: some to work with, and the pipes and files of each job.
@@ -39,6 +46,7 @@ LEAST_CONNECTIONS = 4
 LOOKING_PAST_SHARE = 0.02
 ACCEPT_PAUSE_SECONDS = 0.1
 LAST_ANSWERS_SECONDS = 0.1
+_DONE = message(Order.EXIT, "", "0")
 
 
 class _WorkerFailed(Exception):
@@ -62,7 +70,7 @@ def _advice(failure: Failed | None) -> str:
 
 
 class Service:
-    """`record` has the compiles and links that it saw, and the counts are of those that it served or gave a turn.
+    """`record` has the compiles and links that it saw, and `tally` what became of them.
 
     A failure or a cache hit concerns the user only once a compiler asks for that file. It then goes to `tell`.
     """
@@ -83,7 +91,7 @@ class Service:
         self._answering: set[asyncio.Task[None]] = set()
         self._looking_past = Pace(LOOKING_PAST_SHARE)
         self.record = RunRecord(1, [], [])
-        self.delivered = self.cuda_turns = self.host_turns = 0
+        self.tally, self.placeholders = Tally(), Placeholders()
 
     async def accept(self, listener: socket.socket) -> None:
         """Runs until it is cancelled."""
@@ -122,24 +130,57 @@ class Service:
 
     async def _answer(self, request: Request, connection: socket.socket) -> bytes:
         invocation, source, failure = Invocation(request.cwd, request.words, request.program), "", None
+        if script_text(request.program):
+            return await self._answer_wrapper(request, invocation, connection)
         with contextlib.suppress(KilnError, OSError, ValueError):
             source = self._remember(invocation)
-        if not invocation.is_heavy:
-            return message(Order.GO_ON)
+        if not (invocation.is_heavy or invocation.compiles_c):
+            return _DONE if self._passes_over_link(request, invocation) else message(Order.GO_ON)
+        self.tally.for_gpus += invocation.is_for_gpus
         try:
-            return message(Order.DELIVER, *await self._serve(request, invocation, connection))
+            return await self._serve(request, invocation, connection)
         except ConnectionError:
             raise
         except _WorkerFailed as failed:
             failure = failed.failure
         except (KilnError, OSError) as reason:
-            if invocation.compiler.is_cuda and source.endswith(".cu") and has(invocation.parsed, "-c", "-dc"):
-                self._engine.say_once(f"an nvcc runs by itself, and is not cached: {explain(reason)}")
-            elif not invocation.compiler.is_cuda:
+            self.tally.uncached[explain(reason).partition("\n")[0]] += 1
+            if not invocation.compiler.is_cuda:
                 self._look_past(request)
         except Exception as fault:
+            self.tally.uncached["kernelkiln failed"] += 1
             self._engine.say_once(f"a compiler runs by itself, since kernelkiln failed: {fault!r}")
+        source = source or request.words[-1]
+        if failure and failure.cause is Cause.DEADLINE:
+            return self._refuse_as_too_late(source)
+        if not (invocation.is_heavy or failure):
+            return message(Order.GO_ON)
         return await self._give_turn(request, invocation, connection, source, failure)
+
+    async def _answer_wrapper(self, request: Request, invocation: Invocation, connection: socket.socket) -> bytes:
+        if only_passes_on(request.program) and (invocation.is_heavy or invocation.compiles_c):
+            with contextlib.suppress(KilnError, OSError, ValueError, _WorkerFailed):
+                reply = await self._serve(request, invocation, connection)
+                self._remember(invocation)
+                self.tally.for_gpus += invocation.is_for_gpus
+                return reply
+        return message(Order.GO_ON)
+
+    def _refuse_as_too_late(self, source: str) -> bytes:
+        self.tally.too_late.append(source)
+        return message(Order.EXIT, f"kernelkiln: {source} is left for the next run: the deadline is too near\n", "75")
+
+    def _passes_over_link(self, request: Request, link: Invocation) -> bool:
+        """Under `shard=`, what would be linked of a placeholder is one too. An archive may hold them."""
+        with contextlib.suppress(KilnError, OSError, ValueError):
+            if self.placeholders.are_read_by(link) and (name := link.linked_output):
+                output = os.path.join(link.cwd, name)
+                if link.words[0].endswith("ar"):
+                    self.placeholders.note(output)
+                    return False
+                self.placeholders.give(output, self._caller(request).around.installs and not name.endswith(".o"))
+                return True
+        return False
 
     def _remember(self, invocation: Invocation) -> str:
         """Response files may be gone when the record is read, so it has them opened. Returns the source, if any."""
@@ -154,15 +195,16 @@ class Service:
         self, request: Request, invocation: Invocation, connection: socket.socket, source: str, before: Failed | None
     ) -> bytes:
         """What has failed in a worker `before` is compiled here too, so that every failure is the compiler's own."""
-        failure = await self._turns.take(request.pid, connection, invocation, source or request.words[-1])
+        failure = await self._turns.take(request.pid, connection, invocation, source)
+        if failure and failure.cause is Cause.DEADLINE:
+            return self._refuse_as_too_late(source)
         if failure and before:
             self._tell(before)
         elif before:
             cause = next(reversed(before.log.strip().splitlines()), before.cause.value)[:200]
-            who = "an nvcc" if invocation.compiler.is_cuda else "a C++ compiler"
-            self._engine.say_once(f"{who} ran by itself, after a worker had failed: {cause}")
-        self.cuda_turns += invocation.compiler.is_cuda and not before
-        self.host_turns += not invocation.compiler.is_cuda and not before
+            self.tally.uncached[f"it ran by itself, after a worker had failed: {cause}"] += 1
+        self.tally.failed += bool(failure)
+        self.tally.turns += not before
         return message(Order.END, _advice(failure))
 
     def _caller(self, request: Request) -> Caller:
@@ -173,16 +215,40 @@ class Service:
             with self._looking_past.doing(), contextlib.suppress(KilnError, OSError):
                 self._foresight.look_past(self._caller(request))
 
-    async def _serve(self, request: Request, invocation: Invocation, connection: socket.socket) -> Delivery:
-        command = read_compile(invocation, request.environ)
+    async def _serve(self, request: Request, invocation: Invocation, connection: socket.socket) -> bytes:
+        one_step = read_one_step(invocation, request.environ)
+        commands = one_step.compiles if one_step else [read_compile(invocation, request.environ)]
         if invocation.uses_streams(but_for="-MF"):
             raise NotServed("it names a descriptor, a pipe or a device")
-        if self._engine.budget.cluster and not command.is_cuda:
-            raise NotServed("only CUDA files go to the cluster")
-        caller = self._caller(request)
-        check_files(command, request)
-        asked = Asked(replace(command, program=name_started_by(request)), caller)
-        place = self._foresight.place_of(asked)
+        caller, program = self._caller(request), name_started_by(request)
+        for command in commands:
+            check_files(command, request)
+        asked = [Asked(replace(command, program=program), caller) for command in commands]
+        places = list(map(self._foresight.place_of, asked))
+        made = [await self._made(each, place, connection) for each, place in zip(asked, places, strict=True) if place]
+        if len(made) < len(asked) or (one_step and self.placeholders.are_read_by(invocation)):
+            self.placeholders.give(commands[0].object_path, bool(one_step) and caller.around.installs)
+            self.tally.of_other_shards += len(asked) - len(made)
+            return _DONE
+        if one_step:
+            # The link prints nvcc's own warnings again.
+            said = "".join(messages_of(batch.workspace, ready) for batch, ready in made)
+            words = one_step.link_words([str(ready.stored.object) for _, ready in made])
+            reply = message(Order.START_AS, re.sub(r"(?m)^nvcc warning.*\n", "", said), str(len(words)), *words)
+        else:
+            reply = message(Order.DELIVER, *self._delivery(commands[0], *made[0]))
+        for batch, ready in made:
+            self._count(batch, ready)
+        return reply
+
+    def _count(self, batch: Batch, ready: Ready) -> None:
+        self.tally.delivered += 1
+        if ready.item.order in batch.build.restored:
+            self._tell(Restored(Unit((ready.item,))))
+        elif reason := batch.build.uncached.get(ready.item.order):
+            self.tally.uncached[reason] += 1
+
+    async def _made(self, asked: Asked, place: Place, connection: socket.socket) -> tuple[Batch, Ready]:
         ready = await self._compiled(place, connection)
         if place.was_planned_earlier and self._is_outdated(place, ready):
             place = self._foresight.place_anew(asked, place)
@@ -193,11 +259,7 @@ class Service:
             failure = self._endings.failures.get(batch.items[position])
             raise _WorkerFailed(failure and replace(failure, culprits=(batch.items[position],)))
         await self.verification.check(batch, ready)
-        delivery = self._delivery(command, batch, ready)
-        self.delivered += 1
-        if position in batch.build.restored:
-            self._tell(Restored(Unit((ready.item,))))
-        return delivery
+        return batch, ready
 
     async def _compiled(self, place: Place, connection: socket.socket) -> Ready | None:
         """A compiler that waits sends nothing, so a socket that can be read has been closed."""
@@ -224,8 +286,11 @@ class Service:
     def _delivery(self, command: CompileCommand, batch: Batch, ready: Ready) -> Delivery:
         depfile, rule = command.depfile, None
         if depfile:
-            text_of = rule_text if command.is_cuda else gcc_rule_text
-            rule = text_of(depfile, command.source, headers_of(batch.workspace, ready))
+            headers = headers_of(batch.workspace, ready)
+            if command.is_cuda:
+                rule = rule_text(depfile, command.source, headers)
+            else:
+                rule = host_rule_text(depfile, headers, batch.workspace.host.clang)
             if rule is None:
                 raise NotServed("only the compiler can tell what its depfile lists")
             remove_empty_neighbours(Path(command.cwd, depfile.path))

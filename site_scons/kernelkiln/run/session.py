@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import fcntl
 import os
+import select
 import shutil
 import tempfile
 from collections.abc import Callable, Mapping
@@ -15,7 +16,7 @@ import msgspec
 from kernelkiln.base.conditions import never
 from kernelkiln.base.errors import Problems
 from kernelkiln.base.files import write_atomic
-from kernelkiln.base.quantities import count
+from kernelkiln.base.quantities import count, some
 from kernelkiln.engine.engine import Engine
 from kernelkiln.frontends.commands.command import is_plain_path
 from kernelkiln.frontends.commands.record import RECORD_FILE, run_folder
@@ -29,14 +30,17 @@ from kernelkiln.run.native import Programs
 from kernelkiln.run.processes import BuildProcesses
 from kernelkiln.run.service import Service
 from kernelkiln.run.turns import Turns
-from kernelkiln.schedule.events import Event, Failed, Noted, Restored
+from kernelkiln.run.verdict import Tally, Verdict
+from kernelkiln.schedule.events import Cause, Event, Failed, Noted, Restored
 from kernelkiln.settings import COMMAND_LINE, Settings, read_settings
-from kernelkiln.store.cache import Cache
+from kernelkiln.store.caches import caches_of
 from kernelkiln.store.folders import Folders
 from kernelkiln.store.journal import Journal, JournalKeeper
 
 # These are the build's own business under `run`.
-_NOT_FOR_A_RUN = ("arch", "cuda", "cxx", "only", "usage", "profile", "launcher", "shard")
+_NOT_FOR_A_RUN = ("arch", "cuda", "cxx", "only", "usage", "profile", "launcher")
+# These need the front, which gives the run its status.
+_NOT_FROM_INSIDE = ("shard", "deadline")
 POLL_SECONDS = 0.2
 NO_COMPILE = (
     "no CUDA compile came through kernelkiln. The build may be up to date, or have found no CUDA and built without it; "
@@ -45,16 +49,23 @@ NO_COMPILE = (
 )
 
 
-def run_settings(variables: Mapping[str, str], environ: Mapping[str, str], cwd: Path, console: Console) -> Settings:
+def run_settings(
+    variables: Mapping[str, str], environ: Mapping[str, str], cwd: Path, console: Console, has_front: bool = False
+) -> Settings:
     settings, problems = read_settings(variables, environ, None, cwd), Problems()
-    for name in _NOT_FOR_A_RUN:
-        origin, why = settings.origin(name), "under `run`, the build's own flags decide that"
-        if origin == COMMAND_LINE:
+    unused = dict.fromkeys(_NOT_FOR_A_RUN, "under `run`, the build's own flags decide that")
+    unused |= {} if has_front else dict.fromkeys(_NOT_FROM_INSIDE, "it needs `kernelkiln run --` before the build")
+    unused |= {} if settings.remote_cache else {"remote_cache_readonly": "there is no remote_cache="}
+    for name, why in unused.items():
+        if (origin := settings.origin(name)) == COMMAND_LINE:
             problems.add(f"{name}={settings.given[name][0]}", f"{why}; drop it")
         elif origin.startswith("KERNELKILN_"):
             console.say(f"{origin} is not used: {why}")
+    if has_front and settings.shard and not settings.keeps_objects:
+        problems.add("shard=", "it compiles into the cache, which is off or read-only; add cache=FOLDER")
     problems.raise_any()
-    return replace(settings, launcher=(), shard=None, profile="release")
+    settings = replace(settings, launcher=(), profile="release")
+    return settings if has_front else replace(settings, shard=None, deadline=None)
 
 
 def _make_work_folder(parent: Path) -> Path:
@@ -84,6 +95,7 @@ class Session:
     ) -> None:
         self._settings, self._console, self._programs, self._top_pid = settings, console, programs, top_pid
         self._folder, self._was_interrupted = run_folder(settings, cwd), False
+        self._was_work_put_off = False
         own_environ, processes = intercept.without_interception(environ), BuildProcesses(top_pid)
         self._engine = self._local_engine = Engine(settings, own_environ, True, other_build=processes)
         if self._engine.budget.cluster:
@@ -94,6 +106,7 @@ class Session:
         cores = min(self._local_engine.budget.capacity.cores, self._engine.machine.cores()[0])
         self._listener = intercept.listen(self.private, cores, programs.kills)
         self.variables = intercept.intercepting(environ, programs.intercept, self.private)
+        self.variables |= intercept.without_pytorchs_launcher(environ)
         budget, self._foresight = self._engine.budget, Foresight(self._engine, self.work, self._folder)
         self._progress = Progress(console, budget, settings.verbose, "file", lambda: self._foresight.has_read_graph)
         self._journal = JournalKeeper(Journal(1, cwd.name, "", [], budget.capacity.cores, budget.memory_bytes))
@@ -111,11 +124,12 @@ class Session:
 
     def _show(self, event: Event) -> None:
         """The service passes on failures and cache hits, when a compiler asks for those files."""
+        self._was_work_put_off |= isinstance(event, Failed) and event.cause is Cause.DEADLINE
         if not isinstance(event, Failed | Restored):
             self._progress(event)
 
-    def serve(self, line: int | None = None, is_over: Callable[[], bool] = never) -> bool:
-        """Serve until the build `is_over`, or the descriptor `line` can be read. Returns whether `verify=` failed.
+    def serve(self, line: int | None = None, is_over: Callable[[], bool] = never) -> Verdict:
+        """Serve until the build `is_over`, or the descriptor `line` can be read.
 
         A zero byte on the line says that the build ended by itself.
         """
@@ -128,25 +142,44 @@ class Session:
             self._save(service)
         finally:
             self._listener.close()
+            caches_of(self._settings).remove_temporary()
             for folder in (self.work, self.private):
                 shutil.rmtree(folder, ignore_errors=True)
         self._say_closing_lines(service)
-        return bool(service.verification.result.differences)
+        return self._verdict(service)
 
-    async def _wait_for_end(self, line: int | None, is_over: Callable[[], bool]) -> None:
+    def _verdict(self, service: Service) -> Verdict:
+        """A shard's command may fail on a placeholder, which is no failure of the shard."""
+        tally = service.tally
+        if service.verification.result.differences:
+            return Verdict.FOUND_DIFFERENCES
+        if self._was_interrupted or tally.failed:
+            return Verdict.AS_THE_COMMAND
+        if tally.too_late or (self._settings.shard and self._was_work_put_off):
+            return Verdict.OUT_OF_TIME
+        return Verdict.SHARE_DONE if tally.of_other_shards else Verdict.AS_THE_COMMAND
+
+    async def _wait_for_end(self, line: int | None, is_over: Callable[[], bool], tally: Tally) -> None:
         loop, is_readable = asyncio.get_running_loop(), asyncio.Event()
         if line is not None:
             loop.add_reader(line, is_readable.set)
         while not is_readable.is_set() and not is_over():
             if fault := self._engine.fault or self._local_engine.fault:
                 raise fault
-            self._foresight.drop_ended_tools()
+            if not (tally.too_late or tally.of_other_shards):
+                self._foresight.drop_ended_tools()
             with contextlib.suppress(asyncio.TimeoutError):
                 await asyncio.wait_for(is_readable.wait(), POLL_SECONDS)
         if line is not None and is_readable.is_set():
             loop.remove_reader(line)
             self._was_interrupted = os.read(line, 1) != b"\0"
         intercept.unsaid_file(self.private).unlink(missing_ok=True)
+
+    async def _finish_for_a_later_job(self, line: int) -> None:
+        """The command has stopped early, and a later job wants what is planned. The line closes at a signal."""
+        while not self._engine.is_idle and not self._engine.fault and not self._was_interrupted:
+            await asyncio.sleep(POLL_SECONDS)
+            self._was_interrupted = bool(select.select([line], [], [], 0)[0])
 
     async def _serve(self, line: int | None, is_over: Callable[[], bool]) -> Service:
         engines, endings = dict.fromkeys([self._engine, self._local_engine]), Endings(asyncio.get_running_loop())
@@ -156,8 +189,12 @@ class Session:
         service = Service(self._engine, self._foresight, turns, endings, self.work, self._top_pid, self._progress)
         accepting = asyncio.create_task(service.accept(self._listener))
         try:
-            await self._wait_for_end(line, is_over)
+            tally = service.tally
+            await self._wait_for_end(line, is_over, tally)
+            if line is not None and (tally.too_late or tally.of_other_shards) and not tally.failed:
+                await self._finish_for_a_later_job(line)
         finally:
+            service.placeholders.remove_all()
             accepting.cancel()
             turns.is_closing = True
             for engine in engines:
@@ -176,27 +213,35 @@ class Session:
         with contextlib.suppress(OSError):
             if service.record.compiles:
                 write_atomic(self._folder / RECORD_FILE, msgspec.json.encode(service.record))
-        if self._settings.cache and self._progress.compiled:
-            Cache(self._settings.cache, self._settings.cache_readonly).keep_within(self._settings.cache_size)
+        self._foresight.workspaces.known_files.save()
+        self._engine.close_caches(self._settings, has_compiled=bool(self._progress.compiled))
 
     def _say_closing_lines(self, service: Service) -> None:
-        progress = self._progress
-        for line in service.verification.lines():
+        progress, tally, remote = self._progress, service.tally, caches_of(self._settings).remote
+        lines = [*service.verification.lines(), *tally.uncached_lines()]
+        if progress.restored and self._foresight.workspaces.ignores_trees:
+            lines.append("`__FILE__` in a reused object names the folder of its first build; paths=exact forbids that")
+        if remote and (remote.fetched or remote.uploaded):
+            lines.append(f"the remote cache gave {count(remote.fetched, 'object')}, and took {remote.uploaded}")
+        if tally.of_other_shards:
+            left = count(tally.of_other_shards, "file")
+            lines.append(f"this shard left {left} to the others, and linked nothing of them; a run without shard= does")
+        if tally.too_late:
+            left = some([os.path.basename(source) for source in tally.too_late])
+            advice = "run it again" if progress.compiled else "no compile fits before it, so give a later one"
+            lines.append(f"the deadline stopped the build before {left}; what is done is kept; {advice}")
+        if not tally.for_gpus:
+            lines.append(NO_COMPILE)
+        for line in lines:
             self._console.say(line)
-        if not (progress.total or progress.restored or service.delivered or service.cuda_turns):
-            self._console.say(NO_COMPILE)
-            return
-        if progress.restored and (
-            self._settings.paths == "any" or self._foresight.workspaces.ignores_temporary_folders
-        ):
-            self._console.say(
-                "`__FILE__` in a reused object names the folder of its first build; paths=exact forbids that"
-            )
-        more = (
+        if progress.total or progress.restored or tally.delivered or tally.for_gpus:
+            progress.finish(self._was_interrupted, self._more_about_the_compiled(tally))
+
+    def _more_about_the_compiled(self, tally: Tally) -> str:
+        progress = self._progress
+        text = (
             f" ({progress.fused} fused, {progress.forked} forked)" if progress.forked else f" ({progress.fused} fused)"
         )
-        if turns := service.cuda_turns + service.host_turns:
-            more += f", ran {count(turns, 'other compile')} within the budget"
         if in_vain := self._foresight.compiled_in_vain:
-            more += f", of which the build did not ask for {in_vain}"
-        progress.finish(self._was_interrupted, more)
+            text += f", of which the build did not ask for {in_vain}"
+        return text + (f", ran {count(tally.turns, 'other compile')} within the budget" if tally.turns else "")

@@ -15,7 +15,8 @@ from kernelkiln.compilers.nvcc import flags
 from kernelkiln.engine.engine import Engine
 from kernelkiln.executors.process_table import ProcessTable, status_of
 from kernelkiln.executors.runner import Host
-from kernelkiln.frontends.commands.command import Invocation, names_pytorch
+from kernelkiln.frontends.commands.command import names_pytorch
+from kernelkiln.frontends.commands.invocation import Invocation
 from kernelkiln.model.items import Item, Kind, Recipe, Unit
 from kernelkiln.model.outcome import Attempt, Ending
 from kernelkiln.plan.costs import Cost, Sample, Weight, fit, remember

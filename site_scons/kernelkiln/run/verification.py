@@ -31,6 +31,8 @@ class _Check:
 class Verification:
     """One run's. A plain compile and its comparison are one job of the pool."""
 
+    rivals = remote = None
+
     def __init__(self, engine: Engine, endings: Endings, scratch: Path) -> None:
         self._engine, self._endings, self._scratch = engine, endings, scratch
         self._checks: dict[Item, _Check] = {}

@@ -30,6 +30,10 @@ class Order(str, enum.Enum):
     STOP = "S"
     # Print this, and end as the child did.
     END = "E"
+    # Print this, and end with that status.
+    EXIT = "X"
+    # Print this, and start again with that many other arguments.
+    START_AS = "A"
 
 
 class Request(NamedTuple):

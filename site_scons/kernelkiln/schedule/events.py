@@ -18,11 +18,12 @@ class Cause(enum.Enum):
     MEMORY = "memory"
     DISK = "disk"
     EXECUTOR = "executor"
+    DEADLINE = "deadline"
 
 
 @dataclass(frozen=True)
 class Queued:
-    """So many more items are to be compiled."""
+    """So many more items are to be compiled, or fewer."""
 
     items: int
 

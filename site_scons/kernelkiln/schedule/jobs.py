@@ -65,6 +65,8 @@ class Job:
     setbacks: int = 0
     tries_alone: int = 0
     resubmissions: int = 0
+    # How often it has waited in vain for another build that was compiling a member.
+    times_parked: int = 0
     # When it last ran short of memory.
     set_back_at: float = 0.0
     # The rest describes the current attempt.

@@ -2,7 +2,7 @@
 
 import itertools
 from collections import defaultdict, deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import replace
 
 from kernelkiln.base.quantities import GIB, count, show_size
@@ -16,8 +16,9 @@ from kernelkiln.plan.costs import CHAIN_SHARE, Cost
 from kernelkiln.plan.pack import Group, pack
 from kernelkiln.schedule.backlog import Outlook
 from kernelkiln.schedule.course import Course
+from kernelkiln.schedule.deadline import Deadline
 from kernelkiln.schedule.dispatch import CRITICAL_SHARE, Dispatch, Room
-from kernelkiln.schedule.events import Cause, Ended, Event, Failed, MemberCompiled, Noted, Tick
+from kernelkiln.schedule.events import Cause, Ended, Event, Failed, MemberCompiled, Noted, Queued, Restored, Tick
 from kernelkiln.schedule.guard import ADMIT_SHARE, PAUSE_SECONDS, Guard, Reading
 from kernelkiln.schedule.jobs import GROWTH, Job, State, Ticket
 from kernelkiln.schedule.priority import queue_priority
@@ -54,6 +55,9 @@ class Pool:
         self._numbers = itertools.count(1)
         self._foreign_cores, self._longest_file_seconds = 0, 0.0
         self.running: dict[int, Job] = {}
+        # Jobs that wait for another build, which is compiling one of their members.
+        self.parked: list[Job] = []
+        self.deadline: Deadline | None = None
         self.halted, self.may_halt = False, True
         self.events: deque[Event] = deque()
         self.orders: deque[tuple[Job, Go]] = deque()
@@ -66,7 +70,7 @@ class Pool:
 
     @property
     def busy(self) -> bool:
-        return bool(self.running or self._queue)
+        return bool(self.running or self._queue or self.parked)
 
     @property
     def _cores_for_guesses(self) -> int:
@@ -111,6 +115,27 @@ class Pool:
         """Start nothing more."""
         self.halted = True
         for job in self._waiting.drain():
+            self._enqueue(job)
+        self.resume(self.parked)
+
+    def hand_back(self, job: Job, restored: Collection[int]) -> None:
+        """It has not been started. Another build has compiled these members, or else is compiling one."""
+        del self.running[job.number]
+        if not restored:
+            job.state, job.times_parked = State.WAITING, job.times_parked + 1
+            self.parked.append(job)
+            return
+        job.stored = set(restored)
+        taken = Unit(tuple(job.unit.members[position] for position in restored))
+        job.ticket.ended.update(member.order for member in taken.members)
+        self.events += [Queued(-len(restored)), Restored(taken)]
+        job.unit, job.stored, job.times_parked = job.rest, set(), 0
+        if job.unit.members:
+            self._enqueue(job)
+
+    def resume(self, jobs: Iterable[Job]) -> None:
+        for job in list(jobs):
+            self.parked.remove(job)
             self._enqueue(job)
 
     def withdraw(self, tickets: Iterable[Ticket]) -> None:
@@ -184,7 +209,10 @@ class Pool:
         self._foreign_cores, guard = reading.foreign_cores, self._guard
         guard.observe(now, reading)
         going = [job for job in self.running.values() if job.state is not State.STOPPING]
-        stop = [job for job in going if job.is_cancelled]
+        is_too_late = self.deadline is not None and now >= self.deadline.stops_at
+        stop = [job for job in going if job.is_cancelled or is_too_late]
+        if is_too_late:
+            self.resume(self.parked)
         if not stop:
             other = guard.victim(going, reading) or self._guess_in_the_way(going) or self._late_unit(going, now)
             stop = [other] if other else []
@@ -264,7 +292,22 @@ class Pool:
         own_seconds = self._queue.first().demand.seconds * CHAIN_SHARE
         return outlook.even_seconds * CRITICAL_SHARE - outlook.memory_seconds - own_seconds
 
+    def _is_in_time(self, job: Job, now: float) -> bool:
+        return not self.deadline or len(job.unit.members) <= self.deadline.most_members(self._cost_of(job.unit), now)
+
+    def _put_off(self, job: Job, now: float) -> None:
+        """It cannot end by the deadline. If some of its members can, it is split."""
+        assert self.deadline
+        if job.can_split and (most := self.deadline.most_members(self._cost_of(job.unit), now)):
+            self._replace(job, job.unit.divided(-(-len(job.unit.members) // most)), job.priority)
+        else:
+            job.ticket.ended.update(member.order for member in job.unit.members)
+            self.events.append(Failed(job.unit, job.unit.members, Cause.DEADLINE, ""))
+
     def _admit(self, now: float, reading: Reading, room: Room, outlook: Outlook) -> list[Job]:
+        while self._queue and self.idle_cores and not self._is_in_time(late := self._queue.first(), now):
+            self._waiting.remove(late)
+            self._put_off(late, now)
         if not self._queue or (reading.other_jobs and self._guard.gives_way_to_others(self._queue.first(), now)):
             return []
         if not self.running and self.idle_cores and self._queue.first().demand.peak_bytes > room.free_bytes:
@@ -278,7 +321,11 @@ class Pool:
             job.began_beside_others = bool(reading.other_jobs)
         return self._begin(taken, now)
 
-    def _begin(self, jobs: list[Job], now: float) -> list[Job]:
+    def _begin(self, taken: list[Job], now: float) -> list[Job]:
+        jobs = [job for job in taken if self._is_in_time(job, now)]
+        for job in taken:
+            if job not in jobs:
+                self._put_off(job, now)
         for job in jobs:
             job.number, job.began, job.state = next(self._numbers), now, State.RUNNING
             job.used_bytes = job.peak_bytes = job.split_into = 0
@@ -334,6 +381,8 @@ class Pool:
         whole, stored, spans = job.unit, job.stored, job.course.spans if job.course else ()
         if attempt.ending is Ending.COMPILED:
             self._backlog.note_compiled(job, now)
+            if self.deadline:
+                self.deadline.trusts_guesses = True
         job.unit, job.stored, job.course = job.rest, set(), None
         job.peak_bytes, job.state = max(job.peak_bytes, attempt.peak_bytes), State.ENDED
         ending, failure, next_step = attempt.ending, None, ""
@@ -357,6 +406,8 @@ class Pool:
             next_step = "resubmitting it"
         elif ending in _FINAL:
             failure = Failed(job.unit, job.unit.members, _FINAL[ending], attempt.log, shared=True)
+        elif self.deadline and now >= self.deadline.stops_at:
+            failure = Failed(job.unit, job.unit.members, Cause.DEADLINE, "")
         elif job.split_into and ending is Ending.STOPPED:
             smaller = self._replace(job, job.unit.divided(job.split_into), job.priority)
             next_step = f"it ran far past its estimate while cores were idle; retrying as {smaller}"

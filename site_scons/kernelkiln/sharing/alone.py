@@ -2,7 +2,6 @@
 
 import functools
 import os
-from collections.abc import Callable
 from pathlib import Path
 
 from kernelkiln.compilers.gcc.depfile import read_inputs
@@ -10,34 +9,37 @@ from kernelkiln.compilers.gcc.objects import UnknownObject, replace_section
 from kernelkiln.compilers.nvcc.depfile import headers_in, headers_in_rule
 from kernelkiln.compilers.nvcc.listing import Step, ask_for_listing
 from kernelkiln.compilers.nvcc.stub import FATBIN_SECTION
-from kernelkiln.model.action import Action, Graph, Load, Product, Run, Turn
+from kernelkiln.model.action import Action, Graph, Load, Product, Run, Turn, Work
 from kernelkiln.model.assignment import Assignment, member_object
+from kernelkiln.sharing.folders import NamedFolders, as_latin_1
 from kernelkiln.sharing.preprocess import (
-    names_a_folder,
+    places_named_in,
     preprocess,
     read_bytes_as_text,
     without_line_markers,
     write_text_as_bytes,
 )
-from kernelkiln.sharing.steps import Steps, fatbin_of, for_source, has_plain_fatbin, module_id_of
-from kernelkiln.sharing.twins import Twins
+from kernelkiln.sharing.reuse.cuda import KeptSteps
+from kernelkiln.sharing.reuse.shelf import Shelf, TwinLock
+from kernelkiln.sharing.reuse.texts import TextDigest
+from kernelkiln.sharing.steps import Steps, fatbin_of, for_source, module_id_of, running
 
 
 class OwnUnit:
     """One member's actions, with its files in a folder of its own."""
 
-    def __init__(self, steps: Steps, position: int) -> None:
-        self.steps, self.product = steps, Product()
+    def __init__(self, steps: Steps, position: int, shelf: Shelf) -> None:
+        self.steps, self.product, self._shelf = steps, Product(), shelf
         self._source, self._listing = steps.assignment.sources[position], steps.listing
-        self._no_twin = f"no twin of {position}"
-        self._preprocessor_messages: dict[str, str] = {}
+        self.kept = KeptSteps(steps, shelf, self.product, os.path.basename(self._source.path))
+        self._twins, self._looked = TwinLock(shelf), f"the kept steps of {position}"
 
     @classmethod
-    def listed(cls, assignment: Assignment, position: int, name: str, run: Run) -> "OwnUnit | None":
+    def listed(cls, assignment: Assignment, position: int, name: str, run: Run, shelf: Shelf) -> "OwnUnit | None":
         """Its steps' files are named after `name`. None if only nvcc can be trusted with them."""
         output = member_object(assignment.scratch, position)
         listing = ask_for_listing([*assignment.command, "-c", name, "-o", output], os.path.dirname(output), run)
-        return cls(Steps(listing, assignment, position), position) if listing else None
+        return cls(Steps(listing, assignment, position), position, shelf) if listing else None
 
     def _preprocess(self, step: Step, turn: Turn) -> str:
         assignment, is_host_pass = self.steps.assignment, step is self._listing.preprocessors[0]
@@ -47,11 +49,13 @@ class OwnUnit:
         if assignment.stand_in:
             self.product.headers[self._listing.preprocessors.index(step)] = headers_in(text)
         code = without_line_markers(text)
-        if names_a_folder(code, assignment.movable_folders):
-            self.product.names_folder = True
+        self.product.named_places.update(places_named_in(text, code, assignment))
+        if self._shelf.is_open:
+            self.kept.keys.note_text(step.output, TextDigest(NamedFolders(assignment)).plus(text))
         if is_host_pass:
-            write_text_as_bytes(self.steps.module_id_file, module_id_of(self._source, code))
-        self._preprocessor_messages[step.output] = said
+            module_id = module_id_of(self._source, code)
+            write_text_as_bytes(self.steps.module_id_file, module_id)
+            self.kept.keys.module_id = module_id.encode()
         return self._listing.warnings * is_host_pass + said
 
     def preprocessing(self) -> list[Action]:
@@ -63,67 +67,77 @@ class OwnUnit:
             for step, made in pairs
         ]
 
-    def looking_for_twin(self) -> list[Action]:
-        folder, texts = self.steps.assignment.steps.twin_folder, [step.output for step in self._listing.preprocessors]
-        if not folder:
-            return []
-        twins = Twins(folder, self._listing.host_compile.output, may_wait=len(self.steps.assignment.sources) == 1)
-        self.product.when_made = twins.leave
-
+    def looking(self) -> list[Action]:
         def look(turn: Turn) -> str:
-            host_macros = [word for word in self.steps.host_command() if word.startswith(("-D", "-U"))]
-            return twins.look(texts, str([host_macros, *(self._preprocessor_messages[text] for text in texts)]), turn)
+            if keys := self.kept.first_keys:
+                self._twins.take(self._shelf.key(keys), turn, may_wait=len(self.steps.assignment.sources) == 1)
+            self.kept.look()
+            return ""
 
-        return [self.steps.action(look, texts, [self._no_twin], Load.TWIN)]
+        texts = [step.output for step in self._listing.preprocessors]
+        return [self.steps.action(look, texts, [self._looked], Load.LOOK)] if self._shelf.is_open else []
 
-    def one_pass(self, number: int, instead: Callable[[Turn], str] | None = None) -> list[Action]:
+    def one_pass(self, number: int, instead: Work | None = None) -> list[Action]:
         """The host's front end for 0, and otherwise one architecture's cicc and ptxas."""
         front_end, *assemblers = self._listing.devices[number - 1] if number else [self._listing.host_front_end]
+        work = instead or self.kept.unless_kept(front_end, running(front_end))
         return [
-            self.steps.front_end(front_end, instead).after(self._no_twin),
-            *(self.steps.assembler(step, front_end.output) for step in assemblers),
+            self.steps.front_end(front_end, work).after(self._looked),
+            *(self.steps.assembler(step, front_end.output, self.kept.assembler) for step in assemblers),
         ]
 
-    def closing(self, compile_host_code: Callable[[Turn], str] | None = None) -> list[Action]:
+    def closing(self, compile_host_code: Work | None = None) -> list[Action]:
         steps, listing = self.steps, self._listing
         images = [step.output for chain in listing.devices for step in chain]
         joins = [for_source(step, self._source) for step in listing.joins]
 
         def in_nvccs_order(turn: Turn) -> str:
+            self._twins.release()
             return "".join(map(turn.run, [*(step.command for step in joins), steps.host_command()]))
 
         def before_the_fatbin(turn: Turn) -> str:
             steps.write_empty_fatbin(turn)
             return compile_host_code(turn) if compile_host_code else turn.run(steps.host_command())
 
-        if not (steps.assignment.steps.may_patch_object and has_plain_fatbin(listing)):
+        if not steps.may_patch_object:
             return [steps.action(in_nvccs_order, [*images, *steps.host_inputs], [], Load.HOST_COMPILER)]
         fatbin, output = fatbin_of(joins[0]), listing.host_compile.output
 
         def put_fatbin_in(turn: Turn) -> str:
+            host_object = Path(output).read_bytes()
             try:
                 replace_section(output, FATBIN_SECTION, Path(fatbin).read_bytes())
             except UnknownObject:
                 # A wrapper around the host compiler may have added flags.
                 return in_nvccs_order(turn)
+            self.kept.keep_host_part(host_object)
+            self._twins.release()
             return ""
 
+        host_compile = self.kept.unless_kept(listing.host_compile, before_the_fatbin)
         return [
-            steps.action(before_the_fatbin, steps.host_inputs, [output], Load.HOST_COMPILER),
+            steps.action(host_compile, steps.host_inputs, [output], Load.HOST_COMPILER),
             steps.fatbin(joins[0], images),
             steps.action(put_fatbin_in, [fatbin, output], []),
         ]
 
 
-def whole_graph(assignment: Assignment, run: Run) -> Graph:
+def note_whole_compile(product: Product, assignment: Assignment) -> None:
+    """Nobody has seen its text, so it may name any folder by whose path it read a file."""
+    product.has_compiled = True
+    product.named_places = NamedFolders(assignment).named_in(as_latin_1(" ".join(product.inputs)))
+
+
+def whole_graph(assignment: Assignment) -> Graph:
     """The compiler runs its steps itself."""
-    product, output = Product(names_folder=bool(assignment.movable_folders)), member_object(assignment.scratch, 0)
+    product, output = Product(), member_object(assignment.scratch, 0)
     depfile = os.path.join(assignment.scratch, "unit.d")
 
     def compile_whole(turn: Turn) -> str:
-        files = ["-c", assignment.sources[0].path, "-o", output, "-MD", "-MF", depfile]
+        files = [assignment.phase, assignment.sources[0].path, "-o", output, "-MD", "-MF", depfile]
         said = turn.run([*assignment.launcher, *assignment.command, *files])
         product.inputs.update(read_inputs([depfile]))
+        note_whole_compile(product, assignment)
         if assignment.stand_in:
             product.headers[0] = headers_in_rule(os.fsdecode(Path(depfile).read_bytes()))
         return said
@@ -131,9 +145,9 @@ def whole_graph(assignment: Assignment, run: Run) -> Graph:
     return Graph([Action(perform=compile_whole, load=Load.WHOLE, member=0)], [product])
 
 
-def alone_graph(assignment: Assignment, run: Run) -> Graph:
-    unit = OwnUnit.listed(assignment, 0, assignment.sources[0].path, run)
+def alone_graph(assignment: Assignment, run: Run, shelf: Shelf) -> Graph:
+    unit = OwnUnit.listed(assignment, 0, assignment.sources[0].path, run, shelf)
     if unit is None:
-        return whole_graph(assignment, run)
+        return whole_graph(assignment)
     passes = [action for number in range(len(unit.steps.listing.front_ends)) for action in unit.one_pass(number)]
-    return Graph([*unit.preprocessing(), *unit.looking_for_twin(), *passes, *unit.closing()], [unit.product])
+    return Graph([*unit.preprocessing(), *unit.looking(), *passes, *unit.closing()], [unit.product])

@@ -26,6 +26,12 @@ def flag_against_cutting(parsed: Sequence[Flag], host_words: Sequence[str]) -> s
     return next((word for word in host_words if not CHANGES_ONLY_CODE.fullmatch(word)), "")
 
 
+def has_plain_device_steps(parsed: Sequence[Flag]) -> bool:
+    """Whether cicc writes only PTX and a stub, and they spell the module id as text."""
+    is_for_lto = any("lto_" in value for value in flags.values(parsed, *flags.TARGET_FLAGS))
+    return not is_for_lto and not any(flag.name in _NVCC_FLAGS_AGAINST for flag in parsed)
+
+
 def cut_flags(gcc_version: int | None) -> list[str]:
     """For the host compile of a fused unit. `gcc_version` is None for clang."""
     own_sections = ["-ffunction-sections", "-fdata-sections"]

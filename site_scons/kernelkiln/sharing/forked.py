@@ -9,25 +9,46 @@ from kernelkiln.model.outcome import Refused
 from kernelkiln.sharing.alone import OwnUnit
 from kernelkiln.sharing.forking import ForkingFrontEnd
 from kernelkiln.sharing.precompiled import PrecompiledStart
+from kernelkiln.sharing.reuse.shelf import Shelf
 from kernelkiln.sharing.steps import ANY_SOURCE, Steps
 
-_ANY_HOST_CODE, _PRECOMPILED = "some member's host code", "the precompiled start"
+_LOOKED, _ANY_HOST_CODE, _PRECOMPILED = "the kept steps", "some member's host code", "the precompiled start"
 
 
 class _ForkedUnit:
     """The actions of one."""
 
-    def __init__(self, assignment: Assignment, units: list[OwnUnit]) -> None:
+    def __init__(self, assignment: Assignment, units: list[OwnUnit], shelf: Shelf) -> None:
         self._assignment, self._units, self._shared = assignment, units, Steps(units[0].steps.listing, assignment)
         passes = zip(*(unit.steps.listing.front_ends for unit in units), strict=True)
         self._front_ends = [ForkingFrontEnd(steps, assignment.steps.fork_library) for steps in passes]
         self._precompiled = PrecompiledStart(f"{assignment.scratch}/start")
+        self._shelf = shelf
+
+    def _look(self, _: Turn) -> str:
+        self._shelf.prefetch(key for unit in self._units for key in unit.kept.first_keys)
+        for unit in self._units:
+            unit.kept.look()
+        return ""
+
+    def _start(self, number: int, turn: Turn) -> str:
+        """Only the members that lack this step share the start."""
+        steps = ((unit.kept, unit.steps.listing.front_ends[number]) for unit in self._units)
+        lacking = [position for position, (kept, step) in enumerate(steps) if kept.must_run(step)]
+        return self._front_ends[number].start(lacking, turn)
+
+    def _go_on(self, number: int, position: int, turn: Turn) -> str:
+        unit, front_end = self._units[position], self._front_ends[number]
+        fork = functools.partial(front_end.go_on, position)
+        said = unit.kept.unless_kept(unit.steps.listing.front_ends[number], fork)(turn)
+        front_end.note_done(position)
+        return said
 
     def _pass(self, number: int, needs: list[str]) -> list[Action]:
-        front_end, started = self._front_ends[number], f"front end {number}"
-        actions = [self._shared.action(front_end.start, needs, [started], Load.SHARED_START)]
+        started = f"front end {number}"
+        actions = [self._shared.action(functools.partial(self._start, number), needs, [started], Load.SHARED_START)]
         for position, unit in enumerate(self._units):
-            first, *rest = unit.one_pass(number, functools.partial(front_end.go_on, position))
+            first, *rest = unit.one_pass(number, functools.partial(self._go_on, number, position))
             first = replace(first, outputs=[*first.outputs, _ANY_HOST_CODE]) if number == 0 else first
             actions += [first.after(started), *rest]
         return actions
@@ -43,15 +64,17 @@ class _ForkedUnit:
         texts = [path for action in preprocessing for path in action.outputs]
         numbers = range(len(self._front_ends))
         passes: dict[int, list[Action]] = {}
-        needs = texts
+        needs = [_LOOKED]
         # Each front end that waits to fork holds its memory. Many take turns, and the host's is the last.
         for number in (*numbers[1:], 0):
             passes[number] = self._pass(number, needs)
             if len(numbers) > MOST_PASSES_SIDE_BY_SIDE:
                 parsed = (a.early_output.path for a in passes[number] if a.early_output)
-                needs = [*texts, *parsed]
+                needs = [_LOOKED, *parsed]
         first_start = f"front end {numbers[1]}"
-        looks = [action.after(first_start) for unit in self._units for action in unit.looking_for_twin()]
+        # A twin may have ended while the start was parsed, so each member looks again.
+        looks = [action.after(first_start) for unit in self._units for action in unit.looking()]
+        looks.append(self._shared.action(self._look, texts, [_LOOKED]))
         actions = [*preprocessing, *looks, *(action for number in numbers for action in passes[number])]
         if not self._assignment.steps.precompiles:
             return [*actions, *(action for unit in self._units for action in unit.closing())]
@@ -62,9 +85,9 @@ class _ForkedUnit:
         return actions
 
 
-def forked_graph(assignment: Assignment, run: Run) -> Graph:
+def forked_graph(assignment: Assignment, run: Run, shelf: Shelf) -> Graph:
     positions = range(len(assignment.sources))
-    units = [unit for position in positions if (unit := OwnUnit.listed(assignment, position, ANY_SOURCE, run))]
+    units = [unit for position in positions if (unit := OwnUnit.listed(assignment, position, ANY_SOURCE, run, shelf))]
     if len(units) < len(positions):
         raise Refused.all_alone(len(positions), "nvcc must run these steps itself")
-    return Graph(_ForkedUnit(assignment, units).actions(), [unit.product for unit in units])
+    return Graph(_ForkedUnit(assignment, units, shelf).actions(), [unit.product for unit in units])

@@ -37,7 +37,7 @@ class ForkingFrontEnd:
 
     def __init__(self, steps: Sequence[Step], library: str) -> None:
         self._steps, self._library = steps, library
-        self._left = len(steps)
+        self._expected: set[int] = set()
         self._changed = threading.Condition()
         self.forks_for: set[int] = set()
         # The members that it has done a step for, and the files that their start comes from.
@@ -48,9 +48,10 @@ class ForkingFrontEnd:
         self._is_ready = self._has_ended = False
         self._start_messages = ""
 
-    def _write_inputs(self, start_file: Path) -> set[int]:
+    def _write_inputs(self, members: Sequence[int], start_file: Path) -> set[int]:
         inputs = list(map(_input_of, self._steps))
-        ends = best_common_start([pieces(path.read_bytes()) for path in inputs])
+        common = best_common_start([pieces(inputs[position].read_bytes()) for position in members])
+        ends = {members[number]: end for number, end in common.items()}
         for position, end in ends.items():
             text = inputs[position].read_bytes()
             Path(f"{inputs[position]}.rest").write_bytes(text[end:])
@@ -59,12 +60,13 @@ class ForkingFrontEnd:
                 self.shared_files = files_named_in(text[:end]) - files_named_in(text.partition(b"\n")[0])
         return set(ends)
 
-    def start(self, turn: Turn) -> str:
-        """Parse the common start."""
+    def start(self, lacking: Sequence[int], turn: Turn) -> str:
+        """Parse the common start of the members that will `go_on`."""
+        self._expected = set(lacking)
         own_input = _input_of(self._steps[0])
         start_file = own_input.parent.with_name("start") / own_input.name
         start_file.parent.mkdir(exist_ok=True)
-        members = self._write_inputs(start_file) if self._library else set()
+        members = self._write_inputs(lacking, start_file) if self._library and lacking[1:] else set()
         if not members:
             return ""
         folder, (reading, writing) = os.open(start_file.parent, os.O_RDONLY), os.pipe()
@@ -119,17 +121,19 @@ class ForkingFrontEnd:
     def go_on(self, position: int, turn: Turn) -> str:
         """Do one member's step."""
         step = self._steps[position]
-        if position in self.forks_for:
-            status, said = self._fork(position)
-            if status:
-                raise StepFailed.of(step.program, status, said)
-            _name_own_source(step)
-            self.forked.append(position)
-        else:
-            said = turn.run(step.command)
+        if position not in self.forks_for:
+            return turn.run(step.command)
+        status, said = self._fork(position)
+        if status:
+            raise StepFailed.of(step.program, status, said)
+        _name_own_source(step)
+        self.forked.append(position)
+        return said
+
+    def note_done(self, position: int) -> None:
+        """The member has its step, from here or from elsewhere."""
         with self._changed:
-            self._left -= 1
-            is_last = not self._left
+            is_last = self._expected == {position}
+            self._expected.discard(position)
         if is_last and self._process:
             self._process.communicate()
-        return said

@@ -15,6 +15,7 @@ from kernelkiln.compilers.nvcc.listing import Step
 from kernelkiln.model.action import Run, StepFailed
 from kernelkiln.model.assignment import Assignment, Source
 from kernelkiln.model.outcome import Refusal, Refused
+from kernelkiln.sharing.folders import NamedFolders, as_latin_1
 from kernelkiln.sharing.fusing.prologue import read_source, split_source
 
 _BOUNDARY = "#pragma kernelkiln_member\n"
@@ -34,6 +35,7 @@ _HARMLESS_DIRECTIVE = re.compile(
     r"^[ \t]*#[ \t]*(?:if|ifdef|ifndef|elif|else|endif|line|error|pragma[ \t]+unroll)\b", re.MULTILINE
 )
 _MAY_REACH_FURTHER = re.compile(r"#|%:|\?\?[=/]|__has_include|\\\s*\Z")
+_ASKS_FOR_FILE = re.compile(r"__builtin_(?:FILE|source_location)")
 _INCLUDE = re.compile(r'^(#\s*include\s*)(?:"([^"]+)"|<)', re.MULTILINE)
 
 
@@ -47,10 +49,6 @@ class Text(NamedTuple):
     bodies: list[str]
     inputs: list[list[str]]
     messages: str
-
-
-def as_latin_1(text: str) -> str:
-    return text.encode(errors="surrogateescape").decode("latin-1")
 
 
 def read_bytes_as_text(path: str) -> str:
@@ -75,8 +73,10 @@ def without_line_markers(text: str) -> str:
     return re.sub(r'\n# \d+ "[^\n]*', "", "\n" + text)
 
 
-def names_a_folder(code: str, folders: Sequence[str]) -> bool:
-    return any(as_latin_1(folder) in code for folder in folders)
+def places_named_in(text: str, code: str, assignment: Assignment) -> set[str]:
+    """`code` is the text without its line markers. Their names reach the object only if something asks for them."""
+    asks_for_names = assignment.shelving.heeds_positions or _ASKS_FOR_FILE.search(code)
+    return NamedFolders(assignment).named_in(text if asks_for_names else code)
 
 
 def preprocess(

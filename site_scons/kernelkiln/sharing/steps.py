@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from kernelkiln.compilers.nvcc.listing import Listing, Step
 from kernelkiln.compilers.nvcc.stub import END_OF_STUB
-from kernelkiln.model.action import Action, EarlyOutput, Load, Turn
+from kernelkiln.model.action import Action, EarlyOutput, Load, Turn, Work
 from kernelkiln.model.assignment import Assignment, Source
 
 # Below this much PTX, ptxas ends before more threads would pay.
@@ -39,6 +39,10 @@ def fatbin_of(join: Step) -> str:
     return next(word.removeprefix(_CREATE) for word in join.command if word.startswith(_CREATE))
 
 
+def running(step: Step) -> Work:
+    return lambda turn: turn.run(step.command)
+
+
 def for_source(join: Step, source: Source) -> Step:
     return join.replacing(f"--ident={ANY_SOURCE}", f"--ident={source.path}")
 
@@ -53,7 +57,7 @@ class Steps:
 
     def action(
         self,
-        work: Sequence[str] | Callable[[Turn], str],
+        work: Sequence[str] | Work,
         inputs: Sequence[str],
         outputs: Sequence[str],
         load: Load = Load.LIGHT,
@@ -62,6 +66,10 @@ class Steps:
         arguments, perform = ((), work) if callable(work) else (work, None)
         environ = self.listing.environ | (self.assignment.steps.environ or {})
         return Action(arguments, environ, inputs, outputs, load, self.member, perform, early_output)
+
+    @property
+    def may_patch_object(self) -> bool:
+        return self.assignment.steps.may_patch_object and has_plain_fatbin(self.listing)
 
     @property
     def module_id_file(self) -> str:
@@ -77,22 +85,22 @@ class Steps:
         name = os.path.basename(self.listing.host_front_end.value_of("--stub_file_name"))
         return os.path.join(os.path.dirname(self.listing.host_front_end.output), name)
 
-    def front_end(self, step: Step, instead: Callable[[Turn], str] | None = None) -> Action:
+    def front_end(self, step: Step, work: Work) -> Action:
         """cudafe++, or cicc, whose front end holds the memory peak and ends by writing a stub for the host."""
-        inputs, work = [*step.command, self.module_id_file], instead or step.command
-        inputs = [word for word in inputs if word.endswith(".ii") or word == self.module_id_file]
+        inputs = [*(word for word in step.command if word.endswith(".ii")), self.module_id_file]
         if step is self.listing.host_front_end:
             return self.action(work, inputs, [step.output], Load.HOST_FRONT_END)
         stub = EarlyOutput(step.value_of("--stub_file_name"), END_OF_STUB)
         return self.action(work, inputs, [step.output, stub.path], Load.DEVICE_FRONT_END, stub)
 
-    def assembler(self, step: Step, ptx: str) -> Action:
+    def assembler(self, step: Step, ptx: str, unless_kept: Callable[[Step, str, Work], Work]) -> Action:
         def assemble(turn: Turn) -> str:
             is_large = self.assignment.steps.may_split_ptxas and os.path.getsize(ptx) > SPLIT_PTX_BYTES
-            splits = turn.threads > 1 and is_large and not any("split-compile" in word for word in step.command)
+            may_split = is_large and not step.is_check and not any("split-compile" in word for word in step.command)
+            splits = may_split and turn.threads > 1
             return turn.run([*step.command, f"--split-compile={turn.threads}"] if splits else step.command)
 
-        return self.action(step.command if step.is_check else assemble, [ptx], [step.output], Load.ASSEMBLER)
+        return self.action(unless_kept(step, ptx, assemble), [ptx], [step.output], Load.ASSEMBLER)
 
     def host_command(self, *more: str) -> list[str]:
         compiler, *flags = self.listing.host_compile.command

@@ -15,14 +15,17 @@ from kernelkiln.store.learned import COSTS_FILE, Learned
 from kernelkiln.store.receipts import read_log
 
 _ID = "[0-9a-f]{32}"
-_MEMBER = re.compile(rf"{LAYOUT}/(?:inputs/{_ID}\.json|units/{_ID}/{_ID}\.(?:json|o|log))|{re.escape(COSTS_FILE)}")
+_MEMBER = re.compile(
+    rf"{LAYOUT}/(?:inputs/{_ID}\.json|units/{_ID}/{_ID}\.(?:json|o|log)|steps/[0-9a-f]{{2}}/{_ID}\.step)"
+    rf"|{re.escape(COSTS_FILE)}"
+)
 MAX_MEMBERS = 2_000_000
 
 
 def export_cache(cache: Cache, archive: Path) -> int:
     """Returns the number of objects written."""
     entries = [entry for entry in cache.all_entries() if entry.object.exists()]
-    paths = {cache.folder / COSTS_FILE}
+    paths = {cache.folder / COSTS_FILE, *cache.all_steps()}
     for entry in entries:
         paths |= {entry.path, entry.object, entry.log, cache.input_sets.folder / f"{entry.receipt.inputs}.json"}
     with replacing(archive) as partial, tarfile.open(partial, "w:gz", compresslevel=3, dereference=True) as tar:
@@ -69,6 +72,10 @@ def import_cache(cache: Cache, archive: Path, limit_bytes: int) -> int:
                 raise KilnError(f"{archive} holds a damaged object, so nothing was imported; export it again")
             sound.append((entry, inputs))
         for entry, inputs in sound:
-            cache.put(entry, inputs, read_log(entry))
+            cache.put(entry.receipt, entry.object, inputs, read_log(entry))
+        # A step is checked whenever it is read.
+        for step in incoming.all_steps():
+            with replacing(cache.steps / step.relative_to(incoming.steps)) as partial:
+                step.replace(partial)
         Learned.read(incoming.folder / COSTS_FILE).add_to(cache.folder / COSTS_FILE)
     return len(sound)

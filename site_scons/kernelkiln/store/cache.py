@@ -1,4 +1,4 @@
-"""The content-addressed cache of objects.
+"""The content-addressed cache of objects, and of the steps that workers keep.
 
 Every file appears by rename, the receipt last, and every object is checked on read. So builds on any number of machines
 can share the folder without locks.
@@ -14,7 +14,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from kernelkiln.base.files import PARTIAL_SUFFIX, file_digest, replacing
-from kernelkiln.model.receipt import Stored
+from kernelkiln.model.receipt import Receipt, Stored
+from kernelkiln.model.shelving import STEP_SUFFIX
 from kernelkiln.store.inputs import Inputs
 from kernelkiln.store.receipts import InputSets, Member, ReceiptIndex, read_receipts, remove_stored, write_receipt
 
@@ -38,24 +39,34 @@ class Cache:
     def __init__(self, folder: Path, readonly: bool = False) -> None:
         self.folder, self.readonly = folder, readonly
         self.store = folder / LAYOUT
-        self.input_sets = InputSets(self.store / "inputs")
+        self.input_sets, self.steps = InputSets(self.store / "inputs"), self.store / "steps"
 
-    def entries(self, recipe: str, members: Iterable[Member]) -> list[Stored]:
+    def entries(self, recipe: str, members: Iterable[Member], lists_anew: bool = False) -> list[Stored]:
         """Those of a recipe that hold one of these members."""
-        found = _index_of(self.store / "units" / recipe).entries(members)
+        found = _index_of(self.store / "units" / recipe).entries(members, lists_anew)
         return [entry for entry in found if entry.receipt.recipe == recipe]
 
     def all_entries(self) -> list[Stored]:
         return [entry for folder in sorted(self.store.glob("units/*")) for entry in read_receipts(folder)]
 
-    def put(self, built: Stored, inputs: Inputs, log: str) -> None:
-        receipt = built.receipt
+    def all_steps(self) -> list[Path]:
+        return sorted(self.steps.glob(f"*/*{STEP_SUFFIX}"))
+
+    def holds(self, entry: Stored) -> bool:
+        return entry.path.is_relative_to(self.store)
+
+    def put(self, receipt: Receipt, made: Path | bytes, inputs: Inputs, log: str) -> Stored:
+        """`made` is the object, or its file."""
         entry = Stored(receipt, self.store / "units" / receipt.recipe / f"{receipt.identity}.json")
         self.input_sets.put(inputs)
         with replacing(entry.object) as partial:
-            shutil.copyfile(built.object, partial)
+            if isinstance(made, Path):
+                shutil.copyfile(made, partial)
+            else:
+                partial.write_bytes(made)
         write_receipt(entry, log)
         _index_of(entry.path.parent).add(entry)
+        return entry
 
     def take(self, entry: Stored, destination: Path) -> bool:
         """Copy the object out. False if it is gone or damaged."""
@@ -94,24 +105,36 @@ class Cache:
                 self.prune(limit_bytes)
 
     def prune(self, limit_bytes: int) -> int:
-        """Remove the least recently used objects until the rest fit, and what dead builds left. Returns their count."""
+        """Remove the least recently used objects and steps until the rest fit, and what dead builds left.
+
+        Returns the number of objects removed.
+        """
         files = self._files()
-        entries = sorted((e for e in self.all_entries() if e.path in files), key=lambda e: -files[e.path].st_mtime)
+        entries = {entry.path: entry for entry in self.all_entries() if entry.path in files}
+        steps = [path for path in files if path.suffix == STEP_SUFFIX]
         wanted: set[Path] = set()
         total = removed = 0
-        for entry in entries:
-            parts = {entry.path, entry.object, entry.log, self.input_sets.folder / f"{entry.receipt.inputs}.json"}
-            total += sum(files[path].st_size for path in parts - wanted if path in files)
+        for used in sorted([*entries, *steps], key=lambda path: -files[path].st_mtime):
+            parts = [used]
+            if entry := entries.get(used):
+                parts = [entry.object, used, entry.log, self.input_sets.folder / f"{entry.receipt.inputs}.json"]
+            own = [path for path in parts if path not in wanted]
+            total += sum(files[path].st_size for path in own if path in files)
             if total <= limit_bytes:
-                wanted |= parts
-            else:
-                remove_stored(entry)
-                removed += 1
-                if len(parts - wanted) == len(parts):
-                    (self.input_sets.folder / f"{entry.receipt.inputs}.json").unlink(missing_ok=True)
+                wanted.update(own)
+                continue
+            removed += bool(entry)
+            for path in own:
+                path.unlink(missing_ok=True)
         for path, status in files.items():
             # A young stray file may be another build's entry in the making.
             stray = path.suffix in (".o", ".log", ".json", PARTIAL_SUFFIX) and path not in wanted
             if stray and (time.time() - status.st_mtime > ABANDONED_SECONDS or not limit_bytes):
                 path.unlink(missing_ok=True)
         return removed
+
+
+@functools.cache
+def open_cache(folder: Path, readonly: bool) -> Cache:
+    """One for a process, so that each set of inputs is read once."""
+    return Cache(folder, readonly)

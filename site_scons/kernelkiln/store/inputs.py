@@ -18,14 +18,17 @@ FORMAT = 1
 # A file this young may be written again without its time stamps moving.
 SETTLE_NS = 2 * 10**9
 MAX_LINK_DEPTH = 40
+MOST_KNOWN_FILES = 100_000
 
 Inputs = Mapping[str, str]
 """From a portable path to a digest of the file, or to one of the states below."""
 ABSENT = "absent"
 PRESENT = "present"
 CHANGED_MEANWHILE = "changed while compiling"
-# Stands among the inputs of an object that holds the path of its checkout.
+# Stands among the inputs of an object that holds the path of its checkout, as debug information does. Behind a slash,
+# a placeholder says that the object names that one folder.
 LOCATION = "@location"
+ELSEWHERE = "elsewhere"
 # Stands there for no file either, with the headers that nvcc would list in a depfile.
 HEADERS = "@headers"
 _RESOLVED = "*"
@@ -43,6 +46,7 @@ class Places:
         self, root: Path, folders: Mapping[str, str], movable: Collection[str] = (), fleeting: Collection[str] = ()
     ) -> None:
         self._root, self.folders = str(root), dict(folders)
+        self.movable_names, self.fleeting = list(movable), list(fleeting)
         self.movable = [folders[name] for name in movable]
         self.exact_location = digest(self._root, self.movable)
         is_root_fleeting = any(f"{root}/".startswith(f"{folders[name]}/") for name in fleeting)
@@ -52,10 +56,16 @@ class Places:
         spellings = {(name, f"{spelling}/") for name, folder in folders.items() for spelling in _spellings(folder)}
         self._prefixes = sorted(spellings, key=lambda prefix: (-len(prefix[1]), prefix[0]))
 
+    def location_of(self, name: str) -> str:
+        return digest(self.folders.get(name))
+
     def portable(self, path: str) -> str:
+        """A path that leads out of a place moves with it, since another copy would lead elsewhere."""
         short = os.path.normpath(path)
-        if ".." in path and os.path.realpath(self.absolute(short)) != os.path.realpath(self.absolute(path)):
-            short = path
+        if ".." in path:
+            is_same = os.path.realpath(self.absolute(short)) == os.path.realpath(self.absolute(path))
+            start = next((prefix for _, prefix in self._prefixes if path.startswith(prefix)), "")
+            short = short if is_same and short.startswith(start) else path
         if not os.path.isabs(short):
             return f"./{short}" if short.startswith("@") else short
         for name, prefix in self._prefixes:
@@ -143,11 +153,11 @@ def _way_watcher(began_ns: int) -> Callable[[str], bool]:
     return changed
 
 
-class Digests:
-    """Contents of input files. Each is read again only when its time stamps, size or inode change."""
+class KnownFiles:
+    """Digests of files by their paths. Each is read again only when its time stamps, size or inode change."""
 
-    def __init__(self, places: Places, file: Path | None) -> None:
-        self._places, self._file = places, file
+    def __init__(self, file: Path | None) -> None:
+        self._file = file
         self._known: dict[str, tuple[list[int], str]] = {}
         with contextlib.suppress(msgspec.ValidationError):
             stored = read_state(file, FORMAT).get("files", {}) if file else {}
@@ -155,13 +165,12 @@ class Digests:
         self._dirty = False
         self._lock = threading.Lock()
 
-    def current(self, portable: str) -> tuple[str | None, int]:
+    def current(self, path: str) -> tuple[str | None, int]:
         """The digest, and when the file last changed."""
-        path = self._places.real(portable)
         before = stamp(path)
         if before is None:
             return None, 0
-        if (known := self._known.get(portable)) and known[0] == before:
+        if (known := self._known.get(path)) and known[0] == before:
             return known[1], before[0]
         try:
             content = file_digest(path)[:32]
@@ -170,8 +179,24 @@ class Digests:
         after = stamp(path) or before
         if after == before and time.time_ns() - after[0] > SETTLE_NS:
             with self._lock:
-                self._known[portable], self._dirty = (after, content), True
+                self._known[path], self._dirty = (after, content), True
         return content, after[0]
+
+    def save(self) -> None:
+        with self._lock, contextlib.suppress(OSError):
+            if self._dirty and self._file:
+                write_state(self._file, FORMAT, files=dict(list(self._known.items())[-MOST_KNOWN_FILES:]))
+                self._dirty = False
+
+
+class Digests:
+    """Contents of input files, by their portable paths."""
+
+    def __init__(self, places: Places, known: KnownFiles) -> None:
+        self._places, self.known = places, known
+
+    def current(self, portable: str) -> tuple[str | None, int]:
+        return self.known.current(self._places.real(portable))
 
     def holds(self, portable: str, recorded: str) -> bool:
         if recorded in (ABSENT, PRESENT):
@@ -188,9 +213,3 @@ class Digests:
             else:
                 inputs[portable] = content if portable in contents_count else PRESENT
         return inputs
-
-    def save(self) -> None:
-        with self._lock, contextlib.suppress(OSError):
-            if self._dirty and self._file:
-                write_state(self._file, FORMAT, files=self._known)
-                self._dirty = False

@@ -46,19 +46,35 @@ class Learned:
         if not path.exists():
             return cls()
         try:
-            data = msgspec.json.decode(read_text(path, 64 * MIB), type=_File)
-            if data.format != FORMAT:
-                raise KilnError(f"it is in format {data.format}, which needs a newer kernelkiln")
-        except (KilnError, msgspec.DecodeError, RecursionError) as error:
+            return cls.decode(read_text(path, 64 * MIB))
+        except KilnError as error:
             if committed:
                 raise KilnError(f"{path}: {error}. Delete it, or write it again with `kernelkiln costs`") from None
             return cls()
+
+    @classmethod
+    def decode(cls, text: str | bytes) -> "Learned":
+        try:
+            data = msgspec.json.decode(text, type=_File)
+        except (msgspec.DecodeError, RecursionError) as error:
+            raise KilnError(str(error)) from None
+        if data.format != FORMAT:
+            raise KilnError(f"it is in format {data.format}, which needs a newer kernelkiln")
         samples = {key: [Sample(*row) for row in rows] for key, rows in data.samples.items()}
         return cls(samples, data.cohorts, data.own_shares, data.killed_at)
 
+    def encode(self, most_entries: int) -> bytes:
+        """With the newest entries of each table."""
+        tables = {name: dict(list(table.items())[-most_entries:]) for name, table in vars(self).items()}
+        return json.dumps({"format": FORMAT, **tables}).encode()
+
+    def under(self, better: "Learned") -> "Learned":
+        """With what `better` has in place of its own, key by key."""
+        return Learned(**{name: table | getattr(better, name) for name, table in vars(self).items()})
+
     def update(self, newer: "Learned") -> None:
         for key, samples in newer.samples.items():
-            older = [sample for sample in self.samples.get(key, ()) if sample not in samples]
+            older = [sample for sample in self.samples.pop(key, ()) if sample not in samples]
             self.samples[key] = remember(older, samples)
         self.cohorts.update(newer.cohorts)
         self.own_shares.update(newer.own_shares)
@@ -85,4 +101,4 @@ def read_learned(root: Path, own_files: Iterable[Path]) -> Learned:
     learned, own = Learned.read(root / COMMITTED_FILE, committed=True), Learned()
     for path in own_files:
         own.update(Learned.read(path))
-    return Learned(**{name: table | getattr(own, name) for name, table in vars(learned).items()})
+    return learned.under(own)

@@ -81,16 +81,16 @@ class ReceiptIndex:
     def __init__(self, folder: Path) -> None:
         self._folder, self._listing = folder, Pace(LISTING_SHARE)
         self._known: set[str] = set()
-        self._names: dict[Member, tuple[str, ...]] = {}
+        self._names: dict[Member, list[str]] = {}
 
     def add(self, entry: Stored) -> None:
-        self._known.add(entry.path.name)
         for member in entry.receipt.members.items():
-            self._names[member] = (*self._names.get(member, ()), entry.path.name)
+            self._names.setdefault(member, []).append(entry.path.name)
+        self._known.add(entry.path.name)
 
-    def entries(self, members: Iterable[Member]) -> list[Stored]:
+    def entries(self, members: Iterable[Member], lists_anew: bool = False) -> list[Stored]:
         new: list[Stored] = []
-        if self._listing.is_due or len(self._known) < FEW_RECEIPTS:
+        if lists_anew or self._listing.is_due or len(self._known) < FEW_RECEIPTS:
             with self._listing.doing():
                 names = [name for name in _receipt_names(self._folder) if name not in self._known]
             for entry in (new := _read_named(self._folder, names)):
@@ -111,17 +111,18 @@ class InputSets:
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
-        self._read: dict[str, Inputs | None] = {}
+        self._read: dict[str, Inputs] = {}
 
     def get(self, identity: str) -> Inputs | None:
         with contextlib.suppress(KeyError):
             return self._read[identity]
         files = read_state(self.folder / f"{identity}.json", INPUTS_FORMAT).get("files")
-        inputs = files if isinstance(files, dict) and inputs_identity(files) == identity else None
-        self._remember(identity, inputs)
-        return inputs
+        if not isinstance(files, dict) or inputs_identity(files) != identity:
+            return None
+        self._remember(identity, files)
+        return files
 
-    def _remember(self, identity: str, inputs: Inputs | None) -> None:
+    def _remember(self, identity: str, inputs: Inputs) -> None:
         if len(self._read) >= MOST_SETS_IN_MEMORY:
             self._read = {}
         self._read[identity] = inputs

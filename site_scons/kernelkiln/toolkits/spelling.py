@@ -112,10 +112,17 @@ def parse_variable(
 
 
 def targets_in_flags(parsed: Sequence[Flag]) -> tuple[Target, ...]:
-    """What nvcc's `-gencode`, `-arch` and `-code` compile for. A real `-arch` with no `-code` has PTX too."""
+    """What nvcc's `-gencode`, `-arch` and `-code` compile for. A real `-arch` with no `-code` has PTX too.
+
+    LTO code counts as PTX. Only nvcc can tell what `native` and `all` stand for, so they give none.
+    """
     words = [f"-gencode {value}" for value in values(parsed, "-gencode")]
     if codes := values(parsed, "-code"):
         words += codes
-    elif arch := last_value(parsed, "-arch"):
+    elif (arch := last_value(parsed, "-arch")) and arch not in _KEYWORDS:
         words.append(f"{arch}+ptx" if arch.startswith("sm_") else arch)
-    return parse(" ".join(words)).targets if words else ()
+    return parse(" ".join(words).replace("lto_", "compute_")).targets if words else ()
+
+
+def has_keyword_for_targets(parsed: Sequence[Flag]) -> bool:
+    return last_value(parsed, "-arch") in _KEYWORDS

@@ -36,6 +36,9 @@ def unused_settings(settings: Settings, environ: Mapping[str, str], found: Found
     if settings.verify:
         given = f"verify={settings.given['verify'][0]} (from {settings.origin('verify')})"
         yield f"{given} is not used: it is for `kernelkiln run`, and `kernelkiln verify` checks a project's manifests"
+    if settings.deadline:
+        given = f"deadline={settings.given['deadline'][0]} (from {settings.origin('deadline')})"
+        yield f"{given} is not used: it is for `kernelkiln run`. Here, a SIGTERM loses only the compiles in flight"
     in_allocation = "SLURM_JOB_ID" in environ
     for name in ("partition", "account", "slots", "memory", "jobs"):
         if name in ("memory", "jobs"):

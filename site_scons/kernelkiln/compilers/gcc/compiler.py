@@ -3,10 +3,10 @@
 import shlex
 from collections.abc import Callable, Sequence
 
-from kernelkiln.compilers.arguments import CXX_SUFFIXES, OPERAND, Flag, given, words_of
+from kernelkiln.compilers.arguments import CXX_SUFFIXES, GPU_SUFFIXES, OPERAND, Flag, given, words_of
 from kernelkiln.compilers.gcc.flags import parse_host
 
-_HEAVY_SUFFIXES = (*CXX_SUFFIXES, ".cppm", ".ixx", ".cu")
+_HEAVY_SUFFIXES = (*CXX_SUFFIXES, *GPU_SUFFIXES, ".cppm", ".ixx")
 
 
 class Gcc:
@@ -25,4 +25,4 @@ class Gcc:
 
     def is_heavy(self, parsed: Sequence[Flag]) -> bool:
         is_named = any(name.endswith(_HEAVY_SUFFIXES) for name in given(parsed, OPERAND))
-        return is_named or any(language.startswith(("c++", "cuda")) for language in given(parsed, "-x"))
+        return is_named or any(language.startswith(("c++", "cuda", "hip")) for language in given(parsed, "-x"))

@@ -1,11 +1,14 @@
 """What is known of the effects of gcc's and clang's flags. Nothing is assumed of a flag that is not listed."""
 
 import re
+from collections.abc import Sequence
+
+from kernelkiln.compilers.arguments import Flag
 
 # These change what a function's code is, and not where it lies or what lists it. Sanitisers, coverage, profiling and
 # LTO all keep tables of a whole translation unit.
 CHANGES_ONLY_CODE = re.compile(
-    r"[^-@].*|-[DUIOLl].*|-W(?![ap],).*|-Wp,-[DU][^,]*(?:,-[DU][^,]*)*|-Wa,--noexecstack|-w|-pedantic.*|-std=.*|-ansi"
+    r"[^-@].*|-[DUIOLl].*|-x.*|-W(?![ap],).*|-Wp,-[DU][^,]*(?:,-[DU][^,]*)*|-Wa,--noexecstack|-w|-pedantic.*|-std=.*|-ansi"
     r"|-m(?!32|x32|record-mcount|nop-mcount).*|-i(?:system|quote|dirafter|nclude|macros|sysroot).*|--sysroot.*|-B.*"
     r"|-pthread|-pipe|-nostdinc.*|-stdlib=.*|-rdynamic|-shared|--param.*|-Qunused-arguments|--gcc-toolchain=.*"
     r"|-specs=.*/redhat-hardened-\w+"
@@ -39,3 +42,32 @@ _CHANGES_ONLY_THE_OBJECT = re.compile(
 
 def writes_only_the_object(word: str) -> bool:
     return bool(CHANGES_ONLY_CODE.fullmatch(word) or _CHANGES_ONLY_THE_OBJECT.fullmatch(word))
+
+
+# These are given to gcc or clang itself, and never through nvcc. Most are for clang's CUDA and HIP.
+_NOT_FROM_NVCC = re.compile(
+    r"-target|--(?:no-)?(?:offload-arch|cuda-gpu-arch|amdgpu-target|cuda-include-ptx)=.*|--driver-mode=g(?:\+\+|cc)"
+    r"|--(?:cuda|hip|rocm|hip-device-lib|rocm-device-lib|ptxas)-path=.*|--(?:no-)?offload-compress|--hip-version=.*"
+    r"|-no(?:gpu|cuda)(?:inc|lib)|--no-cuda-version-check|--(?:no-)?cuda-noopt-device-debug|--gpu-max-threads-per-block=.*"
+    r"|-Xarch_(?:host|device)|-Xcuda-(?:ptxas|fatbinary)|-v|--?compress-all|--gcc-install-dir=.*|-no-canonical-prefixes"
+    r"|-f(?:no-)?(?:gpu-(?:rdc|flush-denormals-to-zero|approx-transcendentals|default-stream=.*|defer-diag)"
+    r"|cuda-(?:flush-denormals-to-zero|approx-transcendentals|short-ptr|allow-variadic-functions)"
+    r"|hip-(?:fp32-correctly-rounded-divide-sqrt|new-launch-api|kernel-arg-name)|offload-uniform-block"
+    r"|ansi-escape-codes|caret-diagnostics|addrsig|integrated-as|declspec|honor-.*|approx-func)"
+)
+# What LLVM is told with `-mllvm`. Its options for printing, dumping and timing are left out.
+_TUNES_LLVM = re.compile(
+    r"--?(?!.*(?:print|dump|debug|file|stats|time|remark|path))(?:amdgpu|nvptx|inline|unroll|enable|lsr|greedy)[\w=.-]*"
+)
+
+
+def host_flag_with_other_effects(parsed: Sequence[Flag]) -> str:
+    """The first of gcc's or clang's own that may write another file, print to standard output, or be unknown."""
+
+    def is_harmless(flag: Flag) -> bool:
+        if flag.name == "-mllvm":
+            return bool(_TUNES_LLVM.fullmatch(flag.value or ""))
+        is_verbose = flag.name == "-v"
+        return not is_verbose and all(writes_only_the_object(w) or _NOT_FROM_NVCC.fullmatch(w) for w in flag.words)
+
+    return next((" ".join(flag.words) for flag in parsed if not is_harmless(flag)), "")

@@ -7,7 +7,7 @@ from kernelkiln.compilers.arguments import OPERAND, Flag
 _HOST_JOINED = ("-isystem", "-iquote", "-idirafter", "-I", "-D", "-U", "-L", "-l", "-x", "-MF", "-MT", "-MQ", "-o")
 _HOST_SEPARATE = (
     *(*_HOST_JOINED, "-include", "-imacros", "-isysroot", "--sysroot", "--param", "-target", "-B", "-z", "-u"),
-    *("-Xlinker", "-Xclang", "-Xpreprocessor", "-Xassembler"),
+    *("-Xlinker", "-Xclang", "-Xpreprocessor", "-Xassembler", "-mllvm", "-Xcuda-ptxas", "-Xcuda-fatbinary"),
 )
 
 FOLDER_FLAGS = ("-I", "-isystem", "-iquote", "-idirafter")

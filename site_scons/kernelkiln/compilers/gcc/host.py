@@ -33,6 +33,12 @@ class HostCompiler:
     def is_gcc(self) -> bool:
         return self.gcc is not None
 
+    @property
+    def clang(self) -> int | None:
+        """Its major version, if it is clang."""
+        found = None if self.is_gcc else re.search(r"clang version (\d+)", self.banner)
+        return int(found[1]) if found else None
+
 
 def named_in_nvcc_flags(environ: Mapping[str, str]) -> str | None:
     """The compiler that the environment forces on every nvcc run, as conda's activation does."""

@@ -1,4 +1,4 @@
-"""The depfiles that nvcc and g++ write. They list what the line markers of the preprocessed texts enter.
+"""The depfiles that nvcc, gcc and clang write. nvcc's list what the line markers of the preprocessed texts enter.
 
 A compile's `headers` are kept as one text, with a line for each: its kind, a space, and its path as it was spelled.
 """
@@ -10,6 +10,8 @@ from typing import NamedTuple
 
 SYSTEM, USER, EITHER = "s", "u", "?"
 GCC_LINE_BYTES = 72
+# Before this version, clang put an empty line before each phony target.
+CLANG_WITHOUT_EMPTY_LINES = 16
 _ENTERED = re.compile(r'\n# \d+ "([^<\n][^\n]*)" 1( 3)?')
 
 
@@ -54,17 +56,21 @@ def rule_text(depfile: Depfile, source: str, headers: str) -> str | None:
     return rule + "".join(f"\n{path}:\n" for path in others) if depfile.has_phony_targets else rule
 
 
-def gcc_rule_text(depfile: Depfile, source: str, headers: str) -> str | None:
-    """The same as g++ writes it. A header is the system's if it was so when it was first entered."""
-    kinds: dict[str, str] = {}
-    for line in filter(None, headers.split("\n")):
-        kinds.setdefault(line[2:], line[0])
-    listed = (path for path, kind in kinds.items() if depfile.has_system_headers or kind != SYSTEM)
-    target, *paths = (re.sub(r"\A(?:\./+)+", "", path) for path in (depfile.target, source, *listed))
+def host_rule_text(depfile: Depfile, listed: str, clang_version: int | None) -> str | None:
+    """The same as gcc or clang writes it, from all that its own depfile has `listed`. Both break lines alike."""
+    paths = [line[2:] for line in listed.split("\n") if line]
+    target = depfile.target if clang_version else re.sub(r"\A(?:\./+)+", "", depfile.target)
     if re.search(r"[\\$#:\t]", "".join([target, *paths])) or " " in target:
         return None
     names, lines = [path.replace(" ", "\\ ") for path in paths], [f"{target}:"]
     for name in names:
-        is_full = len(os.fsencode(lines[-1] + name)) > GCC_LINE_BYTES
-        lines[-1:] = [lines[-1], f" {name}"] if is_full else [f"{lines[-1]} {name}"]
-    return " \\\n".join(lines) + "\n" + "".join(f"{name}:\n" for name in names[1:] if depfile.has_phony_targets)
+        line = lines[-1] + name
+        # clang counts neither its backslashes nor its indent as they are.
+        width = len(os.fsencode(line.replace("\\ ", " ") if clang_version else line)) + bool(
+            clang_version and lines[1:]
+        )
+        lines[-1:] = (
+            [lines[-1], f"{' ' * bool(clang_version)} {name}"] if width > GCC_LINE_BYTES else [f"{lines[-1]} {name}"]
+        )
+    gap = "\n" * (0 < (clang_version or 0) < CLANG_WITHOUT_EMPTY_LINES)
+    return " \\\n".join(lines) + "\n" + "".join(f"{gap}{name}:\n" for name in names[1:] if depfile.has_phony_targets)

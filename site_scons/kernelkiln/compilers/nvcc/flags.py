@@ -293,7 +293,7 @@ def possible_files(words: Iterable[str]) -> Iterator[str]:
 
 
 def names_this_machine(words: Iterable[str]) -> bool:
-    """Whether a flag such as `-march=native` makes the result depend on the processor or the GPU."""
+    """Whether a flag such as `-march=native` makes the result depend on the processor."""
     return any(re.search(r"(?:^|=)native\b", word) for word in words)
 
 

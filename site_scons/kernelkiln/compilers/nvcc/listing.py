@@ -65,6 +65,18 @@ class Listing(NamedTuple):
     def front_ends(self) -> list[Step]:
         return [self.host_front_end, *(chain[0] for chain in self.devices)]
 
+    def replacing(self, old: str, new: str) -> "Listing":
+        def changed(steps: Sequence[Step]) -> list[Step]:
+            return [step.replacing(old, new) for step in steps]
+
+        return self._replace(
+            preprocessors=changed(self.preprocessors),
+            host_front_end=self.host_front_end.replacing(old, new),
+            devices=list(map(changed, self.devices)),
+            joins=changed(self.joins),
+            host_compile=self.host_compile.replacing(old, new),
+        )
+
 
 def split_words(line: str, variables: dict[str, str]) -> list[str]:
     def expand(match: re.Match[str]) -> str:

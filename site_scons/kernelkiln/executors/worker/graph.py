@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from kernelkiln.executors.worker.programs import run_program
-from kernelkiln.model.action import Action, AlreadyMade, EarlyOutput, Load, Turn
+from kernelkiln.model.action import Action, EarlyOutput, Load, Turn
 from kernelkiln.model.directions import Go, News, Outline
 
 POLL_SECONDS = 0.1
@@ -49,7 +49,6 @@ class Done:
     seconds: float
     own_seconds: float
     messages: str
-    found_twin: bool = False
 
 
 class _Ended(NamedTuple):
@@ -119,7 +118,6 @@ class GraphRunner:
         self._huge_page_environ = huge_page_environ or {}
         self._inbox: queue.SimpleQueue[_Ended | _Passed | Go] = queue.SimpleQueue()
         self._began: dict[Action, float] = {}
-        self._made_members: set[int | None] = set()
         self._progress = _Progress(())
         self.done: list[Done] = []
 
@@ -172,34 +170,18 @@ class GraphRunner:
 
     def _record(self, action: Action, outcome: str | BaseException) -> None:
         began, now = self._began.pop(action), time.monotonic()
-        if isinstance(outcome, AlreadyMade):
-            self._made_members.add(action.member)
-            self.done = [done for done in self.done if done.action.member != action.member]
-            self.done.append(Done(action, 0, 0, outcome.messages, found_twin=True))
-        elif isinstance(outcome, BaseException):
+        if isinstance(outcome, BaseException):
             raise outcome
-        else:
-            passed_at = self._progress.passed_at.get(action, now)
-            own_since = {Load.ASSEMBLER: began, Load.DEVICE_FRONT_END: passed_at}.get(action.load, now)
-            seconds = 0 if action.load is Load.TWIN else now - began
-            self.done.append(Done(action, seconds, now - own_since, outcome))
+        passed_at = self._progress.passed_at.get(action, now)
+        own_since = {Load.ASSEMBLER: began, Load.DEVICE_FRONT_END: passed_at}.get(action.load, now)
+        self.done.append(Done(action, 0 if action.load is Load.LOOK else now - began, now - own_since, outcome))
         self.done.sort(key=lambda done: self._progress.numbers[done.action])
 
     def run(self, actions: Sequence[Action], member_ended: Callable[[int], None] = lambda _: None) -> None:
         """The first failure is raised at once. `member_ended` is called when no action of a member's own is left."""
         progress = self._progress = _Progress(actions)
-        self.done, self._made_members = [], set()
-
-        def end(action: Action) -> None:
-            progress.end(action)
-            if action.member is not None and not progress.left_for[action.member]:
-                member_ended(action.member)
-
+        self.done = []
         while progress.ready or self._began:
-            if needless := next((action for action in progress.ready if action.member in self._made_members), None):
-                progress.ready.remove(needless)
-                end(needless)
-                continue
             self._start_what_needs_no_order()
             if self._tell and (news := progress.take_news()):
                 self._tell(news)
@@ -210,7 +192,9 @@ class GraphRunner:
                 progress.pass_on(action)
             if isinstance(report, _Ended):
                 self._record(*report)
-                end(report.action)
+                progress.end(report.action)
+                if report.action.member is not None and not progress.left_for[report.action.member]:
+                    member_ended(report.action.member)
             # An order for the graph of a command that has failed may come late.
             elif isinstance(report, Go) and report.action < len(actions) and actions[report.action] in progress.ready:
                 self._start(actions[report.action], report)

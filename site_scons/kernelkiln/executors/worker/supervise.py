@@ -1,6 +1,6 @@
 """One compile from assignment to answer. When the build's end of standard input closes, the compile ends too.
 
-Each further line on standard input lets one action start.
+Each further line on standard input lets one action start, or says that steps have been fetched.
 """
 
 import contextlib
@@ -25,17 +25,24 @@ from kernelkiln.model.action import Product, StepFailed
 from kernelkiln.model.assignment import ANSWER_PREFIX, MEMBER_PREFIX, Answer, Assignment, MemberAnswer, StandIn, Way
 from kernelkiln.model.directions import NEWS_PREFIX, Go, News
 from kernelkiln.model.outcome import Refused
+from kernelkiln.model.shelving import FETCH_PREFIX, FETCHED, KEPT_PREFIX
 from kernelkiln.sharing.graphs import graph_of
+from kernelkiln.sharing.reuse.shelf import Shelf
 
 MAX_LOG_CHARACTERS = 8 * 2**20
 RELAY_GRACE_SECONDS = 20
 THREAD_STACK_BYTES = 2**19
 _abandoned = threading.Event()
+_fetched = threading.Semaphore(0)
+_saying = threading.Lock()
 
 
 def _watch(assignment: Assignment, runner: GraphRunner, relay: "subprocess.Popen[bytes] | None") -> None:
     for line in sys.stdin.buffer:
-        runner.go(Go(*json.loads(line)))
+        if line == FETCHED.encode():
+            _fetched.release()
+        else:
+            runner.go(Go(*json.loads(line)))
     _abandoned.set()
     if relay:
         # A scheduler's client must be left time to cancel its job.
@@ -63,9 +70,25 @@ def _sample(assignment: Assignment, peak: list[int]) -> None:
 
 def _say(line: str) -> None:
     if not _abandoned.is_set():
-        with contextlib.suppress(BrokenPipeError):
+        with _saying, contextlib.suppress(BrokenPipeError):
             sys.stdout.write(f"\n{line}\n")
             sys.stdout.flush()
+
+
+class _RemoteSteps:
+    """The build talks to the remote store. Only a directed worker can hear its answers."""
+
+    def __init__(self, is_directed: bool) -> None:
+        self._is_directed, self._asking = is_directed, threading.Lock()
+
+    def fetch(self, keys: Sequence[str]) -> None:
+        if self._is_directed:
+            with self._asking:
+                _say(FETCH_PREFIX + " ".join(keys))
+                _fetched.acquire()
+
+    def offer(self, key: str) -> None:
+        _say(KEPT_PREFIX + key)
 
 
 def _environment(assignment: Assignment) -> dict[str, str]:
@@ -106,11 +129,13 @@ class _Compile:
         return MemberAnswer(
             log=_log(own, self._assignment),
             inputs=sorted(product.inputs - read_by_all),
-            names_folder=product.names_folder,
+            named_places=sorted(product.named_places),
             work_seconds=sum(done.seconds for done in own),
             own_seconds=sum(done.own_seconds for done in own),
             headers=headers_of_passes(product.headers),
-            is_twin=any(done.found_twin for done in own),
+            reused_steps=product.reused_steps,
+            has_compiled=product.has_compiled,
+            cut_from=product.cut_from,
         )
 
     def _answer(self, products: dict[int, Product], status: int = 0, last_words: str = "") -> Answer:
@@ -137,13 +162,13 @@ class _Compile:
     def _attempt(self, command: Sequence[str]) -> dict[int, Product]:
         assignment = self._assignment
         run = functools.partial(run_program, _environment(assignment), stands_in=bool(assignment.stand_in))
-        graph = graph_of(assignment._replace(command=command), run)
+        shelf = Shelf(assignment.shelving, _RemoteSteps(assignment.is_directed))
+        graph = graph_of(assignment._replace(command=command), run, shelf)
 
         def member_ended(position: int) -> None:
             product = graph.products[position]
             if assignment.stand_in and any(map(is_stream, product.inputs)):
                 raise StepFailed(1, "it includes a file that only the caller's process can read\n")
-            product.when_made(_log(self._done_for(position), assignment))
             if assignment.is_directed and assignment.way is Way.FORKED:
                 _say(MEMBER_PREFIX + json.dumps([position, self._answer({position: product})]))
 

@@ -6,12 +6,12 @@ import os
 import re
 import shlex
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from kernelkiln.base.files import mtime_ns
 from kernelkiln.frontends.commands import ninja
-from kernelkiln.frontends.commands.command import is_ordinary_file, names_pytorch
+from kernelkiln.frontends.commands.invocation import is_ordinary_file
 from kernelkiln.frontends.commands.makefiles import read_makefile
 
 _SHELL_SYNTAX = re.compile(r"""(?:\\.|'[^']*'|"(?:\\.|[^"\\$`])*"|[^\\'"$`&|;<>(){}*?~#\n])*""", re.DOTALL)
@@ -25,6 +25,7 @@ class Upcoming:
 
     It cannot start before the files in `waits_for` are built. `is_due` tells whether the tool will run it.
     The tool writes its `response_files` only just before, so what lies there now may be an earlier build's.
+    Its object `is_for_a_tool` if a compile waits for something that is made of it, as for a generator's output.
     """
 
     cwd: str
@@ -33,6 +34,7 @@ class Upcoming:
     waits_for: frozenset[str]
     is_due: Callable[[], bool]
     response_files: Mapping[str, str] = field(default_factory=dict)
+    is_for_a_tool: bool = False
 
 
 def simple_command(line: str, cwd: str) -> tuple[str, tuple[str, ...], bool] | None:
@@ -40,7 +42,7 @@ def simple_command(line: str, cwd: str) -> tuple[str, tuple[str, ...], bool] | N
 
     None if only a shell could tell what it runs, or if that is nothing that could be served.
     """
-    if "nvcc" not in line and not names_pytorch([line]):
+    if "nvcc" not in line and " -c " not in line:
         return None
     first, joined, second = line.strip().partition(" && ")
     if not _SHELL_SYNTAX.fullmatch(first) or not _SHELL_SYNTAX.fullmatch(second):
@@ -112,7 +114,7 @@ class _NinjaBuild:
         return _is_older(self._cwd, edge.outputs[0], [*files, *self._recorded.get(edge.outputs[0], ())])
 
     def upcoming(self) -> list[Upcoming]:
-        found = []
+        found, outputs = [], []
         for edge in self._graph.edges_for(self._targets):
             line = edge.variable("command")
             if edge.outputs and (command := simple_command(line, self._cwd)):
@@ -120,7 +122,10 @@ class _NinjaBuild:
                 file = os.path.normpath(os.path.join(self._cwd, edge.variable("rspfile", quoted=False)))
                 response_files = {file: edge.variable("rspfile_content")}
                 found.append(Upcoming(*command, waits_for, functools.partial(self._is_due, edge), response_files))
-        return found
+                outputs.append(edge.outputs[0])
+        awaited = list({path for each in found for path in each.waits_for})
+        needed = {path for edge in self._graph.edges_for(awaited) for path in edge.outputs} if awaited else set()
+        return [replace(each, is_for_a_tool=output in needed) for each, output in zip(found, outputs, strict=True)]
 
 
 def _from_cmake_make(cwd: str, arguments: Sequence[str]) -> list[Upcoming]:

@@ -9,7 +9,8 @@ from typing import NamedTuple
 
 from kernelkiln.base.errors import KilnError
 from kernelkiln.compilers.arguments import Flag
-from kernelkiln.frontends.commands.command import CompileCommand, Invocation, read_compile
+from kernelkiln.frontends.commands.command import CompileCommand, read_compile
+from kernelkiln.frontends.commands.invocation import Invocation
 from kernelkiln.frontends.commands.lookahead import Upcoming
 
 
@@ -17,11 +18,14 @@ def understood(invocation: Invocation, environ: Mapping[str, str]) -> CompileCom
     """A command that nobody has asked for yet, if it could be served."""
     with contextlib.suppress(KilnError, OSError, ValueError):
         command = read_compile(invocation, environ)
-        return command if invocation.is_heavy and not invocation.uses_streams("-MF") else None
+        is_compile = invocation.is_heavy or invocation.compiles_c
+        return command if is_compile and not invocation.uses_streams("-MF") else None
     return None
 
 
-class _Listed(NamedTuple):
+class Listed(NamedTuple):
+    """A compile of the graph that can be served."""
+
     command: CompileCommand
     upcoming: Upcoming
 
@@ -30,11 +34,11 @@ class RemainingCompiles:
     """Each compile, which is named by its object, is looked at once: when all that it waits for has been built."""
 
     def __init__(self, upcoming: Iterable[Upcoming], environ: Mapping[str, str]) -> None:
-        self._listed: dict[str, _Listed] = {}
+        self._listed: dict[str, Listed] = {}
         for each in upcoming:
             invocation = Invocation(os.path.realpath(each.cwd), each.words, future_files=each.response_files)
             if command := understood(invocation, environ):
-                self._listed[command.object_path] = _Listed(command, each)
+                self._listed[command.object_path] = Listed(command, each)
         self._lacking = {path: len(listed.upcoming.waits_for) for path, listed in self._listed.items()}
         self._waiting_for: dict[str, list[str]] = defaultdict(list)
         # By compiler, and then by flags.
@@ -49,6 +53,11 @@ class RemainingCompiles:
         command, upcoming = self._listed[path]
         if not self._lacking[path]:
             self._free[upcoming.words[0]][command.meaning].append(path)
+
+    @property
+    def listed(self) -> list[Listed]:
+        """All of the graph's, whether or not they are due."""
+        return list(self._listed.values())
 
     def __contains__(self, command: CompileCommand) -> bool:
         return command.object_path in self._listed
@@ -92,6 +101,6 @@ class RemainingCompiles:
             self._free_if_ready(path)
         alike = self._take_due(own.words[0], [listed.meaning], all_are_due=self.has_other_reason(asked))
         if not self.is_as_listed(asked):
-            return [asked.for_other_file(each.source, each.output) for each in alike]
+            return [] if asked.asked_as else [asked.for_other_file(each.source, each.output) for each in alike]
         others = self._take_due(own.words[0], self._free[own.words[0]], all_are_due=False)
         return [replace(each, program=asked.program) for each in (*alike, *others)]

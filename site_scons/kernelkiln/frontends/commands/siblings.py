@@ -18,10 +18,10 @@ def _stem(path: str) -> str:
     return os.path.splitext(os.path.basename(path))[0]
 
 
-def _in_its_folder(asked: CompileCommand) -> Iterator[CompileCommand]:
+def in_its_folder(asked: CompileCommand) -> Iterator[CompileCommand]:
     """The other files of the same language and owner beside it, with its flags, unless a macro among those names it."""
     stem, own = _stem(asked.source), os.path.join(asked.cwd, asked.source)
-    suffix = ".cu" if asked.is_cuda else os.path.splitext(own)[1]
+    suffix = os.path.splitext(own)[1]
     names_file = re.compile(rf"=\W*(?:\S*/)?{re.escape(stem)}(?:{re.escape(suffix)})?\W*$")
     if any(flag.name == "-D" and names_file.search(flag.value or "") for flag in asked.meaning):
         return
@@ -79,16 +79,17 @@ class Siblings:
         """
         known = self._last_run[asked.cwd]
         is_repeated = len(known) > 1 and (asked.source, asked.meaning) in known
-        if not is_repeated and not by_folder:
+        # Nothing tells in which words another file will be asked for.
+        if not is_repeated and (not by_folder or asked.asked_as):
             return []
         candidates = self._candidates[asked.cwd, is_repeated or (os.path.dirname(asked.source), asked.meaning)]
         if not candidates.left and candidates.listing.is_due:
             with candidates.listing.doing():
-                candidates.left.extend(known.values() if is_repeated else _in_its_folder(asked))
+                candidates.left.extend(known.values() if is_repeated else in_its_folder(asked))
         asked_is_edited, guesses = None if is_repeat else _is_edited(asked), list[CompileCommand]()
         while candidates.left and len(guesses) < MAX_GUESSES:
             command = candidates.left.popleft()
-            command = replace(command, program=asked.program) if command.is_cuda == asked.is_cuda else command
+            command = replace(command, program=asked.program) if command.is_cuda and asked.is_cuda else command
             if command.source != asked.source and not is_planned(command) and _is_due_too(command, asked_is_edited):
                 guesses.append(command)
         return guesses

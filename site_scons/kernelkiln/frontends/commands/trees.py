@@ -1,15 +1,26 @@
-"""The folders of a build that differ from one copy of it to the next, such as pip's temporary ones."""
+"""The folders of a build that differ from one copy of it to the next, such as pip's temporary ones.
+
+A wrong guess costs only cache hits, since every file is compared by its contents under these names.
+"""
 
 import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
+from kernelkiln.compilers.arguments import words_of
+from kernelkiln.frontends.commands.command import CompileCommand
+
 _PROJECT_FILES = ("pyproject.toml", "setup.py")
-# The environments that pip, uv and `build` make for one build.
-_ISOLATED_ENVIRONMENT = re.compile(
-    r"(?:^|(?<=-[IL])|(?<==))/\S*?/(?:pip-build-env-\w+|builds-v\d+/\.tmp\w+|build-env-\w+)"
-)
+_PATH = re.compile(r"""(?:^|(?<=^-[IL])|(?<=^-isystem)|(?<=[=,"]))/[^,"]*""")
+_IN_AN_ENVIRONMENT = {
+    # The environments that pip, uv and `build` make for one build.
+    "@isolated": re.compile(r".*?/(?:pip-build-env-\w+|builds-v\d+/\.tmp\w+|build-env-\w+)"),
+    "@packages": re.compile(r".*?/(?:site|dist)-packages(?=/|$)"),
+    "@interpreter": re.compile(r".*/include/python\d\.\d+t?(?=/|$)"),
+}
+_ENVIRONMENTS = (*_IN_AN_ENVIRONMENT, "@prefix")
+_SYSTEMS = ("/usr/", "/opt/")
 # uv unpacks what it builds into its cache.
 _UNPACKED_BY_UV = re.compile(r"/(?:sdists|builds|git|built-wheels)-v\d+/")
 
@@ -23,25 +34,51 @@ def _cmake_source_folder(build_folder: str) -> str | None:
     return found[1] if found else None
 
 
-def movable_folders(cwds: Sequence[str], words: Sequence[str]) -> dict[str, str]:
-    """Placeholders for a command. `cwds` are its own folder and then those of the processes above it.
+def _is_within(path: str, folders: Iterable[str]) -> bool:
+    return any(f"{path}/".startswith(f"{folder}/") for folder in folders)
 
-    A wrong guess costs only cache hits, since every file is compared by its contents under these names.
-    """
+
+def _paths_in(command: CompileCommand) -> list[str]:
+    words = words_of(flag for flag in command.meaning if flag.name != "-D")
+    return [path for word in words for path in _PATH.findall(word)]
+
+
+def _numbered(name: str, folders: Iterable[str]) -> dict[str, str]:
+    return {f"{name}{number}": folder for number, folder in enumerate(dict.fromkeys(folders))}
+
+
+def environments(command: CompileCommand, environ: Mapping[str, str]) -> dict[str, str]:
+    """Placeholders for the Python environments that it takes files from."""
+    paths, folders = [*_paths_in(command), command.source, command.program], dict[str, str]()
+    for name, pattern in _IN_AN_ENVIRONMENT.items():
+        folders |= _numbered(name, (found[0] for path in paths if (found := pattern.match(path))))
+    # conda's activation puts its own folders among the flags, and its compilers take their headers from there.
+    prefix = environ.get("CONDA_PREFIX", "")
+    return folders | ({"@prefix": prefix} if prefix and any(_is_within(path, [prefix]) for path in paths) else {})
+
+
+def tree_folders(cwds: Sequence[str]) -> dict[str, str]:
+    """Placeholders for a build's tree. `cwds` are a command's own folder and then those of the processes above it."""
     projects = (cwd for cwd in cwds if any(os.path.exists(os.path.join(cwd, name)) for name in _PROJECT_FILES))
     build = next((cwd for cwd in cwds if _cmake_source_folder(cwd)), cwds[0])
     tree = next(projects, None) or _cmake_source_folder(build) or cwds[-1]
-    folders = {"@tree": tree} if build == tree else {"@tree": tree, "@out": build}
-    environments = dict.fromkeys(found[0] for word in words if (found := _ISOLATED_ENVIRONMENT.search(word)))
-    folders |= {f"@environment{number}": folder for number, folder in enumerate(environments)}
-    return {name: folder for name, folder in folders.items() if folder != "/"}
+    return {"@tree": tree} if build == tree else {"@tree": tree, "@out": build}
 
 
-def temporary_ones(folders: Mapping[str, str], environ: Mapping[str, str]) -> list[str]:
-    """The placeholders of those folders that lie among the temporary files, or that an installer made for itself."""
+def module_folders(command: CompileCommand, known: Iterable[str]) -> dict[str, str]:
+    """The same for code that is compiled as it is loaded. Where its process was started says nothing of that."""
+    known, folders = list(known), {"@out": command.cwd}
+    if not _is_within(command.source_path, known) and (tree := os.path.dirname(command.source_path)) != command.cwd:
+        folders["@tree"] = tree
+    own = (path.rstrip("/") for path in _paths_in(command) if not path.startswith(_SYSTEMS) and os.path.isdir(path))
+    return folders | _numbered("@include", (path for path in own if not _is_within(path, [*known, *folders.values()])))
+
+
+def is_environment(placeholder: str) -> bool:
+    return placeholder.startswith(_ENVIRONMENTS)
+
+
+def is_temporary(folder: str, environ: Mapping[str, str]) -> bool:
+    """Whether it lies among the temporary files, or an installer made it for itself."""
     temporary = os.path.realpath(environ.get("TMPDIR") or environ.get("TEMP") or environ.get("TMP") or "/tmp")
-    return [
-        name
-        for name, folder in folders.items()
-        if name.startswith("@environment") or folder.startswith(f"{temporary}/") or _UNPACKED_BY_UV.search(folder)
-    ]
+    return folder.startswith(f"{temporary}/") or bool(_UNPACKED_BY_UV.search(folder))

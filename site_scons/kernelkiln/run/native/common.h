@@ -16,6 +16,11 @@
 
 #define RETRIED(call) TEMP_FAILURE_RETRY(call)
 
+static inline int is_named_as_host_compiler(const char* name) {
+  return !strcmp(name, "cc") || strstr(name, "gcc") || strstr(name, "g++") || strstr(name, "c++") ||
+         !strncmp(name, "clang", 5);
+}
+
 /* Whether this process is a compiler's driver or an archiver. `program` gets the path of its file. */
 static inline int is_compiler(char program[PATH_MAX]) {
   ssize_t length = readlink("/proc/self/exe", program, PATH_MAX - 1);
@@ -24,8 +29,7 @@ static inline int is_compiler(char program[PATH_MAX]) {
   const char* name = strrchr(program, '/');
   if (!name++) return 0;
   int is_archiver = !strcmp(name, "ar") || (length > 3 && !strcmp(program + length - 3, "-ar"));
-  return is_archiver || !strcmp(name, "nvcc") || !strcmp(name, "cc") || strstr(name, "gcc") || strstr(name, "g++") ||
-         strstr(name, "c++") || !strncmp(name, "clang", 5);
+  return is_archiver || !strcmp(name, "nvcc") || is_named_as_host_compiler(name);
 }
 
 /* Whether a child was killed, by itself or under a shell. Out-of-memory daemons such as earlyoom send SIGTERM first. */

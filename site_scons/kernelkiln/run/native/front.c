@@ -10,8 +10,9 @@
 #include <ftw.h>
 #include <time.h>
 
-/* The service's status when `verify=` has found a difference. */
-#define FOUND_DIFFERENCES 10
+/* The service's statuses besides 0, as in verdict.py. */
+enum verdict { FOUND_DIFFERENCES = 10, SHARE_DONE, OUT_OF_TIME };
+#define TRY_AGAIN_LATER 75
 /* A signal to a group reaches its members one after another. */
 #define GROUP_DELAY_NS 20000000
 #define WITNESS_PATIENCE_MS 2000
@@ -81,7 +82,8 @@ static int asks_to_end(int number) {
 }
 
 static int has_closed(int status) {
-  return WIFEXITED(status) && (WEXITSTATUS(status) == 0 || WEXITSTATUS(status) == FOUND_DIFFERENCES);
+  int verdict = WEXITSTATUS(status);
+  return WIFEXITED(status) && (verdict == 0 || (verdict >= FOUND_DIFFERENCES && verdict <= OUT_OF_TIME));
 }
 
 static void say_service_died(int status) {
@@ -167,6 +169,9 @@ int main(int count, char** arguments) {
   wait_for_service(&all, &statuses);
   for (int folder = 3; folder <= 4 && !has_closed(statuses.service); ++folder)
     nftw(arguments[folder], remove_entry, 16, FTW_DEPTH | FTW_PHYS);
-  if (!statuses.command && WIFEXITED(statuses.service) && WEXITSTATUS(statuses.service) == FOUND_DIFFERENCES) return 1;
+  int verdict = WIFEXITED(statuses.service) ? WEXITSTATUS(statuses.service) : 0;
+  if (verdict == OUT_OF_TIME) return TRY_AGAIN_LATER;
+  if (verdict == SHARE_DONE) return 0;
+  if (verdict == FOUND_DIFFERENCES && !statuses.command) return 1;
   end_as(statuses.command);
 }

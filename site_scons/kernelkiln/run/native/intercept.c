@@ -14,6 +14,7 @@
 #define SOCKET_VARIABLE "KERNELKILN_RUN_SOCKET"
 #define NO_SERVICE "kernelkiln: the service has ended; the build goes on without it\n"
 #define FIRST_FREE_DESCRIPTOR 3
+#define MOST_SOCKET_BYTES sizeof((struct sockaddr_un*)0)->sun_path
 
 static int write_file(const char* path, const char* text) {
   int file = RETRIED(open(path, O_WRONLY | O_CREAT | O_TRUNC, 0666));
@@ -51,6 +52,22 @@ static void deliver(struct message message) {
   sigprocmask(SIG_SETMASK, &before, 0);
 }
 
+static void say_next(struct message* message) {
+  const char* text = next_text(message);
+  write_all(STDERR_FILENO, text, strlen(text), 0);
+}
+
+/* A command that compiles and links becomes the link of objects that are made already. Returns only if that fails. */
+static void start_as(struct message message, const char* program, char* name) {
+  say_next(&message);
+  int count = atoi(next_text(&message));
+  char** arguments = calloc(count + 2, sizeof *arguments);
+  if (!arguments) return;
+  arguments[0] = name;
+  for (int i = 1; i <= count; ++i) arguments[i] = next_text(&message);
+  execv(program, arguments);
+}
+
 /* Tries the compiler once, and tells the service how it went. Returns the next order. */
 static struct message try_for(int service, char** arguments, const char* kills_library) {
   struct attempt attempt;
@@ -64,7 +81,7 @@ static struct message try_for(int service, char** arguments, const char* kills_l
   struct message next = {0};
   while (attempt.has_service && (next = receive(service)).order == STOP) continue;
   if (next.order != END) return next;
-  write_all(STDERR_FILENO, next.texts, strlen(next.texts), 0);
+  say_next(&next);
   end_as(attempt.status);
 }
 
@@ -91,31 +108,55 @@ static int offer(int service, const char* program, int count, char** arguments) 
   return is_sent;
 }
 
-static void ask_service(const char* socket_path, const char* program, int count, char** arguments) {
+/* Returns the first order, and the connection in `service`. That is negative if there is none. */
+static struct message ask(const char* socket_path, int* service, const char* program, int count, char** arguments) {
   struct sockaddr_un address = {.sun_family = AF_UNIX};
-  char beside[sizeof address.sun_path + 16];
-  if (strlen(socket_path) >= sizeof address.sun_path) return;
   strcpy(address.sun_path, socket_path);
+  *service = above_the_streams(socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0));
+  if (*service < 0) return (struct message){GO_ON};
+  if (RETRIED(connect(*service, (struct sockaddr*)&address, sizeof address))) return (struct message){0};
+  return offer(*service, program, count, arguments) ? receive(*service) : (struct message){0};
+}
+
+/* Returns if the order is not one that ends the compiler, or cannot be carried out. */
+static void end_by(struct message message) {
+  if (message.order == DELIVER) deliver(message);
+  if (message.order == EXIT) say_next(&message), _exit(atoi(next_text(&message)));
+}
+
+/* If a script under a compiler's name is not served, it runs, and the compiler that it starts asks for itself. */
+static void ask_as_wrapper(const char* socket_path, int count, char** arguments) {
+  const char *script = (const char*)getauxval(AT_EXECFN), *slash = script ? strrchr(script, '/') : 0;
+  char program[PATH_MAX];
+  int service;
+  if (!slash || count < 3 || strcmp(script, arguments[1]) || !is_named_as_host_compiler(slash + 1)) return;
+  if (!realpath(script, program)) return;
+  struct message message = ask(socket_path, &service, program, count - 1, arguments + 1);
+  if (service >= 0) close(service);
+  end_by(message);
+}
+
+static void ask_as_compiler(const char* given_path, const char* program, int count, char** arguments) {
+  char socket_path[MOST_SOCKET_BYTES], beside[MOST_SOCKET_BYTES + 16];
+  int service;
+  strcpy(socket_path, given_path);
   /* A compiler's own children are part of its work. */
   unsetenv(SOCKET_VARIABLE);
   /* The file is opened first, since it goes with the service. */
-  snprintf(beside, sizeof beside, "%s.cores", address.sun_path);
+  snprintf(beside, sizeof beside, "%s.cores", socket_path);
   int cores = above_the_streams(open(beside, O_RDWR | O_CLOEXEC));
-  int service = above_the_streams(socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0));
-  struct message message = {service < 0 ? GO_ON : 0};
-  if (service >= 0 && !RETRIED(connect(service, (struct sockaddr*)&address, sizeof address)) &&
-      offer(service, program, count, arguments))
-    message = receive(service);
+  struct message message = ask(socket_path, &service, program, count, arguments);
   while (message.order == TRY) message = try_for(service, arguments, message.texts);
   /* A compile that runs here keeps its socket, so that the service sees it end. */
   if (service >= 0 && message.order != RUN_HERE) close(service);
-  if (message.order == DELIVER) deliver(message);
+  end_by(message);
+  if (message.order == START_AS) start_as(message, program, arguments[0]);
   if (message.order) {
     if (cores >= 0) close(cores);
     return;
   }
   /* Whoever removes this file says that the service is gone. */
-  snprintf(beside, sizeof beside, "%s.unsaid", address.sun_path);
+  snprintf(beside, sizeof beside, "%s.unsaid", socket_path);
   if (!unlink(beside)) write_all(STDERR_FILENO, NO_SERVICE, strlen(NO_SERVICE), 0);
   go_on_alone(cores, arguments);
 }
@@ -126,6 +167,9 @@ __attribute__((constructor)) static void intercept(int count, char** arguments) 
   char program[PATH_MAX];
   int given_errno = errno;
   const char* socket_path = getenv(SOCKET_VARIABLE);
-  if (socket_path && is_compiler(program)) ask_service(socket_path, program, count, arguments);
+  if (socket_path && strlen(socket_path) < MOST_SOCKET_BYTES) {
+    if (is_compiler(program)) ask_as_compiler(socket_path, program, count, arguments);
+    else ask_as_wrapper(socket_path, count, arguments);
+  }
   errno = given_errno;
 }

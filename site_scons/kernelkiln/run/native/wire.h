@@ -1,7 +1,7 @@
 /* The compiler's side of wire.py. */
 #include <stdint.h>
 
-enum order { GO_ON = 'U', DELIVER = 'D', RUN_HERE = 'O', TRY = 'T', STOP = 'S', END = 'E' };
+enum order { GO_ON = 'U', DELIVER = 'D', RUN_HERE = 'O', TRY = 'T', STOP = 'S', END = 'E', EXIT = 'X', START_AS = 'A' };
 
 struct message {
   char order;

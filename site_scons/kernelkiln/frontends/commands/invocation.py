@@ -1,0 +1,145 @@
+"""One command of another build tool, parsed once."""
+
+import os
+import re
+import stat
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from pathlib import Path
+
+from kernelkiln.base.errors import KilnError
+from kernelkiln.compilers.arguments import CXX_SUFFIXES, GPU_SUFFIXES, OPERAND, Flag, given, has, is_stream, words_of
+from kernelkiln.compilers.gcc.host import NVCC_FLAG_VARIABLES
+from kernelkiln.compilers.nvcc import flags
+from kernelkiln.compilers.protocol import compiler_named
+from kernelkiln.engine.recipes import MAX_OPTIONS_FILE_BYTES
+from kernelkiln.frontends.commands.wrappers import only_passes_on, script_text
+
+# CMake and autoconf try compilers out in these.
+_PROBE = re.compile(r"CMakeScratch|CMakeTmp|CompilerId|\bconftest\.|meson-private")
+# Other programs have such words in their names too, as clang-format and c++filt.
+_DRIVER = re.compile(r"nvcc|(?:.*-)?(?:g?cc|[gc]\+\+|clang(?:\+\+)?)(?:-(?:mp-)?[\d.]+)?(?:-posix|\.\w+)?")
+_COMPILES_NOTHING = ("-E", "-M", "-MM", "-dryrun", "-V", "-h", "-###", "--version", "--help", "-clean")
+
+
+class NotServed(KilnError):
+    """Only the compiler's own process can be trusted with a command. The text says why."""
+
+
+def is_ordinary_file(path: Path) -> bool:
+    """Whether we may read it. What a pipe or a descriptor holds is for the process that was given it."""
+    return not is_stream(os.path.normpath(path)) and path.is_file()
+
+
+def is_compiler_itself(path: str) -> bool:
+    """Most scripts, and a launcher, under a compiler's name start another program, which is the one to ask."""
+    real = Path(os.path.realpath(path))
+    if not _DRIVER.fullmatch(real.name) or not is_ordinary_file(real) or not os.access(real, os.R_OK):
+        return False
+    return not script_text(str(real)) or only_passes_on(str(real))
+
+
+def _is_pipe_or_device(path: str) -> bool:
+    try:
+        mode = os.stat(path).st_mode
+    except (OSError, ValueError):
+        return False
+    return not (stat.S_ISREG(mode) or stat.S_ISDIR(mode))
+
+
+class Invocation:
+    """A compiler's or a linker's command. `program` is the file that runs, where `words[0]` is another name for it.
+
+    `future_files` are response files that the build tool will write before it runs the command.
+    """
+
+    def __init__(
+        self, cwd: str, words: Sequence[str], program: str = "", future_files: Mapping[str, str] | None = None
+    ) -> None:
+        self.cwd, self.words, self._future_files = cwd, tuple(words), future_files or {}
+        self.compiler = compiler_named(program or words[0])
+        self._is_driver = bool(_DRIVER.fullmatch(os.path.basename(program or words[0])))
+        self.parsed = self.compiler.parse(words[1:])
+
+    @cached_property
+    def opened(self) -> list[Flag]:
+        """Its arguments, with response files as they are when this is first asked."""
+        return self._open(self.parsed)
+
+    @cached_property
+    def _as_far_as_readable(self) -> list[Flag]:
+        try:
+            return self.opened
+        except (KilnError, OSError, ValueError):
+            return self.parsed
+
+    def _read(self, name: str) -> str:
+        """As the compiler reads it: a byte order mark is part of its first word."""
+        path = os.path.normpath(os.path.join(self.cwd, name))
+        if path in self._future_files:
+            return self._future_files[path]
+        file = Path(self.cwd, name)
+        if not is_ordinary_file(file) or file.stat().st_size > MAX_OPTIONS_FILE_BYTES:
+            raise NotServed(f"the response file {name} is no ordinary file")
+        return os.fsdecode(file.read_bytes())
+
+    def _open(self, parsed: Sequence[Flag]) -> list[Flag]:
+        return self.compiler.opened(parsed, self._read)
+
+    def with_variables(self, environ: Mapping[str, str]) -> list[Flag]:
+        """All that nvcc takes for its arguments."""
+        before, after = (
+            self._open(flags.parse(flags.split_variable(environ.get(name, "")))) for name in NVCC_FLAG_VARIABLES
+        )
+        return [*before, *self.opened, *after]
+
+    @property
+    def _is_probe(self) -> bool:
+        parsed = self._as_far_as_readable
+        return has(parsed, *_COMPILES_NOTHING) or bool(_PROBE.search(" ".join([self.cwd, *given(parsed, OPERAND)])))
+
+    @property
+    def is_heavy(self) -> bool:
+        """Whether it compiles CUDA, HIP or C++, and is no probe. A program that `-run` starts may never end."""
+        parsed = self._as_far_as_readable
+        return self._is_driver and not self._is_probe and not has(parsed, "-run") and self.compiler.is_heavy(parsed)
+
+    @property
+    def compiles_c(self) -> bool:
+        """Such a compile is served if it can be, and is too light to need a turn."""
+        parsed = self._as_far_as_readable
+        is_c = any(name.endswith(".c") for name in given(parsed, OPERAND))
+        return self._is_driver and is_c and has(parsed, "-c") and not self._is_probe
+
+    @property
+    def is_for_gpus(self) -> bool:
+        parsed = self._as_far_as_readable
+        is_named = any(name.endswith(GPU_SUFFIXES) for name in given(parsed, OPERAND))
+        return is_named or bool({"cu", "cuda", "hip"}.intersection(given(parsed, "-x")))
+
+    def uses_streams(self, but_for: str = "") -> bool:
+        """Whether it may read or write what only its own process can, or only once: a descriptor, pipe or device."""
+        words = words_of(flag for flag in self._as_far_as_readable if flag.name not in (but_for, *flags.MACRO_FLAGS))
+        names = {name for word in words for name in re.split(r"^-MF|^-o|^-include|[=,@]", word) if name}
+        paths = (os.path.normpath(os.path.join(self.cwd, name)) for name in names if name[0] != "-")
+        return "-" in names or any(is_stream(path) or _is_pipe_or_device(path) for path in paths)
+
+    @property
+    def linked_output(self) -> str:
+        """What it writes, if it is a link, a device link or `ar`."""
+        if has(self.opened, "-dlink"):
+            return "".join(given(self.opened, "-o")[-1:])
+        source, output = self.source_and_output() or ("", "")
+        return "" if source else output
+
+    def source_and_output(self) -> tuple[str, str] | None:
+        """A compile's source and object, or with no source what a link or `ar` writes. None for anything else."""
+        operands, output = given(self.opened, OPERAND), "".join(given(self.opened, "-o")[-1:])
+        if self._is_probe or has(self.opened, "-dlink"):
+            return None
+        if self.words[0].endswith("ar"):
+            return next((("", name) for name in operands if name.endswith(".a")), None)
+        if has(self.opened, "-c", "-dc", "-dw"):
+            sources = [name for name in operands if name.endswith((".c", *GPU_SUFFIXES, *CXX_SUFFIXES))]
+            return (sources[0], output) if len(sources) == 1 else None
+        return ("", output) if output else None

@@ -1,0 +1,31 @@
+"""The time by which a build must end, on the pool's clock."""
+
+from dataclasses import dataclass
+
+from kernelkiln.plan.costs import Cost
+
+# A job is started only if it could take this much longer than predicted.
+CAUTION_RATIO = 1.2
+# What runs at the deadline is nearly done, so it gets this share of the whole time more.
+GRACE_SHARE, LEAST_GRACE_SECONDS = 0.1, 5.0
+
+
+@dataclass
+class Deadline:
+    """Jobs must be predicted to end by `ends_at`, and are stopped at `stops_at`."""
+
+    ends_at: float
+    stops_at: float
+    # Until a job has ended, a first guess is no reason to start nothing.
+    trusts_guesses: bool = False
+
+    @classmethod
+    def after(cls, seconds: float, spent_seconds: float) -> "Deadline":
+        ends_at = seconds - spent_seconds
+        return cls(ends_at, ends_at + max(seconds * GRACE_SHARE, LEAST_GRACE_SECONDS))
+
+    def most_members(self, cost: Cost, now: float) -> int:
+        """Of a unit that starts now."""
+        seconds = (self.ends_at - now) / CAUTION_RATIO
+        most = max(int(min((seconds - cost.fixed_seconds) / max(cost.instance_seconds, 1e-6), 1e9)), 0)
+        return most or int(seconds > 0 and not cost.measured and not self.trusts_guesses)
