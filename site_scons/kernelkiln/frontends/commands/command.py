@@ -135,7 +135,7 @@ def _as_hosts(command: CompileCommand, parsed: Sequence[Flag]) -> CompileCommand
     forced = (os.path.join(command.cwd, path) for name in FORCED_INCLUDE_FLAGS for path in given(parsed, name))
     if has(parsed, "-include-pch") or any(os.path.exists(path + end) for path in forced for end in (".gch", ".pch")):
         raise NotServed("it uses a precompiled header")
-    more = [Flag("-x", language, ()), *(flag for flag in parsed if flag.name == "-MMD")]
+    more = [Flag("-x", language, ("-x", language)), *(flag for flag in parsed if flag.name == "-MMD")]
     asked_as = tuple(words_of(parsed)) if _KINDS[language] is Kind.OFFLOADING_FILE else ()
     return replace(command, kind=_KINDS[language], meaning=(*command.meaning, *more), asked_as=asked_as)
 
