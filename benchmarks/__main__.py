@@ -4,7 +4,7 @@ import argparse
 import sys
 from pathlib import Path
 
-from benchmarks import compare, launch, own_build, plot, scale, service, simulation, trees, tuning, unit
+from benchmarks import caches, compare, launch, own_build, plot, scale, service, shards, simulation, trees, tuning, unit
 from benchmarks.workloads import WORKLOADS
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks", description="Parts of one run go into one results file.")
@@ -12,7 +12,10 @@ parser.add_argument(
     "workload",
     nargs="?",
     default="gemm24",
-    choices=[*WORKLOADS, "own", "scale", "service", "unit", "simulate", "tuning", "launch", "plot", *trees.TREES],
+    choices=[
+        *(*WORKLOADS, *trees.TREES, *caches.WORKLOADS),
+        *("own", "shards", "scale", "service", "unit", "simulate", "tuning", "launch", "plot"),
+    ],
 )
 parser.add_argument("--contenders", nargs="+", default=[compare.OURS, "ninja"], choices=compare.CONTENDERS)
 parser.add_argument("--scenarios", nargs="+", default=["cold"], choices=compare.SCENARIOS)
@@ -25,8 +28,12 @@ parser.add_argument("--results", type=Path, default=Path("build/benchmarks.json"
 parser.add_argument("--tree", type=Path, help="the unpacked sdist, for a workload from another project")
 parser.add_argument("--files", type=int, default=8, help="for a real tree: how many of its files to build")
 parser.add_argument("--cores", type=int, default=0, help="for a real tree: the cores of each contender")
-parser.add_argument("--inside", default="", help="for own: the folder within the tree in which its command runs")
-parser.add_argument("--keep", type=Path, help="for own: a new folder for the builds, which then stay")
+parser.add_argument(
+    "--inside", default="", help="for own and shards: the folder within the tree in which its command runs"
+)
+parser.add_argument("--shards", type=int, default=4, help="for shards: how many")
+parser.add_argument("--remote", help="for shards: the remote store; by default a folder")
+parser.add_argument("--keep", type=Path, help="for own and shards: a new folder for the builds, which then stay")
 parser.add_argument(
     "--build", type=Path, default=Path("build"), help="for launch: a build of this repository's kernels"
 )
@@ -39,6 +46,10 @@ elif options.workload in trees.TREES:
     trees.main(options)
 elif options.workload == "own":
     own_build.main(options, sys.argv[end_of_options + 1 :])
+elif options.workload == "shards":
+    shards.main(options, sys.argv[end_of_options + 1 :])
+elif options.workload in caches.WORKLOADS:
+    caches.main(options)
 elif options.workload == "plot":
     print(compare.rows_text(compare.read_rows(options.results)))
     plot.plot(compare.read_rows(options.results), options.results.with_suffix(".png"))

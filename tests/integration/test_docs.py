@@ -3,11 +3,7 @@ import re
 import pytest
 
 from kernelkiln.toolkits.gpus import gpu_numbers
-from support.projects import REPOSITORY, Project
-
-
-def blocks(page, language):
-    return re.findall(rf"^```{language}\n(.*?)^```", (REPOSITORY / page).read_text("utf-8"), re.MULTILINE | re.DOTALL)
+from support.projects import REPOSITORY, Project, blocks
 
 
 @pytest.mark.slow

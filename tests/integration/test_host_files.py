@@ -1,4 +1,4 @@
-"""C++ files that have PyTorch's headers on their path are served too, and twins share one compile."""
+"""C++ files are served too, and twins share one compile."""
 
 import random
 import re
@@ -78,7 +78,7 @@ def test_modules_share_a_file_only_if_their_macros_leave_its_text_the_same(tree,
     done"""
     plain, ours = assert_same(tree, script)
     assert plain.stderr.count(b"unused") >= 2
-    assert re.findall(r"copied (\w)", ours.said) == ["a"]
+    assert re.findall(r"put (\w)\S+ \S+ together", ours.said) == ["a"]
     assert [returned(ours.folder / f"{module}.so", "a", "b") for module in (1, 2)] == [[11, 11], [11, 12]]
 
 

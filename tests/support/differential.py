@@ -1,13 +1,16 @@
 """Random small projects, edited and built step by step, against plain nvcc.
 
 `python -m support.differential FIRST_SEED SEEDS STEPS`, with `tests` on PYTHONPATH, runs more of it than the tests do.
-The seeds take turns among the doors: manifests, and `kernelkiln run` with Ninja and with Make.
+The seeds take turns among the doors: manifests, and `kernelkiln run` with Ninja and with Make. The machines
+of one walk share a remote store, whose entries are damaged now and then.
 """
 
+import contextlib
 import hashlib
 import os
 import random
 import re
+import shlex
 import shutil
 import signal
 import sys
@@ -23,8 +26,9 @@ from kernelkiln.base.tools import Probes
 from kernelkiln.toolkits.binary import without_file_ids
 from kernelkiln.toolkits.toolkit import probe
 from support import hazards
-from support.objects import strong_symbols
+from support.objects import device_code, strong_symbols
 from support.projects import Project, clean_environment, wait_until
+from support.stores import HttpStore
 from support.toolkits import installer_layout
 
 FILES = 3
@@ -37,6 +41,15 @@ LAUNCHERS = """\
 static int configured;
 template <int N> int run() { %s }
 """
+# No GPU need run this kernel: its constant shows in the PTX and in the cubin.
+STAMP = """\
+__global__ void stamp@(unsigned* out) {
+#ifdef __CUDA_ARCH__
+  *out = 0x5AC30000 + __CUDA_ARCH__ * 16 + VALUE;
+#endif
+}
+"""
+HOST_FILES = {"src/h.cpp": 'extern "C" int h()', "src/c.c": "int c(void)"}
 LAUNCHER_BODIES = ["return N + CONFIG;", "return N * 2;", "if (!configured) configured = N; return configured;"]
 
 
@@ -52,13 +65,19 @@ class Walk:
         "move",
         "import",
         "clean",
+        *["comment", "machine"] * 2,
+        "damage",
     )
+
+    commented = ("src/common.h", "far/config.h", "src/s1.cu")
 
     def __init__(self, top, seed, cuda):
         self.top, self.chance, self.cuda, self.counts = top, random.Random(seed), cuda, Counter()
         (top / "objects").mkdir()
         (top / "p0").mkdir()
         environ = clean_environment(top / "cache0") | {"KERNELKILN_CUDA": str(cuda)}
+        self.store = HttpStore()
+        environ["KERNELKILN_REMOTE_CACHE"] = self.store.url
         self.project = Project(top / "p0", environ).create(families=False)
         self.history = []
         # Files that begin with PyTorch's header are forked where they are not fused.
@@ -77,7 +96,11 @@ class Walk:
         # A hazard needs a victim, so a file often uses what a neighbour does, and several things at once.
         texts = [*chance.sample(uses, 3), chance.choice(hazards.HARMLESS_EXPRESSIONS)]
         expression = " + ".join(f"({text}) * {3**n}" for n, text in enumerate(texts))
-        self.project.write({f"src/s{number}.cu": hazards.source(number, chance.choice(declarations), expression)})
+        text = hazards.source(number, chance.choice(declarations), expression) + self.stamp(number)
+        self.project.write({f"src/s{number}.cu": text})
+
+    def stamp(self, number):
+        return ""
 
     def toggle(self, name, text):
         path = self.project.root / name
@@ -107,8 +130,17 @@ class Walk:
             self.toggle("near/tuning.h", f"#define TUNING {value}\n")
         elif kind == "config":
             project.write({"far/config.h": f"#define CONFIG {value}\n"})
-        elif kind == "move":
+        elif kind == "comment":
+            path = project.root / chance.choice(self.commented)
+            before, after = chance.choice([("", f"// {value}\n"), (f"/* {value} */\n" * chance.choice([1, 9]), "")])
+            path.write_text(before + path.read_text() + after)
+        elif kind in ("move", "machine", "damage"):
             self.project = project.copy_to(self.top / f"p{len(self.history) + 1}")
+            if kind != "move":
+                self.project.environ["KERNELKILN_CACHE"] = str(self.top / f"cache{len(self.history) + 1}-own")
+            self.store.damage(lambda _: kind == "damage" and chance.random() < 0.3)
+        elif kind in ("targets", "host file"):
+            self.change_own(kind, value)
         else:
             if kind == "import" and self.history:
                 project.kiln("cache", "export", self.top / "all.tgz")
@@ -122,7 +154,7 @@ class Walk:
         root = self.project.root
         headers = sorted(path for folder in (*folders, os.path.dirname(file)) for path in (root / folder).rglob("*.*h"))
         texts = [(str(path.relative_to(root)), path.read_text()) for path in (root / file, *headers)]
-        made = self.top / "objects" / f"{hashlib.sha256(repr(texts).encode()).hexdigest()}.o"
+        made = self.top / "objects" / f"{hashlib.sha256(repr([texts, flags]).encode()).hexdigest()}.o"
         if not made.exists():
             self.project.run(self.cuda / "bin/nvcc", *flags, *(f"-I{f}" for f in folders), "-c", file, "-o", made)
         return made
@@ -147,6 +179,10 @@ class Walk:
         self.counts["compiled a fused unit"] += bool(re.search(r"compiled \S+ \+\d(?!.*, forked)", output))
         self.counts["compiled a forked unit"] += ", forked" in output
         self.counts["refused a unit"] += "is not fused" in output
+        self.counts["reused steps"] += "cached step" in output
+        self.counts["put a CUDA file together"] += bool(re.search(r"put .*\[sm_.* together", output))
+        self.counts["put a host file together"] += "[host] together" in output
+        self.counts["fetched objects"] += bool(re.search(r"remote cache gave [1-9]", output))
 
 
 class ManifestWalk(Walk):
@@ -178,33 +214,78 @@ class ManifestWalk(Walk):
 
 
 def _contents(path):
-    """An object's strong symbols, and the kernels in its PTX."""
-    kernels = re.findall(r"\.entry (\w+)", path.read_bytes().decode("latin-1"))
-    return sorted(strong_symbols(path)), sorted(map(without_file_ids, kernels))
+    """An object's strong symbols, the kernels in its PTX, and the stamps in its PTX and its cubins."""
+    data = path.read_bytes()
+    kernels = re.findall(r"\.entry (\w+)", data.decode("latin-1"))
+    in_ptx = [int(number) for number in re.findall(rb"\b15227\d{5}\b", data)]
+    in_cubins = re.findall(rb"(?s)..\xc3\x5a", device_code(path))
+    assert in_ptx and in_cubins
+    return sorted(strong_symbols(path)), sorted(map(without_file_ids, kernels)), sorted(in_ptx), sorted(in_cubins)
 
 
 class RunWalk(Walk):
     """`kernelkiln run` before Ninja or Make, with kills, plain builds, archives and any order of the link."""
 
+    changes = (*Walk.changes, *["targets"] * 4, *["host file"] * 2)
+    commented = (*Walk.commented, "src/h.cpp", "src/c.c")
+
     def __init__(self, top, seed, cuda, tool):
         super().__init__(top, seed, cuda)
         self.tool = tool
         del self.project.environ["KERNELKILN_CUDA"]
-        self.flags = ["-arch=sm_80", "-Xcompiler=-fPIC", "-Xfatbin=-compress=false", f"-I{cuda}/include"]
-        self.flags += self.chance.choice([[], ["-O2"], ["-O3", "-lineinfo"], ["-O1", "-g"]])
+        self.other_flags = ["-Xcompiler=-fPIC", "-Xfatbin=-compress=false", f"-I{cuda}/include"]
+        self.other_flags += self.chance.choice([[], ["-O2"], ["-O3", "-lineinfo"], ["-O1", "-g"]])
+        compilers = self.chance.choice([("g++", "gcc"), *[("clang++", "clang")] * bool(shutil.which("clang"))])
+        flags = self.chance.choice(["-O2", "-O1 -g", "-Wall"])
+        self.host_commands = {
+            source: f"{compiler} {flags} -fPIC -Inear -Ifar"
+            for source, compiler in zip(HOST_FILES, compilers, strict=True)
+        }
+        for kind in ("targets", "host file"):
+            self.change_own(kind, 1)
+
+    def stamp(self, number):
+        return STAMP.replace("@", str(number)).replace("VALUE", self.chance.choice(["1", "2", "__LINE__", "CONFIG"]))
+
+    def change_own(self, kind, value):
+        if kind == "targets":
+            numbers = self.chance.choice([[80], [80], [90], [80, 90], [80, 86]])
+            targets = [f"-gencode=arch=compute_{n},code=[sm_{n},compute_{n}]" for n in numbers]
+            self.flags = [*targets, *self.other_flags]
+            return
+        for source, start in HOST_FILES.items():
+            used = self.chance.choice([str(value), "CONFIG", "__LINE__", "__builtin_LINE()", "sizeof __FILE__"])
+            unused = self.chance.choice(["", "", "int unused;"])
+            self.project.write({source: f'#include "config.h"\n{start} {{\n  {unused}\n  return {used};\n}}\n'})
+
+    def plain_host_objects(self):
+        """They are small, so they are made anew each time."""
+        for source, command in self.host_commands.items():
+            self.project.run(*command.split(), "-c", source, "-o", self.top / f"{Path(source).stem}.o")
+        return [self.top / f"{Path(source).stem}.o" for source in self.host_commands]
 
     def write_graph(self, order, link):
-        compile_one = f"{self.cuda}/bin/nvcc {' '.join(self.flags)} -Inear -Ifar -MD -MP -MF OUT.d -c IN -o OUT"
+        compile_one = f"{self.cuda}/bin/nvcc {shlex.join(self.flags)} -Inear -Ifar -MD -MP -MF OUT.d -c IN -o OUT"
         objects = " ".join(f"build/s{number}.o" for number in order)
-        link = f"ar rcs build/all.a {objects} && g++ -shared {' '.join([*link, *self.runtime])} -o build/all.so"
+        hosts = {f"build/{Path(source).stem}.o": source for source in self.host_commands}
+        link = f"ar rcs build/all.a {objects} && g++ -shared {' '.join([*link, *hosts, *self.runtime])} -o build/all.so"
+        objects += "".join(f" {name}" for name in hosts)
         if self.tool == "ninja":
             command = compile_one.replace("OUT", "$out").replace("IN", "$in")
             lines = ["builddir = build", "rule cu", f"  command = {command}", "  depfile = $out.d", "  deps = gcc"]
             lines += ["rule link", f"  command = {link}", f"build build/all.so: link {objects}"]
             lines += [f"build build/s{number}.o: cu src/s{number}.cu" for number in order]
+            for name, source in hosts.items():
+                lines += [
+                    f"rule {source[4]}",
+                    f"  command = {self.host_commands[source]} -MMD -MF $out.d -c $in -o $out",
+                ]
+                lines += ["  depfile = $out.d", "  deps = gcc", f"build {name}: {source[4]} {source}"]
         else:
             lines = [f"build/all.so: {objects}", f"\t{link}", "build/%.o: src/%.cu"]
             lines += ["\t" + compile_one.replace("OUT", "$@").replace("IN", "$<"), "-include build/*.d"]
+            for name, source in hosts.items():
+                lines += [f"{name}: {source}", f"\t{self.host_commands[source]} -MMD -MP -c $< -o $@"]
         self.project.write(
             {"build.ninja" if self.tool == "ninja" else "Makefile": "\n".join([*lines, ""]), "build/.keep": ""}
         )
@@ -233,8 +314,8 @@ class RunWalk(Walk):
 
     def build_and_compare(self):
         chance, project = self.chance, self.project
-        if self.history[-1] in ("shadow", "probe"):
-            # No build tool notices a header that has appeared.
+        if self.history[-1] in ("shadow", "probe", "targets"):
+            # No build tool notices a header that has appeared, and Make notices no flag.
             self.clean()
         order, is_archive = chance.sample(self.numbers, FILES), chance.random() < 0.3
         functions = [f"f{number}" for number in (order[1:] if is_archive else order)]
@@ -253,7 +334,8 @@ class RunWalk(Walk):
         objects = [self.plain_object(f"src/s{number}.cu", ["near", "far"], self.flags) for number in order]
         (self.top / "plain.a").unlink(missing_ok=True)
         project.run("ar", "rcs", self.top / "plain.a", *objects)
-        results = self.plain_results(functions, [*wanted, self.top / "plain.a"] if is_archive else objects)
+        functions, hosts = [*functions, "h", "c"], self.plain_host_objects()
+        results = self.plain_results(functions, [*([*wanted, self.top / "plain.a"] if is_archive else objects), *hosts])
         ours = [_contents(project.root / f"build/s{number}.o") for number in order]
         return (
             output,
@@ -266,8 +348,9 @@ def walk(door, seed, steps, cuda):
     with tempfile.TemporaryDirectory() as folder:
         top = Path(folder).resolve()
         history = ManifestWalk(top, seed, cuda) if door == "scons" else RunWalk(top, seed, cuda, door)
-        for _ in range(steps):
-            history.step()
+        with contextlib.closing(history.store):
+            for _ in range(steps):
+                history.step()
         return history.counts + Counter({f"steps by {door}": steps})
 
 

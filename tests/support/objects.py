@@ -2,7 +2,9 @@
 
 import re
 import subprocess
+from pathlib import Path
 
+from kernelkiln.compilers.gcc.objects import ObjectFile
 from kernelkiln.toolkits.binary import without_file_ids
 
 
@@ -15,3 +17,9 @@ def symbols(path, letters):
 
 def strong_symbols(path):
     return symbols(path, "TDBR")
+
+
+def device_code(path):
+    """Its fatbin."""
+    file = ObjectFile(Path(path).read_bytes())
+    return next(section.data for section in file.sections if section.name == ".nv_fatbin")

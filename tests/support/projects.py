@@ -40,6 +40,11 @@ def write_tree(root, files):
     return root
 
 
+def blocks(page, language):
+    """A page's examples in one language."""
+    return re.findall(rf"^```{language}\n(.*?)^```", (REPOSITORY / page).read_text("utf-8"), re.MULTILINE | re.DOTALL)
+
+
 def wait_until(condition, seconds=60):
     deadline = time.monotonic() + seconds
     while not condition():
@@ -144,6 +149,7 @@ def clean_environment(cache):
         "BUILD_PARALLELISM",
         "SLURM_",
         "PYTEST_",
+        "AWS_",
     )
     kept = ("KERNELKILN_TOOLS", "KERNELKILN_OFFLINE")
     environ = {name: text for name, text in os.environ.items() if name in kept or not name.startswith(inherited)}

@@ -39,6 +39,7 @@ from kernelkiln.run.verification import Verification
 from kernelkiln.run.wire import Delivery, Order, Request, message, receive_request
 from kernelkiln.run.workspaces import Asked, Caller
 from kernelkiln.schedule.events import Cause, Event, Failed, Restored
+from kernelkiln.store.caches import caches_of
 
 # The pool's own descriptors: some to work with, and the pipes and files of each job.
 OWN_DESCRIPTORS, DESCRIPTORS_PER_JOB = 48, 4
@@ -92,6 +93,8 @@ class Service:
         self._looking_past = Pace(LOOKING_PAST_SHARE)
         self.record = RunRecord(1, [], [])
         self.tally, self.placeholders = Tally(), Placeholders()
+        # Nothing waits for a service that a launcher has started, so its compilers wait for the uploads.
+        self.uploads_first = False
 
     async def accept(self, listener: socket.socket) -> None:
         """Runs until it is cancelled."""
@@ -239,6 +242,8 @@ class Service:
             reply = message(Order.DELIVER, *self._delivery(commands[0], *made[0]))
         for batch, ready in made:
             self._count(batch, ready)
+        if self.uploads_first and (remote := caches_of(self._engine.settings).remote):
+            await asyncio.to_thread(remote.wait_for_uploads)
         return reply
 
     def _count(self, batch: Batch, ready: Ready) -> None:

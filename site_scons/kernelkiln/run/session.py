@@ -187,6 +187,7 @@ class Session:
             engine.listeners.append(endings)
         turns = Turns(self._local_engine, endings, self._programs.kills)
         service = Service(self._engine, self._foresight, turns, endings, self.work, self._top_pid, self._progress)
+        service.uploads_first = line is None
         accepting = asyncio.create_task(service.accept(self._listener))
         try:
             tally = service.tally

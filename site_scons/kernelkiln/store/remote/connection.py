@@ -49,7 +49,7 @@ class Connection:
         self._due: dict[int, tuple[float, bool]] = {}
         self._slow_seconds = self._answered_at = 0.0
         self._has_got, self._refusal = False, ""
-        self._uploads: list[Future[None]] = []
+        self._uploads: set[Future[None]] = set()
         self._readers, self._writers = _Threads(READERS), _Threads(WRITERS * may_write)
         try:
             self._client = connect()
@@ -126,11 +126,14 @@ class Connection:
 
     def later(self, task: Callable[[], None]) -> None:
         if self.writes:
-            self._uploads.append(self._writers.submit(task))
+            self._uploads.add(upload := self._writers.submit(task))
+            upload.add_done_callback(self._uploads.discard)
+
+    def wait_for_uploads(self) -> None:
+        for upload in list(self._uploads):
+            self.wait_for(upload, is_upload=True)
 
     def finish(self) -> None:
-        """Wait for the uploads."""
-        while self._uploads:
-            self.wait_for(self._uploads.pop(), is_upload=True)
+        self.wait_for_uploads()
         if self._refusal and not self._has_got:
             self.trouble = self.trouble or f"{self._refusal}, or it is empty and hides that"

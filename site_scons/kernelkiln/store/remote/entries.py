@@ -162,6 +162,9 @@ class RemoteCache:
         merged.update(taught)
         self._put("costs", _COSTS, costs=merged.encode(MOST_COSTS))
 
+    def wait_for_uploads(self) -> None:
+        self._connection.wait_for_uploads()
+
     def finish(self) -> None:
         """Returns when all is uploaded, or the store has been given up."""
         taught, self._taught = self._taught, Learned()
