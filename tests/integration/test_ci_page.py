@@ -14,7 +14,7 @@ from support.stores import HttpStore
 
 STORE = "s3://builds/kernelkiln"
 FILES = {
-    "setup.py": "import setuptools as s\ns.setup(name='m', version='1', ext_modules=[s.Extension('m', ['a.c', 'b.c'])])",
+    "setup.py": "import setuptools as s\ns.setup(name='m', ext_modules=[s.Extension('m', ['a.c', 'b.c'])])",
     "a.c": "int a;\n",
     "b.c": "int b;\n",
     "server.py": "import subprocess\nsubprocess.run(['gcc', '-c', 'a.c'], check=True)\n",

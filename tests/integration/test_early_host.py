@@ -14,6 +14,7 @@ from kernelkiln.executors.worker.programs import run_program
 from kernelkiln.model.action import Load
 from kernelkiln.model.assignment import Assignment, Source, StepOptions, Way
 from kernelkiln.sharing.graphs import graph_of
+from kernelkiln.sharing.reuse.shelf import Shelf
 from support.projects import wait_until
 
 CODE = """
@@ -39,7 +40,7 @@ def build(tmp_path, toolkit):
         options = StepOptions(may_patch_object=is_early)
         assignment = Assignment(command, "", str(tmp_path), Way.ALONE, [source], steps=options)
         output = tmp_path / "0/unit.o"
-        actions = graph_of(assignment, functools.partial(run_program, os.environ)).actions
+        actions = graph_of(assignment, functools.partial(run_program, os.environ), Shelf(assignment.shelving)).actions
         actions = [each.after(str(output)) if each.load is Load.ASSEMBLER and is_early else each for each in actions]
         runner = GraphRunner(os.environ, 2)
         runner.run(actions)

@@ -47,7 +47,7 @@ def test_nvccs_other_products(empty, toolkit, fake_gpus):
         nvcc -arch=sm_80 -ptx src/k1.cu -MD; cksum k1.ptx k1.d
         nvcc -arch=sm_80 --cubin src/k1.cu -o x.cubin; cksum x.cubin
         nvcc -arch=sm_80 -fatbin src/k1.cu; cksum k1.fatbin
-        nvcc -gencode arch=compute_80,code=lto_80 -dc src/k1.cu -o lto.o; nvcc -arch=sm_80 -dlto -dlink lto.o
+        nvcc -gencode arch=compute_80,code=lto_80 -dc src/k1.cu -o lto.o; nm lto.o | grep -c " T k1"
         nvcc -Xcompiler=-fPIC -c host.cpp -MD; cksum host.d
         nvcc -arch=sm_80 -Xcompiler=-fPIC -shared src/k1.cu host.o src/k2.cu -lm -o all.so
     """

@@ -82,9 +82,11 @@ def test_a_forked_front_end_writes_and_says_what_the_whole_one_does(toolkit, tmp
     for steps in zip(*passes, strict=True):
         whole = [outcome(turn.run(step.command), step) for step in steps]
         front_end = ForkingFrontEnd(steps, library)
-        front_end.start(turn)
+        front_end.start([0, 1], turn)
         assert front_end.forks_for == {0, 1}
         assert [outcome(front_end.go_on(position, turn), step) for position, step in enumerate(steps)] == whole
+        for position in (0, 1):
+            front_end.note_done(position)
     assert "unused_in_b" in whole[1][0]
 
 
@@ -134,7 +136,7 @@ def test_a_front_end_that_does_not_get_ready_is_run_whole(tmp_path, monkeypatch)
     monkeypatch.chdir(write_tree(tmp_path, {f"{n}/unit.ii": '# 1 "h"\nsame\n# 1 "s"\n' + f"own{n}\n" for n in (0, 1)}))
     steps = [Step(["cp", "-T", "--", f"./{n}/unit.ii", f"./{n}/copy"]) for n in (0, 1)]
     front_end = ForkingFrontEnd(steps, fork_library("gcc", "./forking.so", tmp_path, os.environ))
-    front_end.start(turn_in(os.environ))
+    front_end.start([0, 1], turn_in(os.environ))
     for position in (0, 1):
         front_end.go_on(position, turn_in(os.environ))
     assert [Path(f"{n}/copy").read_text()[-5:] for n in (0, 1)] == ["own0\n", "own1\n"]

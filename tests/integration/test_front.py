@@ -124,7 +124,7 @@ def test_ctrl_z_and_fg_and_ctrl_c_in_a_terminal(empty):
 
 
 STATE = "grep -E '^Sig(Ign|Blk)' /proc/self/status"
-ENVIRONMENT = "env -0 | sort -z | grep -zvE '^(LD_PRELOAD|KERNELKILN_RUN_SOCKET|_)='"
+ENVIRONMENT = "env -0 | sort -z | grep -zvE '^(LD_PRELOAD|KERNELKILN_RUN_SOCKET|TORCH_NO_COMPILER_WRAPPER|_)='"
 
 
 @pytest.mark.parametrize(

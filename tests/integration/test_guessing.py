@@ -112,5 +112,5 @@ def test_modules_that_differ_only_in_their_names_get_files_that_were_compiled_ah
     """
     empty.write({"build.sh": script} | {f"src/f{n}.cpp": f'extern "C" int f{n}() {{ return {n}; }}\n' for n in (1, 2)})
     output = empty.kiln("run", "jobs=2", "cache=cache", "--", "timeout", "60", "bash", "build.sh")
-    assert re.findall(r"copied (\w+)", output) == ["f2"] and "did not ask" not in output
+    assert re.findall(r"put (\w+)", output) == ["f2"] and "did not ask" not in output
     assert returned(empty.root / "all.so", "f1", "f2") == [1, 2]

@@ -84,7 +84,7 @@ def test_modules_share_a_file_only_if_their_macros_leave_its_text_the_same(tree,
 
 NINJA_FILE = """\
 rule first
-  command = g++ -c $in -o $out && while ! find cache -name '*.o' 2>&1 | grep -q 'o$$'; do sleep 0.1; done
+  command = g++ -save-temps -c $in -o $out && while ! find cache -name '*.o' 2>&1 | grep -q 'o$$'; do sleep 0.1; done
 rule cu
   command = NVCC -arch=sm_80 -Xcompiler=-fPIC -DBASE=0 -c $in -o $out
 rule link

@@ -147,12 +147,13 @@ def test_diagnostics_stand_under_their_file_with_nvccs_status(tree, configure):
     assert re.findall("status .*", tree.kiln("run", "--", *command)) == re.findall("status .*", tree.run(*command))
 
 
-def test_probes_and_other_products_run_as_they_are(tree):
+def test_probes_and_other_products_give_what_they_would(tree):
     script = '"$CUDACXX" --version; "$CUDACXX" -ptx src/k1.cu -o k1.ptx; "$CUDACXX" -E src/k1.cu | grep -c fill_kernel'
     plain, ptx = tree.run("sh", "-c", script), (tree.root / "k1.ptx").read_text()
     (tree.root / "k1.ptx").unlink()
     output = tree.kiln("run", "--", "sh", "-c", script + "; exit 7", fails=True)
-    assert (plain in output, "ran 1 other compile" in output, (tree.root / "k1.ptx").read_text()) == (True, True, ptx)
+    output = re.sub(r"(?m)^\[1/1\] .*\n", "", output)
+    assert (plain in output, "compiled 1 file" in output, (tree.root / "k1.ptx").read_text()) == (True, True, ptx)
     assert tree.start(sys.executable, "-m", "kernelkiln", "run", "--", "sh", "-c", "exit 7").wait() == 7
 
 
@@ -179,7 +180,7 @@ def test_a_build_that_dies_of_its_own_j_finishes(tree, configure):
 
 
 def test_processes_that_compile_at_once_share_one_budget_with_the_host_compiler(tree):
-    script = 'for n in 1 2 3; do "$CUDACXX" -c src/k$n.cu -o k$n.o & done; g++ -c host.cpp -o host.o & wait'
+    script = 'for n in 1 2 3; do "$CUDACXX" -c src/k$n.cu -o k$n.o & done; g++ -c host.cpp -save-temps & wait'
     tree.write({"host.cpp": "int host;"}).kiln("run", "jobs=8", "memory=400M", "--", "sh", "-c", script)
     report = tree.json("report")
     jobs = report["jobs"]

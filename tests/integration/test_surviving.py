@@ -140,7 +140,7 @@ def test_random_faults_never_change_the_result(fake, seed):
     fake.write({"SConstruct": OWN_LEDGER + FAULTY_SCONSTRUCT, MANIFEST: manifest(range(6))})
     clean = {}
     for version in range(10):
-        fake.write({"kernels/fill/fill.cuh": f"// {version % 7}"})
+        fake.write({"kernels/fill/fill.cuh": f"int version_{version % 7}();"})
         if version % 7 not in clean:
             fake.behave().scons("build=clean", "cache=off", "fuse=6")
             clean[version % 7] = fake.results(build="clean")

@@ -14,6 +14,7 @@ static int capability(int device) {
 
 int cuInit(unsigned flags) { return getenv("FAKE_INIT_ERROR") ? atoi(getenv("FAKE_INIT_ERROR")) : capability(0) ? 0 : 100; }
 int cuDriverGetVersion(int* version) { return *version = getenv("FAKE_DRIVER") ? atoi(getenv("FAKE_DRIVER")) : 13990, 0; }
+int cuDeviceGet(int* device, int number) { return *device = number, 0; }
 int cuDeviceGetName(char* name, int size, int device) { return snprintf(name, size, "Fake %d", capability(device)), 0; }
 int cuDeviceGetAttribute(int* value, int which, int device) {
   return *value = which == 75 ? capability(device) / 10 : capability(device) % 10, 0;

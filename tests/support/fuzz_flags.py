@@ -143,10 +143,13 @@ def check(nvcc, seed, folder):
         return "refused"
     if rewritten is None:
         return "left to nvcc"
+    host_pass = next((step for step in steps if "-E" in step and step[-1].endswith(".cpp4.ii")), None)
+    is_cuda = flags.language_of(command.source, [word for flag in command.meaning for word in flag.words]) == "cu"
+    assert bool(host_pass) == is_cuda, f"nvcc takes the file for another language: {context}"
+    if not is_cuda:
+        return "served whole"
     depfile = [["depfile", command.depfile.path]] if command.depfile else []
     assert sorted(rewritten + depfile) == sorted(steps), f"a worker would run other steps: {context}"
-    host_pass = next((step for step in steps if "-E" in step and step[-1].endswith(".cpp4.ii")), None)
-    assert host_pass, f"nvcc takes the file for no CUDA: {context}"
     assert given(parse_host(host_pass[1:]), OPERAND)[-1] == command.source, context
     ours, theirs = host_view(flags.passed_to_host(command.meaning)), host_view(host_pass[1:])
     assert ours == theirs, f"{ours} is not {theirs}: {context}"

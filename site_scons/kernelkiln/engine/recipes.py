@@ -21,6 +21,8 @@ from kernelkiln.sharing.cuttable import (
     flag_against_cutting,
     has_plain_device_steps,
 )
+from kernelkiln.toolkits.dry_runs import targets_of_nvcc
+from kernelkiln.toolkits.spelling import has_keyword_for_targets
 
 # Objects that an earlier way of compiling or checking made are not reused, so any change of that raises this.
 REVISION = 3
@@ -30,9 +32,9 @@ RESULT_VARIABLES = (
     *(*NVCC_FLAG_VARIABLES, *HEADER_PATH_VARIABLES, *_NVCC_PROFILE),
     *("GCC_EXEC_PREFIX", "COMPILER_PATH", "CUDA_NVCC_FLAGS", "SOURCE_DATE_EPOCH"),
 )
+_GPUS_PART = "the GPUs that its flags stand for"
 # A step's own flags and input show these.
-GPUS_PART = "the GPUs that its flags stand for"
-_NOT_IN_STEP_KEYS = ("its flags", "the folder that a macro names", "the kind of its depfile", GPUS_PART)
+_NOT_IN_STEP_KEYS = ("its flags", "the folder that a macro names", "the kind of its depfile", _GPUS_PART)
 _COMPILERS_OWN_VARIABLE = re.compile(r"(?:CCC|CICC|CUDAFE|GCC|LIBNVVM|NVVM|NV_NVVM|OCG|PTXAS)_(?!COLORS|URLS|VERSION)")
 
 
@@ -113,6 +115,9 @@ def complete(recipe: Recipe, workspace: Workspace, program_words: int, cores: in
         parts["how the compiler was started"] = digest(relative_name, name, places.portable_text(str(own_variables)))
     if flags.names_this_machine(host_words):
         parts["the machine that `native` means"] = _this_processor()
+    if recipe.kind.is_cuda and has_keyword_for_targets(flags.parse(words)):
+        targets = targets_of_nvcc(recipe.command, workspace.root, environ)
+        recipe, parts[_GPUS_PART] = replace(recipe, targets=recipe.targets or targets), digest(list(map(str, targets)))
     if any(folder in macro for macro in macros for folder in places.movable):
         parts["the folder that a macro names"] = places.exact_location
     forced = forced_includes(host_words)

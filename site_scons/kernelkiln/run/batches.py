@@ -11,13 +11,13 @@ from kernelkiln.compilers.arguments import Flag, given, has
 from kernelkiln.engine.build import Build
 from kernelkiln.engine.engine import Engine
 from kernelkiln.engine.planner import Planner
-from kernelkiln.engine.recipes import GPUS_PART, complete
+from kernelkiln.engine.recipes import complete
 from kernelkiln.frontends.commands.command import CompileCommand
 from kernelkiln.frontends.sources import file_item
 from kernelkiln.model.items import Item, Kind, Recipe
 from kernelkiln.settings import UNLIMITED
-from kernelkiln.toolkits.dry_runs import steps_of_clang, targets_of_nvcc
-from kernelkiln.toolkits.spelling import has_keyword_for_targets, targets_in_flags
+from kernelkiln.toolkits.dry_runs import steps_of_clang
+from kernelkiln.toolkits.spelling import targets_in_flags
 
 REVIEW_SHARE = 0.05
 
@@ -45,9 +45,6 @@ def _recipe(command: CompileCommand, planner: Planner) -> Recipe:
     workspace, words, parts = planner.workspace, (command.program, *command.flags), {}
     targets = targets_in_flags(command.meaning) if command.is_cuda else ()
     language = "".join(given(command.meaning, "-x")[-1:])
-    if command.is_cuda and has_keyword_for_targets(command.meaning):
-        targets = targets_of_nvcc(words, workspace.root, workspace.environ)
-        parts[GPUS_PART] = digest(list(map(str, targets)))
     if command.kind is Kind.OFFLOADING_FILE:
         steps, programs = steps_of_clang([*words, "-x", language], workspace.root, workspace.environ, workspace.probes)
         parts["its device compilers"] = digest(workspace.places.portable_text(steps), programs)

@@ -162,7 +162,9 @@ class _Compile:
     def _attempt(self, command: Sequence[str]) -> dict[int, Product]:
         assignment = self._assignment
         run = functools.partial(run_program, _environment(assignment), stands_in=bool(assignment.stand_in))
-        shelf = Shelf(assignment.shelving, _RemoteSteps(assignment.is_directed))
+        shelf = Shelf(
+            assignment.shelving, _RemoteSteps(assignment.is_directed) if assignment.shelving.has_remote else None
+        )
         graph = graph_of(assignment._replace(command=command), run, shelf)
 
         def member_ended(position: int) -> None:

@@ -132,6 +132,8 @@ def _as_hosts(command: CompileCommand, parsed: Sequence[Flag]) -> CompileCommand
         raise NotServed("its file is neither C, C++, CUDA nor HIP")
     if cause := host_flag_with_other_effects(command.meaning):
         raise NotServed(f"{cause} may do more than change the object")
+    if command.depfile and command.depfile.path == "-":
+        raise NotServed("it prints its depfile")
     forced = (os.path.join(command.cwd, path) for name in FORCED_INCLUDE_FLAGS for path in given(parsed, name))
     if has(parsed, "-include-pch") or any(os.path.exists(path + end) for path in forced for end in (".gch", ".pch")):
         raise NotServed("it uses a precompiled header")
@@ -152,5 +154,7 @@ def read_compile(invocation: Invocation, environ: Mapping[str, str]) -> CompileC
     if variable := next(filter(environ.get, _DEPFILE_VARIABLES), ""):
         raise NotServed(f"{variable} may do more than change the object")
     kept, meaning = tuple(words_of(_without_files(own))), tuple(_without_files(whole))
-    command = CompileCommand(invocation.cwd, source, output, kept, meaning, _depfile(own, output), invocation.words[0])
+    # Whatever the product, a depfile's default target is an object.
+    depfile = _depfile(own, output if has(own, "-o") else _with_suffix(output, ".o"))
+    command = CompileCommand(invocation.cwd, source, output, kept, meaning, depfile, invocation.words[0])
     return _as_nvccs(replace(command, phase=phase)) if is_cuda else _as_hosts(command, own)

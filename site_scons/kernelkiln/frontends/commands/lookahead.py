@@ -123,7 +123,8 @@ class _NinjaBuild:
                 response_files = {file: edge.variable("rspfile_content")}
                 found.append(Upcoming(*command, waits_for, functools.partial(self._is_due, edge), response_files))
                 outputs.append(edge.outputs[0])
-        awaited = list({path for each in found for path in each.waits_for})
+        compiles = (each for each in found if "-c" in each.words or "-dc" in each.words)
+        awaited = list({path for each in compiles for path in each.waits_for})
         needed = {path for edge in self._graph.edges_for(awaited) for path in edge.outputs} if awaited else set()
         return [replace(each, is_for_a_tool=output in needed) for each, output in zip(found, outputs, strict=True)]
 

@@ -4,6 +4,7 @@ A file's result is the PTX of each architecture, and a host object with an empty
 is one entry, and is used whole or not at all, so that its host code never meets PTX that was made without the cut.
 """
 
+import re
 import threading
 from collections.abc import Mapping
 from pathlib import Path
@@ -29,11 +30,9 @@ class _Found(NamedTuple):
 
 def _with_listing_names(code: bytes, old: Mapping[str, str], new: Mapping[str, str]) -> bytes:
     """In a mangled name, each stands behind its length."""
-    for library, name in old.items():
-        other = new[library]
-        code = code.replace(f"{len(name)}{name}".encode(), f"{len(other)}{other}".encode())
-        code = code.replace(name.encode(), other.encode())
-    return code
+    changes = {name.encode(): new[library].encode() for library, name in old.items()}
+    changes |= {b"%d%s" % (len(name), name): b"%d%s" % (len(other), other) for name, other in changes.items()}
+    return re.sub(b"|".join(changes), lambda found: changes[found[0]], code)
 
 
 class KeptSteps:

@@ -35,8 +35,8 @@ class Kept(NamedTuple):
 class Shelf:
     """One compile's. Any thread may use it."""
 
-    def __init__(self, shelving: Shelving, remote: RemoteSteps) -> None:
-        self.shelving, self._remote = shelving, remote if shelving.has_remote else None
+    def __init__(self, shelving: Shelving, remote: RemoteSteps | None = None) -> None:
+        self.shelving, self._remote = shelving, remote
         self._asked_for: set[str] = set()
 
     @property

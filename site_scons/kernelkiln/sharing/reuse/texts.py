@@ -13,7 +13,7 @@ _ASKS_WHERE = re.compile(r"__builtin_(?:LINE|FILE|COLUMN|source_location)")
 # With these, the assembler reads files that the text does not hold.
 _READS_FILES = (re.compile(r"incbin"), re.compile(r'\.include[\s\\"]'))
 # Thrust and CUB put the list of all architectures into the name of an inline namespace.
-_LISTING_NAME_END = re.compile(r"_SM_[\d_]+NS\b")
+_LISTING_NAME_END = re.compile(r"_SM(?:_\d+)+(?:_NS)?\b")
 _LISTING_NAME_START = re.compile(r"\b(?:THRUST|CUB)_\d+\Z")
 
 
