@@ -135,8 +135,10 @@ class Walk:
             before, after = chance.choice([("", f"// {value}\n"), (f"/* {value} */\n" * chance.choice([1, 9]), "")])
             path.write_text(before + path.read_text() + after)
         elif kind in ("move", "machine", "damage"):
-            self.project = project.copy_to(self.top / f"p{len(self.history) + 1}")
+            if kind == "move" or chance.random() < 0.5:
+                self.project = project.copy_to(self.top / f"p{len(self.history) + 1}")
             if kind != "move":
+                self.clean()
                 self.project.environ["KERNELKILN_CACHE"] = str(self.top / f"cache{len(self.history) + 1}-own")
             self.store.damage(lambda _: kind == "damage" and chance.random() < 0.3)
         elif kind in ("targets", "host file"):

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from kernelkiln.compilers.gcc.depfile import parse_depfile
 from kernelkiln.compilers.gcc.flags import FOLDER_FLAGS, parse_host
+from kernelkiln.compilers.gcc.unit_ids import ASKING_FLAGS, flags_for_same_id
 from kernelkiln.compilers.nvcc.depfile import USER, headers_in
 from kernelkiln.model.action import Action, Graph, Load, Product, StepFailed, Turn
 from kernelkiln.model.assignment import Assignment, member_object
@@ -133,8 +134,7 @@ def offloading_graph(assignment: Assignment) -> Graph:
     product, source, log = Product(), assignment.sources[0], f"{assignment.scratch}/headers"
 
     def compile_whole(turn: Turn) -> str:
-        # clang names the unit's private symbols after a hash of its command, and ours has other files.
-        unit_id = re.findall(r'"(-cuid=\w+)"', turn.run([*source.asked_as, "-###"]))[:1] if source.asked_as else []
+        unit_id = flags_for_same_id(source.path, turn.run([*source.asked_as, *ASKING_FLAGS]))
         Path(log).write_bytes(b"")
         files = ["-c", source.path, "-o", member_object(assignment.scratch, 0), *_depfile_flags(assignment)]
         said = turn.run([*assignment.command, *unit_id, *files])
