@@ -48,7 +48,7 @@ class Connection:
         self.reads, self.writes, self.trouble = True, may_write, ""
         self._due: dict[int, tuple[float, bool]] = {}
         self._slow_seconds = self._answered_at = 0.0
-        self._has_got, self._refusal = False, ""
+        self._has_got, self._is_finishing, self._refusal = False, False, ""
         self._uploads: set[Future[None]] = set()
         self._readers, self._writers = _Threads(READERS), _Threads(WRITERS * may_write)
         try:
@@ -101,18 +101,20 @@ class Connection:
             self._expect(PATIENCE_SECONDS + sending_seconds, is_upload=True)
             self._client.put(key, data)
             self._has_got = True
-            self._note_answer(began + sending_seconds)
+            if self._is_finishing:
+                self._note_answer(began + sending_seconds)
         except StoreFailed as failure:
             self._give_up(str(failure), only_writing=True)
         finally:
             self._due.pop(threading.get_ident(), None)
 
     def wait_for(self, future: Future[T], is_upload: bool = False) -> T | None:
-        """None if the store is given up first. Whoever waits is the one who notices that."""
+        """None if the store is given up first. Whoever waits notices that, so a slow upload costs nothing until then."""
+        patient_until = time.monotonic() + PATIENCE_SECONDS * is_upload
         while not future.done() and (self.writes if is_upload else self.reads):
             wait([future], POLL_SECONDS)
             for due, is_late_upload in list(self._due.values()):
-                if time.monotonic() > due:
+                if time.monotonic() > max(due, patient_until) and (is_upload or not is_late_upload):
                     self._give_up(f"has not answered within {PATIENCE_SECONDS:.0f} s", only_writing=is_late_upload)
         return future.result() if future.done() else None
 
@@ -134,6 +136,7 @@ class Connection:
             self.wait_for(upload, is_upload=True)
 
     def finish(self) -> None:
+        self._is_finishing = True
         self.wait_for_uploads()
         if self._refusal and not self._has_got:
             self.trouble = self.trouble or f"{self._refusal}, or it is empty and hides that"
