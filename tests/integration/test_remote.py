@@ -142,7 +142,7 @@ def test_a_real_s3_server(machine, needs, tmp_path):
 def test_shards_of_manifests_and_their_costs_travel_through_a_folder(fake, machine, tmp_path):
     fake.write({"kernels/fill/kernel.toml": manifest(range(4))})
     store = f"remote_cache={tmp_path / 'shared'}"
-    assert [machine(fake).scons(store, f"shard={n}/2").compiled for n in (1, 2)] == [2, 2]
+    assert [machine(fake).scons(store, f"shard={n}/2", *["cache=off"] * (n - 1)).compiled for n in (1, 2)] == [2, 2]
     last = machine(fake)
     assert last.scons(store).compiled == 0 and len(last.results()) == 4
     edited = machine(fake).write({"kernels/fill/kernel.toml": manifest([7])})

@@ -7,12 +7,16 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from kernelkiln.base.errors import KilnError
-from kernelkiln.frontends.manifest import models
-from kernelkiln.frontends.manifest.project import Project, find_root, load_project, load_table
 from kernelkiln.report.console import Console
 from kernelkiln.settings import Settings, read_settings
+
+# `run` and `launch` read no manifest, and start much sooner without the code for those.
+if TYPE_CHECKING:
+    from kernelkiln.frontends.manifest.models import ProjectTable
+    from kernelkiln.frontends.manifest.project import Project
 
 
 @dataclass(frozen=True)
@@ -29,10 +33,14 @@ class Call:
 
     @cached_property
     def root(self) -> Path | None:
+        from kernelkiln.frontends.manifest.project import find_root
+
         return find_root(self.cwd)
 
     @cached_property
     def project(self) -> Project:
+        from kernelkiln.frontends.manifest.project import load_project
+
         if self.root is None:
             raise KilnError(
                 f"{self.cwd} is in no project: no pyproject.toml has [tool.kernelkiln]; run `kernelkiln init`"
@@ -40,9 +48,12 @@ class Call:
         return load_project(self.root)
 
     @cached_property
-    def table(self) -> models.ProjectTable:
+    def table(self) -> ProjectTable:
         """Outside a project, the defaults."""
-        return load_table(self.root).table if self.root else models.ProjectTable()
+        from kernelkiln.frontends.manifest.models import ProjectTable
+        from kernelkiln.frontends.manifest.project import load_table
+
+        return load_table(self.root).table if self.root else ProjectTable()
 
     @cached_property
     def settings(self) -> Settings:

@@ -28,8 +28,8 @@ from kernelkiln.library.record import Record, read_record
 from kernelkiln.library.selection import LibraryPlanner, Selection
 from kernelkiln.model.arch import Target, named
 from kernelkiln.report.console import Console
-from kernelkiln.report.failures import instance_provenance
 from kernelkiln.report.progress import Progress
+from kernelkiln.report.provenance import instance_provenance
 from kernelkiln.runtime._demand import ORIGIN
 from kernelkiln.settings import Settings, read_settings
 from kernelkiln.store.lock import lock_folder

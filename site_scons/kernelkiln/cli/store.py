@@ -42,6 +42,10 @@ def cache(call: Call) -> int:
     lines = [f"{what} {count(number, 'object')}" for what, number in done.items()]
     held = f"{count(usage.instances, 'instance')} in {count(usage.units, 'unit')}"
     lines.append(f"{store.folder}: {held}, {show_size(usage.size_bytes)} of {show_size(settings.cache_size)}")
+    if settings.remote_cache:
+        lines.append(
+            f"the remote cache {settings.given['remote_cache'][0]} is not looked at; its own rules expire entries"
+        )
     call.show(
         {"folder": str(store.folder), **asdict(usage), "limit_bytes": settings.cache_size, **done}, "\n".join(lines)
     )

@@ -6,6 +6,7 @@ from typing import NamedTuple
 OPERAND = ""
 CXX_SUFFIXES = (".cpp", ".cc", ".cxx", ".C", ".c++")
 GPU_SUFFIXES = (".cu", ".hip")
+LAUNCHERS = ("ccache", "sccache")
 
 
 class Flag(NamedTuple):

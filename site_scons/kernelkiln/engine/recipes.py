@@ -94,11 +94,13 @@ def complete(recipe: Recipe, workspace: Workspace, program_words: int, cores: in
         host_words = _host_words(workspace, words)
     # A macro's value is code, so a folder in it stays as it is.
     macros = [word for word in host_words if word.startswith("-D")]
+    # Under `run`, only the cache has objects, and none that reads the clock. CI sets this one anew for each commit.
+    variables = [name for name in RESULT_VARIABLES if not (workspace.stand_in and name == "SOURCE_DATE_EPOCH")]
     parts = {
         "the toolkit": workspace.toolkit.identity,
         "the host compiler": digest(workspace.host.identity, os.uname().machine),
         "the compiler's environment variables": digest(
-            [(name, places.portable_text(environ[name])) for name in RESULT_VARIABLES if environ.get(name)]
+            [(name, places.portable_text(environ[name])) for name in variables if environ.get(name)]
         ),
         "its flags": digest([places.portable_text(word) for word in (*words, *texts)], macros),
         "the headers that its generated code starts with": digest(recipe.kind.value, recipe.preamble),

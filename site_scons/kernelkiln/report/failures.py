@@ -1,6 +1,5 @@
 """A failure as a few lines: who, what the tool said, and what to type next."""
 
-import shlex
 import textwrap
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -8,16 +7,11 @@ from dataclasses import dataclass, replace
 from kernelkiln.base.errors import KilnError, ToolFailed, explain
 from kernelkiln.base.quantities import count, show_size, some
 from kernelkiln.engine.workspace import Workspace
-from kernelkiln.frontends.manifest.context import Context
-from kernelkiln.frontends.manifest.expressions import as_cxx
 from kernelkiln.model.items import Item
 from kernelkiln.report.condense import condensed_errors
 from kernelkiln.report.diagnoses import Situation, advise
 from kernelkiln.schedule.events import Cause, Failed
-from kernelkiln.settings import COMMAND_LINE
 from kernelkiln.toolkits.toolkit import Toolkit
-
-_NOT_FOR_ONE_INSTANCE = ("only", "usage", "shard", "fuse", "jobs")
 
 
 @dataclass(frozen=True)
@@ -44,22 +38,6 @@ def describe_error(error: KilnError | OSError, situation: Situation | None = Non
     if isinstance(error, ToolFailed):
         return "\n  ".join([error.headline, *"\n".join(_said(error.log, situation)).splitlines()])
     return explain(error)
-
-
-def instance_provenance(context: Context, item: Item) -> Provenance:
-    instance = context.expansion.instances[item.order]
-    family = instance.variant.family
-    values = ", ".join(f"{axis}={as_cxx(v.label)}" for axis, v in zip(family.space.axes, instance.point, strict=False))
-    words = [
-        f"{name}={text}"
-        for name, (text, origin) in context.settings.given.items()
-        if origin == COMMAND_LINE and name not in _NOT_FOR_ONE_INSTANCE
-    ]
-    return Provenance(
-        f"{instance.name} ({instance.source or values or 'no axes'}) of {family.manifest}",
-        family.manifest,
-        shlex.join(["scons", *words, instance.node if len(context.targets) > 1 else instance.name]),
-    )
 
 
 def out_of_memory(failure: Failed, first: Provenance) -> str:

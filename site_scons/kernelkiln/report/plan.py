@@ -14,6 +14,7 @@ from kernelkiln.frontends.manifest.instances import Skip
 from kernelkiln.library.selection import LibraryPlanner, Selection
 from kernelkiln.model.items import Unit
 from kernelkiln.model.plan import Plan, units_of
+from kernelkiln.report.progress import budget_line
 from kernelkiln.schedule.guard import ADMIT_SHARE
 from kernelkiln.toolkits.choice import Compilers
 
@@ -34,13 +35,6 @@ def _skip(skip: Skip) -> str:
 
 def _size(units: Iterable[Unit]) -> int:
     return sum(len(unit.members) for unit in units)
-
-
-def budget_line(budget: Budget) -> str:
-    return (
-        f"budget {show_size(budget.memory_bytes)} (from {budget.memory_origin}), "
-        f"{count(budget.capacity.cores, 'job')} at once (from {budget.cores_origin})"
-    )
 
 
 def compiler_lines(compilers: Compilers, budget: Budget) -> list[str]:

@@ -36,6 +36,13 @@ MAX_WARNINGS_SHOWN = 20
 MAX_JOBS_SHOWN = 8
 
 
+def budget_line(budget: Budget) -> str:
+    return (
+        f"budget {show_size(budget.memory_bytes)} (from {budget.memory_origin}), "
+        f"{count(budget.capacity.cores, 'job')} at once (from {budget.cores_origin})"
+    )
+
+
 def _is_foreign(place: str, workspace: Workspace) -> bool:
     """Whether a message is about the system's headers, or those of a library that the build itself added."""
     places = workspace.places

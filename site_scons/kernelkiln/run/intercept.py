@@ -11,7 +11,7 @@ import tempfile
 from collections.abc import Mapping
 from pathlib import Path
 
-from kernelkiln.frontends.commands.lookahead import LAUNCHERS
+from kernelkiln.compilers.arguments import LAUNCHERS
 
 SOCKET_VARIABLE = "KERNELKILN_RUN_SOCKET"
 # PyTorch puts ccache or sccache before the compilers, if one is installed, unless this is set.

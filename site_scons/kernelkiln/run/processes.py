@@ -10,8 +10,8 @@ from pathlib import Path
 import psutil
 
 from kernelkiln.base.pacing import Pace
+from kernelkiln.compilers.arguments import LAUNCHERS
 from kernelkiln.executors.process_table import ProcessTable, resident_bytes, status_of
-from kernelkiln.frontends.commands.lookahead import LAUNCHERS
 
 SAMPLE_SECONDS = 1.0
 SAMPLE_SHARE = 0.005

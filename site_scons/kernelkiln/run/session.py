@@ -21,8 +21,7 @@ from kernelkiln.engine.engine import Engine
 from kernelkiln.frontends.commands.command import is_plain_path
 from kernelkiln.frontends.commands.record import RECORD_FILE, run_folder
 from kernelkiln.report.console import Console
-from kernelkiln.report.plan import budget_line
-from kernelkiln.report.progress import Progress
+from kernelkiln.report.progress import Progress, budget_line
 from kernelkiln.run import intercept
 from kernelkiln.run.endings import Endings
 from kernelkiln.run.foresight import Foresight
@@ -33,7 +32,7 @@ from kernelkiln.run.turns import Turns
 from kernelkiln.run.verdict import Tally, Verdict
 from kernelkiln.schedule.events import Cause, Event, Failed, Noted, Restored
 from kernelkiln.settings import COMMAND_LINE, Settings, read_settings
-from kernelkiln.store.caches import caches_of
+from kernelkiln.store.caches import caches_of, remove_temporary_caches
 from kernelkiln.store.folders import Folders
 from kernelkiln.store.journal import Journal, JournalKeeper
 
@@ -55,7 +54,8 @@ def run_settings(
     settings, problems = read_settings(variables, environ, None, cwd), Problems()
     unused = dict.fromkeys(_NOT_FOR_A_RUN, "under `run`, the build's own flags decide that")
     unused |= {} if has_front else dict.fromkeys(_NOT_FROM_INSIDE, "it needs `kernelkiln run --` before the build")
-    unused |= {} if settings.remote_cache else {"remote_cache_readonly": "there is no remote_cache="}
+    if settings.remote_cache_readonly and not settings.remote_cache:
+        console.say("remote_cache_readonly is not used: there is no remote_cache=")
     for name, why in unused.items():
         if (origin := settings.origin(name)) == COMMAND_LINE:
             problems.add(f"{name}={settings.given[name][0]}", f"{why}; drop it")
@@ -142,7 +142,7 @@ class Session:
             self._save(service)
         finally:
             self._listener.close()
-            caches_of(self._settings).remove_temporary()
+            remove_temporary_caches()
             for folder in (self.work, self.private):
                 shutil.rmtree(folder, ignore_errors=True)
         self._say_closing_lines(service)

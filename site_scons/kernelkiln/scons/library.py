@@ -22,8 +22,8 @@ from kernelkiln.library.finishing import LibraryBuild
 from kernelkiln.library.link import Linker, link_entries
 from kernelkiln.library.products import Products
 from kernelkiln.library.selection import LibraryPlanner, Selection
-from kernelkiln.report.failures import instance_provenance
 from kernelkiln.report.plan import opening_lines, work_lines
+from kernelkiln.report.provenance import instance_provenance
 from kernelkiln.scons import nodes
 from kernelkiln.scons.gate import Gate
 from kernelkiln.scons.goals import Goals

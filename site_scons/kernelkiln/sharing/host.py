@@ -57,15 +57,13 @@ class _HostFile:
 
     def _name_the_step(self, text: str, headers: list[str], said: str) -> None:
         digest, is_gcc = TextDigest(self._folders).plus(text), self._assignment.steps.host_is_gcc
-        # clang names a lambda by its file, line and column.
-        digest.asks_where |= not is_gcc
-        has_columns = self._shelf.shelving.heeds_positions or not is_gcc or "__builtin_source_location" in text
+        has_columns = self._shelf.shelving.heeds_positions or not is_gcc or digest.asks_where
         flags = [flag.words for flag in parse_host(self._assignment.command[1:]) if flag.name not in _FOR_THE_TEXT]
         if not digest.reads_files:
             self._exact_text = digest.exact
             self._key = self._shelf.key(
                 [self._folders.without_any(as_latin_1(" ".join(words))) for words in flags],
-                text_key(digest, self._shelf, self._folders),
+                text_key(digest, self._assignment),
                 digest.listing_names,
                 os.path.basename(self._source),
                 self._folders.without_fleeting(as_latin_1(said)),

@@ -1,6 +1,8 @@
 """The caches that a build's settings name."""
 
+import atexit
 import functools
+import shutil
 import tempfile
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,6 +15,8 @@ from kernelkiln.store.cache import Cache, open_cache
 if TYPE_CHECKING:
     from kernelkiln.store.remote.entries import RemoteCache
 
+_temporary: list[Path] = []
+
 
 @dataclass(frozen=True)
 class Caches:
@@ -21,15 +25,19 @@ class Caches:
     readable: tuple[Cache, ...] = ()
     writable: Cache | None = None
     remote: "RemoteCache | None" = None
-    # What stands in for a cache that is off or read-only. It goes at the latest when Python ends.
-    temporary: tempfile.TemporaryDirectory[str] | None = None
 
     def holding(self, entry: Stored) -> Cache:
         return next(cache for cache in self.readable if cache.holds(entry))
 
-    def remove_temporary(self) -> None:
-        if self.temporary:
-            self.temporary.cleanup()
+
+def remove_temporary_caches() -> None:
+    """Those that stand in for one that is off or read-only."""
+    for folder in _temporary:
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+# Handlers run last first, so builds that close at exit have ended their uploads by then.
+atexit.register(remove_temporary_caches)
 
 
 @functools.cache
@@ -40,12 +48,12 @@ def _open(folder: Path | None, readonly: bool, address: str | Path | None, write
         return Caches((own,) if own else (), writable)
     from kernelkiln.store.remote.entries import RemoteCache
 
-    temporary = None if writable else tempfile.TemporaryDirectory(prefix="kernelkiln-fetched-")
-    landing = Cache(Path(temporary.name)) if temporary else writable
-    assert landing
+    if writable is None:
+        _temporary.append(Path(tempfile.mkdtemp(prefix="kernelkiln-fetched-")))
+    landing = writable or Cache(_temporary[-1])
     readable = tuple(dict.fromkeys(filter(None, (own, landing))))
     remote = RemoteCache(address, landing, writes_to_remote)
-    return Caches(readable, landing, remote, temporary)
+    return Caches(readable, landing, remote)
 
 
 def caches_of(settings: Settings) -> Caches:

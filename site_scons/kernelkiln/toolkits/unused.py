@@ -39,6 +39,8 @@ def unused_settings(settings: Settings, environ: Mapping[str, str], found: Found
     if settings.deadline:
         given = f"deadline={settings.given['deadline'][0]} (from {settings.origin('deadline')})"
         yield f"{given} is not used: it is for `kernelkiln run`. Here, a SIGTERM loses only the compiles in flight"
+    if settings.remote_cache_readonly and not settings.remote_cache:
+        yield "remote_cache_readonly is not used: there is no remote_cache="
     in_allocation = "SLURM_JOB_ID" in environ
     for name in ("partition", "account", "slots", "memory", "jobs"):
         if name in ("memory", "jobs"):

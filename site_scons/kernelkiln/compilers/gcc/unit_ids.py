@@ -1,4 +1,4 @@
-"""The id by which clang names the private symbols of a CUDA or HIP file. It is a hash of the file's path and command."""
+"""The id by which clang names the private symbols of a CUDA or HIP file: a hash of its path and its command."""
 
 import hashlib
 import os

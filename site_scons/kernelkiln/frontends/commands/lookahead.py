@@ -10,13 +10,13 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from kernelkiln.base.files import mtime_ns
+from kernelkiln.compilers.arguments import LAUNCHERS
 from kernelkiln.frontends.commands import ninja
 from kernelkiln.frontends.commands.invocation import is_ordinary_file
 from kernelkiln.frontends.commands.makefiles import read_makefile
 
 _SHELL_SYNTAX = re.compile(r"""(?:\\.|'[^']*'|"(?:\\.|[^"\\$`])*"|[^\\'"$`&|;<>(){}*?~#\n])*""", re.DOTALL)
 _NINJA_OPTIONS_WITH_VALUE = ("-C", "-f", "-j", "-k", "-l", "-d", "-w", "-t", "--status")
-LAUNCHERS = ("ccache", "sccache")
 
 
 @dataclass(frozen=True)

@@ -7,6 +7,7 @@ import re
 from collections.abc import Sequence
 
 from kernelkiln.compilers.nvcc.listing import Step
+from kernelkiln.model.assignment import Assignment
 from kernelkiln.sharing.folders import NamedFolders, as_latin_1
 from kernelkiln.sharing.reuse.shelf import Shelf
 from kernelkiln.sharing.reuse.texts import TextDigest
@@ -17,10 +18,11 @@ _LINE_MARKER = re.compile(rb'^# \d+ "[^\n]*\n', re.MULTILINE)
 _NAMES_A_FILE = ("--orig_src_file_name", "--orig_src_path_name", "--include_file_name", "--stub_file_name")
 
 
-def text_key(text: TextDigest, shelf: Shelf, folders: NamedFolders) -> object:
-    if shelf.shelving.heeds_positions:
-        return text.exact, folders.without_fleeting(as_latin_1(os.getcwd()))
-    return text.exact if text.asks_where else text.loose
+def text_key(text: TextDigest, assignment: Assignment) -> object:
+    """clang names a lambda by its file and line, so with it they always count."""
+    if assignment.shelving.heeds_positions:
+        return text.exact, NamedFolders(assignment).without_fleeting(as_latin_1(os.getcwd()))
+    return text.exact if text.asks_where or not assignment.steps.host_is_gcc else text.loose
 
 
 class StepKeys:
@@ -54,7 +56,7 @@ class StepKeys:
         return self._nameless_digest(_LINE_MARKER.sub(b"", FATBIN_INCLUDE.sub(b"", stub)))
 
     def _front_end(self, step: Step) -> object:
-        return self._flags(step.command), text_key(self.text_of(step), self._shelf, self._folders)
+        return self._flags(step.command), text_key(self.text_of(step), self._steps.assignment)
 
     def device(self, cicc: Step) -> str:
         return self._shelf.key("cicc", self._front_end(cicc))

@@ -109,7 +109,7 @@ class Connection:
             self._due.pop(threading.get_ident(), None)
 
     def wait_for(self, future: Future[T], is_upload: bool = False) -> T | None:
-        """None if the store is given up first. Whoever waits notices that, so a slow upload costs nothing until then."""
+        """None if the store is given up first. Whoever waits notices that, so till then an upload may be slow."""
         patient_until = time.monotonic() + PATIENCE_SECONDS * is_upload
         while not future.done() and (self.writes if is_upload else self.reads):
             wait([future], POLL_SECONDS)
