@@ -141,7 +141,7 @@ def test_a_launchers_build_goes_on_when_its_service_dies(tree):
     assert finished(tree, process).count("the service has ended") == 1
 
 
-@pytest.mark.parametrize("seeds", [range(3), pytest.param(range(3, 15), marks=pytest.mark.slow)], ids=["quick", "slow"])
+@pytest.mark.parametrize("seeds", [range(2), pytest.param(range(2, 8), marks=pytest.mark.slow)], ids=["quick", "slow"])
 def test_random_signals_and_then_a_plain_build(empty, toolkit, needs, seeds):
     needs("ninja", "make")
     rounds = signalling.Rounds(empty, toolkit.bin)

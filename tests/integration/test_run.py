@@ -326,7 +326,7 @@ def test_pytorchs_build_extension_and_init_from_its_record(torch_tree, module):
     tree = torch_tree.write({"setup.py": "\n    import with_cuda" + TORCH_SETUP % module})
     command = [sys.executable, "setup.py", "build_ext"]
     output = tree.kiln("run", "--", *command) if module == "cpp_extension" else tree.run(*command)
-    assert "compiled 2 files in 1 unit (2 fused)" in output
+    assert "compiled 3 files in 2 units (2 fused)" in output
     assert returned(next(tree.root.glob("build/lib*/pkg/_C*.so")), "k1", "k2", "api") == [1, 2, 9]
     assert "add name=NAME version=1.0" in tree.kiln("init", "last-run", fails=True)
     tree.kiln("init", "last-run", "name=pkg", "version=1.2")

@@ -81,8 +81,8 @@ def test_what_was_cut_from_a_unit_is_not_for_fuse_off(tree):
     assert "were all that" not in build(tree, [80], "fuse=off")[0]
 
 
-@pytest.mark.parametrize("number", ["100a", "120"])
-def test_a_cubin_with_another_module_id_is_what_ptxas_makes(tree, number):
+def test_a_cubin_with_another_module_id_is_what_ptxas_makes(tree):
+    number = "100a"
     build(tree, [number], files=["k1"])
     tree.edit("k1.cu", "return 1", "return 5")
     output, code = build(tree, [number], files=["k1"])

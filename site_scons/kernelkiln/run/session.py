@@ -28,6 +28,7 @@ from kernelkiln.run.foresight import Foresight
 from kernelkiln.run.native import Programs
 from kernelkiln.run.processes import BuildProcesses
 from kernelkiln.run.service import Service
+from kernelkiln.run.serving import Serving
 from kernelkiln.run.turns import Turns
 from kernelkiln.run.verdict import Tally, Verdict
 from kernelkiln.schedule.events import Cause, Event, Failed, Noted, Restored
@@ -151,7 +152,7 @@ class Session:
     def _verdict(self, service: Service) -> Verdict:
         """A shard's command may fail on a placeholder, which is no failure of the shard."""
         tally = service.tally
-        if service.verification.result.differences:
+        if service.serving.verification.result.differences:
             return Verdict.FOUND_DIFFERENCES
         if self._was_interrupted or tally.failed:
             return Verdict.AS_THE_COMMAND
@@ -186,8 +187,9 @@ class Session:
         for engine in engines:
             engine.listeners.append(endings)
         turns = Turns(self._local_engine, endings, self._programs.kills)
-        service = Service(self._engine, self._foresight, turns, endings, self.work, self._top_pid, self._progress)
-        service.uploads_first = line is None
+        serving = Serving(self._engine, self._foresight, endings, self.work, self._top_pid, self._progress)
+        serving.uploads_first = line is None
+        service = Service(self._engine, serving, turns, self._progress)
         accepting = asyncio.create_task(service.accept(self._listener))
         try:
             tally = service.tally
@@ -195,7 +197,7 @@ class Session:
             if line is not None and (tally.too_late or tally.of_other_shards) and not tally.failed:
                 await self._finish_for_a_later_job(line)
         finally:
-            service.placeholders.remove_all()
+            serving.placeholders.remove_all()
             accepting.cancel()
             turns.is_closing = True
             for engine in engines:
@@ -219,7 +221,7 @@ class Session:
 
     def _say_closing_lines(self, service: Service) -> None:
         progress, tally, remote = self._progress, service.tally, caches_of(self._settings).remote
-        lines = [*service.verification.lines(), *tally.uncached_lines()]
+        lines = [*service.serving.verification.lines(), *tally.uncached_lines()]
         if progress.restored and self._foresight.workspaces.ignores_trees:
             lines.append("`__FILE__` in a reused object names the folder of its first build; paths=exact forbids that")
         if remote and (remote.fetched or remote.uploaded):
