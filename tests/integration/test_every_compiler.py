@@ -97,7 +97,10 @@ def test_another_environment_with_the_same_headers_hits(empty):
         folder = empty.root.with_name(name) / "lib/python3.12/site-packages/lib"
         folder.mkdir(parents=True, exist_ok=True)
         (folder / "lib.h").write_text(f"inline const char* where() {{ return {text}; }}\n")
-        output = empty.kiln("run", *variables, "--", "g++", f"-I{folder}", "-c", "a.cpp")
+        (folder.parents[3] / "pyvenv.cfg").touch()
+        output = empty.kiln(
+            "run", *variables, "--", "g++", f"-I{folder}", f"-I{folder.parents[3]}/include", "-c", "a.cpp"
+        )
         return "took 1 from" in output, f"/{name}/".encode() in (empty.root / "a.o").read_bytes()
 
     assert build("one", "__FILE__") == (False, True)

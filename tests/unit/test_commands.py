@@ -154,12 +154,13 @@ def test_an_installers_temporary_folders_are_movable(tmp_path):
     (tmp_path / "setup.py").touch()
     assert tree_folders(["/tmp/tmpx/build", str(tmp_path), "/"]) == {"@tree": str(tmp_path), "@out": "/tmp/tmpx/build"}
     words = ["g++", "-c", "a.cpp", "-I/tmp/pip-build-env-k_3/overlay/lib/python3.12/site-packages/torch/include"]
-    words += ["-isystem", "/opt/py/include/python3.12", "-DHOME=/other/site-packages", "-isystem/conda/include"]
-    assert environments(read_compile(Invocation("/", words), {}), {"CONDA_PREFIX": "/conda"}) == {
+    words += ["-isystem", "/opt/py/include/python3.12", "-DHOME=/other/site-packages", f"-isystem{tmp_path}/include"]
+    (tmp_path / "pyvenv.cfg").touch()
+    assert environments(read_compile(Invocation("/", words), {})) == {
         "@isolated0": "/tmp/pip-build-env-k_3",
         "@packages0": "/tmp/pip-build-env-k_3/overlay/lib/python3.12/site-packages",
         "@interpreter0": "/opt/py/include/python3.12",
-        "@prefix": "/conda",
+        "@prefix0": str(tmp_path),
     }
 
 

@@ -79,7 +79,7 @@ class Workspaces:
         return is_environment(name) or around.is_for_loading or leaves
 
     def _places(self, command: CompileCommand, caller: Caller, toolkit: Toolkit) -> Places:
-        fixed, movable = toolkit_place(toolkit), environments(command, caller.environ)
+        fixed, movable = toolkit_place(toolkit), environments(command)
         # A host compile may take the toolkit's headers too.
         home = caller.environ.get("CUDA_HOME", "").rstrip("/")
         if not command.is_cuda and home.count("/") > 1:

@@ -47,14 +47,18 @@ def _numbered(name: str, folders: Iterable[str]) -> dict[str, str]:
     return {f"{name}{number}": folder for number, folder in enumerate(dict.fromkeys(folders))}
 
 
-def environments(command: CompileCommand, environ: Mapping[str, str]) -> dict[str, str]:
+def _holds_an_environment(folder: str) -> bool:
+    return any(os.path.exists(os.path.join(folder, name)) for name in ("pyvenv.cfg", "conda-meta"))
+
+
+def environments(command: CompileCommand) -> dict[str, str]:
     """Placeholders for the Python environments that it takes files from."""
     paths, folders = [*_paths_in(command), command.source, command.program], dict[str, str]()
     for name, pattern in _IN_AN_ENVIRONMENT.items():
         folders |= _numbered(name, (found[0] for path in paths if (found := pattern.match(path))))
-    # conda's activation puts its own folders among the flags, and its compilers take their headers from there.
-    prefix = environ.get("CONDA_PREFIX", "")
-    return folders | ({"@prefix": prefix} if prefix and any(_is_within(path, [prefix]) for path in paths) else {})
+    # setuptools and conda's activation each add the environment's own `include`.
+    above = (os.path.dirname(path) for path in map(os.path.normpath, paths) if path.endswith("/include"))
+    return folders | _numbered("@prefix", filter(_holds_an_environment, above))
 
 
 def tree_folders(cwds: Sequence[str]) -> dict[str, str]:
