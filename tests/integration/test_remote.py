@@ -147,3 +147,10 @@ def test_shards_of_manifests_and_their_costs_travel_through_a_folder(fake, machi
     assert last.scons(store).compiled == 0 and len(last.results()) == 4
     edited = machine(fake).write({"kernels/fill/kernel.toml": manifest([7])})
     assert "guess" in edited.kiln("plan", "remote_cache=off") and "guess" not in edited.kiln("plan", store)
+
+
+def test_after_a_hit_its_neighbours_are_fetched_and_none_is_compiled_on_a_guess(empty, machine):
+    empty.write({"b.c": "int b;\n", "Makefile": "all:\n\tgcc -c a.c\n\tgcc -c b.c\n"})
+    machine().kiln("run", "--", "make")
+    output = machine().write({"unused.c": "int unused;\n"}).kiln("run", "jobs=2", "--", "make")
+    assert "compiled 0 files" in output and "took 2 from the cache" in output and "[1/" not in output

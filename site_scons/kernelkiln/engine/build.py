@@ -4,6 +4,7 @@ import contextlib
 import shutil
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable
+from dataclasses import replace
 from functools import cached_property
 from typing import TYPE_CHECKING
 
@@ -79,6 +80,11 @@ class Build:
             if number > 1 and recipe.would_fuse and recipe.against_cutting:
                 why = "such a unit could not be cut into an object for each file"
                 self._engine.say_once(f"nothing is fused under {recipe.against_cutting}: {why}")
+
+    def drop_compiles(self) -> list[int]:
+        """Before its start, leave out all that is not at hand. Returns those items' orders."""
+        dropped, self.plan = self.plan.units, replace(self.plan, groups=())
+        return [member.order for unit in dropped for member in unit.members]
 
     def start(self, wanted: Collection[int] = ()) -> None:
         """Take what the cache has, and queue every compile. The `wanted` items are no guess."""

@@ -120,8 +120,12 @@ class Foresight:
         asked: Mapping[Compile, CompileCommand],
         others: Iterable[CompileCommand],
         are_guesses: bool,
+        only_after_a_miss: bool = False,
     ) -> list[Batch]:
-        """Plan the asked command, if there is one, with those of the others that are not planned yet."""
+        """Plan the asked command, if there is one, with those of the others that are not planned yet.
+
+        With `only_after_a_miss`, the others are only looked up if the cache has the asked one.
+        """
         by_planner: dict[Planner, dict[Compile, CompileCommand]] = defaultdict(dict)
         asked = {key: command for key, command in asked.items() if self._is_ours(command, caller)}
         by_planner |= {key.planner: {key: command} for key, command in asked.items()}
@@ -130,6 +134,8 @@ class Foresight:
             if (key := key_of(command)) and key not in self._places and self._is_ours(command, caller):
                 by_planner[key.planner].setdefault(key, command)
         started = [Batch(commands, self._engine, are_guesses) for commands in by_planner.values()]
+        is_hit = any(batch.keys[ready.item.order] in asked for batch in started for ready in batch.build.plan.ready)
+        unplanned = [(batch, batch.build.drop_compiles()) for batch in started if is_hit and only_after_a_miss]
         # Started one by one, the first batch's short jobs would take the cores from the next one's long ones.
         with self._engine.submitting_together():
             for batch in started:
@@ -137,6 +143,9 @@ class Foresight:
         for batch in started:
             self._places |= {key: Place(batch, position, True) for position, key in enumerate(batch.keys)}
             self._planned_alike.update(map(_likeness, batch.keys, batch.commands))
+        for batch, positions in unplanned:
+            for position in positions:
+                self.forget(batch, position)
         self.batches += started
         return started
 
@@ -202,7 +211,7 @@ class Foresight:
             by_folder = self._note_surprise(folder, (key.planner, command.meaning_without_macro_values))
             is_repeat = (command.cwd, command.source) in self._asked_sources
             guesses = self._siblings.guess(command, by_folder or is_repeat, is_planned, is_repeat)
-        batches = self._start(caller, {key: command}, guesses, are_guesses=True)
+        batches = self._start(caller, {key: command}, guesses, are_guesses=True, only_after_a_miss=self._shard is None)
         folder.untested += batches if guesses else []
         return batches
 
