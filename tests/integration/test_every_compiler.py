@@ -74,9 +74,9 @@ def test_hip_gives_the_same_objects_and_knows_the_headers_of_every_pass(empty, n
         pytest.skip("TEST_HIP_COMPILER names no HIP toolchain")
     needs(compiler.split()[0], *["ld.lld-16"] * (compiler != HIP))
     kernel = '__attribute__((device)) int value = VALUE;\nextern "C" int host() { return 1; }\n'
-    empty.write({"a.hip": DEVICE_ONLY + kernel, "device.h": "#define VALUE 1\n"})
-    script = f"{compiler} -c a.hip -o a.o -MD && cksum a.o a.d"
-    assert "took 1 from the cache" in twice(empty, script)[1]
+    empty.write({"a.hip": "#include <stddef.h>\n" + DEVICE_ONLY + kernel, "device.h": "#define VALUE 1\n"})
+    script = f"{compiler} -c a.hip -o a.o -MD && {compiler} -c a.hip -o b.o -MMD && cksum ?.o ?.d"
+    assert "took 2 from the cache" in twice(empty, script)[1]
     empty.write({"device.h": "#define VALUE 2\n"})
     assert empty.run("sh", "-c", script) in empty.kiln("run", "--", "sh", "-c", script)
 

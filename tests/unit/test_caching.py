@@ -14,6 +14,7 @@ from kernelkiln.model.parcel import pack, unpack
 from kernelkiln.plan.costs import Cost
 from kernelkiln.plan.pack import Group
 from kernelkiln.plan.shard import deal
+from kernelkiln.schedule.deadline import Deadline
 from kernelkiln.settings import read_settings
 from kernelkiln.sharing.folders import NamedFolders
 from kernelkiln.sharing.reuse.texts import TextDigest
@@ -164,3 +165,12 @@ def test_a_credential_is_in_nothing_that_is_shown():
 def test_which_wrappers_only_pass_their_arguments_on(tmp_path, lines, passes_on):
     (tmp_path / "gcc").write_text(f"#!/bin/sh\n{lines}")
     assert only_passes_on(str(tmp_path / "gcc")) == passes_on
+
+
+def test_a_deadline_is_cautious_only_once_the_run_has_got_somewhere():
+    deadline, guess = Deadline.after(110, spent_seconds=10), Cost(200, 10, 1, 1)
+    measured = Cost(50, 10, 1, 1, measured=True)
+    assert [deadline.most_members(measured, 0), deadline.most_members(measured, 45)] == [5, 0]
+    assert [deadline.most_members(guess, 0), deadline.most_members(guess, 100)] == [1, 0]
+    deadline.has_progress = True
+    assert [deadline.most_members(measured, 0), deadline.most_members(guess, 0)] == [3, 0]

@@ -16,8 +16,8 @@ class Deadline:
 
     ends_at: float
     stops_at: float
-    # Until a job has ended, a first guess is no reason to start nothing.
-    trusts_guesses: bool = False
+    # Until a job has ended, neither caution nor a first guess is a reason to start nothing: no run would get further.
+    has_progress: bool = False
 
     @classmethod
     def after(cls, seconds: float, spent_seconds: float) -> "Deadline":
@@ -26,6 +26,6 @@ class Deadline:
 
     def most_members(self, cost: Cost, now: float) -> int:
         """Of a unit that starts now."""
-        seconds = (self.ends_at - now) / CAUTION_RATIO
+        seconds = (self.ends_at - now) / (CAUTION_RATIO if self.has_progress else 1)
         most = max(int(min((seconds - cost.fixed_seconds) / max(cost.instance_seconds, 1e-6), 1e9)), 0)
-        return most or int(seconds > 0 and not cost.measured and not self.trusts_guesses)
+        return most or int(seconds > 0 and not cost.measured and not self.has_progress)

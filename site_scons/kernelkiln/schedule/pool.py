@@ -382,7 +382,7 @@ class Pool:
         if attempt.ending is Ending.COMPILED:
             self._backlog.note_compiled(job, now)
             if self.deadline:
-                self.deadline.trusts_guesses = True
+                self.deadline.has_progress = True
         job.unit, job.stored, job.course = job.rest, set(), None
         job.peak_bytes, job.state = max(job.peak_bytes, attempt.peak_bytes), State.ENDED
         ending, failure, next_step = attempt.ending, None, ""

@@ -136,10 +136,18 @@ def offloading_graph(assignment: Assignment) -> Graph:
         Path(log).write_bytes(b"")
         files = ["-c", source.path, "-o", member_object(assignment.scratch, 0), *_depfile_flags(assignment)]
         said = turn.run([*assignment.command, *unit_id, *files])
-        _note_depfile(product, assignment)
         product.inputs.update(os.fsdecode(Path(log).read_bytes()).splitlines())
-        note_whole_compile(product, assignment)
         return said
 
+    def list_headers(turn: Turn) -> str:
+        """A pass that lists its headers puts the system's into its depfile too."""
+        if not assignment.steps.lists_system_headers:
+            only_host = ["--cuda-host-only", "-Qunused-arguments", "-w", "-MM", "-MF", f"{assignment.scratch}/unit.d"]
+            turn.run([*assignment.command, *only_host, source.path])
+        _note_depfile(product, assignment)
+        note_whole_compile(product, assignment)
+        return ""
+
     environ = {"CC_PRINT_HEADERS": "1", "CC_PRINT_HEADERS_FILE": log}
-    return Graph([Action(environ=environ, load=Load.WHOLE, member=0, perform=compile_whole)], [product])
+    whole = Action(environ=environ, outputs=[log], load=Load.WHOLE, member=0, perform=compile_whole)
+    return Graph([whole, Action(inputs=[log], member=0, perform=list_headers)], [product])
