@@ -44,7 +44,7 @@ def quick(session: nox.Session) -> None:
 
 @nox.session(venv_backend="none", default=False)
 def slow(session: nox.Session) -> None:
-    """The tests that `test` leaves out: downloads, CUTLASS, PyTorch and long random runs."""
+    """The tests that `test` leaves out: downloads, CUTLASS, PyTorch, releases and other long runs."""
     _module(session, "pytest", *_IN_PARALLEL, "-m", "slow", *session.posargs)
 
 

@@ -83,11 +83,12 @@ def test_hip_gives_the_same_objects_and_knows_the_headers_of_every_pass(empty, n
 
 def test_each_compile_that_is_not_cached_is_counted_by_its_reason(empty):
     empty.write({"a.cpp": "int main() {}\n", "b.c": "const char* b = __DATE__;\n"})
-    script = "g++ a.cpp -o a; g++ a.cpp -O2 -o b; g++ -c a.cpp -save-temps; gcc -c b.c"
+    script = "g++ a.cpp -o a; g++ a.cpp -O2 -o b; g++ -c a.cpp -save-temps; gcc -c b.c; gcc -S b.c"
     output = empty.kiln("run", "--", "sh", "-c", script)
     assert "not cached, 2 compiles: it compiles and links in one step" in output
     assert "not cached, 1 compile: -save-temps may do more" in output
     assert "not cached, 1 compile: it uses the date" in output
+    assert "not cached, 1 compile: it does not make one object" in output
 
 
 def test_another_environment_with_the_same_headers_hits(empty):

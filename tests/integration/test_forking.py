@@ -90,6 +90,7 @@ def test_a_forked_front_end_writes_and_says_what_the_whole_one_does(toolkit, tmp
     assert "unused_in_b" in whole[1][0]
 
 
+@pytest.mark.slow
 def test_forking_is_not_used_with_a_toolkit_for_which_it_gives_other_results(tree, tmp_path):
     package = shutil.copytree(REPOSITORY / "site_scons/kernelkiln", tmp_path / "faulty/kernelkiln")
     source = package / "sharing/forking.c"

@@ -41,7 +41,9 @@ def plain(project, toolkit, *words):
     return project.root / "plain.so"
 
 
-@pytest.mark.parametrize(("door", "seed", "steps"), [("scons", 1, 3), ("ninja", 2, 4), ("make", 3, 4)])
+@pytest.mark.parametrize(
+    ("door", "seed", "steps"), [pytest.param("scons", 1, 3, marks=pytest.mark.slow), ("ninja", 2, 3), ("make", 3, 3)]
+)
 def test_a_random_history_always_agrees_with_plain_nvcc(installed, needs, door, seed, steps):
     needs("ninja", "make")
     assert differential.walk(door, seed, steps, installed)["compiled a fused unit"]

@@ -146,6 +146,7 @@ def learned(project, build):
     return json.loads(path.read_text())["samples"] if path.exists() else {}
 
 
+@pytest.mark.slow
 def test_ccache_hits_teach_nothing(project, needs, tmp_path):
     needs("ccache")
     project.environ["CCACHE_DIR"] = str(tmp_path)
@@ -160,6 +161,7 @@ def test_ccache_hits_teach_nothing(project, needs, tmp_path):
     assert project.results()["fill_1"] == -1
 
 
+@pytest.mark.slow
 def test_sccache_compiles_in_its_server(project, needs, tmp_path):
     needs("sccache")
     with socket.create_server(("127.0.0.1", 0)) as free:

@@ -212,6 +212,7 @@ def test_a_target_that_takes_some_objects_of_another_gets_those_files(tree, conf
 @pytest.mark.parametrize(
     ("generator", "target"), [("Ninja", "tree"), ("Unix Makefiles", "tree"), ("Unix Makefiles", "tree/fast")]
 )
+@pytest.mark.slow
 def test_a_folder_with_the_empty_objects_of_an_earlier_release_goes_on(tree, configure, released, generator, target):
     configure(tree, generator)
     assert "(4 fused)" in build(tree, **released("0821fc3"))

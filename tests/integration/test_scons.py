@@ -213,6 +213,7 @@ def test_damaged_state_is_made_again(tree, damage):
 
 
 @pytest.mark.parametrize("commit", ["96cea59", "0821fc3"])
+@pytest.mark.slow
 def test_all_that_an_earlier_release_made_still_works(project, released, fake_gpus, commit):
     released, gpu = released(commit), fake_gpus("80")
     use = """

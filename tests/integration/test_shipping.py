@@ -29,6 +29,7 @@ def verdicts(project):
     return [cell["verdict"] for cell in json.loads((project.root / "build/matrix/results.json").read_text())["cells"]]
 
 
+@pytest.mark.slow
 def test_with_no_gpu_a_session_is_never_a_success(matrix, fake_gpus):
     project = matrix(["12.6"])
     project.environ |= fake_gpus("")
@@ -45,6 +46,7 @@ def test_with_no_gpu_a_session_is_never_a_success(matrix, fake_gpus):
     project.run("nox", "-s", cells["include"][-1]["session"])
 
 
+@pytest.mark.slow
 def test_with_a_fitting_gpu_the_tests_decide(matrix, fake_gpus):
     test = """
         import pytest
@@ -74,6 +76,7 @@ def test_two_toolkits_side_by_side(matrix):
     assert set(verdicts(project)) == {"compiled only"}
 
 
+@pytest.mark.slow
 def test_releases_are_byte_identical(matrix, tmp_path):
     first = matrix(more="release.split = true").write({"tiny/__init__.py": "MINE = 1\n"})
     first.edit("kernels/fill/fill.cuh", "#pragma once", "#include <cassert>\nnamespace { __device__ int hidden; }")
@@ -110,6 +113,7 @@ def rewritten(wheel, name, change):
     return new.filename
 
 
+@pytest.mark.slow
 def test_the_audit_fails_on_what_must_not_ship(project):
     project.scons("arch=8.0 10.0a", "wheel")
     (wheel,) = (project.root / "dist").iterdir()
@@ -175,6 +179,7 @@ def installed(project, place, code="len(tiny.instances()), tiny.MINE, *tiny.inst
     return project.python("-I", "-W", "ignore:CUDA initialization", "-c", script).split()
 
 
+@pytest.mark.slow
 def test_pip_installs_and_a_second_time_compiles_nothing(package, tmp_path):
     assert package.python(*PIP, "--target", tmp_path / "a", ".", "-C", "arch=9.0a").compiled == 4
     assert installed(package, tmp_path / "a") == ["4", "1", "sm_90a"]

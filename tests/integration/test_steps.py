@@ -90,9 +90,12 @@ def test_a_cubin_with_another_module_id_is_what_ptxas_makes(tree):
 
 
 def test_thrusts_namespace_does_not_keep_device_code_from_another_list(tree):
-    kernel = "template <class T> __global__ void square(T* z) { *z *= *z; }\n"
-    host = "void call(thrust::complex<float>* z) { square<<<1, 1>>>(z); }\n"
-    tree.write({"k1.cu": f"#include <thrust/complex.h>\n{kernel}{host}"})
+    own_type = "THRUST_NAMESPACE_BEGIN struct own { int n; }; THRUST_NAMESPACE_END\n"
+    kernel = "template <class T> __global__ void square(T* z) { z->n *= z->n; }\n"
+    host = "void call(thrust::own* z) { square<<<1, 1>>>(z); }\n"
+    tree.write(
+        {"k1.cu": f"#include <thrust/detail/config.h>\n#include <cub/util_namespace.cuh>\n{own_type}{kernel}{host}"}
+    )
     build(tree, (80, 90), files=["k1"])
     output, code = build(tree, [80], files=["k1"])
     assert "with 1 cached step" in output and b"_SM_800_NS" in code[0]

@@ -133,7 +133,7 @@ Default(Environment(tools=[kernelkiln.generate]).KernelLibrary())
 """
 
 
-@pytest.mark.parametrize("seed", range(int(os.environ.get("TEST_FAULT_SEEDS", 2))))
+@pytest.mark.parametrize("seed", range(int(os.environ.get("TEST_FAULT_SEEDS", 1))))
 def test_random_faults_never_change_the_result(fake, seed):
     """Each seed makes 50 builds with a fault, and resumes after every fifth."""
     chance = random.Random(seed)

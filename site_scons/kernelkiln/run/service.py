@@ -88,7 +88,7 @@ class Service:
             return await self._answer_wrapper(request, invocation, connection)
         with contextlib.suppress(KilnError, OSError, ValueError):
             source = self._remember(invocation)
-        if not (invocation.is_heavy or invocation.compiles_c):
+        if not (invocation.is_heavy or invocation.is_light):
             return DONE if self.serving.passes_over_link(request, invocation) else message(Order.GO_ON)
         self.tally.for_gpus += invocation.is_for_gpus
         try:
@@ -112,7 +112,7 @@ class Service:
         return await self._give_turn(request, invocation, connection, source, failure)
 
     async def _answer_wrapper(self, request: Request, invocation: Invocation, connection: socket.socket) -> bytes:
-        if only_passes_on(request.program) and (invocation.is_heavy or invocation.compiles_c):
+        if only_passes_on(request.program) and (invocation.is_heavy or invocation.is_light):
             with contextlib.suppress(KilnError, OSError, ValueError, WorkerFailed):
                 reply = await self.serving.serve(request, invocation, connection)
                 self._remember(invocation)

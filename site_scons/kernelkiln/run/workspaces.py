@@ -16,7 +16,14 @@ from kernelkiln.engine.planner import Planner
 from kernelkiln.engine.workspace import Workspace, toolkit_place
 from kernelkiln.frontends.commands.command import CompileCommand
 from kernelkiln.frontends.commands.invocation import NotServed
-from kernelkiln.frontends.commands.trees import environments, is_environment, is_temporary, module_folders, tree_folders
+from kernelkiln.frontends.commands.trees import (
+    environments,
+    is_environment,
+    is_temporary,
+    module_folders,
+    toolkit_folder,
+    tree_folders,
+)
 from kernelkiln.model.assignment import StandIn
 from kernelkiln.model.items import Kind
 from kernelkiln.run.processes import Ancestry
@@ -79,11 +86,8 @@ class Workspaces:
         return is_environment(name) or around.is_for_loading or leaves
 
     def _places(self, command: CompileCommand, caller: Caller, toolkit: Toolkit) -> Places:
-        fixed, movable = toolkit_place(toolkit), environments(command)
-        # A host compile may take the toolkit's headers too.
-        home = caller.environ.get("CUDA_HOME", "").rstrip("/")
-        if not command.is_cuda and home.count("/") > 1:
-            fixed = {"@cuda": home}
+        fixed = toolkit_place(toolkit) if command.is_cuda else toolkit_folder(command)
+        movable = environments(command)
         if caller.around.is_for_loading:
             trees = module_folders(command, [*fixed.values(), *movable.values()])
         else:

@@ -249,7 +249,8 @@ class _FusedUnit:
             old, new = self._module_id.encode(), member.kept.keys.module_id
             data = self._host.object_of(self._shares[member].host, b"", lambda text: text.replace(old, new))
             Path(member_object(self._assignment.scratch, member.position)).write_bytes(data)
-            member.kept.keep_cut(data, self._stub_digests, len(self._fused))
+            # What was cut from a unit of one is still not for `fuse=off`.
+            member.kept.keep_cut(data, self._stub_digests, max(len(self._fused), 2))
         return ""
 
     def actions(self) -> list[Action]:

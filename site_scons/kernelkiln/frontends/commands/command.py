@@ -86,9 +86,11 @@ def _check_form(own: Sequence[Flag], whole: Sequence[Flag], is_cuda: bool) -> No
     phases = {flag.name for flag in whole if flag.name in _PHASE_FLAGS}
     if [flag for flag in whole if flag.name in _NAMES_FILES] != [flag for flag in own if flag.name in _NAMES_FILES]:
         raise NotServed("its environment names files")
-    if not phases:
+    if any(language.endswith("-header") for language in given(whole, "-x")):
+        raise NotServed("it makes a precompiled header")
+    if not phases and not has(whole, "-S", "-fsyntax-only", "-cuda", "-optix-ir", "-ltoir", "-lib"):
         raise NotServed("it compiles and links in one step")
-    is_one_phase = len(phases - {"-c"}) <= 1 and not (has(whole, "-c") and has(whole, *_OTHER_PHASES))
+    is_one_phase = phases and len(phases - {"-c"}) <= 1 and not (has(whole, "-c") and has(whole, *_OTHER_PHASES))
     if not is_one_phase or names.count(OPERAND) != 1 or (phases != {"-c"} and not is_cuda):
         raise NotServed("it does not make one object of one file")
     disagrees = (has(whole, "-MD") and has(whole, "-MMD")) or len(set(given(whole, "-t"))) > 1

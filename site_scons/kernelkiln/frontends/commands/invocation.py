@@ -105,11 +105,11 @@ class Invocation:
         return self._is_driver and not self._is_probe and not has(parsed, "-run") and self.compiler.is_heavy(parsed)
 
     @property
-    def compiles_c(self) -> bool:
-        """Such a compile is served if it can be, and is too light to need a turn."""
+    def is_light(self) -> bool:
+        """Whether it compiles C or assembly. That is served if it can be, and needs no turn."""
         parsed = self._as_far_as_readable
-        is_c = any(name.endswith(".c") for name in given(parsed, OPERAND))
-        return self._is_driver and is_c and has(parsed, "-c") and not self._is_probe
+        is_named = any(name.endswith((".c", ".S", ".s")) for name in given(parsed, OPERAND))
+        return self._is_driver and is_named and not self._is_probe and not has(parsed, "-run")
 
     @property
     def is_for_gpus(self) -> bool:

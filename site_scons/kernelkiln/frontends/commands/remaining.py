@@ -18,7 +18,7 @@ def understood(invocation: Invocation, environ: Mapping[str, str]) -> CompileCom
     """A command that nobody has asked for yet, if it could be served."""
     with contextlib.suppress(KilnError, OSError, ValueError):
         command = read_compile(invocation, environ)
-        is_compile = invocation.is_heavy or invocation.compiles_c
+        is_compile = invocation.is_heavy or invocation.is_light
         return command if is_compile and not invocation.uses_streams("-MF") else None
     return None
 

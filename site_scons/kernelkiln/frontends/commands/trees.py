@@ -47,8 +47,10 @@ def _numbered(name: str, folders: Iterable[str]) -> dict[str, str]:
     return {f"{name}{number}": folder for number, folder in enumerate(dict.fromkeys(folders))}
 
 
-def _holds_an_environment(folder: str) -> bool:
-    return any(os.path.exists(os.path.join(folder, name)) for name in ("pyvenv.cfg", "conda-meta"))
+def _installations(paths: Iterable[str], *signs: str) -> list[str]:
+    """The folders whose `include` is among the paths, and that hold one of these files."""
+    above = (os.path.dirname(path) for path in map(os.path.normpath, paths) if path.endswith("/include"))
+    return [folder for folder in above if any(os.path.exists(os.path.join(folder, sign)) for sign in signs)]
 
 
 def environments(command: CompileCommand) -> dict[str, str]:
@@ -57,8 +59,13 @@ def environments(command: CompileCommand) -> dict[str, str]:
     for name, pattern in _IN_AN_ENVIRONMENT.items():
         folders |= _numbered(name, (found[0] for path in paths if (found := pattern.match(path))))
     # setuptools and conda's activation each add the environment's own `include`.
-    above = (os.path.dirname(path) for path in map(os.path.normpath, paths) if path.endswith("/include"))
-    return folders | _numbered("@prefix", filter(_holds_an_environment, above))
+    return folders | _numbered("@prefix", _installations(paths, "pyvenv.cfg", "conda-meta"))
+
+
+def toolkit_folder(command: CompileCommand) -> dict[str, str]:
+    """The placeholder for a toolkit whose headers a host compile takes."""
+    found = _installations(_paths_in(command), "include/cuda_runtime.h")
+    return {"@cuda": found[0]} if found and found[0] not in ("/", "/usr") else {}
 
 
 def tree_folders(cwds: Sequence[str]) -> dict[str, str]:
