@@ -66,8 +66,8 @@ class UnitCompiler:
         self._kept: dict[Unit, set[int]] = defaultdict(set)
         caches = self._workspace.caches
         # A stable unit is reused whole or not at all.
-        has_rivals = caches.writable and not self._workspace.settings.stable
-        self.rivals = CacheRivals(planner, keeper, caches.writable) if caches.writable and has_rivals else None
+        shared = None if self._workspace.settings.stable else caches.writable
+        self.rivals = CacheRivals(planner, keeper, shared) if shared else None
         self.remote = caches.remote
 
     def cost(self, unit: Unit) -> Cost:

@@ -92,6 +92,7 @@ def complete(recipe: Recipe, workspace: Workspace, program_words: int, cores: in
         host_words = _host_words(workspace, flags.host_flags(words))
     else:
         host_words = _host_words(workspace, words)
+    parsed = flags.parse(words)
     # A macro's value is code, so a folder in it stays as it is.
     macros = [word for word in host_words if word.startswith("-D")]
     # Under `run`, only the cache has objects, and none that reads the clock. CI sets this one anew for each commit.
@@ -117,7 +118,7 @@ def complete(recipe: Recipe, workspace: Workspace, program_words: int, cores: in
         parts["how the compiler was started"] = digest(relative_name, name, places.portable_text(str(own_variables)))
     if flags.names_this_machine(host_words):
         parts["the machine that `native` means"] = _this_processor()
-    if recipe.kind.is_cuda and has_keyword_for_targets(flags.parse(words)):
+    if recipe.kind.is_cuda and has_keyword_for_targets(parsed):
         targets = targets_of_nvcc(recipe.command, workspace.root, environ)
         recipe, parts[_GPUS_PART] = replace(recipe, targets=recipe.targets or targets), digest(list(map(str, targets)))
     if any(folder in macro for macro in macros for folder in places.movable):
@@ -128,11 +129,11 @@ def complete(recipe: Recipe, workspace: Workspace, program_words: int, cores: in
     own_steps = recipe.kind.is_cuda and not (launcher or recipe.runs_whole or flags.has_side_products(words))
     command = tuple(flags.without_threads(recipe.command)) if own_steps else recipe.command
     busy_words = flags.without_threads(words) if own_steps else words
-    against_cutting = flag_against_cutting(flags.parse(words), host_words)
+    against_cutting = flag_against_cutting(parsed, host_words)
     records_folders = flags.records_folders(words if recipe.kind.is_cuda else [], host_words)
     is_host_file = workspace.stand_in and recipe.kind in (Kind.C_FILE, Kind.CXX_FILE)
     # A release's bytes must not depend on what was compiled before.
-    keeps_steps = not settings.stable and (is_host_file or (own_steps and has_plain_device_steps(flags.parse(words))))
+    keeps_steps = not settings.stable and (is_host_file or (own_steps and has_plain_device_steps(parsed)))
     step_parts = sorted(part for part in parts.items() if part[0] not in _NOT_IN_STEP_KEYS)
     if not own_steps:
         against_cutting = "launcher=" if launcher else "a flag that makes nvcc run its steps itself"

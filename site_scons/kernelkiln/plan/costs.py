@@ -58,6 +58,10 @@ class Cost:
         """The largest unit that fits; 0 if not even one instance does."""
         return max(int(min((memory_bytes - self.fixed_bytes) / max(self.instance_bytes, 1), 1e9)), 0)
 
+    def most_in(self, seconds: float) -> int:
+        """The largest unit that ends in this time; less than 1 if not even one instance does."""
+        return int((seconds - self.fixed_seconds) / max(self.instance_seconds, 1e-6))
+
     def scaled(self, seconds: float = 1, memory: float = 1) -> "Cost":
         return replace(
             self,

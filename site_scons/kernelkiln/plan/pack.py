@@ -69,7 +69,7 @@ class Group:
         return max(min(len(self.members), self.limit, cost.trusted_size, self.most_in(longest)), 1)
 
     def most_in(self, seconds: float) -> int:
-        return int((seconds - self.cost.fixed_seconds) / max(self.cost.instance_seconds, 1e-6))
+        return self.cost.most_in(seconds)
 
     def seconds_as(self, units: int) -> float:
         """All its work."""

@@ -21,7 +21,6 @@ class Placeholders:
 
     def __init__(self) -> None:
         self._paths: set[str] = set()
-        self.objects = 0
 
     def give(self, path: str, must_not_be_packed: bool = False) -> None:
         """An installer would put a file into its wheel, and fails on a link that leads nowhere."""

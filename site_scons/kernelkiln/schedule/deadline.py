@@ -27,5 +27,5 @@ class Deadline:
     def most_members(self, cost: Cost, now: float) -> int:
         """Of a unit that starts now."""
         seconds = (self.ends_at - now) / (CAUTION_RATIO if self.has_progress else 1)
-        most = max(int(min((seconds - cost.fixed_seconds) / max(cost.instance_seconds, 1e-6), 1e9)), 0)
+        most = max(cost.most_in(seconds), 0)
         return most or int(seconds > 0 and not cost.measured and not self.has_progress)

@@ -22,16 +22,13 @@ def flags_for_same_id(source: str, listing: str) -> list[str]:
 
     Those flags are hashed too. Where the hash cannot be retraced, the id with them is as unique.
     """
-    told, recorded = (
-        re.search(r'"-cuid=(\w+)"', listing),
-        re.findall(r'"-record-command-line" "((?:\\.|[^"\\])*)"', listing),
-    )
+    told = re.search(r'"-cuid=(\w+)"', listing)
     if told is None:
         return []
+    recorded = re.findall(r'"-record-command-line" "((?:\\.|[^"\\])*)"', listing)
     line = re.sub(r"\\(.)", r"\1", "".join(recorded[-1:]))
     words = [re.sub(r"\\(.)", r"\1", word) for word in re.findall(r"(?:\\.|[^\\ ])+", line)]
     arguments = [" ".join(flag.words) for flag in parse_host(words[1:]) if flag.name != OPERAND]
-    is_retraced = _hashed(source, arguments) == told[1]
-    return [
-        f"-cuid={_hashed(source, [each for each in arguments if each not in ASKING_FLAGS]) if is_retraced else told[1]}"
-    ]
+    if _hashed(source, arguments) != told[1]:
+        return [f"-cuid={told[1]}"]
+    return [f"-cuid={_hashed(source, [each for each in arguments if each not in ASKING_FLAGS])}"]

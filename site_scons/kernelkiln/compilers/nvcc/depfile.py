@@ -65,12 +65,14 @@ def host_rule_text(depfile: Depfile, listed: str, clang_version: int | None) -> 
     names, lines = [path.replace(" ", "\\ ") for path in paths], [f"{target}:"]
     for name in names:
         line = lines[-1] + name
-        # clang counts neither its backslashes nor its indent as they are.
-        width = len(os.fsencode(line.replace("\\ ", " ") if clang_version else line)) + bool(
-            clang_version and lines[1:]
-        )
-        lines[-1:] = (
-            [lines[-1], f"{' ' * bool(clang_version)} {name}"] if width > GCC_LINE_BYTES else [f"{lines[-1]} {name}"]
-        )
+        if clang_version:
+            # clang counts no backslash, and one more column once it has broken a line.
+            width, indent = len(os.fsencode(line.replace("\\ ", " "))) + (len(lines) > 1), "  "
+        else:
+            width, indent = len(os.fsencode(line)), " "
+        if width > GCC_LINE_BYTES:
+            lines.append(indent + name)
+        else:
+            lines[-1] += f" {name}"
     gap = "\n" * (0 < (clang_version or 0) < CLANG_WITHOUT_EMPTY_LINES)
     return " \\\n".join(lines) + "\n" + "".join(f"{gap}{name}:\n" for name in names[1:] if depfile.has_phony_targets)

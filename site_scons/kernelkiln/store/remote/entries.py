@@ -33,6 +33,10 @@ MOST_COSTS = 20_000
 _COSTS = "learned"
 
 
+def _path(kind: str, key: str) -> str:
+    return f"{LAYOUT}/{kind}/{key[:2]}/{key}"
+
+
 def _object_key(receipt: Receipt) -> str:
     return digest(receipt.identity, receipt.sha256)
 
@@ -56,10 +60,10 @@ class RemoteCache:
 
     def _get(self, kind: str, key: str) -> Parts:
         """Empty if it is missing or damaged. Whoever compiles it then writes it anew."""
-        return unpack(key, self._connection.get(f"{LAYOUT}/{kind}/{key[:2]}/{key}")) or {}
+        return unpack(key, self._connection.get(_path(kind, key))) or {}
 
     def _put(self, kind: str, key: str, **parts: bytes) -> None:
-        self._connection.put(f"{LAYOUT}/{kind}/{key[:2]}/{key}", pack(key, parts))
+        self._connection.put(_path(kind, key), pack(key, parts))
 
     def _get_index(self, wish: Wish) -> list[Receipt]:
         try:
@@ -126,7 +130,7 @@ class RemoteCache:
         self._connection.later(functools.partial(self._upload, wish, cache, entry, is_new))
 
     def _land_step(self, key: str) -> None:
-        data = self._connection.get(f"{LAYOUT}/steps/{key[:2]}/{key}")
+        data = self._connection.get(_path("steps", key))
         with contextlib.suppress(OSError):
             if is_sound(key, data):
                 write_atomic(Path(step_path(self.landing.steps, key)), data)
@@ -137,7 +141,7 @@ class RemoteCache:
     def _upload_step(self, key: str) -> None:
         with contextlib.suppress(OSError):
             data = Path(step_path(self.landing.steps, key)).read_bytes()
-            self._connection.put(f"{LAYOUT}/steps/{key[:2]}/{key}", data)
+            self._connection.put(_path("steps", key), data)
 
     def offer_step(self, key: str) -> None:
         self._connection.later(functools.partial(self._upload_step, key))
