@@ -122,11 +122,13 @@ class Settings:
     """Each field with a meaning is a variable. Paths are absolute. `cache` is None when it is off."""
 
     arch: str | None = _variable(
-        "Targets, in any common spelling. Default: the GPUs present.", also=("TORCH_CUDA_ARCH_LIST", "CUDAARCHS")
+        "Targets, in any common spelling. Default: the GPUs present. Under `kernelkiln run`, it keeps of the build's "
+        "own targets those that these GPUs need, has no default, and is not read from the other variables.",
+        also=("TORCH_CUDA_ARCH_LIST", "CUDAARCHS"),
     )
     cuda: str | None = _variable(
-        "A toolkit's folder, a version to find or fetch, or `installed` to fetch none. "
-        "Default: `CUDACXX`, `CUDA_HOME`, `CUDA_PATH`, then `PATH`."
+        "A toolkit's folder, a version to find or fetch, `auto` for any that fits, or `installed` to fetch none. "
+        "Default: `CUDACXX`, `CUDA_HOME`, `CUDA_PATH`, then `PATH`. Under `kernelkiln run`, it has no default."
     )
     cxx: str | None = _variable("The host compiler. Default: `g++`.", also=("CUDAHOSTCXX", "NVCC_CCBIN", "CXX"))
     memory: int | None = _variable(

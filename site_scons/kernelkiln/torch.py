@@ -13,7 +13,9 @@ from kernelkiln.base.errors import KilnError, explain
 from kernelkiln.report.console import Console
 from kernelkiln.run import intercept
 from kernelkiln.run.native import find_programs
-from kernelkiln.run.session import Session, run_settings
+from kernelkiln.run.own_gpus import narrowing_for
+from kernelkiln.run.session import Door, Session
+from kernelkiln.run.variables import run_settings
 
 __all__ = ["BuildExtension"]
 
@@ -21,10 +23,10 @@ __all__ = ["BuildExtension"]
 def _open_session(console: Console) -> Session | None:
     environ, cwd = dict(os.environ), Path.cwd()
     settings = run_settings({}, environ, cwd, console)
-    programs = None
+    door, programs = Door(narrowing=narrowing_for(settings, environ)), None
     try:
         programs = find_programs(settings.tools, intercept.temporary_folder(), environ)
-        return Session(settings, environ, cwd, console, programs, os.getpid())
+        return Session(settings, environ, cwd, console, programs, os.getpid(), door)
     except (KilnError, OSError) as error:
         # What the session refuses is a setting.
         if programs and isinstance(error, KilnError):

@@ -30,14 +30,17 @@ NOT_A_PROGRAM, NOT_FOUND = 126, 127
 
 
 def _command(call: Call, usage: str) -> list[str]:
-    command = list(call.operands)
-    if not command:
+    if not call.operands:
         raise KilnError(f"name the command to run: {usage}")
-    if not shutil.which(command[0], path=call.environ.get("PATH")):
-        call.console.error(f"'{command[0]}' was not found, or is not a program; the usage is: {usage}")
-        is_there = os.path.exists(command[0]) if "/" in command[0] else shutil.which(command[0], os.F_OK)
+    return list(call.operands)
+
+
+def _check_found(call: Call, environ: Mapping[str, str], usage: str) -> None:
+    name = call.operands[0]
+    if not shutil.which(name, path=environ.get("PATH")):
+        call.console.error(f"'{name}' was not found, or is not a program; the usage is: {usage}")
+        is_there = os.path.exists(name) if "/" in name else shutil.which(name, os.F_OK)
         sys.exit(NOT_A_PROGRAM if is_there else NOT_FOUND)
-    return command
 
 
 def _become(command: Sequence[str], environ: Mapping[str, str]) -> NoReturn:
@@ -50,11 +53,22 @@ def _say_without_us(call: Call, error: KilnError | OSError) -> None:
 
 def run(call: Call) -> NoReturn:
     from kernelkiln.run.front import run_command
-    from kernelkiln.run.session import Session, run_settings
+    from kernelkiln.run.own_gpus import narrowing_for
+    from kernelkiln.run.session import Door, Session
+    from kernelkiln.run.variables import run_settings
 
     hold_closed_streams()
-    command, environ = _command(call, "kernelkiln run [name=value ...] -- COMMAND [ARG ...]"), given_environ()
+    usage, environ = "kernelkiln run [name=value ...] -- COMMAND [ARG ...]", given_environ()
+    command = _command(call, usage)
     settings = run_settings(call.variables, environ, call.cwd, call.console, has_front=True)
+    narrowing, toolkit_home = narrowing_for(settings, environ), None
+    if settings.cuda:
+        from kernelkiln.run.own_toolkit import own_toolkit
+
+        gpus = narrowing.gpus if narrowing else ()
+        toolkit_home, variables = own_toolkit(settings, command, gpus, environ, call.console.say)
+        environ |= variables
+    _check_found(call, environ, usage)
     if intercept.is_served(environ):
         call.console.say("this is inside another run, whose budget and variables count")
         _become(command, environ)
@@ -64,7 +78,8 @@ def run(call: Call) -> NoReturn:
         _say_without_us(call, error)
         _become(command, environ)
     try:
-        session = Session(settings, environ, call.cwd, call.console, programs, os.getpid())
+        door = Door(command, narrowing, toolkit_home)
+        session = Session(settings, environ, call.cwd, call.console, programs, os.getpid(), door)
         run_command(session, programs, command, environ, call.console)
     except OSError as error:
         _say_without_us(call, error)
@@ -115,7 +130,9 @@ def _served_by(tool: psutil.Process, environ: Mapping[str, str]) -> dict[str, st
 
 def launch(call: Call) -> NoReturn:
     hold_closed_streams()
-    command, environ = _command(call, "kernelkiln launch COMPILER [ARG ...]"), given_environ()
+    usage, environ = "kernelkiln launch COMPILER [ARG ...]", given_environ()
+    command = _command(call, usage)
+    _check_found(call, environ, usage)
     if not intercept.is_served(environ) and (tool := _outermost_tool()):
         read_settings({}, environ, None, call.cwd)
         try:
@@ -127,13 +144,16 @@ def launch(call: Call) -> NoReturn:
 
 def serve(call: Call) -> int:
     from kernelkiln.base.files import write_atomic
-    from kernelkiln.run.session import Session, run_settings
+    from kernelkiln.run.own_gpus import narrowing_for
+    from kernelkiln.run.session import Door, Session
+    from kernelkiln.run.variables import run_settings
     from kernelkiln.run.waking import stay_awake
 
     private, tool = Path(call.operands[0]), psutil.Process(int(call.operands[1]))
     settings = run_settings({}, call.environ, call.cwd, call.console)
     programs = find_programs(settings.tools, intercept.temporary_folder(), call.environ)
-    session = Session(settings, call.environ, call.cwd, call.console, programs, tool.pid, private)
+    door = Door(narrowing=narrowing_for(settings, call.environ))
+    session = Session(settings, call.environ, call.cwd, call.console, programs, tool.pid, door, private)
     stay_awake()
     intercept.unsaid_file(private).touch()
     write_atomic(private / _LIBRARY_FILE, str(programs.intercept))

@@ -96,3 +96,9 @@ def adapt(target: Target, needs: Collection[Target], supported: Collection[str])
             if suffixed.sm in supported and any(suffixed.meets(need) for need in needs):
                 return suffixed
     return None
+
+
+def best_for(gpu: int, targets: Collection[Target]) -> Target | None:
+    """The one that the driver takes: a cubin before PTX, then the newest, and then the one with most instructions."""
+    fitting = (target for target in targets if target.fit(gpu))
+    return max(fitting, key=lambda t: (t.fit(gpu) == "cubin", t.number, ("", "f", "a").index(t.suffix)), default=None)

@@ -19,6 +19,7 @@ from kernelkiln.engine.reuse import ExistingObjects
 from kernelkiln.frontends.commands.command import CompileCommand
 from kernelkiln.frontends.commands.invocation import Invocation, is_compiler_itself
 from kernelkiln.frontends.commands.lookahead import look_ahead
+from kernelkiln.frontends.commands.narrowing import Narrowing
 from kernelkiln.frontends.commands.record import last_compiles
 from kernelkiln.frontends.commands.remaining import RemainingCompiles, understood
 from kernelkiln.frontends.commands.siblings import Siblings
@@ -82,8 +83,8 @@ def _likeness(key: Compile, command: CompileCommand) -> object:
 class Foresight:
     """Plans each asked command together with those that will probably follow. Only the service's loop uses it."""
 
-    def __init__(self, engine: Engine, work: Path, last_run: Path) -> None:
-        self._engine, self._last_run = engine, last_run
+    def __init__(self, engine: Engine, work: Path, last_run: Path, narrowing: Narrowing | None) -> None:
+        self._engine, self._last_run, self._narrowing = engine, last_run, narrowing
         self.workspaces = Workspaces(engine, work, last_run)
         self._shard = Shard(*engine.settings.shard, self.workspaces) if engine.settings.shard else None
         self.batches: list[Batch] = []
@@ -154,7 +155,7 @@ class Foresight:
             upcoming = []
             with contextlib.suppress(psutil.Error):
                 upcoming = look_ahead(process.name(), process.cwd(), process.cmdline()[1:])
-            self._tools[process] = _Tool(RemainingCompiles(upcoming, caller.environ))
+            self._tools[process] = _Tool(RemainingCompiles(upcoming, caller.environ, self._narrowing))
             if self._shard:
                 listed = self._tools[process].remaining.listed
                 found = {each.object_path: each for each in _with_programs_found((c for c, _ in listed), caller)}
@@ -166,7 +167,7 @@ class Foresight:
         """A compile that is not served has shown a build tool, which may come to those that are only much later."""
         if caller.around.tool and caller.around.tool not in self._tools:
             tool = self._tool(caller.around.tool, caller)
-            tool.batches += self._start(caller, {}, _unhindered(tool.remaining, caller), caller.around.has_launcher)
+            tool.batches += self._start(caller, {}, _unhindered(tool.remaining, caller), bool(caller.around.launcher))
             tool.source.untested += tool.batches
             self.has_read_graph |= bool(tool.batches)
 
@@ -198,7 +199,10 @@ class Foresight:
         command, caller = asked
         if self._siblings is None:
             entries = (entry for entry in last_compiles(self._last_run) if entry.arguments)
-            read = (understood(Invocation(entry.directory, entry.arguments), caller.environ) for entry in entries)
+            earlier = [Invocation(entry.directory, entry.arguments) for entry in entries]
+            if self._narrowing:
+                earlier = [self._narrowing.foreseen(invocation, caller.environ) for invocation in earlier]
+            read = (understood(invocation, caller.environ) for invocation in earlier)
             self._siblings = Siblings(_with_programs_found(filter(None, read), caller))
         key_of, guesses = self._keys_beside(caller), []
         folder = self._folders[os.path.dirname(os.path.normpath(os.path.join(command.cwd, command.source)))]
@@ -220,7 +224,7 @@ class Foresight:
         tool = self._tool(caller.around.tool, caller) if caller.around.tool else None
         if tool and command in tool.remaining:
             self.has_read_graph, remaining = True, tool.remaining
-            is_sure = remaining.is_as_listed(command) and not caller.around.has_launcher
+            is_sure = remaining.is_as_listed(command) and not caller.around.launcher
             self._note_surprise(tool.source, digest(sorted(key.planner.workspace.environ.items())))
             others = [*remaining.take_with(command), *(_unhindered(remaining, caller) if is_sure else ())]
             batches = self._start(caller, {key: command}, others, not is_sure or remaining.has_other_reason(command))

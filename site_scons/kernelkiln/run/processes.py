@@ -27,14 +27,14 @@ BUILD_TOOL = re.compile(r"ninja.*|g?make")
 class Ancestry:
     """`tool` is the Ninja or Make that started the compiler, with only shells and launchers between.
 
-    Behind a launcher, a command may never come, since the launcher may have its object. `may_compile_more` is false if
+    Behind a `launcher`, a command may never come, since that may have its object. `may_compile_more` is false if
     the user asked for single objects, so that nothing else is to be expected. With `is_for_loading`, the compile is one
     that a running program has started, in order to load the result.
     """
 
     cwds: list[str]
     tool: psutil.Process | None
-    has_launcher: bool
+    launcher: str
     may_compile_more: bool
     makes_wheel: bool
     installs: bool
@@ -74,7 +74,7 @@ def _loads_kernels(pid: int) -> bool:
 
 def ancestry(pid: int, cwd: str, top_pid: int) -> Ancestry:
     """`top_pid` is the front above the command, or the build tool, or this process if it is the build."""
-    cwds, tool, is_direct, has_launcher, may_compile_more = [cwd], None, True, False, False
+    cwds, tool, is_direct, launcher, may_compile_more = [cwd], None, True, "", False
     parents, starter = list(_parents(pid)), None
     with contextlib.suppress(psutil.Error):
         # What the command has left in the background is process 1's by now.
@@ -83,7 +83,7 @@ def ancestry(pid: int, cwd: str, top_pid: int) -> Ancestry:
             cwds.append(process.cwd())
             if is_direct and BUILD_TOOL.fullmatch(name):
                 tool = process
-            has_launcher = has_launcher or (is_direct and name in LAUNCHERS)
+            launcher = name if is_direct and name in LAUNCHERS else launcher
             is_direct = is_direct and name in (*_SHELLS, *LAUNCHERS)
             if not (starter or name in (*_SHELLS, *LAUNCHERS) or BUILD_TOOL.fullmatch(name)):
                 starter = process
@@ -95,7 +95,7 @@ def ancestry(pid: int, cwd: str, top_pid: int) -> Ancestry:
     makes_wheel = any(map(_MAKES_WHEEL.search, words))
     installs = makes_wheel or any(map(_INSTALLS.search, words))
     is_for_loading = not installs and starter is not None and _loads_kernels(starter.pid)
-    return Ancestry(cwds, tool, has_launcher, may_compile_more, makes_wheel, installs, is_for_loading)
+    return Ancestry(cwds, tool, launcher, may_compile_more, makes_wheel, installs, is_for_loading)
 
 
 def is_running(process: psutil.Process) -> bool:

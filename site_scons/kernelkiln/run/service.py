@@ -14,6 +14,7 @@ from kernelkiln.frontends.commands.invocation import Invocation
 from kernelkiln.frontends.commands.record import Command, RunRecord
 from kernelkiln.frontends.commands.wrappers import only_passes_on, script_text
 from kernelkiln.report.failures import Provenance, out_of_memory
+from kernelkiln.run.own_gpus import OwnGpus
 from kernelkiln.run.serving import DONE, Serving, WorkerFailed
 from kernelkiln.run.turns import Turns
 from kernelkiln.run.wire import Order, Request, message, receive_request
@@ -42,7 +43,10 @@ def _advice(failure: Failed | None) -> str:
 class Service:
     """`record` has the compiles and links that it saw. A failure goes to `tell` once the compiler has it too."""
 
-    def __init__(self, engine: Engine, serving: Serving, turns: Turns, tell: Callable[[Event], None]) -> None:
+    def __init__(
+        self, engine: Engine, serving: Serving, turns: Turns, own_gpus: OwnGpus, tell: Callable[[Event], None]
+    ) -> None:
+        self._own_gpus = own_gpus
         self._engine, self.serving, self._turns, self._tell = engine, serving, turns, tell
         self._answering: set[asyncio.Task[None]] = set()
         self.record, self.tally = RunRecord(1, [], []), serving.tally
@@ -86,6 +90,8 @@ class Service:
         invocation, source, failure = Invocation(request.cwd, request.words, request.program), "", None
         if script_text(request.program):
             return await self._answer_wrapper(request, invocation, connection)
+        if order := self._own_gpus.order_for(request, invocation):
+            return order
         with contextlib.suppress(KilnError, OSError, ValueError):
             source = self._remember(invocation)
         if not (invocation.is_heavy or invocation.is_light):
@@ -104,7 +110,7 @@ class Service:
         except Exception as fault:
             self.tally.uncached["kernelkiln failed"] += 1
             self._engine.say_once(f"a compiler runs by itself, since kernelkiln failed: {fault!r}")
-        source = source or request.words[-1]
+        source = source or invocation.first_source
         if failure and failure.cause is Cause.DEADLINE:
             return self._refuse_as_too_late(source)
         if not (invocation.is_heavy or failure):
@@ -112,7 +118,8 @@ class Service:
         return await self._give_turn(request, invocation, connection, source, failure)
 
     async def _answer_wrapper(self, request: Request, invocation: Invocation, connection: socket.socket) -> bytes:
-        if only_passes_on(request.program) and (invocation.is_heavy or invocation.is_light):
+        is_compile = invocation.is_heavy or invocation.is_light
+        if only_passes_on(request.program) and is_compile and not self._own_gpus.would_narrow(request, invocation):
             with contextlib.suppress(KilnError, OSError, ValueError, WorkerFailed):
                 reply = await self.serving.serve(request, invocation, connection)
                 self._remember(invocation)

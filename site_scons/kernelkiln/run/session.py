@@ -7,18 +7,18 @@ import os
 import select
 import shutil
 import tempfile
-from collections.abc import Callable, Mapping
-from dataclasses import replace
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import msgspec
 
 from kernelkiln.base.conditions import never
-from kernelkiln.base.errors import Problems
 from kernelkiln.base.files import write_atomic
 from kernelkiln.base.quantities import count, some
 from kernelkiln.engine.engine import Engine
 from kernelkiln.frontends.commands.command import is_plain_path
+from kernelkiln.frontends.commands.narrowing import Narrowing
 from kernelkiln.frontends.commands.record import RECORD_FILE, run_folder
 from kernelkiln.report.console import Console
 from kernelkiln.report.progress import Progress, budget_line
@@ -26,21 +26,18 @@ from kernelkiln.run import intercept
 from kernelkiln.run.endings import Endings
 from kernelkiln.run.foresight import Foresight
 from kernelkiln.run.native import Programs
+from kernelkiln.run.own_gpus import OwnGpus
 from kernelkiln.run.processes import BuildProcesses
 from kernelkiln.run.service import Service
 from kernelkiln.run.serving import Serving
 from kernelkiln.run.turns import Turns
 from kernelkiln.run.verdict import Tally, Verdict
 from kernelkiln.schedule.events import Cause, Event, Failed, Noted, Restored
-from kernelkiln.settings import COMMAND_LINE, Settings, read_settings
+from kernelkiln.settings import Settings
 from kernelkiln.store.caches import caches_of, remove_temporary_caches
 from kernelkiln.store.folders import Folders
 from kernelkiln.store.journal import Journal, JournalKeeper
 
-# These are the build's own business under `run`.
-_NOT_FOR_A_RUN = ("arch", "cuda", "cxx", "only", "usage", "profile", "launcher")
-# These need the front, which gives the run its status.
-_NOT_FROM_INSIDE = ("shard", "deadline")
 POLL_SECONDS = 0.2
 NO_COMPILE = (
     "no CUDA compile came through kernelkiln. The build may be up to date, or have found no CUDA and built without it; "
@@ -49,24 +46,13 @@ NO_COMPILE = (
 )
 
 
-def run_settings(
-    variables: Mapping[str, str], environ: Mapping[str, str], cwd: Path, console: Console, has_front: bool = False
-) -> Settings:
-    settings, problems = read_settings(variables, environ, None, cwd), Problems()
-    unused = dict.fromkeys(_NOT_FOR_A_RUN, "under `run`, the build's own flags decide that")
-    unused |= {} if has_front else dict.fromkeys(_NOT_FROM_INSIDE, "it needs `kernelkiln run --` before the build")
-    if settings.remote_cache_readonly and not settings.remote_cache:
-        console.say("remote_cache_readonly is not used: there is no remote_cache=")
-    for name, why in unused.items():
-        if (origin := settings.origin(name)) == COMMAND_LINE:
-            problems.add(f"{name}={settings.given[name][0]}", f"{why}; drop it")
-        elif origin.startswith("KERNELKILN_"):
-            console.say(f"{origin} is not used: {why}")
-    if has_front and settings.shard and not settings.keeps_objects:
-        problems.add("shard=", "it compiles into the cache, which is off or read-only; add cache=FOLDER")
-    problems.raise_any()
-    settings = replace(settings, launcher=(), profile="release")
-    return settings if has_front else replace(settings, shard=None, deadline=None)
+@dataclass(frozen=True)
+class Door:
+    """How a run was started: by `command`, if it has a front, and with what `arch=` and `cuda=` chose."""
+
+    command: Sequence[str] = ()
+    narrowing: Narrowing | None = None
+    toolkit_home: Path | None = None
 
 
 def _make_work_folder(parent: Path) -> Path:
@@ -92,6 +78,7 @@ class Session:
         console: Console,
         programs: Programs,
         top_pid: int,
+        door: Door,
         private: Path | None = None,
     ) -> None:
         self._settings, self._console, self._programs, self._top_pid = settings, console, programs, top_pid
@@ -108,13 +95,16 @@ class Session:
         self._listener = intercept.listen(self.private, cores, programs.kills)
         self.variables = intercept.intercepting(environ, programs.intercept, self.private)
         self.variables |= intercept.without_pytorchs_launcher(environ)
-        budget, self._foresight = self._engine.budget, Foresight(self._engine, self.work, self._folder)
+        self._door, self._own_gpus = door, OwnGpus(door.narrowing, self._folder, door.command, top_pid)
+        self.variables |= self._own_gpus.variables
+        budget, self._foresight = self._engine.budget, Foresight(self._engine, self.work, self._folder, door.narrowing)
         self._progress = Progress(console, budget, settings.verbose, "file", lambda: self._foresight.has_read_graph)
         self._journal = JournalKeeper(Journal(1, cwd.name, "", [], budget.capacity.cores, budget.memory_bytes))
         self._engine.listeners += [self._show, self._journal.record]
         if self._local_engine is not self._engine:
             self._local_engine.listeners.append(lambda event: self._show(event) if isinstance(event, Noted) else None)
-        console.say(budget_line(budget))
+        for line in (budget_line(budget), *self._own_gpus.remove_objects_for_other_gpus()):
+            console.say(line)
 
     def _work_folder(self) -> Path:
         with contextlib.suppress(OSError):
@@ -189,7 +179,7 @@ class Session:
         turns = Turns(self._local_engine, endings, self._programs.kills)
         serving = Serving(self._engine, self._foresight, endings, self.work, self._top_pid, self._progress)
         serving.uploads_first = line is None
-        service = Service(self._engine, serving, turns, self._progress)
+        service = Service(self._engine, serving, turns, self._own_gpus, self._progress)
         accepting = asyncio.create_task(service.accept(self._listener))
         try:
             tally = service.tally
@@ -216,12 +206,13 @@ class Session:
         with contextlib.suppress(OSError):
             if service.record.compiles:
                 write_atomic(self._folder / RECORD_FILE, msgspec.json.encode(service.record))
+        self._own_gpus.save(service.record.links)
         self._foresight.workspaces.known_files.save()
         self._engine.close_caches(self._settings, has_compiled=bool(self._progress.compiled))
 
     def _say_closing_lines(self, service: Service) -> None:
         progress, tally, remote = self._progress, service.tally, caches_of(self._settings).remote
-        lines = [*service.serving.verification.lines(), *tally.uncached_lines()]
+        lines = [*service.serving.verification.lines(), *tally.uncached_lines(), *self._own_gpus.lines()]
         if progress.restored and self._foresight.workspaces.ignores_trees:
             lines.append("`__FILE__` in a reused object names the folder of its first build; paths=exact forbids that")
         if remote and (remote.fetched or remote.uploaded):

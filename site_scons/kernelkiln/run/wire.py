@@ -34,6 +34,8 @@ class Order(str, enum.Enum):
     EXIT = "X"
     # Print this, and start again with that many other arguments.
     START_AS = "A"
+    # Start again with that many other arguments, and then that many variables as NAME=TEXT. Then ask again.
+    ASK_AS = "R"
 
 
 class Request(NamedTuple):

@@ -1,5 +1,6 @@
 """The toolkit, host compiler and targets that the variables ask for."""
 
+import functools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
@@ -12,7 +13,7 @@ from kernelkiln.toolkits import spelling
 from kernelkiln.toolkits.fetch import Fetcher
 from kernelkiln.toolkits.fit import Requirements, run_time_clashes
 from kernelkiln.toolkits.gpus import find_driver, gpu_numbers
-from kernelkiln.toolkits.health import allows_any_compiler, check_toolkit
+from kernelkiln.toolkits.health import allows_any_compiler, can_compile
 from kernelkiln.toolkits.locate import Locator
 from kernelkiln.toolkits.toolkit import Toolkit
 from kernelkiln.toolkits.unused import unused_settings
@@ -88,15 +89,7 @@ def find_compilers(
     locator = make_locator(settings, environ, notify)
     host, own_environ = host_compiler(settings, environ, locator.probes)
     needs = requirements(host, request.targets, [*flags, *environ.get("NVCC_APPEND_FLAGS", "").split()], torch_cuda)
-
-    def compiles(toolkit: Toolkit) -> bool:
-        """Distributions patch their toolkits, so one that should clash is tried."""
-        try:
-            check_toolkit(flags, toolkit, host, own_environ, locator.probes)
-        except KilnError:
-            return False
-        return True
-
+    compiles = functools.partial(can_compile, flags, host=host, environ=own_environ, probes=locator.probes)
     found = locator.choose(settings.cuda, settings.origin("cuda"), needs, compiles)
     try:
         targets, notes = found.toolkit.resolve(request)

@@ -67,10 +67,10 @@ class Fetcher:
         return [marker.parent for marker in sorted(self.folder.glob(f"library-{cuda.release}-*/{COMPLETE}"))]
 
     def cuda_library(self, cuda: Version, extra: str) -> Path:
-        """The folder of the wheels that this extra of `cuda-toolkit` names."""
+        """The folder of the wheels that this extra of `cuda-toolkit` names, or several with commas between."""
         version = _exact(cuda.release) if cuda >= "13" else f"{cuda.release}.*"
         requirement = f"cuda-toolkit[{extra}]=={version}"
-        name, advice = f"library-{cuda.release}-{extra}", f"pip install '{requirement}'"
+        name, advice = f"library-{cuda.release}-{extra.replace(',', '-')}", f"pip install '{requirement}'"
         return self._once(name, f"{extra} for CUDA {cuda.release}", advice, lambda home: self._pip(home, requirement))
 
     def packages_behind(self, path: str | Path) -> list[str]:

@@ -1,7 +1,10 @@
-"""The driver and the GPUs present."""
+"""The driver and the GPUs present. As a script, it prints their compute capabilities."""
 
 import ctypes
 import functools
+import subprocess
+import sys
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 _MAJOR_ATTRIBUTE, _MINOR_ATTRIBUTE = 75, 76
@@ -61,3 +64,13 @@ def find_driver() -> Driver:
 
 def gpu_numbers() -> list[int]:
     return [gpu.number for gpu in find_driver().gpus]
+
+
+def gpu_numbers_asked_apart(environ: Mapping[str, str]) -> list[int]:
+    """The driver starts threads, and works in no child of a process that has asked it. So another process asks."""
+    asked = subprocess.run([sys.executable, "-I", "-S", __file__], env=environ, capture_output=True, text=True)
+    return [int(word) for word in asked.stdout.split() if word.isdecimal()]
+
+
+if __name__ == "__main__":
+    print(*gpu_numbers())  # noqa: T201

@@ -42,3 +42,14 @@ def check_toolkit(
 
     variables = [environ.get(name) for name in (*NVCC_FLAG_VARIABLES, *HEADER_PATH_VARIABLES)]
     probes.recall(("toolkit compiles", toolkit.identity, host.identity, host.glibc, lenient, variables), bool, ask)
+
+
+def can_compile(
+    flags: Sequence[str], toolkit: Toolkit, host: HostCompiler, environ: Mapping[str, str], probes: Probes
+) -> bool:
+    """Distributions patch their toolkits, so one that should clash is tried."""
+    try:
+        check_toolkit(flags, toolkit, host, environ, probes)
+    except KilnError:
+        return False
+    return True

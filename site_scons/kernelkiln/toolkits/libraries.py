@@ -39,8 +39,9 @@ def _wheel_folder(name: str, cuda_major: int) -> str:
     return f"nvidia/{own}" if cuda_major < 13 or name in _SEPARATE else f"nvidia/cu{cuda_major}"
 
 
-def _wheel_name(name: str, cuda_major: int) -> str:
-    return f"nvidia-{WHEELS[name]}" + (f"-cu{cuda_major}" if cuda_major < 13 or name in _SEPARATE else "")
+def wheel_name(wheel: str, cuda_major: int) -> str:
+    """From its name less `nvidia-`."""
+    return f"nvidia-{wheel}" + (f"-cu{cuda_major}" if cuda_major < 13 or wheel in _SEPARATE else "")
 
 
 def requirement(soname: str, cuda_major: int) -> str | None:
@@ -48,7 +49,7 @@ def requirement(soname: str, cuda_major: int) -> str | None:
     match = _SONAME.fullmatch(soname)
     if not match or match[1] not in WHEELS:
         return None
-    name = _wheel_name(match[1], cuda_major)
+    name = wheel_name(WHEELS[match[1]], cuda_major)
     return name if name.endswith(f"-cu{cuda_major}") else f"{name}=={match[2]}.*"
 
 
@@ -59,7 +60,7 @@ def site_folder(name: str, cuda_major: int) -> str:
 def _in_wheels(name: str, cuda_major: int, sites: Iterable[str | Path]) -> CudaLibrary | None:
     for site in sites:
         home = Path(site, _wheel_folder(name, cuda_major))
-        is_of_this_cuda = any(Path(site).glob(_wheel_name(name, cuda_major).replace("-", "_") + "-*.dist-info"))
+        is_of_this_cuda = any(Path(site).glob(wheel_name(WHEELS[name], cuda_major).replace("-", "_") + "-*.dist-info"))
         if is_of_this_cuda and (files := sorted(home.glob(f"lib/lib{name}.so.*"), key=lambda path: len(path.name))):
             return CudaLibrary(files[0], home / "include")
     return None

@@ -17,7 +17,7 @@ from kernelkiln.toolkits.toolkit import Toolkit, probe
 
 VARIABLES = ("CUDACXX", "CUDA_HOME", "CUDA_PATH")
 USUAL_PLACES = ("usr/local/cuda", "usr/local/cuda-*", "opt/cuda")
-INSTALLED = "installed"
+INSTALLED, AUTO = "installed", "auto"
 
 
 @dataclass(frozen=True)
@@ -53,7 +53,7 @@ class Locator:
                 if match
                 else self._fetch(version, needs, origin)
             )
-        if wanted and wanted != INSTALLED:
+        if wanted and wanted not in (INSTALLED, AUTO):
             nvcc = self._nvcc_at(wanted)
             if nvcc is None:
                 raise KilnError(f"cuda={wanted} (from {origin}) has no nvcc; give a toolkit's folder, or a version")

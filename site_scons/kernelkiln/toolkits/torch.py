@@ -4,7 +4,7 @@ import importlib.util
 import os
 import re
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -49,6 +49,13 @@ class Torch:
             f"PyTorch {self.version} was built for CUDA {self.cuda}, and the toolkit is CUDA {toolkit.release}. "
             f"Add cuda={self.cuda}, or install a PyTorch for CUDA {toolkit.major}"
         )
+
+
+def cuda_of_torch_in(sites: Iterable[str]) -> str | None:
+    """The CUDA that the first PyTorch in these folders of packages was built for."""
+    file = next((path for site in sites if (path := Path(site, "torch/version.py")).is_file()), None)
+    found = re.search(r"""^cuda\b.*= ['"]([\d.]+)""", file.read_text("utf-8"), re.MULTILINE) if file else None
+    return found[1] if found else None
 
 
 def find_torch(environ: Mapping[str, str], probes: Probes) -> Torch | None:

@@ -57,14 +57,18 @@ class Invocation:
         self, cwd: str, words: Sequence[str], program: str = "", future_files: Mapping[str, str] | None = None
     ) -> None:
         self.cwd, self.words, self._future_files = cwd, tuple(words), future_files or {}
-        self.compiler = compiler_named(program or words[0])
-        self._is_driver = bool(_DRIVER.fullmatch(os.path.basename(program or words[0])))
+        self.program = program or words[0]
+        self.compiler = compiler_named(self.program)
+        self._is_driver = bool(_DRIVER.fullmatch(os.path.basename(self.program)))
         self.parsed = self.compiler.parse(words[1:])
+
+    def with_words(self, words: Sequence[str]) -> "Invocation":
+        return Invocation(self.cwd, words, self.program, self._future_files)
 
     @cached_property
     def opened(self) -> list[Flag]:
         """Its arguments, with response files as they are when this is first asked."""
-        return self._open(self.parsed)
+        return self.open(self.parsed)
 
     @cached_property
     def _as_far_as_readable(self) -> list[Flag]:
@@ -83,18 +87,20 @@ class Invocation:
             raise NotServed(f"the response file {name} is no ordinary file")
         return os.fsdecode(file.read_bytes())
 
-    def _open(self, parsed: Sequence[Flag]) -> list[Flag]:
+    def open(self, parsed: Sequence[Flag]) -> list[Flag]:
+        """These arguments, with what each response file holds in its place."""
         return self.compiler.opened(parsed, self._read)
 
     def with_variables(self, environ: Mapping[str, str]) -> list[Flag]:
         """All that nvcc takes for its arguments."""
         before, after = (
-            self._open(flags.parse(flags.split_variable(environ.get(name, "")))) for name in NVCC_FLAG_VARIABLES
+            self.open(flags.parse(flags.split_variable(environ.get(name, "")))) for name in NVCC_FLAG_VARIABLES
         )
         return [*before, *self.opened, *after]
 
     @property
-    def _is_probe(self) -> bool:
+    def is_probe(self) -> bool:
+        """Whether it only asks the compiler something, or tries it out."""
         parsed = self._as_far_as_readable
         return has(parsed, *_COMPILES_NOTHING) or bool(_PROBE.search(" ".join([self.cwd, *given(parsed, OPERAND)])))
 
@@ -102,20 +108,26 @@ class Invocation:
     def is_heavy(self) -> bool:
         """Whether it compiles CUDA, HIP or C++, and is no probe. A program that `-run` starts may never end."""
         parsed = self._as_far_as_readable
-        return self._is_driver and not self._is_probe and not has(parsed, "-run") and self.compiler.is_heavy(parsed)
+        return self._is_driver and not self.is_probe and not has(parsed, "-run") and self.compiler.is_heavy(parsed)
 
     @property
     def is_light(self) -> bool:
         """Whether it compiles C or assembly. That is served if it can be, and needs no turn."""
         parsed = self._as_far_as_readable
         is_named = any(name.endswith((".c", ".S", ".s")) for name in given(parsed, OPERAND))
-        return self._is_driver and is_named and not self._is_probe and not has(parsed, "-run")
+        return self._is_driver and is_named and not self.is_probe and not has(parsed, "-run")
 
     @property
     def is_for_gpus(self) -> bool:
         parsed = self._as_far_as_readable
         is_named = any(name.endswith(GPU_SUFFIXES) for name in given(parsed, OPERAND))
         return is_named or bool({"cu", "cuda", "hip"}.intersection(given(parsed, "-x")))
+
+    @property
+    def first_source(self) -> str:
+        """What messages call the command."""
+        operands = given(self._as_far_as_readable, OPERAND)
+        return next((name for name in operands if name.endswith((".c", *GPU_SUFFIXES, *CXX_SUFFIXES))), self.words[-1])
 
     def uses_streams(self, but_for: str = "") -> bool:
         """Whether it may read or write what only its own process can, or only once: a descriptor, pipe or device."""
@@ -135,7 +147,7 @@ class Invocation:
     def source_and_output(self) -> tuple[str, str] | None:
         """A compile's source and object, or with no source what a link or `ar` writes. None for anything else."""
         operands, output = given(self.opened, OPERAND), "".join(given(self.opened, "-o")[-1:])
-        if self._is_probe or has(self.opened, "-dlink"):
+        if self.is_probe or has(self.opened, "-dlink"):
             return None
         if self.words[0].endswith("ar"):
             return next((("", name) for name in operands if name.endswith(".a")), None)

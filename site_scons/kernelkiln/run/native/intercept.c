@@ -57,15 +57,38 @@ static void say_next(struct message* message) {
   write_all(STDERR_FILENO, text, strlen(text), 0);
 }
 
+static char** next_arguments(struct message* message, char* name) {
+  int count = atoi(next_text(message));
+  char** arguments = calloc(count + 2, sizeof *arguments);
+  if (!arguments) return 0;
+  arguments[0] = name;
+  for (int i = 1; i <= count; ++i) arguments[i] = next_text(message);
+  return arguments;
+}
+
 /* A command that compiles and links becomes the link of objects that are made already. Returns only if that fails. */
 static void start_as(struct message message, const char* program, char* name) {
   say_next(&message);
-  int count = atoi(next_text(&message));
-  char** arguments = calloc(count + 2, sizeof *arguments);
+  char** arguments = next_arguments(&message, name);
+  if (arguments) execv(program, arguments);
+}
+
+/* The compiler becomes one with fewer targets, so whoever compiles it has those. Returns only if that fails. */
+static void ask_as(struct message message, const char* program, char* name) {
+  char** arguments = next_arguments(&message, name);
   if (!arguments) return;
-  arguments[0] = name;
-  for (int i = 1; i <= count; ++i) arguments[i] = next_text(&message);
-  execv(program, arguments);
+  int count = atoi(next_text(&message)), given = 0;
+  while (environ[given]) ++given;
+  char** variables = calloc(count + given + 1, sizeof *variables);
+  if (!variables) return;
+  memcpy(variables, environ, given * sizeof *variables);
+  while (count--) {
+    char* variable = next_text(&message);
+    int place = 0;
+    while (variables[place] && strncmp(variables[place], variable, strcspn(variable, "=") + 1)) ++place;
+    variables[place] = variable;
+  }
+  execve(program, arguments, variables);
 }
 
 /* Tries the compiler once, and tells the service how it went. Returns the next order. */
@@ -151,6 +174,10 @@ static void ask_as_compiler(const char* given_path, const char* program, int cou
   if (service >= 0 && message.order != RUN_HERE) close(service);
   end_by(message);
   if (message.order == START_AS) start_as(message, program, arguments[0]);
+  if (message.order == ASK_AS && !setenv(SOCKET_VARIABLE, socket_path, 1)) {
+    ask_as(message, program, arguments[0]);
+    unsetenv(SOCKET_VARIABLE);
+  }
   if (message.order) {
     if (cores >= 0) close(cores);
     return;

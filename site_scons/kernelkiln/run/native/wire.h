@@ -1,7 +1,9 @@
 /* The compiler's side of wire.py. */
 #include <stdint.h>
 
-enum order { GO_ON = 'U', DELIVER = 'D', RUN_HERE = 'O', TRY = 'T', STOP = 'S', END = 'E', EXIT = 'X', START_AS = 'A' };
+enum order {
+  GO_ON = 'U', DELIVER = 'D', RUN_HERE = 'O', TRY = 'T', STOP = 'S', END = 'E', EXIT = 'X', START_AS = 'A', ASK_AS = 'R'
+};
 
 struct message {
   char order;

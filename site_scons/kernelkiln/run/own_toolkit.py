@@ -1,0 +1,90 @@
+"""A run under `cuda=`: a toolkit that fits the command's PyTorch, and the environment that leads to it."""
+
+import contextlib
+import json
+import os
+import re
+import shutil
+import sys
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from kernelkiln.base.errors import KilnError
+from kernelkiln.base.tools import Notify, tool_output
+from kernelkiln.model.arch import Target
+from kernelkiln.settings import Settings
+from kernelkiln.toolkits import fit
+from kernelkiln.toolkits.choice import host_compiler, make_locator
+from kernelkiln.toolkits.health import allows_any_compiler, can_compile
+from kernelkiln.toolkits.home import variables_for, whole_toolkit
+from kernelkiln.toolkits.locate import VARIABLES
+from kernelkiln.toolkits.torch import cuda_of_torch_in
+
+_OF_AN_ENVIRONMENT = re.compile(r"pip[\d.]*|pytest|pyproject-build")
+
+
+class OwnToolkit(NamedTuple):
+    """The toolkit that `cuda=` chose, and the variables that the command gets for it."""
+
+    home: Path
+    variables: Mapping[str, str]
+
+
+def _python_of(command: Sequence[str], environ: Mapping[str, str]) -> str:
+    """kernelkiln may be installed in an environment of its own."""
+    search_path = environ.get("PATH")
+    program = Path(shutil.which(command[0], path=search_path) or command[0])
+    if program.name.startswith("python"):
+        return str(program)
+    folders = [str(program.parent)] if _OF_AN_ENVIRONMENT.fullmatch(program.name) else []
+    folders += [f"{environ.get('VIRTUAL_ENV', '.venv')}/bin"] if program.name == "uv" else []
+    return shutil.which("python3", path=os.pathsep.join([*folders, search_path or os.defpath])) or sys.executable
+
+
+def package_folders(command: Sequence[str], environ: Mapping[str, str]) -> list[str]:
+    """Where the command's Python finds its packages."""
+    with contextlib.suppress(KilnError, ValueError):
+        said = tool_output(
+            [_python_of(command, environ), "-c", "import json, sys; print(json.dumps(sys.path))"], environ
+        )
+        return [folder for folder in json.loads(said.strip().rpartition("\n")[2]) if os.path.isdir(folder)]
+    return []
+
+
+def _builds_against_its_packages(command: Sequence[str]) -> bool:
+    return any(word in ("--no-build-isolation", "--no-isolation") or word.endswith("setup.py") for word in command)
+
+
+def own_toolkit(
+    settings: Settings, command: Sequence[str], gpus: Sequence[Target], environ: Mapping[str, str], say: Notify
+) -> OwnToolkit:
+    locator, sites = make_locator(settings, environ, say), package_folders(command, environ)
+    torch_cuda, wanted, origin = cuda_of_torch_in(sites), settings.cuda or "", settings.origin("cuda")
+
+    def check_against_pytorch(release: str) -> None:
+        if torch_cuda and torch_cuda.partition(".")[0] != release.partition(".")[0]:
+            conflict = f"PyTorch was built for CUDA {torch_cuda}, and builds no extension with {release}"
+            if _builds_against_its_packages(command):
+                raise KilnError(f"cuda={wanted} (from {origin}): {conflict}; write cuda={torch_cuda}, or cuda=auto")
+            say(conflict)
+
+    is_version = wanted.replace(".", "").isdecimal()
+    if is_version:
+        check_against_pytorch(wanted)
+    host = host_compiler(settings, environ, locator.probes)[0]
+    flags = environ.get("NVCC_APPEND_FLAGS", "").split()
+    plain_gpus = [Target(gpu.number) for gpu in gpus]
+    needs = fit.Requirements(plain_gpus, None if allows_any_compiler(flags) else host.gcc, host.glibc, None, torch_cuda)
+    found = locator.choose(wanted, origin, needs, lambda kit: can_compile(flags, kit, host, environ, locator.probes))
+    if not is_version:
+        check_against_pytorch(str(found.toolkit.version.release))
+    home = whole_toolkit(found.toolkit, sites, locator.fetcher)
+    variables = variables_for(home, environ)
+    say(
+        f"CUDA {found.toolkit.nvcc_version} in {home}" + (f", for a PyTorch of CUDA {torch_cuda}" if torch_cuda else "")
+    )
+    for name in VARIABLES:
+        if name in environ and not os.path.realpath(environ[name]).startswith((str(home), found.toolkit.root)):
+            say(f"{name}={environ[name]} is not used: cuda= sets it")
+    return OwnToolkit(home, variables)

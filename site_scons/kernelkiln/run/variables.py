@@ -1,0 +1,40 @@
+"""Which variables a run takes."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+
+from kernelkiln.base.errors import Problems
+from kernelkiln.report.console import Console
+from kernelkiln.settings import COMMAND_LINE, Settings, read_settings
+
+# These are the build's own business under `run`.
+_NOT_FOR_A_RUN = ("cxx", "only", "usage", "profile", "launcher")
+# These need the front, which gives the command its environment and the run its status.
+_NOT_FROM_INSIDE = ("cuda", "shard", "deadline")
+
+
+def _is_our_own(origin: str) -> bool:
+    return origin == COMMAND_LINE or origin.startswith("KERNELKILN_")
+
+
+def run_settings(
+    variables: Mapping[str, str], environ: Mapping[str, str], cwd: Path, console: Console, has_front: bool = False
+) -> Settings:
+    settings, problems = read_settings(variables, environ, None, cwd), Problems()
+    unused = dict.fromkeys(_NOT_FOR_A_RUN, "under `run`, the build's own flags decide that")
+    unused |= {} if has_front else dict.fromkeys(_NOT_FROM_INSIDE, "it needs `kernelkiln run --` before the build")
+    if settings.remote_cache_readonly and not settings.remote_cache:
+        console.say("remote_cache_readonly is not used: there is no remote_cache=")
+    for name, why in unused.items():
+        if (origin := settings.origin(name)) == COMMAND_LINE:
+            problems.add(f"{name}={settings.given[name][0]}", f"{why}; drop it")
+        elif _is_our_own(origin):
+            console.say(f"{origin} is not used: {why}")
+    if has_front and settings.shard and not settings.keeps_objects:
+        problems.add("shard=", "it compiles into the cache, which is off or read-only; add cache=FOLDER")
+    problems.raise_any()
+    # PyTorch's and CMake's lists of architectures are what the build asks for.
+    arch = settings.arch if _is_our_own(settings.origin("arch")) else None
+    settings = replace(settings, arch=arch, launcher=(), profile="release")
+    return settings if has_front else replace(settings, cuda=None, shard=None, deadline=None)
