@@ -4,7 +4,21 @@ import argparse
 import sys
 from pathlib import Path
 
-from benchmarks import caches, compare, launch, own_build, plot, scale, service, shards, simulation, trees, tuning, unit
+from benchmarks import (
+    advice,
+    caches,
+    compare,
+    launch,
+    own_build,
+    plot,
+    scale,
+    service,
+    shards,
+    simulation,
+    trees,
+    tuning,
+    unit,
+)
 from benchmarks.workloads import WORKLOADS
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks", description="Parts of one run go into one results file.")
@@ -14,7 +28,7 @@ parser.add_argument(
     default="gemm24",
     choices=[
         *(*WORKLOADS, *trees.TREES, *caches.WORKLOADS),
-        *("own", "shards", "scale", "service", "unit", "simulate", "tuning", "launch", "plot"),
+        *("own", "advice", "shards", "scale", "service", "unit", "simulate", "tuning", "launch", "plot"),
     ],
 )
 parser.add_argument("--contenders", nargs="+", default=[compare.OURS, "ninja"], choices=compare.CONTENDERS)
@@ -31,6 +45,8 @@ parser.add_argument("--cores", type=int, default=0, help="for a real tree: the c
 parser.add_argument(
     "--inside", default="", help="for own and shards: the folder within the tree in which its command runs"
 )
+parser.add_argument("--rounds", type=int, default=3, help="for advice: how often each build is timed")
+parser.add_argument("--variables", nargs="+", default=[], help="for own: those of `kernelkiln run`, such as arch=sm_90")
 parser.add_argument("--shards", type=int, default=4, help="for shards: how many")
 parser.add_argument("--remote", help="for shards: the remote store; by default a folder")
 parser.add_argument("--keep", type=Path, help="for own and shards: a new folder for the builds, which then stay")
@@ -46,6 +62,8 @@ elif options.workload in trees.TREES:
     trees.main(options)
 elif options.workload == "own":
     own_build.main(options, sys.argv[end_of_options + 1 :])
+elif options.workload == "advice":
+    advice.main(options.rounds)
 elif options.workload == "shards":
     shards.main(options, sys.argv[end_of_options + 1 :])
 elif options.workload in caches.WORKLOADS:

@@ -29,9 +29,9 @@ def _line(name: str, result: Measurement) -> str:
     return f"{name}: {figures}, peak {show_size(result.peak_bytes)}"
 
 
-def ours(command: Sequence[str], tree: Path, state: Path) -> Measurement:
+def ours(command: Sequence[str], tree: Path, state: Path, more: Sequence[str] = ()) -> Measurement:
     """With an empty cache and nothing learned. `state` gets those, and the record that `kernelkiln report` reads."""
-    variables = [f"cache={state / 'cache'}", f"build={state / 'build'}"]
+    variables = [f"cache={state / 'cache'}", f"build={state / 'build'}", *more]
     return measure([sys.executable, "-m", "kernelkiln", "run", *variables, "--", *command], tree).checked()
 
 
@@ -70,7 +70,7 @@ def main(options: argparse.Namespace, command: Sequence[str]) -> None:
     with tempfile.TemporaryDirectory() as folder:
         work = (options.keep or Path(folder)).resolve()
         tree = shutil.copytree(options.tree, work / "ours", symlinks=True)
-        own = ours(command, tree / options.inside, work / "state")
+        own = ours(command, tree / options.inside, work / "state", options.variables)
         (work / "ours.log").write_text(own.output)
         print(_line("kernelkiln", own), flush=True)
         if options.sample:
@@ -81,5 +81,6 @@ def main(options: argparse.Namespace, command: Sequence[str]) -> None:
         else:
             plain = measure(command, shutil.copytree(options.tree, work / "plain", symlinks=True) / options.inside)
             print(_line("plain", plain.checked()))
+            print(f"CPU ratio: {plain.cpu_seconds / own.cpu_seconds:.2f}x")
             seconds = plain.seconds
     print(f"ratio: {seconds:.0f} s / {own.seconds:.0f} s = {seconds / own.seconds:.2f}x")

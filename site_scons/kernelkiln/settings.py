@@ -65,6 +65,14 @@ def _files(text: str) -> int:
     return int(text)
 
 
+def _spills(text: str) -> int | None:
+    if text.lower() in ("off", "none"):
+        return None
+    if not re.fullmatch("[0-9]{1,9}", text):
+        raise KilnError("write off, or a number of bytes such as 0 or 64")
+    return int(text)
+
+
 def _shard(text: str) -> tuple[int, int]:
     match = re.fullmatch(r"([0-9]{1,4}) */ *([0-9]{1,4})", text)
     if not match or not 1 <= int(match[1]) <= int(match[2]):
@@ -190,7 +198,15 @@ class Settings:
         parse_seconds,
     )
     offline: bool = _variable("Fetch no toolkit, CUTLASS or tool.", _switch, False)
-    verbose: bool = _variable("Print each command, and why each instance is compiled.", _switch, False)
+    verbose: bool = _variable(
+        "Print each command, and for each file why it is compiled, not fused or not cached.", _switch, False
+    )
+    trace: bool = _variable(
+        "Compile every CUDA file anew with nvcc's time trace, so that the report names what costs most.", _switch, False
+    )
+    max_spills: int | None = _variable(
+        "Fail if a kernel spills more than this many bytes of registers. Default: `off`.", _spills
+    )
     # Each variable's text, without credentials, and its origin, and those in the environment that another source beat.
     given: Mapping[str, tuple[str, str]] = field(default_factory=dict)
     overridden: tuple[tuple[str, str, str], ...] = ()

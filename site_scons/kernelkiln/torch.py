@@ -14,7 +14,7 @@ from kernelkiln.report.console import Console
 from kernelkiln.run import intercept
 from kernelkiln.run.native import find_programs
 from kernelkiln.run.own_gpus import narrowing_for
-from kernelkiln.run.session import Door, Session
+from kernelkiln.run.session import Session, Start
 from kernelkiln.run.variables import run_settings
 
 __all__ = ["BuildExtension"]
@@ -23,10 +23,10 @@ __all__ = ["BuildExtension"]
 def _open_session(console: Console) -> Session | None:
     environ, cwd = dict(os.environ), Path.cwd()
     settings = run_settings({}, environ, cwd, console)
-    door, programs = Door(narrowing=narrowing_for(settings, environ)), None
+    start, programs = Start(narrowing=narrowing_for(settings, environ)), None
     try:
         programs = find_programs(settings.tools, intercept.temporary_folder(), environ)
-        return Session(settings, environ, cwd, console, programs, os.getpid(), door)
+        return Session(settings, environ, cwd, console, programs, os.getpid(), start)
     except (KilnError, OSError) as error:
         # What the session refuses is a setting.
         if programs and isinstance(error, KilnError):

@@ -32,7 +32,7 @@ COMMANDS = {
     "plan": _Command("previews", "what will be built and skipped, in what time and memory"),
     "doctor": _Command("doctor", "check this machine, and print what a bug report needs"),
     "report": _Command(
-        "reporting", "write the last build's timeline as HTML and as a Perfetto trace", "[FILE.html]", 1
+        "reporting", "say why the last build was slow, and write its page and its trace", "[FILE.html]", 1
     ),
     "tune": _Command(
         "tuning", "time an operator's instances on shapes=FILE, and keep the winners", "[FAMILY ...]", 1000

@@ -3,43 +3,51 @@
 from __future__ import annotations
 
 import json
-from dataclasses import asdict
-
-import msgspec
+from pathlib import Path
 
 from kernelkiln.base.errors import KilnError
 from kernelkiln.base.files import stamp, write_atomic
 from kernelkiln.cli.call import Call
 from kernelkiln.frontends.commands.record import run_folder
-from kernelkiln.release.inspector import Inspector
-from kernelkiln.report.analysis import analyse
-from kernelkiln.report.instances import instance_rows
+from kernelkiln.report.architectures import has_several_architectures
+from kernelkiln.report.instances import files_in
+from kernelkiln.report.kernels import kernels_of, past_the_limit
 from kernelkiln.report.page import render_page
+from kernelkiln.report.summary import Report
 from kernelkiln.report.trace import perfetto_trace
+from kernelkiln.settings import COMMAND_LINE
 from kernelkiln.store.folders import Folders
-from kernelkiln.store.journal import read_journal
+from kernelkiln.store.journal import journal_signed_in, read_journal
+from kernelkiln.toolkits.gpus import gpu_numbers
 from kernelkiln.tuning.results import TUNE_FOLDER, read_results
 
 
+def _last_build_folder(call: Call) -> Path:
+    """Of the builds in this folder, and of those of its sources. A folder on the command line rules the latter out."""
+    settings = call.settings
+    folders = [settings.build, run_folder(settings, call.cwd), settings.build / TUNE_FOLDER / "build"]
+    if settings.origin("build") != COMMAND_LINE:
+        signed = (journal_signed_in(settings.tools, folder) for folder in (call.cwd, call.root or call.cwd))
+        folders += (journal.parents[2] for journal in signed if journal)
+    return max(folders, key=lambda folder: (stamp(Folders(folder).journal) or [0])[0])
+
+
 def report(call: Call) -> int:
-    own, tuning = call.settings.build, call.settings.build / TUNE_FOLDER / "build"
-    journals = {folder: Folders(folder).journal for folder in (own, run_folder(call.settings, call.cwd), tuning)}
-    build = max(journals, key=lambda folder: (stamp(journals[folder]) or [0])[0])
+    own, build = call.settings.build, _last_build_folder(call)
     journal = read_journal(Folders(build).journal)
-    try:
-        tool = Inspector(call.settings, call.environ, call.console.say).tool if Folders(build).all_stored() else None
-    except KilnError as error:
-        tool = None
-        call.console.say(f"leaving out the sizes of kernels: {error}")
-    analysis, rows = analyse(journal), instance_rows(Folders(build), tool)
-    folder = own if build == tuning else build
+    journal.files = journal.files or files_in(Folders(build))
+    folder = own if build == own / TUNE_FOLDER / "build" else build
     page = call.cwd / call.operands[0] if call.operands else folder / "report.html"
     if page.suffix not in (".html", ".htm"):
         raise KilnError(f"name the page FILE.html, not {page.name}")
-    trace = page.with_suffix(".trace.json")
-    write_atomic(page, render_page(journal, analysis, rows, read_results(own)))
+    found, trace = (
+        Report(journal, gpu_numbers() if has_several_architectures(journal) else ()),
+        page.with_suffix(".trace.json"),
+    )
+    write_atomic(page, render_page(found, read_results(own)))
     write_atomic(trace, json.dumps(perfetto_trace(journal)))
-    data = {"page": str(page), "trace": str(trace), **asdict(analysis), "jobs": msgspec.to_builtins(journal.jobs)}
-    lines = [analysis.verdict, *analysis.advice, f"wrote {page}", f"wrote {trace}, which Perfetto opens"]
-    call.show(data | {"instances": list(map(asdict, rows))}, "\n".join(lines))
-    return 0
+    data = {"page": str(page), "trace": str(trace), **found.json()} if call.as_json else {}
+    call.show(data, "\n".join([*found.lines(), f"wrote {page}", f"wrote {trace}, which Perfetto opens"]))
+    if excess := past_the_limit(kernels_of(found.objects), call.settings.max_spills):
+        call.console.error(excess)
+    return int(bool(excess))

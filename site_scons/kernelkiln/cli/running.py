@@ -51,10 +51,17 @@ def _say_without_us(call: Call, error: KilnError | OSError) -> None:
     call.console.say(f"the command runs without kernelkiln: {explain(error)}")
 
 
+def _keep_standard_output() -> int:
+    """For our JSON alone. What the command prints there goes to standard error."""
+    data = os.dup(1)
+    os.dup2(2, 1)
+    return data
+
+
 def run(call: Call) -> NoReturn:
     from kernelkiln.run.front import run_command
     from kernelkiln.run.own_gpus import narrowing_for
-    from kernelkiln.run.session import Door, Session
+    from kernelkiln.run.session import Session, Start
     from kernelkiln.run.variables import run_settings
 
     hold_closed_streams()
@@ -69,8 +76,12 @@ def run(call: Call) -> NoReturn:
         toolkit_home, variables = own_toolkit(settings, command, gpus, environ, call.console.say)
         environ |= variables
     _check_found(call, environ, usage)
+    data = _keep_standard_output() if call.as_json and not intercept.is_served(environ) else None
     if intercept.is_served(environ):
-        call.console.say("this is inside another run, whose budget and variables count")
+        call.console.say(
+            "this is inside another run, whose budget and variables count"
+            + ", and which prints any JSON" * call.as_json
+        )
         _become(command, environ)
     try:
         programs = find_programs(settings.tools, intercept.temporary_folder(), environ)
@@ -78,8 +89,8 @@ def run(call: Call) -> NoReturn:
         _say_without_us(call, error)
         _become(command, environ)
     try:
-        door = Door(command, narrowing, toolkit_home)
-        session = Session(settings, environ, call.cwd, call.console, programs, os.getpid(), door)
+        start = Start(command, narrowing, toolkit_home, data)
+        session = Session(settings, environ, call.cwd, call.console, programs, os.getpid(), start)
         run_command(session, programs, command, environ, call.console)
     except OSError as error:
         _say_without_us(call, error)
@@ -145,15 +156,15 @@ def launch(call: Call) -> NoReturn:
 def serve(call: Call) -> int:
     from kernelkiln.base.files import write_atomic
     from kernelkiln.run.own_gpus import narrowing_for
-    from kernelkiln.run.session import Door, Session
+    from kernelkiln.run.session import Session, Start
     from kernelkiln.run.variables import run_settings
     from kernelkiln.run.waking import stay_awake
 
     private, tool = Path(call.operands[0]), psutil.Process(int(call.operands[1]))
     settings = run_settings({}, call.environ, call.cwd, call.console)
     programs = find_programs(settings.tools, intercept.temporary_folder(), call.environ)
-    door = Door(narrowing=narrowing_for(settings, call.environ))
-    session = Session(settings, call.environ, call.cwd, call.console, programs, tool.pid, door, private)
+    start = Start(narrowing=narrowing_for(settings, call.environ))
+    session = Session(settings, call.environ, call.cwd, call.console, programs, tool.pid, start, private)
     stay_awake()
     intercept.unsaid_file(private).touch()
     write_atomic(private / _LIBRARY_FILE, str(programs.intercept))

@@ -8,6 +8,7 @@ from dataclasses import replace
 from functools import cached_property
 from typing import TYPE_CHECKING
 
+from kernelkiln.compilers.nvcc.time_trace import FIRST_TOOLKIT
 from kernelkiln.engine.engine import Engine, Submission
 from kernelkiln.engine.planner import Planner
 from kernelkiln.model.items import Unit
@@ -81,6 +82,12 @@ class Build:
                 why = "such a unit could not be cut into an object for each file"
                 self._engine.say_once(f"nothing is fused under {recipe.against_cutting}: {why}")
 
+    def _say_what_is_not_traced(self) -> None:
+        recipes = {item.recipe for item in self.plan.wanted} if self._workspace.settings.trace else ()
+        if any(recipe.kind.is_cuda and not self.planner.traces(recipe) for recipe in recipes):
+            why = f"it needs CUDA {FIRST_TOOLKIT} or newer, an object as the product, and no launcher="
+            self._engine.say_once(f"trace=1 leaves some files out: {why}")
+
     def drop_compiles(self) -> list[int]:
         """Before its start, leave out all that is not at hand. Returns those items' orders."""
         dropped, self.plan = self.plan.units, replace(self.plan, groups=())
@@ -91,6 +98,7 @@ class Build:
         engine, settings = self._engine, self._workspace.settings
         self._workspace.folders.scratch.mkdir(parents=True, exist_ok=True)
         self._say_what_cannot_fuse()
+        self._say_what_is_not_traced()
         engine.say_trouble(self._workspace.caches)
         flexible = settings.most_members == UNLIMITED and not settings.stable
         canaries = self._canaries()
@@ -129,6 +137,10 @@ class Build:
         found = [self._made.get(order) or self._kept.get(order) for order in sorted(set(orders))]
         return None if None in found else [ready for ready in found if ready]
 
+    def has_kept(self, order: int) -> bool:
+        """Whether the build folder had the item's object already."""
+        return order in self._kept
+
     def has_settled(self, order: int) -> bool:
         """Whether an item has its object, or will get none."""
         return order not in self._ticket_of or self._ticket_of[order].has_settled(order)
@@ -162,7 +174,7 @@ class Build:
         for ticket in self._tickets:
             whole = sum(len(unit.members) for unit in ticket.compiled) == len(ticket.unit.members)
             if ticket.split_by_error and whole and not any(unit.forks for unit in ticket.compiled):
-                self.planner.pricing.learn_cohorts(ticket.compiled)
+                self.planner.pricing.learn_cohorts(ticket.compiled, "they did not compile as one unit")
         if self._tickets:
             self.planner.pricing.save()
 

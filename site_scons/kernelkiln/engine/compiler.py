@@ -65,8 +65,8 @@ class UnitCompiler:
         self._scratch: dict[Unit, Path] = {}
         self._kept: dict[Unit, set[int]] = defaultdict(set)
         caches = self._workspace.caches
-        # A stable unit is reused whole or not at all.
-        shared = None if self._workspace.settings.stable else caches.writable
+        # A stable unit is reused whole or not at all, and a trace needs a compile.
+        shared = None if self._workspace.settings.stable or self._workspace.settings.trace else caches.writable
         self.rivals = CacheRivals(planner, keeper, shared) if shared else None
         self.remote = caches.remote
 
@@ -94,7 +94,7 @@ class UnitCompiler:
         """With no cache to write to, the twins of a run still share their steps."""
         workspace, caches = self._workspace, self._workspace.caches
         shelving = Shelving(heeds_positions=recipe.heeds_positions)
-        if not recipe.step_key:
+        if not recipe.step_key or self._planner.traces(recipe):
             return shelving
         twin_folder = str(workspace.folders.scratch / "twins") if workspace.stand_in else ""
         writable = str(caches.writable.steps) if caches.writable else twin_folder
@@ -124,6 +124,7 @@ class UnitCompiler:
             fork_library=self._preloads.fork_library() if unit.is_forked else "",
             precompiles=allowance.is_crowded and self._gains_from_precompiling(unit),
             lists_system_headers=unit.recipe.lists_system_headers,
+            traces=self._planner.traces(unit.recipe),
         )
 
     def _gains_from_precompiling(self, unit: Unit) -> bool:
@@ -183,6 +184,8 @@ class UnitCompiler:
 
     def learn(self, unit: Unit, attempt: Attempt) -> None:
         pricing = self._planner.pricing
+        if attempt.trace:
+            return
         if unit.is_forked:
             for item, member in zip(unit.members, attempt.members, strict=False):
                 unshared_seconds = member.work_seconds + pricing.of(item).fixed_seconds * PARSE_SHARE
@@ -192,6 +195,6 @@ class UnitCompiler:
             if attempt.measured and not any(member.reused_steps for member in attempt.members):
                 pricing.learn(unit, attempt.work_seconds, attempt.own_seconds, attempt.peak_bytes)
         elif attempt.refusal:
-            pricing.learn_cohorts(pick(unit, part) for part in attempt.refusal.parts)
+            pricing.learn_cohorts((pick(unit, part) for part in attempt.refusal.parts), attempt.refusal.reason)
         elif attempt.ending in (Ending.KILLED, Ending.STOPPED, Ending.EXHAUSTED):
             pricing.learn_from_kill(unit, attempt.peak_bytes)

@@ -18,8 +18,11 @@ from kernelkiln.model.items import Item, Recipe, Unit
 from kernelkiln.model.outcome import Attempt
 from kernelkiln.model.plan import Ready
 from kernelkiln.model.receipt import FORMAT, Receipt, Stored
+from kernelkiln.store.cache import Cache
 from kernelkiln.store.inputs import ABSENT, CHANGED_MEANWHILE, ELSEWHERE, HEADERS, LOCATION
 from kernelkiln.store.receipts import read_log, write_receipt
+
+_UNWRITABLE = "the cache cannot be written"
 
 
 class _Inputs(NamedTuple):
@@ -116,6 +119,17 @@ class Keeper:
                 self.uncached[item.order] = "a file changed while it was compiled"
             else:
                 self._put_into_cache(item, stored, inputs.files, log)
+            self._note(item, workspace.caches.writable)
+
+    def _note(self, item: Item, cache: Cache | None = None) -> None:
+        """A build folder's receipts say which recipe each item had, and a run has none."""
+        workspace = self._workspace
+        workspace.history.note_recipe(item.recipe)
+        if workspace.stand_in:
+            source, not_cached = workspace.source_of(item), self.uncached.get(item.order, "")
+            workspace.history.note_file(source, item.recipe, source, not_cached)
+            if cache:
+                cache.history.note_file(workspace.name_in_cache(item), item.recipe, source, not_cached)
 
     def _locations(self, recipe: Recipe, member: MemberAnswer) -> dict[str, str]:
         """A step that was reused may name a fleeting folder of its first build."""
@@ -128,11 +142,13 @@ class Keeper:
 
     def _put_into_cache(self, item: Item, stored: Stored, inputs: dict[str, str], log: str) -> None:
         caches = self._workspace.caches
-        if caches.writable and self._cache_works:
+        if caches.writable and not self._cache_works:
+            self.uncached[item.order] = _UNWRITABLE
+        elif caches.writable:
             try:
                 entry = caches.writable.put(stored.receipt, stored.object, inputs, log)
             except OSError as error:
-                self._cache_works = False
+                self._cache_works, self.uncached[item.order] = False, _UNWRITABLE
                 self._say(f"going on without writing to the cache: {explain(error)}")
                 return
             if caches.remote:
@@ -169,4 +185,5 @@ class Keeper:
         workspace.input_sets.put(inputs)
         receipt = msgspec.structs.replace(receipt, mtime_ns=made.stat().st_mtime_ns)
         self._place(ready.item, receipt, read_log(ready.stored), made)
+        self._note(ready.item)
         return True

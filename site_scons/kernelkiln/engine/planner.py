@@ -7,12 +7,14 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from kernelkiln.base.errors import KilnError
+from kernelkiln.compilers.nvcc.time_trace import FIRST_TOOLKIT
 from kernelkiln.engine.includes import Includes
 from kernelkiln.engine.pricing import Pricing
+from kernelkiln.engine.reasons import TRACED, Reasons
 from kernelkiln.engine.reuse import ExistingObjects
 from kernelkiln.engine.workspace import Workspace
-from kernelkiln.model.items import Item, Unit
-from kernelkiln.model.plan import Demand, Forecast, Plan
+from kernelkiln.model.items import Item, Recipe, Unit
+from kernelkiln.model.plan import Demand, Forecast, Plan, Reason
 from kernelkiln.plan import shard
 from kernelkiln.plan.admission import Capacity, forecast
 from kernelkiln.plan.pack import STABLE_UNIT_INSTANCES, Group, pack, pack_fixed
@@ -47,7 +49,30 @@ class Planner:
 
     def may_fork(self, item: Item) -> bool:
         settings = self.workspace.settings
-        return settings.most_members > 1 and not settings.stable and bool(self.includes.pytorch_start(item))
+        is_allowed = settings.most_members > 1 and not settings.stable and not settings.trace
+        return is_allowed and bool(self.includes.pytorch_start(item))
+
+    def traces(self, recipe: Recipe) -> bool:
+        """Whether its items are compiled anew, with nvcc's time trace."""
+        workspace = self.workspace
+        return workspace.settings.trace and not recipe.runs_whole and workspace.toolkit.version >= FIRST_TOOLKIT
+
+    def why_alone(self, item: Item, had_company: bool) -> Reason:
+        """Why a CUDA file is fused with no other. If it `had_company`, its group had other items to compile."""
+        if self.workspace.settings.most_members == 1:
+            return Reason("fuse=off")
+        if flag := item.recipe.against_cutting:
+            return Reason(f"no unit can be cut under {flag}")
+        if item.recipe.limit == 1:
+            return Reason("its manifest does not let it fuse")
+        if had_company:
+            return Reason("it ends sooner on a core of its own")
+        if self.includes.prologue(item) is None:
+            return Reason("it includes nothing, or includes something after its own code")
+        if self.pricing.cohort(item):
+            why = self.pricing.why_in_cohort(item)
+            return Reason("an earlier check refused it", why and f"an earlier check refused it: {why}")
+        return Reason("no other file to compile has its flags, folder and includes")
 
     def _with_forks(self, groups: Iterable[Group]) -> list[Group]:
         """Files that are fused with no other, and begin alike, become groups that fork.
@@ -107,28 +132,32 @@ class Planner:
             stable = pack_fixed(self.from_sources_alone(items), STABLE_UNIT_INSTANCES, None)
         needed = {item.order for item in items} if needed is None else needed
         ready = existing.in_whole_units(items, self._one_of(stable)) if stable else existing.reusable(items, needed)
+        ready = [entry for entry in ready if not (entry.item.order in needed and self.traces(entry.item.recipe))]
         self.seen |= existing.seen
         have = {entry.item.order for entry in ready}
         missing = [item for item in items if item.order in needed and item.order not in have]
         by_group: dict[int, list[Unit]] = defaultdict(list)
+        alike = self._groups(missing, self.pricing) if missing else []
         if stable is not None:
             for number, unit in enumerate(stable):
                 if rest := tuple(member for member in unit.members if member.order not in have):
                     by_group[number].append(Unit(rest))
         elif missing:
-            groups = self._with_forks(self._groups(missing, self.pricing))
+            groups = self._with_forks(alike)
             numbers = {member.order: number for number, group in enumerate(groups) for member in group.members}
             for unit in self._pack(groups, self.capacity):
                 by_group[numbers[unit.members[0].order]].append(unit)
         demands = {unit: self.demand(unit) for units in by_group.values() for unit in units}
+        reasons = Reasons(self.workspace, existing)
         return Plan(
             wanted=tuple(item for item in items if item.order in needed or item.order in have),
             ready=tuple(ready),
             groups=tuple(map(tuple, by_group.values())),
             demands=demands,
-            reasons={item.order: existing.why_not(item) for item in missing},
+            reasons={item.order: TRACED if self.traces(item.recipe) else reasons.of(item) for item in missing},
             guessed=frozenset(unit for unit in demands if not self.pricing.of_unit(unit).measured),
             forecast=forecast(Counter(demands.values()).items(), self.capacity),
+            fusable=frozenset(item.order for group in alike if group.members[1:] for item in group.members),
         )
 
     def _one_of(self, units: Iterable[Unit]) -> Callable[[Unit], bool]:

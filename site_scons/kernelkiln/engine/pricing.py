@@ -146,10 +146,14 @@ class Pricing:
     def is_cohort(self, unit: Unit) -> bool:
         return self.cohort(unit.members[0]) == digest(unit.names)[:8]
 
-    def learn_cohorts(self, parts: Iterable[Unit]) -> None:
+    def learn_cohorts(self, parts: Iterable[Unit], why: str) -> None:
         """These cannot be compiled together, so each stays among its own."""
         for part in parts:
             self._new.cohorts |= dict.fromkeys(map(self._cohort_key, part.members), digest(part.names)[:8])
+            self._new.refusals[digest(part.names)[:8]] = why
+
+    def why_in_cohort(self, item: Item) -> str:
+        return self._known.refusals.get(self.cohort(item), "")
 
     def save(self) -> None:
         new, self._new = self._new, Learned()

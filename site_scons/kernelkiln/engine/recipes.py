@@ -3,12 +3,13 @@
 import os
 import re
 import shlex
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
 from kernelkiln.base.files import digest, read_text
 from kernelkiln.base.quantities import MIB
+from kernelkiln.compilers.arguments import Flag
 from kernelkiln.compilers.gcc.effects import CHANGES_ONLY_CODE
 from kernelkiln.compilers.gcc.flags import forced_includes, parse_host
 from kernelkiln.compilers.gcc.host import HEADER_PATH_VARIABLES, NVCC_FLAG_VARIABLES
@@ -21,6 +22,7 @@ from kernelkiln.sharing.cuttable import (
     flag_against_cutting,
     has_plain_device_steps,
 )
+from kernelkiln.store.inputs import Places
 from kernelkiln.toolkits.dry_runs import targets_of_nvcc
 from kernelkiln.toolkits.spelling import has_keyword_for_targets
 
@@ -82,6 +84,15 @@ def _this_processor() -> str:
     return digest(re.findall(r"^(?:model name|flags|Features|CPU part|cache size)\b.*", processor, re.MULTILINE))
 
 
+def _own_variables(environ: Mapping[str, str]) -> list[tuple[str, str]]:
+    return sorted(item for item in environ.items() if _COMPILERS_OWN_VARIABLE.match(item[0]))
+
+
+def _spelled(flag: Flag, places: Places) -> str:
+    """As the key has it, where only a macro keeps its folders."""
+    return " ".join(flag.words if flag.name == "-D" else map(places.portable_text, flag.words))
+
+
 def complete(recipe: Recipe, workspace: Workspace, program_words: int, cores: int) -> Recipe:
     """Fill in what follows from the command, of which the first `program_words` name the compilers."""
     places, environ, settings = workspace.places, workspace.environ, workspace.settings
@@ -112,7 +123,7 @@ def complete(recipe: Recipe, workspace: Workspace, program_words: int, cores: in
     if workspace.stand_in:
         # Started by a relative path, nvcc names its own headers by relative paths too.
         relative_name = "" if os.path.isabs(recipe.command[0]) else recipe.command[0]
-        own_variables = sorted(item for item in environ.items() if _COMPILERS_OWN_VARIABLE.match(item[0]))
+        own_variables = _own_variables(environ)
         # One program is clang or clang++ by its name.
         name = "" if recipe.kind.is_cuda else ("++" in os.path.basename(recipe.command[0]), workspace.host.banner)
         parts["how the compiler was started"] = digest(relative_name, name, places.portable_text(str(own_variables)))
@@ -123,6 +134,16 @@ def complete(recipe: Recipe, workspace: Workspace, program_words: int, cores: in
         recipe, parts[_GPUS_PART] = replace(recipe, targets=recipe.targets or targets), digest(list(map(str, targets)))
     if any(folder in macro for macro in macros for folder in places.movable):
         parts["the folder that a macro names"] = places.exact_location
+    own_flags = parsed if recipe.kind.is_cuda else parse_host(words)
+    spelled_parts = {
+        "the toolkit": [f"CUDA {workspace.toolkit.nvcc_version} in {workspace.toolkit.root}"],
+        "the host compiler": [f"{workspace.host.banner} at {workspace.host.path}"],
+        "the compiler's environment variables": [f"{name}={environ[name]}" for name in variables if environ.get(name)],
+        "its flags": [_spelled(flag, places) for flag in own_flags],
+        "how the compiler was started": [recipe.command[0], *map("=".join, _own_variables(environ))],
+        "the folder that a macro names": [m for m in macros if any(folder in m for folder in places.movable)],
+        _GPUS_PART: list(map(str, recipe.targets)),
+    }
     forced = forced_includes(host_words)
     named = {name for name in flags.possible_files([*words, *host_words]) if name not in forced}
     launcher = () if settings.stable else settings.launcher
@@ -148,6 +169,7 @@ def complete(recipe: Recipe, workspace: Workspace, program_words: int, cores: in
         command=command,
         fallback=tuple(flags.without_threads(recipe.fallback)) if own_steps else recipe.fallback,
         parts=parts,
+        spelled_parts=spelled_parts,
         search_folders=_search_folders(workspace, host_words, recipe.kind),
         forced_includes=(*forced, "cuda_runtime.h") if recipe.kind.is_cuda else tuple(forced),
         named_files=tuple(sorted(name for name in named if os.path.isfile(places.absolute(name)))),

@@ -1,9 +1,10 @@
-"""Finding the items that need no compile, and saying why the rest do."""
+"""Finding the items that need no compile."""
 
 import os
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 from kernelkiln.engine.workspace import Workspace
 from kernelkiln.model.items import Item, Recipe, Unit
@@ -11,25 +12,31 @@ from kernelkiln.model.plan import Ready, by_unit
 from kernelkiln.model.receipt import Receipt, Stored
 from kernelkiln.plan.cover import cover
 from kernelkiln.store.cache import Cache
-from kernelkiln.store.inputs import ABSENT, CHANGED_MEANWHILE, HEADERS, LOCATION, Inputs
+from kernelkiln.store.inputs import HEADERS, LOCATION, Inputs
 from kernelkiln.store.receipts import is_untouched, read_receipts
 from kernelkiln.store.wishes import Wish
 
-NEVER_BUILT = "it is not built yet"
+
+class Change(NamedTuple):
+    """An input that is not as `recorded`, by its portable path. That is empty if the record itself is lost."""
+
+    path: str = ""
+    recorded: str = ""
 
 
 class ExistingObjects:
     """What the build folder and the cache hold for a workspace, against the files as they were when it first looked.
 
     The absolute paths in `about_to_change` count as changed. `seen` has the cache's entries that it has judged.
+    `rejected` has, by each item's order, a cached object of its recipe that will not do, and what changed since.
     """
 
     def __init__(self, workspace: Workspace, about_to_change: Collection[str] = ()) -> None:
         self._workspace, self._about_to_change = workspace, about_to_change
         self._built: dict[str, list[Stored]] = {}
         self._holds: dict[tuple[str, str], bool] = {}
-        self._changes: dict[tuple[str, object], str | None] = {}
-        self._holders: dict[str, dict[str, Stored]] = {}
+        self._changes: dict[tuple[str, object], Change | None] = {}
+        self.rejected: dict[int, tuple[Receipt, Change | None]] = {}
         self.seen: set[Path] = set()
 
     def built(self, arch: str) -> list[Stored]:
@@ -55,24 +62,18 @@ class ExistingObjects:
             self._holds[path, recorded] = workspace.digests.holds(path, recorded)
         return self._holds[path, recorded]
 
-    def _first_change(self, inputs: Inputs) -> str | None:
-        for path, recorded in inputs.items():
-            if not self._is_as_recorded(path, recorded):
-                endings = {ABSENT: "appeared", CHANGED_MEANWHILE: "changed during its last compile"}
-                return (
-                    "its folder changed" if path.startswith(LOCATION) else f"{path} {endings.get(recorded, 'changed')}"
-                )
-        return None
+    def _first_change(self, inputs: Inputs) -> Change | None:
+        return next((Change(*entry) for entry in inputs.items() if not self._is_as_recorded(*entry)), None)
 
-    def _change(self, receipt: Receipt, inputs_of: Callable[[str], Inputs | None], source: object) -> str | None:
+    def _change(self, receipt: Receipt, inputs_of: Callable[[str], Inputs | None], source: object) -> Change | None:
         """`source` tells apart the places in which a set of inputs may be lost."""
         if (receipt.inputs, source) not in self._changes:
             inputs = inputs_of(receipt.inputs)
-            change = "its record of headers is lost" if inputs is None else self._first_change(inputs)
+            change = Change() if inputs is None else self._first_change(inputs)
             self._changes[receipt.inputs, source] = change
         return self._first_change(receipt.own_inputs) or self._changes[receipt.inputs, source]
 
-    def input_change(self, receipt: Receipt, cache: Cache | None = None) -> str | None:
+    def input_change(self, receipt: Receipt, cache: Cache | None = None) -> Change | None:
         return self._change(receipt, (cache or self._workspace).input_sets.get, cache)
 
     def _current(self, entries: Iterable[Stored], items: Sequence[Item], cache: Cache | None) -> Iterator[Ready]:
@@ -81,8 +82,18 @@ class ExistingObjects:
         for entry in entries:
             members = list(entry.receipt.members.items())
             item = by_member.get(members[0]) if len(members) == 1 else None
-            if item and not self.input_change(entry.receipt, cache) and (cache or is_untouched(entry)):
+            if item is None:
+                continue
+            change = self.input_change(entry.receipt, cache)
+            if cache:
+                self._note_candidate(item, entry.receipt, change)
+            if not change and (cache or is_untouched(entry)):
                 yield Ready(item, entry, bool(cache))
+
+    def _note_candidate(self, item: Item, receipt: Receipt, change: Change | None) -> None:
+        """The newest tells most about a miss."""
+        if item.order not in self.rejected or receipt.mtime_ns > self.rejected[item.order][0].mtime_ns:
+            self.rejected[item.order] = receipt, change
 
     def _by_recipe(self, items: Iterable[Item]) -> Iterator[tuple[list[Item], list[Stored]]]:
         """The items of each recipe, with what the build folder has for that recipe."""
@@ -112,7 +123,9 @@ class ExistingObjects:
         wishes = {workspace.wish_for(item): item for item in items}
 
         def will_do(wish: Wish, receipt: Receipt, inputs: Inputs) -> bool:
-            return self._suits_fuse(wishes[wish], receipt) and not self._change(receipt, lambda _: inputs, remote)
+            change = self._change(receipt, lambda _: inputs, remote)
+            self._note_candidate(wishes[wish], receipt, change)
+            return self._suits_fuse(wishes[wish], receipt) and not change
 
         has_landed = remote.fetch(list(wishes), will_do)
         # A set of inputs that the cache had lost may be back.
@@ -165,29 +178,3 @@ class ExistingObjects:
                 units = whole([*self._in_cache(items), *here])
             chosen += [ready for unit in units for ready in unit]
         return chosen
-
-    def _holder(self, item: Item) -> Stored | None:
-        """The newest object in the build folder that holds an item of this name."""
-        arch = item.recipe.arch
-        if arch not in self._holders:
-            entries = sorted(self.built(arch), key=lambda entry: entry.receipt.mtime_ns)
-            self._holders[arch] = {name: entry for entry in entries for name in entry.receipt.members}
-        return self._holders[arch].get(item.name)
-
-    def why_not(self, item: Item) -> str:
-        """Why the newest object that holds this item will not do."""
-        entry = self._holder(item)
-        if entry is None:
-            return NEVER_BUILT
-        for part, value in item.recipe.parts.items():
-            if entry.receipt.parts.get(part) != value:
-                return f"{part} changed"
-        if entry.receipt.members[item.name] != item.key:
-            return f"{item.source or 'its generated code'} changed"
-        if change := self.input_change(entry.receipt):
-            return change
-        if not is_untouched(entry):
-            return "its object is missing or was changed"
-        if len(entry.receipt.members) > 1:
-            return "an earlier release gave it no object of its own"
-        return "the unit that it was cut from does not suit fuse="

@@ -1,5 +1,6 @@
 """Where, and with which compilers, a set of items is built."""
 
+import os
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -14,6 +15,7 @@ from kernelkiln.model.items import Item
 from kernelkiln.settings import Settings
 from kernelkiln.store.caches import Caches, caches_of
 from kernelkiln.store.folders import Folders
+from kernelkiln.store.history import History
 from kernelkiln.store.inputs import Digests, KnownFiles, Places
 from kernelkiln.store.receipts import InputSets
 from kernelkiln.store.wishes import Wish
@@ -40,6 +42,7 @@ class Workspace:
     stand_in: StandIn | None = None
     # Those that it shares with other workspaces. Otherwise it keeps its own in the build folder.
     known_files: KnownFiles | None = None
+    shared_history: History | None = None
 
     @cached_property
     def caches(self) -> Caches:
@@ -52,6 +55,18 @@ class Workspace:
     @cached_property
     def input_sets(self) -> InputSets:
         return InputSets(self.folders.state / "inputs")
+
+    @cached_property
+    def history(self) -> History:
+        return self.shared_history or History(self.folders.state / "history")
+
+    def source_of(self, item: Item) -> str:
+        """Its portable path, wherever its compiler runs."""
+        return self.places.portable(self.places.absolute(item.source))
+
+    def name_in_cache(self, item: Item) -> object:
+        """For the cache's history, which other projects share. A copy of the file has the same name."""
+        return os.path.basename(item.source), self.wish_for(item).source
 
     def wish_for(self, item: Item) -> Wish:
         contents = item.source and self.digests.current(self.places.portable(item.source))[0]

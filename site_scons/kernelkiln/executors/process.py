@@ -18,6 +18,7 @@ from kernelkiln.model.directions import NEWS_PREFIX, Go, News
 from kernelkiln.model.outcome import Attempt, Ending, Refusal
 from kernelkiln.model.plan import Demand
 from kernelkiln.model.shelving import FETCH_PREFIX, FETCHED, KEPT_PREFIX
+from kernelkiln.model.timing import Timed
 
 WORKER_COMMAND = (sys.executable, "-I", "-S", str(Path(__file__).with_name("worker") / "start.py"))
 
@@ -32,7 +33,8 @@ def _attempt(fields: Sequence[Any]) -> Attempt:
     ending = Ending.FUSION_REFUSED if refusal else classify(answer.status, answer.log)
     whole = Attempt(ending, measured=True, **answer._asdict())
     members = tuple(MemberAnswer(*member) for member in answer.members)
-    return replace(whole, inputs=tuple(answer.inputs), refusal=refusal, members=members)
+    steps = tuple(Timed(*step) for step in answer.steps)
+    return replace(whole, inputs=tuple(answer.inputs), refusal=refusal, members=members, steps=steps)
 
 
 def attempt_in(output: str) -> Attempt | None:

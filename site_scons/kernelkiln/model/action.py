@@ -20,19 +20,28 @@ class StepFailed(Exception):
         return cls(status, output + last_words)
 
 
+WATCH_SECONDS = 0.04
+Watch = Callable[[int], bool]
+"""It is called that often with a running program's process id, until it returns False."""
+
+
 class Run(Protocol):
     """Runs a program to its end with `given` as its input, and returns what it printed. Raises `StepFailed`."""
 
-    def __call__(self, arguments: Sequence[str], given: bytes = b"") -> str: ...
+    def __call__(self, arguments: Sequence[str], given: bytes = b"", watch: Watch | None = None) -> str: ...
 
 
 class Turn(NamedTuple):
-    """What an action has while it runs. `environ` is that of its programs. It calls `pass_on` when its load changes."""
+    """What an action has while it runs. `environ` is that of its programs. It calls `pass_on` when its load changes.
+
+    A front end passes the seconds that it took over each header to `note_headers`.
+    """
 
     run: Run
     environ: Mapping[str, str]
     threads: int = 1
     pass_on: Callable[[], None] = lambda: None
+    note_headers: Callable[[Mapping[str, float]], None] = lambda _: None
 
 
 Work = Callable[[Turn], str]
@@ -73,7 +82,8 @@ class Action:
     """A program with its `arguments`, or a function to `perform` instead, which returns its messages.
 
     It waits until each of its `inputs` that is among others' `outputs` has been made. `environ` is added to the
-    compile's own. `member` is the position of the member that it serves, or None if it serves all.
+    compile's own. `member` is the position of the member that it serves, or None if it serves all. `arch` is
+    the architecture that it works for, if there is one.
     """
 
     arguments: Sequence[str] = ()
@@ -84,6 +94,7 @@ class Action:
     member: int | None = None
     perform: Work | None = None
     early_output: EarlyOutput | None = None
+    arch: str = ""
 
     def after(self, *outputs: str) -> "Action":
         return replace(self, inputs=[*self.inputs, *outputs])

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from kernelkiln.model.shelving import Shelving
+from kernelkiln.model.timing import Timed, Trace
 
 ANSWER_PREFIX = "kernelkiln-answer "
 # Before that, a directed worker answers for each member of a forked unit, as it ends.
@@ -62,6 +63,8 @@ class StepOptions(NamedTuple):
     precompiles: bool = False
     # Whether a host compile's depfile is that of `-MD`, and not of `-MMD`.
     lists_system_headers: bool = True
+    # Whether cicc and ptxas write time traces.
+    traces: bool = False
 
 
 class StandIn(NamedTuple):
@@ -138,7 +141,8 @@ class Answer(NamedTuple):
 
     `work_seconds` is what the steps would take one after another, and `own_seconds` the part of it that optimises and
     assembles kernels, which no unit can share. All members read the `inputs`. `log` has all messages, and `shared_log`
-    those of the actions that served all. `refusal` is set if the members may not be compiled together.
+    those of the actions that served all. `refusal` is set if the members may not be compiled together. The times of
+    the `steps` count from the compile's start.
     """
 
     status: int
@@ -154,3 +158,5 @@ class Answer(NamedTuple):
     host: str
     refusal: tuple[list[list[int]], str] | None
     members: list[MemberAnswer]
+    steps: list[Timed]
+    trace: Trace

@@ -53,6 +53,8 @@ class Recipe:
     preamble: str = ""
     # Digests of all that decides the result besides files, each named for what its change means.
     parts: Mapping[str, str] = field(default_factory=dict)
+    # What some of those were made from, for telling people what changed.
+    spelled_parts: Mapping[str, list[str]] = field(default_factory=dict)
     # Where headers are looked for, in order, and those that flags include.
     search_folders: tuple[str, ...] = ()
     forced_includes: tuple[str, ...] = ()

@@ -1,10 +1,11 @@
 """How one attempt at a compile ended."""
 
 import enum
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from kernelkiln.model.assignment import MemberAnswer
+from kernelkiln.model.timing import Timed, Trace
 
 
 class Refusal(NamedTuple):
@@ -59,3 +60,5 @@ class Attempt:
     shared_log: str = ""
     refusal: Refusal | None = None
     members: tuple[MemberAnswer, ...] = ()
+    steps: tuple[Timed, ...] = ()
+    trace: Trace = field(default_factory=dict)

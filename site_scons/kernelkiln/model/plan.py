@@ -25,6 +25,16 @@ class Forecast:
     peak_bytes: int
 
 
+class Reason(NamedTuple):
+    """Why something was done to a file, or was not. Reasons are counted by their `cause`, and `detail` names things."""
+
+    cause: str
+    detail: str = ""
+
+    def __str__(self) -> str:
+        return self.detail or self.cause
+
+
 class Ready(NamedTuple):
     """An item whose object exists, in the build folder or in the cache."""
 
@@ -57,9 +67,11 @@ class Plan:
     groups: tuple[tuple[Unit, ...], ...]
     demands: Mapping[Unit, Demand]
     # By the order of each item that is compiled.
-    reasons: Mapping[int, str]
+    reasons: Mapping[int, Reason]
     guessed: frozenset[Unit]
     forecast: Forecast
+    # The orders of those that could have shared a translation unit with another.
+    fusable: frozenset[int] = frozenset()
 
     @cached_property
     def units(self) -> tuple[Unit, ...]:

@@ -1,21 +1,31 @@
-"""What limited a build, and what would help."""
-
-from __future__ import annotations
+"""What limited a build."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from typing import TypeVar
 
 from kernelkiln.base.quantities import count, show_seconds, show_size
-from kernelkiln.store.journal import JobEntry, Journal
+from kernelkiln.model.outcome import Ending
+from kernelkiln.report.measures import Measures
 
+T = TypeVar("T")
 NOTABLE_SHARE = 0.15
-COMPILED = "compiled"
+# Memory is to blame only if this much of the budget was really in use.
+FULL_SHARE = 0.6
+MEMORY, PREDICTIONS, LONGEST_UNIT, CORES, OTHER_WORK, NOTHING = (
+    "memory",
+    "predictions",
+    "longest unit",
+    "cores",
+    "build tool",
+    "nothing",
+)
 
 
 @dataclass(frozen=True)
 class Analysis:
-    """`limit` is "memory", "longest unit" or "cores". `busy_share` is of all cores over the whole build."""
+    """`busy_share` is of all cores, while any compile ran. A unit that is refused for fusing is no retry."""
 
     seconds: float
     busy_share: float
@@ -23,74 +33,58 @@ class Analysis:
     retries: int
     limit: str
     verdict: str
-    advice: tuple[str, ...]
 
 
-def lanes(jobs: Sequence[JobEntry]) -> list[tuple[int, JobEntry]]:
-    """Each job in the first row that is free when it begins."""
+def lanes(things: Iterable[T], span: Callable[[T], tuple[float, float]]) -> list[tuple[int, T]]:
+    """Each in the first row that is free when it begins."""
     ends: list[float] = []
     placed = []
-    for job in sorted(jobs, key=lambda job: job.began):
-        lane = next((index for index, end in enumerate(ends) if end <= job.began), len(ends))
-        ends[lane : lane + 1] = [job.ended]
-        placed.append((lane, job))
+    for thing in sorted(things, key=span):
+        began, ended = span(thing)
+        lane = next((index for index, end in enumerate(ends) if end <= began), len(ends))
+        ends[lane : lane + 1] = [ended]
+        placed.append((lane, thing))
     return placed
 
 
-def _advice(journal: Journal, work: float) -> list[str]:
-    advice = []
-    done = [job for job in journal.jobs if job.ending == COMPILED]
-    lost = sum(job.ended - job.began for job in journal.jobs if job.next_step)
-    if lost > 0.02 * work:
-        advice.append(
-            f"Retries threw away {show_seconds(lost)} of work. If the memory limit is hidden, state it with memory=."
-        )
-    if any(abs(job.predicted_bytes - job.peak_bytes) > 0.25 * job.peak_bytes > 2**27 for job in done):
-        advice.append(
-            "Some predictions were off, and are now corrected. `kernelkiln costs` passes that on to your users."
-        )
-    fixed = sum((job.ended - job.began) * job.fixed_seconds / job.predicted_seconds for job in done)
-    if fixed > 0.5 * work:
-        advice.append(
-            f"About {fixed / work:.0%} of the work is the fixed cost of units, mostly their headers. "
-            "Fewer headers, fewer distinct flags, or `fuse = true` for `sources` would cut it."
-        )
-    return advice
-
-
-def analyse(journal: Journal) -> Analysis:
-    jobs = journal.jobs
-    seconds = max(*(job.ended for job in jobs), 0.001)
-    work = max(sum(job.ended - job.began for job in jobs), 0.001)
-    busy = min(sum(max(job.ended - job.began, job.cpu_seconds) for job in jobs) / (seconds * journal.cores), 1)
-    starved = sum(
-        after.time - before.time for before, after in itertools.pairwise(journal.moments) if before.waiting_for_memory
-    )
-    longest = max(jobs, key=lambda job: job.ended - job.began)
-    peak = max([*(moment.used_bytes for moment in journal.moments), *(job.peak_bytes for job in jobs)])
+def _limit(measures: Measures, busy_share: float, peak_bytes: int) -> tuple[str, str]:
+    journal, seconds = measures.journal, measures.busy_seconds
+    if not journal.jobs:
+        return NOTHING, "Nothing was compiled."
+    if seconds < measures.seconds / 2 and measures.seconds - seconds > 5:
+        other = show_seconds(measures.seconds - seconds)
+        return OTHER_WORK, f"The build's other work limited it: for {other}, no compile was running."
+    pairs = itertools.pairwise(journal.moments)
+    has_starved = sum(after.time - m.time for m, after in pairs if m.waiting_for_memory) > NOTABLE_SHARE * seconds
+    longest = max(journal.jobs, key=lambda job: job.ended - job.began)
+    is_full, budget = peak_bytes > FULL_SHARE * journal.memory_bytes, show_size(journal.memory_bytes)
+    has_idle_cores, cores = busy_share < 1 - NOTABLE_SHARE, f"the cores were {busy_share:.0%} busy"
+    if not has_idle_cores:
+        return CORES, f"The cores limited this build: {count(journal.cores, 'core')}, {busy_share:.0%} busy."
     # The packer makes fewer units than cores when no more would fit, and then none is seen waiting.
-    packed_for_memory = busy < 1 - NOTABLE_SHARE and len(longest.members) > 1 and peak > 0.7 * journal.memory_bytes
-    # With all the memory there is, the build would still have lasted as long as this unit.
-    one_long_job = longest.ended - longest.began > (1 - NOTABLE_SHARE) * seconds and not packed_for_memory
-    if (starved > NOTABLE_SHARE * seconds or packed_for_memory) and not one_long_job:
-        limit = "memory"
-        verdict = (
-            f"Memory limited this build: within {show_size(journal.memory_bytes)}, the cores were {busy:.0%} busy."
+    is_packed_for_memory = len(longest.members) > 1 and is_full
+    is_one_long_job = longest.ended - longest.began > (1 - NOTABLE_SHARE) * seconds
+    if is_packed_for_memory or (has_starved and is_full and not is_one_long_job):
+        return MEMORY, f"Memory limited this build: {show_size(peak_bytes)} of {budget} were in use, and {cores}."
+    if has_starved and not is_one_long_job:
+        return PREDICTIONS, (
+            f"Our predictions limited this build: compiles waited for memory while at most {show_size(peak_bytes)} of "
+            f"{budget} were in use. The next build has the measured peaks."
         )
-        first = f"About {show_size(peak / max(busy, 0.05))} would keep all {count(journal.cores, 'core')} busy."
-    elif busy < 1 - NOTABLE_SHARE:
-        limit = "longest unit"
-        verdict = (
-            f"The longest unit limited this build: {longest.unit} took {show_seconds(longest.ended - longest.began)}."
+    length = show_seconds(longest.ended - longest.began)
+    if longest.ended - longest.began > seconds / 3:
+        return (
+            LONGEST_UNIT,
+            f"The longest unit limited this build: {measures.name(longest)} took {length}, and {cores}.",
         )
-        first = f"The cores were {busy:.0%} busy, so more would not help. " + (
-            "The next plan uses the measured costs, and balances better."
-            if len(longest.members) > 1
-            else "Only lighter code makes one instance faster. profile=dev helps if optimising takes the time."
-        )
-    else:
-        limit = "cores"
-        verdict = f"The cores limited this build: {count(journal.cores, 'core')}, {busy:.0%} busy."
-        first = "More cores would help, as would executor=slurm, shard=, or precompiling only what usage= lists."
-    retries = sum(bool(job.next_step) for job in jobs)
-    return Analysis(round(seconds, 2), round(busy, 3), peak, retries, limit, verdict, (first, *_advice(journal, work)))
+    return OTHER_WORK, f"The order in which the build asked for files limited it: {cores}."
+
+
+def analyse(measures: Measures) -> Analysis:
+    journal = measures.journal
+    work = sum(max(job.ended - job.began, job.cpu_seconds) for job in journal.jobs)
+    busy_share = min(work / max(measures.busy_seconds * journal.cores, 0.001), 1)
+    peaks = [*(moment.used_bytes for moment in journal.moments), *(job.peak_bytes for job in journal.jobs), 0]
+    retries = sum(bool(job.next_step) and job.ending != Ending.FUSION_REFUSED.value for job in journal.jobs)
+    limit, verdict = _limit(measures, busy_share, max(peaks))
+    return Analysis(round(measures.seconds, 2), round(busy_share, 3), max(peaks), retries, limit, verdict)

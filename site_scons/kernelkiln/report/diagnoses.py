@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 
 from kernelkiln.model.arch import Target, named
@@ -25,11 +25,29 @@ SUFFIXED_INSTRUCTIONS = {
 
 @dataclass(frozen=True)
 class Situation:
-    """What advice on an error depends on, besides its text."""
+    """What advice on an error depends on, besides its text. Another tool's build has no `manifest`."""
 
     cuda: Version
     supported: Collection[str]
     manifest: str = "the family's kernel.toml"
+
+    @property
+    def release(self) -> str:
+        """As `cuda=` takes it. A C++ compile has no toolkit."""
+        return str(self.cuda.release) if self.supported else "auto"
+
+    def fix(self, for_manifest: str, for_another_build: str) -> str:
+        return for_manifest.replace("MANIFEST", self.manifest) if self.manifest else for_another_build
+
+    def how_to_target(self, names: Sequence[str]) -> str:
+        """arch= only takes targets away from another tool's build."""
+        number = names[0].removeprefix("sm_")
+        dotted = re.sub(r"(\d[af]?)$", r".\1", number)
+        return self.fix(
+            f"In MANIFEST, write:\n  arch = {json.dumps(names)}",
+            f"Have the build ask for it:\n  -gencode arch=compute_{number},code={names[0]}, "
+            f"or TORCH_CUDA_ARCH_LIST={dotted} for PyTorch, or CMAKE_CUDA_ARCHITECTURES={number}-real",
+        )
 
 
 def _available(needs: Collection[str], supported: Collection[str]) -> list[str]:
@@ -45,17 +63,15 @@ def _instruction(log: str, situation: Situation) -> Iterator[str]:
     ]
     if known and (needs := _available(known[0][1], situation.supported)):
         working = [sm for sm in situation.supported if any(named(sm).meets(named(need)) for need in needs)]
-        yield f"'{known[0][0]}' compiles only for {', '.join(working)}. In {situation.manifest}, write:"
-        yield f"  arch = {json.dumps(needs)}"
+        yield f"'{known[0][0]}' compiles only for {', '.join(working)}. {situation.how_to_target(needs)}"
     elif too_old:
         text, need = max(too_old, key=lambda found: named(found[1]))
-        yield f"'{text}' needs {need} or newer. In {situation.manifest}, write:"
-        yield f'  arch = ["{need}"]'
+        fix = f"Leave the older targets out with arch=, such as arch={need}. Else: {situation.how_to_target([need])}"
+        yield f"'{text}' needs {need} or newer. {situation.fix(situation.how_to_target([need]), fix)}"
     elif unsupported:
         text, target = unsupported[0]
         suffixed = f"{target}a" if f"{target}a" in situation.supported else "sm_90a"
-        yield f"{target} lacks '{text}'. In {situation.manifest}, list the targets that have it, such as:"
-        yield f'  arch = ["{suffixed}"]'
+        yield f"{target} lacks '{text}', and {suffixed} may have it. {situation.how_to_target([suffixed])}"
 
 
 def _architecture(log: str, situation: Situation) -> Iterator[str]:
@@ -69,6 +85,7 @@ def _architecture(log: str, situation: Situation) -> Iterator[str]:
             fix = f"add cuda={catalog.LAST_OF_12}"
         elif first and first > situation.cuda:
             fix = f"add cuda={first}"
+        fix += situation.fix("", "; or leave it out with arch=native")
         yield f"CUDA {situation.cuda.release} has no sm_{found[1]}{found[2]}; {fix}."
         yield "If you did not ask for it, look for it in NVCC_APPEND_FLAGS and NVCC_PREPEND_FLAGS."
 
@@ -77,12 +94,17 @@ def _host_compiler(log: str, situation: Situation) -> Iterator[str]:
     if found := re.search(r"unsupported GNU version! gcc versions later than (\d+)", log):
         newer = catalog.toolkit_for_gcc(int(found[1]) + 1)
         other = f", or use a newer toolkit with cuda={newer}" if newer else ""
-        fix = f"Install it and add cxx=g++-{found[1]}{other}."
+        choice = situation.fix(
+            f"add cxx=g++-{found[1]}", f"set CC=gcc-{found[1]}, CXX, CUDAHOSTCXX and NVCC_CCBIN=g++-{found[1]}"
+        )
+        fix = f"Install it and {choice}{other}."
         yield f"CUDA {situation.cuda.release} takes gcc {found[1]} at most. {fix}"
     elif re.search(r"exception specification is incompatible.*\"(?:rsqrt|cospi|sinpi)", log):
-        yield f"CUDA {situation.cuda.release} clashes with the math functions in this glibc's headers: {GLIBC_ADVICE}."
+        fix = situation.fix(GLIBC_ADVICE, GLIBC_ADVICE.replace("cxx=", "NVCC_CCBIN"))
+        yield f"CUDA {situation.cuda.release} clashes with the math functions in this glibc's headers: {fix}."
     elif found := re.search(r"unsupported clang version! clang version must be less than (\d+)", log):
-        yield f"CUDA {situation.cuda.release} takes clang below {found[1]}. Add cxx=g++, or name an older clang."
+        fix = situation.fix("Add cxx=g++", "Set CC=gcc, CXX, CUDAHOSTCXX and NVCC_CCBIN=g++")
+        yield f"CUDA {situation.cuda.release} takes clang below {found[1]}. {fix}, or name an older clang."
     elif found := re.search(r"Unsupported \.version ([\d.]+); current version is '([\d.]+)'", log):
         yield f"cicc writes PTX {found[1]}, and ptxas reads {found[2]}: the toolkit is a mix of versions. Reinstall it."
 
@@ -90,32 +112,50 @@ def _host_compiler(log: str, situation: Situation) -> Iterator[str]:
 def _header(log: str, situation: Situation) -> Iterator[str]:
     if found := re.search(r"fatal error: (?:(.+): No such file|'(.+)' file not found)", log):
         name = found[1] or found[2]
+        toolkits = r"cu(?:blas|sparse|solver|rand|fft)|nv(?:rtc|JitLink|tx3)"
         if name.startswith(("cutlass/", "cute/")):
-            yield 'Set cutlass = "4.2" in [tool.kernelkiln], or check that your version of CUTLASS has this header.'
+            yield situation.fix(
+                'Set cutlass = "4.2" in [tool.kernelkiln], or check that your version of CUTLASS has this header.',
+                f"{name} is CUTLASS's, which trees often hold as a submodule: git submodule update --init --recursive",
+            )
         elif name.startswith(("torch/", "ATen/", "c10/", "pybind11/")):
-            yield f"Set torch = true in {situation.manifest}."
+            yield situation.fix("Set torch = true in MANIFEST.", f"For {name}, install a CUDA build of PyTorch first.")
         elif name == "Python.h":
-            yield f"Set `module` in {situation.manifest}, and install Python's development headers."
-        elif re.match(r"cu(?:blas|sparse|solver|rand|fft|dnn)|nvrtc", name):
-            yield f"Name this CUDA library in `link` in {situation.manifest}, and it is found or fetched."
-        else:
+            install = "install Python's development headers, such as the package python3-dev."
+            yield situation.fix(f"Set `module` in MANIFEST, and {install}", f"For {name}, {install}")
+        elif re.match(rf"{toolkits}|cudnn|nccl", name):
+            fix = f"add cuda={situation.release}, which finds or fetches CUDA's libraries"
+            if not re.match(toolkits, name):
+                fix = f"install {'NCCL' if name.startswith('nccl') else 'cuDNN'}, and add its include folder to CPATH"
+            yield situation.fix(
+                "Name this CUDA library in `link` in MANIFEST, and it is found or fetched.", f"For {name}, {fix}."
+            )
+        elif situation.manifest:
             yield f"Correct the name, or add the folder that has {name} to `include` in {situation.manifest}."
+        elif re.match(r"cuda(?:_runtime|_fp16|_bf16|\.h|/)|crt/|nv/target|cub/|thrust/", name):
+            yield f"{name} is the toolkit's. Add cuda={situation.release}, which sets CUDA_HOME to a whole one."
 
 
 def _shared_memory(log: str, situation: Situation) -> Iterator[str]:
-    fix = f"shrink the tile, or drop the instance with [[exclude]] in {situation.manifest}"
+    fix = situation.fix("shrink the tile, or drop the instance with [[exclude]] in MANIFEST", "or shrink the tile")
     if found := re.search(r"uses too much shared data \((0x\w+) bytes, (0x\w+) max\)", log):
         used, most = (int(size, 16) // 1024 for size in found.groups())
         yield f"The kernel has {used} KiB of static shared memory, and the limit is {most} KiB."
         yield f"Use dynamic shared memory, {fix}."
     elif re.search(r"SMEM usage exceeded|requires Stages set to value", log):
-        yield f"The tile does not fit into shared memory: {fix}."
+        yield f"The tile does not fit into shared memory: {fix.removeprefix('or ')}."
 
 
 def _symbol(log: str, situation: Situation) -> Iterator[str]:
     if found := re.search(r"Unresolved extern function '(.+?)'", log):
-        yield f"{found[1]} is a device function from another file. Set rdc = true in {situation.manifest}."
-    elif found := re.search(r"(?:[uU]ndefined reference to|hidden symbol) [`'](.+?)'", log):
+        fix = situation.fix("Set rdc = true in MANIFEST", "Compile with -rdc=true, and link the device code")
+        yield f"{found[1]} is a device function from another file. {fix}."
+
+
+def _link(log: str, situation: Situation) -> Iterator[str]:
+    if not situation.manifest:
+        return
+    if found := re.search(r"(?:[uU]ndefined reference to|hidden symbol) [`'](.+?)'", log):
         library = re.match(r"cublasLt|cublas|cusparse|cusolver|curand|cufft|nvrtc|nccl|cu(?=[A-Z])", found[1])
         if library:
             yield f'Add link = ["{"cuda" if library[0] == "cu" else library[0]}"] to {situation.manifest}.'
@@ -136,8 +176,9 @@ _DIAGNOSES: tuple[Callable[[str, Situation], Iterator[str]], ...] = (
     _header,
     _shared_memory,
     _symbol,
+    _link,
 )
 
 
 def advise(log: str, situation: Situation) -> list[str]:
-    return [line for diagnose in _DIAGNOSES for line in diagnose(log, situation)]
+    return [line for diagnose in _DIAGNOSES for text in diagnose(log, situation) for line in text.splitlines()]

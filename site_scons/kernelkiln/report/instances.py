@@ -1,59 +1,108 @@
-"""Time, size, registers and spills of each instance in a build folder."""
+"""A row for each file or instance of a build, and what makes their objects large."""
 
-from __future__ import annotations
-
-import tempfile
-from collections.abc import Iterator
+from collections import Counter, defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
+from typing import NamedTuple
 
-from kernelkiln.compilers.gcc import elf
-from kernelkiln.compilers.nvcc.ptxas import parse_resources
-from kernelkiln.model.receipt import Stored
+from kernelkiln.compilers.contents import read_contents
+from kernelkiln.model.contents import TABLES
+from kernelkiln.report.measures import Measures, Seconds
+from kernelkiln.report.names import template_of
 from kernelkiln.store.folders import Folders
+from kernelkiln.store.journal import FileEntry, Outcome
 from kernelkiln.store.receipts import is_untouched, read_log
-from kernelkiln.toolkits.binary import Cuobjdump
 
 
 @dataclass(frozen=True)
 class InstanceRow:
-    """`seconds` are its own and a share of its unit's. The rest is `of_unit` in an object of format 1 with several."""
+    """`seconds` are its own and a share of its unit's, in the build that compiled it. `steps` are those of this build.
+
+    Registers and spills are those of its worst kernel. They are `of_unit` if an object of format 1 has several.
+    """
 
     name: str
     arch: str
     seconds: float
     kernels: int
-    code_bytes: int | None
+    code_bytes: int
     registers: int
     spill_bytes: int
     wgmma_serialised: bool
     of_unit: bool
+    outcome: str
+    object_bytes: int
+    steps: Seconds
 
 
-def _rows(stored: Stored, tool: Cuobjdump | None) -> Iterator[InstanceRow]:
-    receipt, resources = stored.receipt, parse_resources(read_log(stored))
-    sizes: dict[str, int] = {}
-    if tool and resources:
-        with tempfile.TemporaryDirectory() as folder:
-            for cubin in tool.extract_cubins(stored.object, Path(folder, "cubins")):
-                sizes |= elf.kernel_sizes(cubin)
-    for name in receipt.members:
-        yield InstanceRow(
-            name=name,
-            arch=receipt.arch,
-            seconds=round(receipt.seconds / len(receipt.members), 2),
-            kernels=len(resources),
-            code_bytes=sum(sizes.get(kernel, 0) for kernel in resources) if tool else None,
-            registers=max((kernel.registers for kernel in resources.values()), default=0),
-            spill_bytes=max((kernel.spill_bytes for kernel in resources.values()), default=0),
-            wgmma_serialised=any(kernel.wgmma_serialised for kernel in resources.values()),
-            of_unit=len(receipt.members) > 1,
+def files_in(folders: Folders) -> list[FileEntry]:
+    """For the journal of a release that listed none. An instance that is in several objects shows its newest."""
+    entries = {}
+    for stored in sorted(filter(is_untouched, folders.all_stored()), key=lambda stored: stored.receipt.mtime_ns):
+        receipt, contents = stored.receipt, read_contents(stored.object, read_log(stored))
+        for name in receipt.members:
+            entry = entries[name, receipt.arch] = FileEntry(
+                name, receipt.arch, Outcome.CURRENT, f"{name}@{receipt.arch}"
+            )
+            entry.output, entry.contents = str(stored.object), contents
+            entry.seconds, entry.of_unit = receipt.seconds / len(receipt.members), len(receipt.members) > 1
+    return list(entries.values())
+
+
+def instance_row(file: FileEntry, measures: Measures) -> InstanceRow:
+    kernels, steps = file.contents.kernels, measures.by_node.get(file.node, {}) if file.why else {}
+    return InstanceRow(
+        name=file.name,
+        arch=file.arch,
+        seconds=round(sum(steps.values()) or file.seconds, 2),
+        kernels=len({kernel.name for kernel in kernels}),
+        code_bytes=sum(kernel.code_bytes for kernel in kernels),
+        registers=max((kernel.registers for kernel in kernels), default=0),
+        spill_bytes=max((kernel.spill_bytes or 0 for kernel in kernels), default=0),
+        wgmma_serialised=any(kernel.wgmma_serialised for kernel in kernels),
+        of_unit=file.of_unit,
+        outcome=file.outcome.value,
+        object_bytes=sum(file.contents.sizes.values()),
+        steps=steps,
+    )
+
+
+def instance_rows(files: Sequence[FileEntry], measures: Measures) -> list[InstanceRow]:
+    """Those that spill or serialise come first."""
+    rows = (instance_row(file, measures) for file in files)
+    return sorted(rows, key=lambda row: (not row.wgmma_serialised, -row.spill_bytes, row.name, row.arch))
+
+
+class TemplateSize(NamedTuple):
+    """A kernel template's code before compression. `repeated_bytes` are of kernels that another object has too."""
+
+    template: str
+    kernels: int
+    code_bytes: int
+    repeated_bytes: int
+
+
+def _one_for_each_object(files: Sequence[FileEntry]) -> list[FileEntry]:
+    return list({file.output if file.of_unit else id(file): file for file in files}.values())
+
+
+def sizes_by_kind(files: Sequence[FileEntry]) -> dict[str, int]:
+    """Of the objects, without the tables that a link replaces. The largest first."""
+    sizes = Counter[str]()
+    for file in _one_for_each_object(files):
+        sizes.update(file.contents.sizes)
+    return {kind: size for kind, size in sizes.most_common() if kind != TABLES}
+
+
+def sizes_by_template(files: Sequence[FileEntry]) -> list[TemplateSize]:
+    by_template = defaultdict(list)
+    for file in _one_for_each_object(files):
+        for kernel in file.contents.kernels:
+            by_template[template_of(kernel.name)].append(kernel)
+    rows = []
+    for template, kernels in by_template.items():
+        size = sum(kernel.code_bytes for kernel in kernels)
+        rows.append(
+            TemplateSize(template, len(kernels), size, size - sum(kernel.code_bytes for kernel in set(kernels)))
         )
-
-
-def instance_rows(folders: Folders, tool: Cuobjdump | None) -> list[InstanceRow]:
-    """Those that spill or serialise come first. An instance that is in several objects shows its newest."""
-    units = [stored for stored in folders.all_stored() if is_untouched(stored)]
-    units.sort(key=lambda stored: stored.receipt.mtime_ns)
-    rows = {(row.name, row.arch): row for stored in units for row in _rows(stored, tool)}
-    return sorted(rows.values(), key=lambda row: (not row.wgmma_serialised, -row.spill_bytes, row.name, row.arch))
+    return sorted(rows, key=lambda row: -row.code_bytes)

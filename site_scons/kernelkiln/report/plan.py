@@ -8,7 +8,7 @@ from typing import Any
 from kernelkiln.base.quantities import count, show_seconds, show_size, some
 from kernelkiln.engine.budget import Budget
 from kernelkiln.engine.planner import Planner
-from kernelkiln.engine.reuse import NEVER_BUILT
+from kernelkiln.engine.reasons import NEVER_BUILT
 from kernelkiln.frontends.manifest.context import Context
 from kernelkiln.frontends.manifest.instances import Skip
 from kernelkiln.library.selection import LibraryPlanner, Selection
@@ -65,7 +65,7 @@ def reasons(plan: Plan) -> dict[str, list[str]]:
     found = defaultdict(list)
     for unit in plan.units:
         for member in unit.members:
-            found[plan.reasons[member.order]].append(member.node)
+            found[str(plan.reasons[member.order])].append(member.node)
     return found
 
 
@@ -86,7 +86,7 @@ def work_lines(plan: Plan, verbose: bool, noun: str = "instance") -> list[str]:
     why = [
         f"compiling {some(nodes, len(nodes) if verbose else 2)}: {reason}"
         for reason, nodes in reasons(plan).items()
-        if verbose or reason != NEVER_BUILT
+        if verbose or reason != NEVER_BUILT.cause
     ]
     return [f"{count(len(plan.wanted), noun)}: {', '.join(parts)}", *why[: None if verbose else MAX_REASONS_SHOWN]]
 
@@ -155,7 +155,7 @@ def plan_json(planning: LibraryPlanner, selection: Selection, plan: Plan) -> dic
             | ({"instances": skip.names} if skip.names else {})
             for skip in context.expansion.skipped
         ],
-        "units": [entry(unit) | {"why": plan.reasons[unit.members[0].order]} for unit in plan.units],
+        "units": [entry(unit) | {"why": str(plan.reasons[unit.members[0].order])} for unit in plan.units],
         "reused": [
             entry(unit) | {"from": origin}
             for origin, cached in (("build", False), ("cache", True))

@@ -79,6 +79,10 @@ class Progress:
         self._warned_in: Workspace | None = None
         self._errors: dict[object, list[str]] = {}
 
+    @property
+    def failed_nodes(self) -> set[str]:
+        return {node for nodes in self._errors.values() for node in nodes}
+
     def follow(self, plan: Plan, workspace: Workspace, describe: Describe) -> None:
         self._followed.update((item.recipe, (workspace, describe)) for item in plan.wanted)
 

@@ -15,7 +15,7 @@ def _microseconds(seconds: float) -> int:
 
 
 def perfetto_trace(journal: Journal) -> dict[str, Any]:
-    placed = lanes(journal.jobs)
+    placed = lanes(journal.jobs, lambda job: (job.began, job.ended))
     events: list[dict[str, Any]] = [{"ph": "M", "pid": 1, "name": "process_name", "args": {"name": journal.library}}]
     for lane in sorted({lane for lane, _ in placed}):
         events.append(
@@ -34,6 +34,12 @@ def perfetto_trace(journal: Journal) -> dict[str, Any]:
                 "args": msgspec.to_builtins(job),
             }
         )
+    steps = ((job, step) for job in journal.jobs for step in job.actions)
+    events.append({"ph": "M", "pid": 2, "name": "process_name", "args": {"name": "steps"}})
+    for lane, (job, step) in lanes(steps, lambda pair: (pair[1].began, pair[1].ended)):
+        place = {"pid": 2, "tid": lane + 1, "name": f"{step.load} {step.arch}".strip()}
+        events.append({"ph": "B", **place, "ts": _microseconds(step.began), "args": {"unit": job.unit}})
+        events.append({"ph": "E", **place, "ts": _microseconds(step.ended)})
     for moment in journal.moments:
         values = {"used": moment.used_bytes, "limit": moment.limit_bytes}
         events.append({"ph": "C", "pid": 1, "name": "memory", "ts": _microseconds(moment.time), "args": values})

@@ -285,13 +285,13 @@ class Foresight:
             for batch in self._tools.pop(process).batches:
                 self._give_up(batch)
 
-    @property
-    def compiled_in_vain(self) -> int:
+    def compiled_in_vain(self) -> list[tuple[Batch, int]]:
         """What was asked for with other values of its macros has probably served as a twin."""
-        return sum(
-            bool(batch.build.objects([position]))
+        return [
+            (batch, position)
+            for batch in self.batches
+            for position in sorted(batch.unasked)
+            if batch.build.objects([position])
             and position not in batch.build.restored
             and _likeness(batch.keys[position], batch.commands[position]) not in self._asked_alike
-            for batch in self.batches
-            for position in batch.unasked
-        )
+        ]

@@ -157,6 +157,6 @@ class OwnGpus:
             files = count(self.narrowed_files, "file")
             yield f"arch= compiled {files} only for {self._gpus}. Clean the build before you build for other GPUs"
         if left := self._for_other_gpus():
-            names = some([os.path.basename(path) for path in reversed(left)], 2)
+            files = some([os.path.basename(path) for path in reversed(left)], 2)
             gpus = " or ".join(sorted({product.gpus for product in left.values()}))
-            yield f"an earlier run has left {names} with code only for {gpus}; clean the build to have it all"
+            yield f"an earlier run has left {files} with code only for {gpus}; clean the build to have it all"

@@ -34,6 +34,10 @@ def _most_connections(jobs: int) -> int:
     return max(free - DESCRIPTORS_PER_JOB * jobs, free // (1 + DESCRIPTORS_PER_JOB), LEAST_CONNECTIONS)
 
 
+def _is_too_late(failure: Failed | None) -> bool:
+    return failure is not None and failure.cause is Cause.DEADLINE
+
+
 def _advice(failure: Failed | None) -> str:
     if failure is None or failure.cause is not Cause.MEMORY:
         return ""
@@ -46,7 +50,7 @@ class Service:
     def __init__(
         self, engine: Engine, serving: Serving, turns: Turns, own_gpus: OwnGpus, tell: Callable[[Event], None]
     ) -> None:
-        self._own_gpus = own_gpus
+        self._own_gpus, self._account = own_gpus, serving.account
         self._engine, self.serving, self._turns, self._tell = engine, serving, turns, tell
         self._answering: set[asyncio.Task[None]] = set()
         self.record, self.tally = RunRecord(1, [], []), serving.tally
@@ -87,13 +91,13 @@ class Service:
             await asyncio.get_running_loop().sock_sendall(connection, reply)
 
     async def _answer(self, request: Request, connection: socket.socket) -> bytes:
-        invocation, source, failure = Invocation(request.cwd, request.words, request.program), "", None
+        invocation = Invocation(request.cwd, request.words, request.program)
         if script_text(request.program):
             return await self._answer_wrapper(request, invocation, connection)
         if order := self._own_gpus.order_for(request, invocation):
             return order
         with contextlib.suppress(KilnError, OSError, ValueError):
-            source = self._remember(invocation)
+            self._remember(invocation)
         if not (invocation.is_heavy or invocation.is_light):
             return DONE if self.serving.passes_over_link(request, invocation) else message(Order.GO_ON)
         self.tally.for_gpus += invocation.is_for_gpus
@@ -102,20 +106,51 @@ class Service:
         except ConnectionError:
             raise
         except WorkerFailed as failed:
-            failure = failed.failure
+            return await self._answer_after(failed, request, invocation, connection)
         except (KilnError, OSError) as reason:
-            self.tally.uncached[explain(reason).partition("\n")[0]] += 1
+            not_cached = explain(reason).partition("\n")[0]
             if not invocation.compiler.is_cuda:
                 self.serving.look_past(request)
         except Exception as fault:
-            self.tally.uncached["kernelkiln failed"] += 1
+            not_cached = "kernelkiln failed"
             self._engine.say_once(f"a compiler runs by itself, since kernelkiln failed: {fault!r}")
-        source = source or invocation.first_source
-        if failure and failure.cause is Cause.DEADLINE:
-            return self._refuse_as_too_late(source)
-        if not (invocation.is_heavy or failure):
-            return message(Order.GO_ON)
-        return await self._give_turn(request, invocation, connection, source, failure)
+        failure = None
+        if invocation.is_heavy:
+            failure = await self._turns.take(request.pid, connection, invocation, invocation.first_source)
+        if _is_too_late(failure):
+            return self._refuse_as_too_late(invocation)
+        self._account.note_own_process(invocation, not_cached, has_failed=bool(failure))
+        self.tally.turns += invocation.is_heavy
+        return self._ending(failure) if invocation.is_heavy else message(Order.GO_ON)
+
+    async def _answer_after(
+        self, failed: WorkerFailed, request: Request, invocation: Invocation, connection: socket.socket
+    ) -> bytes:
+        """What has failed in a worker gets a turn too, so that every failure is the compiler's own."""
+        before, (batch, position, _) = failed.failure, failed.place
+        if _is_too_late(before):
+            return self._refuse_as_too_late(invocation)
+        failure = await self._turns.take(request.pid, connection, invocation, invocation.first_source)
+        if _is_too_late(failure):
+            return self._refuse_as_too_late(invocation)
+        if failure and before:
+            self._tell(before)
+            self._account.note_served(batch, position, "")
+            self._account.note_failure(batch, before.log)
+        else:
+            cause = (
+                next(reversed(before.log.strip().splitlines()), before.cause.value)[:200]
+                if before
+                else "it was dropped"
+            )
+            not_cached = f"it ran by itself, after a worker had failed: {cause}"
+            self._account.note_own_process(invocation, not_cached, has_failed=bool(failure))
+            self.tally.turns += not before
+        return self._ending(failure)
+
+    def _ending(self, failure: Failed | None) -> bytes:
+        self.tally.failed += bool(failure)
+        return message(Order.END, _advice(failure))
 
     async def _answer_wrapper(self, request: Request, invocation: Invocation, connection: socket.socket) -> bytes:
         is_compile = invocation.is_heavy or invocation.is_light
@@ -127,31 +162,15 @@ class Service:
                 return reply
         return message(Order.GO_ON)
 
-    def _refuse_as_too_late(self, source: str) -> bytes:
+    def _refuse_as_too_late(self, invocation: Invocation) -> bytes:
+        source = invocation.first_source
         self.tally.too_late.append(source)
         return message(Order.EXIT, f"kernelkiln: {source} is left for the next run: the deadline is too near\n", "75")
 
-    def _remember(self, invocation: Invocation) -> str:
-        """Response files may be gone when the record is read, so it has them opened. Returns the source, if any."""
+    def _remember(self, invocation: Invocation) -> None:
+        """Response files may be gone when the record is read, so it has them opened."""
         found = invocation.source_and_output()
         if found:
             words = [invocation.words[0], *words_of(invocation.opened)]
             entry = Command(invocation.cwd, found[0], arguments=words, output=found[1])
             (self.record.compiles if entry.file else self.record.links).append(entry)
-        return found[0] if found else ""
-
-    async def _give_turn(
-        self, request: Request, invocation: Invocation, connection: socket.socket, source: str, before: Failed | None
-    ) -> bytes:
-        """What has failed in a worker `before` is compiled here too, so that every failure is the compiler's own."""
-        failure = await self._turns.take(request.pid, connection, invocation, source)
-        if failure and failure.cause is Cause.DEADLINE:
-            return self._refuse_as_too_late(source)
-        if failure and before:
-            self._tell(before)
-        elif before:
-            cause = next(reversed(before.log.strip().splitlines()), before.cause.value)[:200]
-            self.tally.uncached[f"it ran by itself, after a worker had failed: {cause}"] += 1
-        self.tally.failed += bool(failure)
-        self.tally.turns += not before
-        return message(Order.END, _advice(failure))

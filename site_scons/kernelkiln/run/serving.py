@@ -21,6 +21,8 @@ from kernelkiln.frontends.commands.invocation import Invocation, NotServed
 from kernelkiln.frontends.commands.one_step import read_one_step
 from kernelkiln.model.items import Unit
 from kernelkiln.model.plan import Ready
+from kernelkiln.report.kernels import kernels_of, past_the_limit
+from kernelkiln.run.account import Account
 from kernelkiln.run.batches import Batch
 from kernelkiln.run.callers import check_files, name_started_by, stand_in_for
 from kernelkiln.run.empty_objects import remove_empty_neighbours
@@ -34,6 +36,7 @@ from kernelkiln.run.wire import Delivery, Order, Request, message
 from kernelkiln.run.workspaces import Asked, Caller
 from kernelkiln.schedule.events import Event, Failed, Restored
 from kernelkiln.store.caches import caches_of
+from kernelkiln.store.journal import FileEntry
 
 LOOKING_PAST_SHARE = 0.02
 DONE = message(Order.EXIT, "", "0")
@@ -42,8 +45,8 @@ DONE = message(Order.EXIT, "", "0")
 class WorkerFailed(Exception):
     """A worker's compile gave no object. `failure` is None if it was dropped."""
 
-    def __init__(self, failure: Failed | None) -> None:
-        self.failure = failure
+    def __init__(self, failure: Failed | None, place: Place) -> None:
+        self.failure, self.place = failure, place
 
 
 class Serving:
@@ -56,10 +59,11 @@ class Serving:
         endings: Endings,
         work: Path,
         top_pid: int,
+        account: Account,
         tell: Callable[[Event], None],
     ) -> None:
         self._engine, self._foresight, self._endings = engine, foresight, endings
-        self._top_pid, self._tell = top_pid, tell
+        self._top_pid, self.account, self._tell = top_pid, account, tell
         self.verification = Verification(engine, endings, work / "plain")
         self._looking_past = Pace(LOOKING_PAST_SHARE)
         self.tally, self.placeholders = Tally(), Placeholders()
@@ -109,18 +113,19 @@ class Serving:
             reply = message(Order.START_AS, re.sub(r"(?m)^nvcc warning.*\n", "", said), str(len(words)), *words)
         else:
             reply = message(Order.DELIVER, *self._delivery(commands[0], *made[0]))
-        for batch, ready in made:
-            self._count(batch, ready)
+        files = [self._count(*each, commands[0].object_path) for each in made]
+        if excess := past_the_limit(kernels_of(files), self._engine.settings.max_spills):
+            self.tally.failed += 1
+            return message(Order.EXIT, f"kernelkiln: error: {excess}\n", "1")
         if self.uploads_first and (remote := caches_of(self._engine.settings).remote):
             await asyncio.to_thread(remote.wait_for_uploads)
         return reply
 
-    def _count(self, batch: Batch, ready: Ready) -> None:
+    def _count(self, batch: Batch, ready: Ready, output: str) -> FileEntry:
         self.tally.delivered += 1
         if ready.item.order in batch.build.restored:
             self._tell(Restored(Unit((ready.item,))))
-        elif reason := batch.build.uncached.get(ready.item.order):
-            self.tally.uncached[reason] += 1
+        return self.account.note_served(batch, ready.item.order, output)
 
     async def _made(self, asked: Asked, place: Place, connection: socket.socket) -> tuple[Batch, Ready]:
         ready = await self._compiled(place, connection)
@@ -131,7 +136,7 @@ class Serving:
         if ready is None:
             self._foresight.forget(batch, position)
             failure = self._endings.failures.get(batch.items[position])
-            raise WorkerFailed(failure and replace(failure, culprits=(batch.items[position],)))
+            raise WorkerFailed(failure and replace(failure, culprits=(batch.items[position],)), place)
         await self.verification.check(batch, ready)
         return batch, ready
 

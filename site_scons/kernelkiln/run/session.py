@@ -3,10 +3,12 @@
 import asyncio
 import contextlib
 import fcntl
+import json
 import os
 import select
 import shutil
 import tempfile
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -15,14 +17,19 @@ import msgspec
 
 from kernelkiln.base.conditions import never
 from kernelkiln.base.files import write_atomic
-from kernelkiln.base.quantities import count, some
 from kernelkiln.engine.engine import Engine
+from kernelkiln.engine.recording import Recorder
 from kernelkiln.frontends.commands.command import is_plain_path
 from kernelkiln.frontends.commands.narrowing import Narrowing
 from kernelkiln.frontends.commands.record import RECORD_FILE, run_folder
+from kernelkiln.model.items import HOST
+from kernelkiln.report.architectures import lacking_gpu_lines
 from kernelkiln.report.console import Console
+from kernelkiln.report.kernels import change_lines, changes_json, kernels_of, past_the_limit
 from kernelkiln.report.progress import Progress, budget_line
-from kernelkiln.run import intercept
+from kernelkiln.report.reasons import reason_lines, reasons_json
+from kernelkiln.run import closing, intercept
+from kernelkiln.run.account import Account
 from kernelkiln.run.endings import Endings
 from kernelkiln.run.foresight import Foresight
 from kernelkiln.run.native import Programs
@@ -34,25 +41,25 @@ from kernelkiln.run.turns import Turns
 from kernelkiln.run.verdict import Tally, Verdict
 from kernelkiln.schedule.events import Cause, Event, Failed, Noted, Restored
 from kernelkiln.settings import Settings
-from kernelkiln.store.caches import caches_of, remove_temporary_caches
+from kernelkiln.store.caches import remove_temporary_caches
 from kernelkiln.store.folders import Folders
-from kernelkiln.store.journal import Journal, JournalKeeper
+from kernelkiln.store.journal import Door, Journal, Outcome, save_journal
+from kernelkiln.toolkits.toolkit import Toolkit
 
 POLL_SECONDS = 0.2
-NO_COMPILE = (
-    "no CUDA compile came through kernelkiln. The build may be up to date, or have found no CUDA and built without it; "
-    "an installer may have taken a wheel or its own cache; ccache or sccache may have had every object; "
-    "or the compilers ran in a container, under sudo or without LD_PRELOAD"
-)
 
 
 @dataclass(frozen=True)
-class Door:
-    """How a run was started: by `command`, if it has a front, and with what `arch=` and `cuda=` chose."""
+class Start:
+    """How a run was started: by `command`, if it has a front, and with what `arch=` and `cuda=` chose.
+
+    For `--json`, the result goes to the descriptor `data`.
+    """
 
     command: Sequence[str] = ()
     narrowing: Narrowing | None = None
     toolkit_home: Path | None = None
+    data: int | None = None
 
 
 def _make_work_folder(parent: Path) -> Path:
@@ -78,7 +85,7 @@ class Session:
         console: Console,
         programs: Programs,
         top_pid: int,
-        door: Door,
+        start: Start,
         private: Path | None = None,
     ) -> None:
         self._settings, self._console, self._programs, self._top_pid = settings, console, programs, top_pid
@@ -95,12 +102,14 @@ class Session:
         self._listener = intercept.listen(self.private, cores, programs.kills)
         self.variables = intercept.intercepting(environ, programs.intercept, self.private)
         self.variables |= intercept.without_pytorchs_launcher(environ)
-        self._door, self._own_gpus = door, OwnGpus(door.narrowing, self._folder, door.command, top_pid)
+        self._start, self._own_gpus = start, OwnGpus(start.narrowing, self._folder, start.command, top_pid)
         self.variables |= self._own_gpus.variables
-        budget, self._foresight = self._engine.budget, Foresight(self._engine, self.work, self._folder, door.narrowing)
+        budget, self._foresight = self._engine.budget, Foresight(self._engine, self.work, self._folder, start.narrowing)
         self._progress = Progress(console, budget, settings.verbose, "file", lambda: self._foresight.has_read_graph)
-        self._journal = JournalKeeper(Journal(1, cwd.name, "", [], budget.capacity.cores, budget.memory_bytes))
-        self._engine.listeners += [self._show, self._journal.record]
+        self._environ, self._journal_file = own_environ, Folders(self._folder).journal
+        door = Door.RUN if start.command else Door.INSIDE
+        self._account = Account(Recorder(self._engine, self._journal_file, cwd.name, door, start.command), cwd)
+        self._engine.listeners += [self._show, self._account.recorder]
         if self._local_engine is not self._engine:
             self._local_engine.listeners.append(lambda event: self._show(event) if isinstance(event, Noted) else None)
         for line in (budget_line(budget), *self._own_gpus.remove_objects_for_other_gpus()):
@@ -130,20 +139,27 @@ class Session:
                     fcntl.flock(alive, fcntl.LOCK_EX)
                     os.rename(alive.name, self.work / "alive")
                 service = asyncio.run(self._serve(line, is_over))
-            self._save(service)
+            in_vain = self._foresight.compiled_in_vain()
+            self._account.note_in_vain(in_vain)
+            journal = self._save(service)
         finally:
             self._listener.close()
             remove_temporary_caches()
             for folder in (self.work, self.private):
                 shutil.rmtree(folder, ignore_errors=True)
-        self._say_closing_lines(service)
-        return self._verdict(service)
+        own_processes = (file for file in journal.files if file.outcome is Outcome.OWN_PROCESS)
+        if excess := past_the_limit(kernels_of(own_processes), self._settings.max_spills):
+            self._console.error(excess)
+        self._say_closing_lines(service, journal, len(in_vain))
+        if self._start.data is not None:
+            self._print_json(self._start.data, journal)
+        return Verdict.CHECK_FAILED if excess else self._verdict(service)
 
     def _verdict(self, service: Service) -> Verdict:
         """A shard's command may fail on a placeholder, which is no failure of the shard."""
         tally = service.tally
         if service.serving.verification.result.differences:
-            return Verdict.FOUND_DIFFERENCES
+            return Verdict.CHECK_FAILED
         if self._was_interrupted or tally.failed:
             return Verdict.AS_THE_COMMAND
         if tally.too_late or (self._settings.shard and self._was_work_put_off):
@@ -177,7 +193,9 @@ class Session:
         for engine in engines:
             engine.listeners.append(endings)
         turns = Turns(self._local_engine, endings, self._programs.kills)
-        serving = Serving(self._engine, self._foresight, endings, self.work, self._top_pid, self._progress)
+        serving = Serving(
+            self._engine, self._foresight, endings, self.work, self._top_pid, self._account, self._progress
+        )
         serving.uploads_first = line is None
         service = Service(self._engine, serving, turns, self._own_gpus, self._progress)
         accepting = asyncio.create_task(service.accept(self._listener))
@@ -195,47 +213,49 @@ class Session:
             await service.hang_up()
         return service
 
-    def _save(self, service: Service) -> None:
-        journal = self._journal.journal
+    @property
+    def _toolkits(self) -> set[Toolkit]:
+        planners = self._foresight.workspaces.planners.values()
+        return {planner.workspace.toolkit for planner in planners if planner.workspace.toolkit.nvcc}
+
+    def _save(self, service: Service) -> Journal:
         for batch in self._foresight.batches:
             batch.build.keep_lessons()
-        toolkits = {planner.workspace.toolkit for planner in self._foresight.workspaces.planners.values()}
-        versions = sorted({toolkit.nvcc_version for toolkit in toolkits if toolkit.nvcc})
-        journal.cuda, journal.targets = ", ".join(versions), sorted({job.arch for job in journal.jobs})
-        self._journal.save(Folders(self._folder).journal)
+        journal = self._account.recorder.finish()
+        journal.cuda = ", ".join(sorted({toolkit.nvcc_version for toolkit in self._toolkits}))
+        journal.targets = sorted({arch for file in journal.files for arch in file.arch.split("+")} - {HOST})
+        if journal.jobs or journal.files:
+            save_journal(journal, self._journal_file, self._settings.tools, self._account.folders)
         with contextlib.suppress(OSError):
             if service.record.compiles:
                 write_atomic(self._folder / RECORD_FILE, msgspec.json.encode(service.record))
         self._own_gpus.save(service.record.links)
         self._foresight.workspaces.known_files.save()
         self._engine.close_caches(self._settings, has_compiled=bool(self._progress.compiled))
+        return journal
 
-    def _say_closing_lines(self, service: Service) -> None:
-        progress, tally, remote = self._progress, service.tally, caches_of(self._settings).remote
-        lines = [*service.serving.verification.lines(), *tally.uncached_lines(), *self._own_gpus.lines()]
-        if progress.restored and self._foresight.workspaces.ignores_trees:
-            lines.append("`__FILE__` in a reused object names the folder of its first build; paths=exact forbids that")
-        if remote and (remote.fetched or remote.uploaded):
-            lines.append(f"the remote cache gave {count(remote.fetched, 'object')}, and took {remote.uploaded}")
-        if tally.of_other_shards:
-            left = count(tally.of_other_shards, "file")
-            lines.append(f"this shard left {left} to the others, and linked nothing of them; a run without shard= does")
-        if tally.too_late:
-            left = some([os.path.basename(source) for source in tally.too_late])
-            advice = "run it again" if progress.compiled else "no compile fits before it, so give a later one"
-            lines.append(f"the deadline stopped the build before {left}; what is done is kept; {advice}")
-        if not tally.for_gpus:
-            lines.append(NO_COMPILE)
+    def _say_closing_lines(self, service: Service, journal: Journal, in_vain: int) -> None:
+        settings, progress, tally = self._settings, self._progress, service.tally
+        lines = [
+            *service.serving.verification.lines(),
+            *reason_lines(journal.files, settings.verbose),
+            *change_lines(journal.changes, settings.verbose),
+            *(self._own_gpus.lines()),
+            *(() if self._start.narrowing or self._was_interrupted else lacking_gpu_lines(journal, self._environ)),
+            *closing.cache_lines(settings, bool(progress.restored) and self._foresight.workspaces.ignores_trees),
+            *closing.unfinished_lines(tally, bool(progress.compiled)),
+            *closing.toolkit_lines(tally, self._toolkits, self._start.toolkit_home, self._environ),
+            *self._account.advice,
+        ]
         for line in lines:
             self._console.say(line)
         if progress.total or progress.restored or tally.delivered or tally.for_gpus:
-            progress.finish(self._was_interrupted, self._more_about_the_compiled(tally))
+            progress.finish(self._was_interrupted, closing.more_about_the_compiled(progress, tally, in_vain))
 
-    def _more_about_the_compiled(self, tally: Tally) -> str:
-        progress = self._progress
-        text = (
-            f" ({progress.fused} fused, {progress.forked} forked)" if progress.forked else f" ({progress.fused} fused)"
-        )
-        if in_vain := self._foresight.compiled_in_vain:
-            text += f", of which the build did not ask for {in_vain}"
-        return text + (f", ran {count(tally.turns, 'other compile')} within the budget" if tally.turns else "")
+    def _print_json(self, descriptor: int, journal: Journal) -> None:
+        outcomes = Counter(file.outcome.value for file in journal.files)
+        data = {"seconds": journal.seconds, "outcomes": outcomes, **reasons_json(journal.files)}
+        data |= {"kernel_changes": changes_json(journal.changes), "advice": list(self._account.advice)}
+        data |= {"narrowed": self._own_gpus.narrowed_files, "kept_their_targets": self._own_gpus.kept_their_own}
+        with contextlib.suppress(OSError), open(descriptor, "w") as stream:
+            stream.write(json.dumps(data) + "\n")

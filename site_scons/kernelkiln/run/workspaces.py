@@ -28,6 +28,7 @@ from kernelkiln.model.assignment import StandIn
 from kernelkiln.model.items import Kind
 from kernelkiln.run.processes import Ancestry
 from kernelkiln.store.folders import Folders
+from kernelkiln.store.history import History
 from kernelkiln.store.inputs import KnownFiles, Places
 from kernelkiln.toolkits.started import Compilers, StartedCompilers
 from kernelkiln.toolkits.toolkit import Toolkit
@@ -62,6 +63,7 @@ class Workspaces:
 
     def __init__(self, engine: Engine, work: Path, last_run: Path) -> None:
         self._engine, self._work, self.known_files = engine, work, KnownFiles(last_run / "files.json")
+        self._history = History(last_run / "history")
         self._probes = Probes(engine.settings.tools / "probes")
         self._compilers = StartedCompilers(self._probes)
         self.planners: dict[str, Planner] = {}
@@ -117,6 +119,8 @@ class Workspaces:
             folders = Folders(self._work, str(len(self.planners)))
             stand_in = StandIn() if self._engine.budget.cluster else caller.stand_in
             surroundings = Path(cwd), folders, places, settings, environ, toolkit, host, self._probes
-            workspace = Workspace(*surroundings, stand_in=stand_in, known_files=self.known_files)
+            workspace = Workspace(
+                *surroundings, stand_in=stand_in, known_files=self.known_files, shared_history=self._history
+            )
             self.planners[identity] = Planner(workspace, self._engine.budget.capacity)
         return self.planners[identity]

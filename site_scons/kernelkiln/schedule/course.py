@@ -4,7 +4,6 @@ import graphlib
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from typing import NamedTuple
 
 from kernelkiln.model.action import Load
 from kernelkiln.model.directions import News, Outline
@@ -21,15 +20,6 @@ _PEAKS = (Load.DEVICE_FRONT_END, Load.WHOLE)
 def seconds_left_of(predicted_seconds: float, elapsed_seconds: float) -> float:
     """What is late is taken to need half as long again as it has run."""
     return max(predicted_seconds - elapsed_seconds, (elapsed_seconds - predicted_seconds * 0.8) / 2)
-
-
-class Span(NamedTuple):
-    """When an action had one load."""
-
-    load: Load
-    member: int | None
-    began: float
-    ended: float
 
 
 @dataclass(eq=False)
@@ -126,7 +116,7 @@ def _strands(outline: Sequence[Outline], members: int, costs: Sequence[Cost]) ->
 
 
 class Course:
-    """One graph's. `spans` has what has ended."""
+    """One graph's."""
 
     def __init__(self, outline: Sequence[Outline], members: int, costs: Sequence[Cost]) -> None:
         by_member = _strands(outline, members, costs)
@@ -144,7 +134,6 @@ class Course:
                 before.after_passing_seconds = max(before.after_passing_seconds, chain_seconds)
         self.ready: list[Planned] = []
         self.running: list[Planned] = []
-        self.spans: list[Span] = []
         # The memory of front ends that have parsed a forked unit's start, and wait to fork.
         self._parents_bytes: list[int] = []
         self._most_parents = _most_side_by_side(outline)
@@ -186,7 +175,6 @@ class Course:
         action.strand.unstarted_seconds = max(action.strand.unstarted_seconds - action.need.seconds, 0)
 
     def _end_load(self, action: Planned, now: float) -> None:
-        self.spans.append(Span(action.load, action.member, action.began, now))
         if action.need.seconds:
             action.strand.spent_seconds += now - action.began
             action.strand.ended_seconds += action.need.seconds

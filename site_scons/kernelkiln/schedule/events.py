@@ -1,13 +1,12 @@
 """What happens during a build. The report layer decides how it looks."""
 
 import enum
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 from dataclasses import dataclass
 
 from kernelkiln.model.items import Item, Unit
 from kernelkiln.model.outcome import Attempt
 from kernelkiln.model.plan import Demand
-from kernelkiln.schedule.course import Span
 
 
 class Cause(enum.Enum):
@@ -53,7 +52,6 @@ class Ended:
     attempt: Attempt
     next_step: str = ""
     stored: Collection[int] = ()
-    spans: Sequence[Span] = ()
 
 
 @dataclass(frozen=True)

@@ -378,7 +378,7 @@ class Pool:
 
     def finish(self, job: Job, attempt: Attempt, now: float) -> None:
         del self.running[job.number]
-        whole, stored, spans = job.unit, job.stored, job.course.spans if job.course else ()
+        whole, stored = job.unit, job.stored
         if attempt.ending is Ending.COMPILED:
             self._backlog.note_compiled(job, now)
             if self.deadline:
@@ -416,7 +416,7 @@ class Pool:
         else:
             failure, next_step = self._after_shortage(job, attempt, now)
         attempt = replace(attempt, peak_bytes=job.peak_bytes)
-        self.events.append(Ended(job.number, now, whole, attempt, next_step, stored, spans))
+        self.events.append(Ended(job.number, now, whole, attempt, next_step, stored))
         if failure:
             job.ticket.ended.update(member.order for member in failure.culprits)
             self.events.append(failure)

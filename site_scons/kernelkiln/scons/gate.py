@@ -8,13 +8,17 @@ import SCons.Node
 
 from kernelkiln.base.errors import KilnError
 from kernelkiln.base.quantities import some
+from kernelkiln.compilers.contents import read_contents
 from kernelkiln.engine.build import Build
-from kernelkiln.engine.reuse import NEVER_BUILT
+from kernelkiln.engine.reasons import NEVER_BUILT
+from kernelkiln.model.items import Item
 from kernelkiln.model.plan import units_of
+from kernelkiln.report.kernels import past_the_limit
 from kernelkiln.report.plan import reasons
 from kernelkiln.scons import nodes
 from kernelkiln.scons.nodes import Behaviour, Node
 from kernelkiln.scons.process import option, process
+from kernelkiln.store.receipts import read_log
 from kernelkiln.toolkits.choice import Compilers
 
 
@@ -27,6 +31,9 @@ class Work(Protocol):
     def plan(self, about_to_change: Collection[str]) -> Build: ...
 
     def start(self) -> None: ...
+
+    def name_of(self, item: Item) -> str:
+        """What people call it."""
 
 
 class Gate:
@@ -78,7 +85,7 @@ class Gate:
                 self._start()
                 raise SystemExit(2) from None
             return "it cannot be planned"
-        process().adopt(self._build)
+        process().adopt(self._build, self._work.name_of)
         return self.why_compiled() or ("the cache has objects for it" if self._build.plan.has_work else None)
 
     def why_compiled(self, orders: Collection[int] | None = None) -> str | None:
@@ -86,9 +93,23 @@ class Gate:
         if self._build is None:
             return "it cannot be planned"
         plan = self._build.plan
-        found = reasons(plan) if orders is None else {plan.reasons[n]: [] for n in orders if n in plan.reasons}
-        texts = [f"{some(names, 2)}: {why}" if names and why != NEVER_BUILT else why for why, names in found.items()]
+        found = reasons(plan) if orders is None else {str(plan.reasons[n]): [] for n in orders if n in plan.reasons}
+        texts = [
+            f"{some(names, 2)}: {why}" if names and why != NEVER_BUILT.cause else why for why, names in found.items()
+        ]
         return "; ".join(texts[:5]) or None
+
+    def spills_past_the_limit(self, orders: Iterable[int]) -> str:
+        """An error's text, if these items' objects exceed `max_spills`. It counts for those that are up to date too."""
+        most_bytes = self._build.planner.workspace.settings.max_spills if self._build else None
+        if self._build is None or most_bytes is None:
+            return ""
+        kernels = (
+            (self._work.name_of(ready.item), kernel)
+            for ready in self._build.objects(orders) or ()
+            for kernel in read_contents(ready.stored.object, read_log(ready.stored)).kernels
+        )
+        return past_the_limit(kernels, most_bytes)
 
     def _start(self) -> int:
         def start() -> None:

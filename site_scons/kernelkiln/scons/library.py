@@ -22,6 +22,7 @@ from kernelkiln.library.finishing import LibraryBuild
 from kernelkiln.library.link import Linker, link_entries
 from kernelkiln.library.products import Products
 from kernelkiln.library.selection import LibraryPlanner, Selection
+from kernelkiln.model.items import Item
 from kernelkiln.report.plan import opening_lines, work_lines
 from kernelkiln.report.provenance import instance_provenance
 from kernelkiln.scons import nodes
@@ -93,6 +94,9 @@ class LibraryGraph:
         self._process.note_start(self._name, self._context.workspace, self._context.compilers)
         self._built.start()
 
+    def name_of(self, item: Item) -> str:
+        return item.name
+
     def _shown(self, path: Path) -> str:
         return self._context.workspace.argument(path)
 
@@ -140,11 +144,19 @@ class LibraryGraph:
     def compiles(self, name: str, orders: Collection[int] | None = None) -> Node:
         """A node that waits for these items, or for all."""
 
-        def wait() -> bool:
-            build = self._built.build
-            return build.wait([item.order for item in build.plan.wanted] if orders is None else orders) is not None
+        def chosen() -> Collection[int]:
+            return [item.order for item in self._built.build.plan.wanted] if orders is None else orders
 
-        return self._step(name, self.gate.behaviour(lambda: self.gate.why_compiled(orders), wait))
+        def why_stale() -> str | None:
+            return self.gate.why_compiled(orders) or self.gate.spills_past_the_limit(chosen()) or None
+
+        def wait() -> bool:
+            objects = self._built.build.wait(chosen())
+            if excess := self.gate.spills_past_the_limit(chosen()):
+                raise KilnError(excess)
+            return objects is not None
+
+        return self._step(name, self.gate.behaviour(why_stale, wait))
 
     def _of_other_libraries(self) -> set[Path]:
         return {path for paths in self._process.declared.values() if paths is not self._declared for path in paths}

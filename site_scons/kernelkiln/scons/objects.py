@@ -130,6 +130,9 @@ class ObjectGraph:
         preflight(self._build.planner, self._build.plan)
         self._build.start()
 
+    def name_of(self, item: Item) -> str:
+        return item.source
+
     def _state(self, order: int, ready: Ready) -> list[object]:
         return [ready.stored.receipt.sha256, stamp(self._objects[order].target.get_abspath())]
 
@@ -138,12 +141,16 @@ class ObjectGraph:
         if found is None:
             return self.gate.why_compiled([order]) or "the cache has it"
         is_placed = self._placed.get(self._objects[order].target.get_abspath()) == self._state(order, found[0])
-        return None if is_placed else "it is missing, or is not the object that was compiled"
+        if not is_placed:
+            return "it is missing, or is not the object that was compiled"
+        return self.gate.spills_past_the_limit([order]) or None
 
     def _place(self, order: int) -> bool:
         found, workspace = self._build.wait([order]), self._workspace
         if found is None:
             return False
+        if excess := self.gate.spills_past_the_limit([order]):
+            raise KilnError(excess)
         path = self._objects[order].target.get_abspath()
         deliver(workspace, found[0], Path(path))
         self._placed[path] = self._state(order, found[0])

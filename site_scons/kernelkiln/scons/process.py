@@ -3,6 +3,7 @@
 import atexit
 import functools
 import os
+import sys
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
@@ -15,16 +16,20 @@ import SCons.Script.Main
 from kernelkiln.base.errors import KilnError
 from kernelkiln.engine.build import Build
 from kernelkiln.engine.engine import POOL_VARIABLES, Engine
+from kernelkiln.engine.recording import Recorder
 from kernelkiln.engine.workspace import Workspace
+from kernelkiln.model.items import Item
 from kernelkiln.report.console import Console
 from kernelkiln.report.failures import describe_error, situation_of
+from kernelkiln.report.kernels import change_lines
 from kernelkiln.report.progress import Progress
+from kernelkiln.report.reasons import reason_lines
 from kernelkiln.schedule.limits import Machine
 from kernelkiln.scons.interrupts import Interrupts
 from kernelkiln.scons.nodes import is_ours
 from kernelkiln.settings import COMMAND_LINE, Settings, read_settings
 from kernelkiln.store.folders import Folders
-from kernelkiln.store.journal import Journal, JournalKeeper
+from kernelkiln.store.journal import Door, save_journal
 from kernelkiln.store.lock import lock_folder
 from kernelkiln.store.outputs import Outputs
 from kernelkiln.toolkits.choice import Compilers
@@ -65,8 +70,8 @@ class Process:
         self._pool_settings: Settings | None = None
         self._engine: Engine | None = None
         self._making_engine = threading.Lock()
-        self._journal: JournalKeeper | None = None
-        self._builds: list[Build] = []
+        self._recorder: Recorder | None = None
+        self._builds: dict[Build, Callable[[Item], str]] = {}
         self._started: list[Workspace] = []
         self._interrupts = Interrupts()
         self._said: set[str] = set()
@@ -128,18 +133,19 @@ class Process:
                 engine.listeners.append(self.progress)
         return self._engine
 
-    def adopt(self, build: Build) -> None:
-        self._builds.append(build)
+    def adopt(self, build: Build, name_of: Callable[[Item], str]) -> None:
+        """`name_of` gives what the report calls an item."""
+        self._builds[build] = name_of
 
     def note_start(self, name: str, workspace: Workspace, compilers: Compilers) -> None:
         self._started.append(workspace)
-        if self._journal is None:
-            budget, targets = self.engine.budget, list(map(str, compilers.targets))
-            journal = Journal(
-                1, name, compilers.toolkit.nvcc_version, targets, budget.capacity.cores, budget.memory_bytes
+        if self._recorder is None:
+            self._recorder = Recorder(
+                self.engine, workspace.folders.journal, name, Door.SCONS, ["scons", *sys.argv[1:]]
             )
-            self._journal = JournalKeeper(journal)
-            self.engine.listeners.append(self._journal.record)
+            journal = self._recorder.journal
+            journal.cuda, journal.targets = compilers.toolkit.nvcc_version, list(map(str, compilers.targets))
+            self.engine.listeners.append(self._recorder)
 
     def guarded(self, work: Callable[[], object], compilers: Compilers | None = None) -> int:
         """The exit status of some work, which fails by returning False or by raising."""
@@ -184,10 +190,22 @@ class Process:
         self._engine.close()
         for build in self._builds:
             self.guarded(build.close)
-        if self._journal:
-            for path in {workspace.folders.journal for workspace in self._started}:
-                self._journal.save(path)
+        if self._recorder:
+            self._tell_and_save(self._recorder, self._engine.settings)
             self.progress.finish(self._interrupts())
+
+    def _tell_and_save(self, recorder: Recorder, settings: Settings) -> None:
+        failed_nodes = self.progress.failed_nodes
+        for build, name_of in self._builds.items():
+            for item in build.plan.wanted:
+                if build.objects([item.order]) or item.node in failed_nodes:
+                    recorder.note(build, item, name_of(item))
+        journal = recorder.finish()
+        for path, root in {workspace.folders.journal: workspace.root for workspace in self._started}.items():
+            save_journal(journal, path, settings.tools, [root])
+        lines = [*reason_lines(journal.files, settings.verbose), *change_lines(journal.changes, settings.verbose)]
+        for line in lines:
+            self.console.say(line)
 
 
 @functools.cache

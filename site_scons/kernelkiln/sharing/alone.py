@@ -22,7 +22,7 @@ from kernelkiln.sharing.preprocess import (
 from kernelkiln.sharing.reuse.cuda import KeptSteps
 from kernelkiln.sharing.reuse.shelf import Shelf, TwinLock
 from kernelkiln.sharing.reuse.texts import TextDigest
-from kernelkiln.sharing.steps import Steps, fatbin_of, for_source, module_id_of, running
+from kernelkiln.sharing.steps import Steps, fatbin_of, for_source, module_id_of
 
 
 class OwnUnit:
@@ -62,10 +62,7 @@ class OwnUnit:
         host, *devices = self._listing.preprocessors
         outputs = [[host.output, self.steps.module_id_file], *([step.output] for step in devices)]
         pairs = zip(self._listing.preprocessors, outputs, strict=True)
-        return [
-            self.steps.action(functools.partial(self._preprocess, step), [], made, Load.PREPROCESSOR)
-            for step, made in pairs
-        ]
+        return [self.steps.preprocessor(step, functools.partial(self._preprocess, step), made) for step, made in pairs]
 
     def looking(self) -> list[Action]:
         def look(turn: Turn) -> str:
@@ -80,7 +77,7 @@ class OwnUnit:
     def one_pass(self, number: int, instead: Work | None = None) -> list[Action]:
         """The host's front end for 0, and otherwise one architecture's cicc and ptxas."""
         front_end, *assemblers = self._listing.devices[number - 1] if number else [self._listing.host_front_end]
-        work = instead or self.kept.unless_kept(front_end, running(front_end))
+        work = instead or self.kept.unless_kept(front_end, self.steps.running(front_end))
         return [
             self.steps.front_end(front_end, work).after(self._looked),
             *(self.steps.assembler(step, front_end.output, self.kept.assembler) for step in assemblers),

@@ -46,7 +46,8 @@ class _ForkedUnit:
 
     def _pass(self, number: int, needs: list[str]) -> list[Action]:
         started = f"front end {number}"
-        actions = [self._shared.action(functools.partial(self._start, number), needs, [started], Load.SHARED_START)]
+        start, arch = functools.partial(self._start, number), self._shared.listing.front_ends[number].arch
+        actions = [self._shared.action(start, needs, [started], Load.SHARED_START, arch=arch)]
         for position, unit in enumerate(self._units):
             first, *rest = unit.one_pass(number, functools.partial(self._go_on, number, position))
             first = replace(first, outputs=[*first.outputs, _ANY_HOST_CODE]) if number == 0 else first

@@ -8,9 +8,10 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from kernelkiln.compilers.nvcc.listing import Step
-from kernelkiln.model.action import StepFailed, Turn
+from kernelkiln.model.action import WATCH_SECONDS, StepFailed, Turn
 from kernelkiln.sharing.common_start import best_common_start, pieces
 from kernelkiln.sharing.precompiled import files_named_in
+from kernelkiln.sharing.reading import Reading
 
 ORDER_VARIABLE = "KERNELKILN_FORK"
 
@@ -83,10 +84,13 @@ class ForkingFrontEnd:
         os.close(folder)
         os.close(writing)
         threading.Thread(target=self._listen, args=(reading,), daemon=True).start()
+        parse = Reading(start_file)
         with self._changed:
-            self._changed.wait_for(lambda: self._is_ready or self._has_ended)
+            while not self._changed.wait_for(lambda: self._is_ready or self._has_ended, WATCH_SECONDS):
+                parse.sample(self._process.pid)
         if self._has_ended:
             return ""
+        turn.note_headers(parse.seconds_by_header())
         self._start_messages = Path(f"{start_file}.log").read_text(errors="replace")
         self.forks_for = members
         return ""

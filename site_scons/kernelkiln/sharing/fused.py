@@ -33,7 +33,7 @@ from kernelkiln.sharing.preprocess import (
 from kernelkiln.sharing.reuse.cuda import KeptSteps
 from kernelkiln.sharing.reuse.shelf import Shelf
 from kernelkiln.sharing.reuse.texts import TextDigest
-from kernelkiln.sharing.steps import ANY_SOURCE, Steps, fatbin_of, for_source, has_plain_fatbin, module_id_of, running
+from kernelkiln.sharing.steps import ANY_SOURCE, Steps, fatbin_of, for_source, has_plain_fatbin, module_id_of
 
 # Host code up to this size compiles in a few seconds. That of PyTorch's or CUTLASS's headers is larger.
 SMALL_UNIT_BYTES = 3 * 2**20
@@ -265,11 +265,11 @@ class _FusedUnit:
         host_compile = unless_kept(listing.host_compile, self._compile_host_code)
         return [
             *(
-                steps.action(functools.partial(self._preprocess, step), [], [text], Load.PREPROCESSOR)
+                steps.preprocessor(step, functools.partial(self._preprocess, step), [text])
                 for text, step in texts.items()
             ),
             steps.action(self._check, list(texts), checked),
-            *(steps.front_end(step, unless_kept(step, running(step))) for step in listing.front_ends),
+            *(steps.front_end(step, unless_kept(step, steps.running(step))) for step in listing.front_ends),
             steps.action(host_compile, steps.host_inputs, [unit_object], Load.HOST_COMPILER),
             steps.action(self._if_any_is_fused(self._divide), [unit_object, *ptx], [_DIVIDED]),
             *(

@@ -10,6 +10,7 @@ from kernelkiln.compilers.nvcc.listing import Listing, Step
 from kernelkiln.compilers.nvcc.stub import END_OF_STUB
 from kernelkiln.model.action import Action, EarlyOutput, Load, Turn, Work
 from kernelkiln.model.assignment import Assignment, Source
+from kernelkiln.sharing.reading import Reading
 
 # Below this much PTX, ptxas ends before more threads would pay.
 SPLIT_PTX_BYTES = 2**20
@@ -39,10 +40,6 @@ def fatbin_of(join: Step) -> str:
     return next(word.removeprefix(_CREATE) for word in join.command if word.startswith(_CREATE))
 
 
-def running(step: Step) -> Work:
-    return lambda turn: turn.run(step.command)
-
-
 def for_source(join: Step, source: Source) -> Step:
     return join.replacing(f"--ident={ANY_SOURCE}", f"--ident={source.path}")
 
@@ -62,10 +59,30 @@ class Steps:
         outputs: Sequence[str],
         load: Load = Load.LIGHT,
         early_output: EarlyOutput | None = None,
+        arch: str = "",
     ) -> Action:
         arguments, perform = ((), work) if callable(work) else (work, None)
         environ = self.listing.environ | (self.assignment.steps.environ or {})
-        return Action(arguments, environ, inputs, outputs, load, self.member, perform, early_output)
+        return Action(arguments, environ, inputs, outputs, load, self.member, perform, early_output, arch)
+
+    def _command(self, step: Step) -> list[str]:
+        if not self.assignment.steps.traces:
+            return step.command
+        from kernelkiln.compilers.nvcc.time_trace import flags_for_trace
+
+        return [*step.command, *flags_for_trace(step)]
+
+    def running(self, front_end: Step) -> Work:
+        def run(turn: Turn) -> str:
+            reading = Reading(next(word for word in front_end.command if word.endswith(".ii")))
+            said = turn.run(self._command(front_end), watch=reading.sample)
+            turn.note_headers(reading.seconds_by_header())
+            return said
+
+        return run
+
+    def preprocessor(self, step: Step, work: Work, outputs: Sequence[str]) -> Action:
+        return self.action(work, [], outputs, Load.PREPROCESSOR, arch=self.listing.arch_of(step))
 
     @property
     def may_patch_object(self) -> bool:
@@ -91,16 +108,16 @@ class Steps:
         if step is self.listing.host_front_end:
             return self.action(work, inputs, [step.output], Load.HOST_FRONT_END)
         stub = EarlyOutput(step.value_of("--stub_file_name"), END_OF_STUB)
-        return self.action(work, inputs, [step.output, stub.path], Load.DEVICE_FRONT_END, stub)
+        return self.action(work, inputs, [step.output, stub.path], Load.DEVICE_FRONT_END, stub, step.arch)
 
     def assembler(self, step: Step, ptx: str, unless_kept: Callable[[Step, str, Work], Work]) -> Action:
         def assemble(turn: Turn) -> str:
             is_large = self.assignment.steps.may_split_ptxas and os.path.getsize(ptx) > SPLIT_PTX_BYTES
             may_split = is_large and not step.is_check and not any("split-compile" in word for word in step.command)
             splits = may_split and turn.threads > 1
-            return turn.run([*step.command, f"--split-compile={turn.threads}"] if splits else step.command)
+            return turn.run([*self._command(step), *[f"--split-compile={turn.threads}"] * splits])
 
-        return self.action(unless_kept(step, ptx, assemble), [ptx], [step.output], Load.ASSEMBLER)
+        return self.action(unless_kept(step, ptx, assemble), [ptx], [step.output], Load.ASSEMBLER, arch=step.arch)
 
     def host_command(self, *more: str) -> list[str]:
         compiler, *flags = self.listing.host_compile.command

@@ -16,6 +16,7 @@ from pathlib import Path
 from kernelkiln.base.files import PARTIAL_SUFFIX, file_digest, replacing
 from kernelkiln.model.receipt import Receipt, Stored
 from kernelkiln.model.shelving import STEP_SUFFIX
+from kernelkiln.store.history import History
 from kernelkiln.store.inputs import Inputs
 from kernelkiln.store.receipts import InputSets, Member, ReceiptIndex, read_receipts, remove_stored, write_receipt
 
@@ -40,6 +41,7 @@ class Cache:
         self.folder, self.readonly = folder, readonly
         self.store = folder / LAYOUT
         self.input_sets, self.steps = InputSets(self.store / "inputs"), self.store / "steps"
+        self.history = History(self.store / "history")
 
     def entries(self, recipe: str, members: Iterable[Member], lists_anew: bool = False) -> list[Stored]:
         """Those of a recipe that hold one of these members."""

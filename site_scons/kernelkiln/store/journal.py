@@ -1,29 +1,74 @@
-"""The course of the last build that compiled anything, kept for `kernelkiln report`."""
+"""What was measured of the last build that compiled or fetched anything, kept for `kernelkiln report`."""
 
 import contextlib
+import enum
+import json
+import os
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Literal
 
 import msgspec
 
 from kernelkiln.base.errors import KilnError
-from kernelkiln.base.files import write_atomic
-from kernelkiln.schedule.events import Ended, Event, Restored, Started, Tick
+from kernelkiln.base.files import digest, write_atomic, write_if_changed
+from kernelkiln.model.contents import Contents, Kernel
+from kernelkiln.model.plan import Reason
+from kernelkiln.model.timing import Timed, Trace
 
-MAX_SAMPLES = 4000
+
+class Door(str, enum.Enum):
+    """How a build came to kernelkiln. From `INSIDE`, it takes its variables from the environment."""
+
+    SCONS = "scons"
+    RUN = "run"
+    INSIDE = "inside"
+
+    def switch(self, name: str, value: object) -> str:
+        """A variable, as it is set here."""
+        return f"KERNELKILN_{name.upper()}={value}" if self is Door.INSIDE else f"{name}={value}"
 
 
-class ActionEntry(msgspec.Struct, array_like=True):
-    """One action of a job, and the position of the member that it served alone."""
+class Outcome(str, enum.Enum):
+    """Where a file's object came from."""
 
-    load: str
-    member: int | None
-    began: float
-    ended: float
+    COMPILED = "compiled"
+    CACHED = "from the cache"
+    CURRENT = "up to date"
+    OWN_PROCESS = "compiled in its own process"
+    IN_VAIN = "compiled in vain"
+    FAILED = "failed"
+
+
+class FileEntry(msgspec.Struct, omit_defaults=True):
+    """One file or instance, with what its object holds. Jobs name it by its `node`."""
+
+    name: str
+    arch: str
+    outcome: Outcome
+    node: str = ""
+    output: str = ""
+    why: Reason | None = None
+    not_fused: Reason | None = None
+    not_cached: Reason | None = None
+    sha256: str = ""
+    contents: Contents = msgspec.field(default_factory=Contents)
+    # What its compile took, in whichever build that was.
+    seconds: float = 0.0
+    # Whether its object, of format 1, holds other members too.
+    of_unit: bool = False
+
+
+class KernelChange(msgspec.Struct):
+    """A kernel of a file that an earlier build had too. One that came or went lacks `before` or `after`."""
+
+    file: str
+    before: Kernel | None
+    after: Kernel | None
 
 
 class JobEntry(msgspec.Struct):
-    """One attempt at a unit."""
+    """One attempt at a unit. Its `actions` are what its worker measured, and the predictions were made before it."""
 
     unit: str
     family: str
@@ -39,7 +84,13 @@ class JobEntry(msgspec.Struct):
     peak_bytes: int = 0
     cpu_seconds: float = 0.0
     host: str = ""
-    actions: list[ActionEntry] = []
+    actions: list[Timed] = []
+    is_forked: bool = False
+    trace: Trace = {}
+
+    @property
+    def nodes(self) -> list[str]:
+        return [f"{member}@{self.arch}" for member in self.members]
 
 
 class Moment(msgspec.Struct, array_like=True):
@@ -53,7 +104,7 @@ class Moment(msgspec.Struct, array_like=True):
 
 
 class Journal(msgspec.Struct):
-    """The timeline of one build, from which its report is made."""
+    """One build. Times count from its start. `earlier` are the objects of earlier builds that are still there."""
 
     format: Literal[1]
     library: str
@@ -64,45 +115,21 @@ class Journal(msgspec.Struct):
     restored_units: int = 0
     jobs: list[JobEntry] = []
     moments: list[Moment] = []
+    door: Door = Door.SCONS
+    command: list[str] = []
+    started: str = ""
+    seconds: float = 0.0
+    # The machine's, where `cores` may be fewer, and the variables that were given with their origins.
+    usable_cores: int = 0
+    variables: dict[str, tuple[str, str]] = {}
+    files: list[FileEntry] = []
+    earlier: list[FileEntry] = []
+    changes: list[KernelChange] = []
 
 
-class JournalKeeper:
-    """Fills a journal from a build's events."""
-
-    def __init__(self, journal: Journal) -> None:
-        self.journal = journal
-        self._running: dict[int, JobEntry] = {}
-        self._gap_seconds = 0.0
-
-    def record(self, event: Event) -> None:
-        journal = self.journal
-        if isinstance(event, Started):
-            unit, (seconds, peak_bytes, _) = event.unit, event.demand
-            family, arch = unit.recipe.group, unit.recipe.arch
-            self._running[event.job] = JobEntry(
-                str(unit), family, arch, unit.names, event.time, seconds, peak_bytes, event.fixed_seconds
-            )
-        elif isinstance(event, Ended):
-            job, attempt = self._running.pop(event.job), event.attempt
-            job.ended, job.ending, job.next_step = event.time, attempt.ending.value, event.next_step
-            job.peak_bytes, job.cpu_seconds, job.host = attempt.peak_bytes, attempt.cpu_seconds, attempt.host
-            for load, member, *times in event.spans:
-                job.actions.append(ActionEntry(load.value, member, *(round(time, 2) for time in times)))
-            journal.jobs.append(job)
-        elif isinstance(event, Restored):
-            journal.restored_units += 1
-        elif isinstance(event, Tick) and (
-            not journal.moments or event.time - journal.moments[-1].time >= self._gap_seconds
-        ):
-            moment = Moment(event.time, event.used_bytes, event.limit_bytes, event.running, event.waiting_for_memory)
-            journal.moments.append(moment)
-            if len(journal.moments) > MAX_SAMPLES:
-                journal.moments, self._gap_seconds = journal.moments[::2], 2 * event.time / MAX_SAMPLES
-
-    def save(self, path: Path) -> None:
-        if self.journal.jobs:
-            with contextlib.suppress(OSError):
-                write_atomic(path, msgspec.json.encode(self.journal))
+def as_unicode(text: str) -> str:
+    """A file's name need not be UTF-8, and a journal is."""
+    return os.fsencode(text).decode(errors="replace")
 
 
 def read_journal(path: Path) -> Journal:
@@ -113,3 +140,24 @@ def read_journal(path: Path) -> Journal:
             f"no compile is recorded in {path.parents[2]}; run scons first, or `kernelkiln run`, "
             "or name a folder with build="
         ) from None
+
+
+def _sign(tools: Path, folder: str | Path) -> Path:
+    return tools / "runs" / "last" / digest(os.path.realpath(folder))[:16]
+
+
+def save_journal(journal: Journal, path: Path, tools: Path, folders: Iterable[str | Path]) -> None:
+    """Each of the `folders` gets a sign to it, which lies outside the tree."""
+    with contextlib.suppress(OSError):
+        write_atomic(
+            path, as_unicode(json.dumps(msgspec.to_builtins(journal), ensure_ascii=False, separators=(",", ":")))
+        )
+        for folder in folders:
+            write_if_changed(_sign(tools, folder), str(path))
+
+
+def journal_signed_in(tools: Path, folder: Path) -> Path | None:
+    """That of the last build of this folder's sources, wherever it ran."""
+    with contextlib.suppress(OSError):
+        return Path(os.fsdecode(_sign(tools, folder).read_bytes()))
+    return None

@@ -25,6 +25,7 @@ class _File(msgspec.Struct):
     cohorts: dict[str, str] = {}
     own_shares: dict[str, Annotated[float, msgspec.Meta(ge=0, le=1)]] = {}
     killed_at: dict[str, tuple[_Count, int]] = {}
+    refusals: dict[str, str] = {}
 
 
 @dataclass
@@ -32,13 +33,14 @@ class Learned:
     """Measured compiles, keyed `library/family@arch@toolkit`, and the cohorts within which items, by their keys, fuse.
 
     `own_shares` say how much of a key's last sample went into its members' own kernels. `killed_at` has the
-    members and the bytes of a compile that was killed, until one ends.
+    members and the bytes of a compile that was killed, until one ends. `refusals` say why each cohort stays apart.
     """
 
     samples: dict[str, list[Sample]] = field(default_factory=dict)
     cohorts: dict[str, str] = field(default_factory=dict)
     own_shares: dict[str, float] = field(default_factory=dict)
     killed_at: dict[str, tuple[int, int]] = field(default_factory=dict)
+    refusals: dict[str, str] = field(default_factory=dict)
 
     @classmethod
     def read(cls, path: Path, committed: bool = False) -> "Learned":
@@ -61,7 +63,7 @@ class Learned:
         if data.format != FORMAT:
             raise KilnError(f"it is in format {data.format}, which needs a newer kernelkiln")
         samples = {key: [Sample(*row) for row in rows] for key, rows in data.samples.items()}
-        return cls(samples, data.cohorts, data.own_shares, data.killed_at)
+        return cls(samples, data.cohorts, data.own_shares, data.killed_at, data.refusals)
 
     def encode(self, most_entries: int) -> bytes:
         """With the newest entries of each table."""
@@ -79,6 +81,7 @@ class Learned:
         self.cohorts.update(newer.cohorts)
         self.own_shares.update(newer.own_shares)
         self.killed_at.update(newer.killed_at)
+        self.refusals.update(newer.refusals)
 
     def write(self, path: Path) -> None:
         def table(entries: dict[str, object]) -> str:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 _HEADER = struct.Struct("<16sHHIQQQIHHHHHH")
 _SECTION = struct.Struct("<IIQQQQIIQQ")
-_SYMBOL = struct.Struct("<IBBHQQ")
+SYMBOL = struct.Struct("<IBBHQQ")
 # A relocation's offset, type, symbol and addend.
 _RELOCATION = struct.Struct("<QIIq")
 Relocation = tuple[int, int, int, int]
@@ -65,19 +65,26 @@ class Symbol(NamedTuple):
         return self.info & 0xF in (OBJECT, FUNCTION, TLS) and self.section > 0
 
 
-def _string(table: bytes, offset: int) -> str:
+def string_at(table: bytes, offset: int) -> str:
     return table[offset : table.index(b"\0", offset)].decode("latin-1")
 
 
-def _headers(data: bytes | mmap.mmap) -> tuple[int, list[tuple[int, ...]], bytes]:
+def section_headers(data: bytes | mmap.mmap) -> tuple[int, list[tuple[int, ...]], bytes]:
     """Where the sections' headers are, those headers, and the sections' names. Large counts stand in the first."""
-    identity, file_kind, _, _, _, _, start, *_, count, names_at = _HEADER.unpack_from(data)
-    if not identity.startswith(b"\x7fELF\2\1") or file_kind != 1:
-        raise UnknownObject("it is no 64-bit little-endian ELF object")
+    identity, *_, start, _, _, _, _, _, count, names_at = _HEADER.unpack_from(data)
+    if not identity.startswith(b"\x7fELF\2\1"):
+        raise UnknownObject("it is no 64-bit little-endian ELF file")
     first = _SECTION.unpack_from(data, start)
     headers = list(_SECTION.iter_unpack(data[start : start + (count or first[5]) * _SECTION.size]))
     offset, size = headers[first[6] if names_at == _EXTENDED else names_at][4:6]
-    names = data[offset : offset + size]
+    return start, headers, data[offset : offset + size]
+
+
+def _headers(data: bytes | mmap.mmap) -> tuple[int, list[tuple[int, ...]], bytes]:
+    """Those of an object that can be rewritten."""
+    start, headers, names = section_headers(data)
+    if _HEADER.unpack_from(data)[1] != 1:
+        raise UnknownObject("it is no relocatable object")
     if b"\0.gnu.lto_" in names or b"\0.llvm.lto" in names:
         raise UnknownObject("it holds code for link-time optimisation")
     return start, headers, names
@@ -88,7 +95,7 @@ def replace_section(path: str, name: str, content: bytes) -> None:
     with open(path, "r+b") as stream:
         with mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ) as data:
             (start, headers, names), end = _headers(data), len(data)
-        (number,) = (number for number, header in enumerate(headers) if _string(names, header[0]) == name)
+        (number,) = (number for number, header in enumerate(headers) if string_at(names, header[0]) == name)
         header = list(headers[number])
         header[4:6] = end + -end % max(header[8], 1), len(content)
         stream.seek(header[4])
@@ -105,10 +112,10 @@ class ObjectFile:
         self._header = _HEADER.unpack_from(data)
         self.machine: int = self._header[2]
         self.sections = [
-            Section(_string(names, name), kind, flags, size, link, info, alignment, entry_size, b"")
+            Section(string_at(names, name), kind, flags, size, link, info, alignment, entry_size, b"")
             if kind in (0, NOBITS)
             else Section(
-                _string(names, name), kind, flags, size, link, info, alignment, entry_size, data[at : at + size]
+                string_at(names, name), kind, flags, size, link, info, alignment, entry_size, data[at : at + size]
             )
             for name, kind, flags, _, at, size, link, info, alignment, entry_size in headers
         ]
@@ -131,10 +138,10 @@ class ObjectFile:
         names = self.sections[table.link].data
         extended = memoryview(next((s.data for s in self.sections if s.kind == SYMTAB_SHNDX), b"")).cast("I")
         symbols = []
-        for number, (name, info, other, section, value, size) in enumerate(_SYMBOL.iter_unpack(table.data)):
+        for number, (name, info, other, section, value, size) in enumerate(SYMBOL.iter_unpack(table.data)):
             if section >= _FIRST_RESERVED:
                 section = extended[number] if section == _EXTENDED else section - _RESERVED_END
-            symbols.append(Symbol(_string(names, name), info, other, section, value, size))
+            symbols.append(Symbol(string_at(names, name), info, other, section, value, size))
         return symbols
 
     def part(
@@ -206,12 +213,12 @@ def _symbol_tables(symbols: Sequence[Symbol], place: int, rename: Callable[[byte
     """The symbols' table, which gets the number `place`, and those that go with it."""
     names, offsets = _string_table(symbol.name for symbol in symbols)
     entries = b"".join(
-        _SYMBOL.pack(name, s.info, s.other, _EXTENDED if s.section >= _FIRST_RESERVED else s.section & 0xFFFF, *s[4:])
+        SYMBOL.pack(name, s.info, s.other, _EXTENDED if s.section >= _FIRST_RESERVED else s.section & 0xFFFF, *s[4:])
         for name, s in zip(offsets, symbols, strict=True)
     )
     local_count = sum(symbol.binding == LOCAL for symbol in symbols)
     tables = [
-        Section(".symtab", SYMTAB, 0, 0, place + 1, local_count, 8, _SYMBOL.size, entries),
+        Section(".symtab", SYMTAB, 0, 0, place + 1, local_count, 8, SYMBOL.size, entries),
         Section(".strtab", STRTAB, 0, 0, 0, 0, 1, 0, rename(names)),
     ]
     extended = [symbol.section if symbol.section >= _FIRST_RESERVED else 0 for symbol in symbols]

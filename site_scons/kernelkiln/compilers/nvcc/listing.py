@@ -37,6 +37,12 @@ class Step(NamedTuple):
             return " ".join(self.command)
         return self.value_of("--gen_c_file_name" if self.program == "cudafe++" else "-o")
 
+    @property
+    def arch(self) -> str:
+        """The architecture of a cicc or a ptxas, named as a real one."""
+        found = re.search(r"(?:^| )-arch[= ](?:sm|compute)_(\w+)", " ".join(self.command))
+        return f"sm_{found[1]}" if found else ""
+
     def value_of(self, flag: str) -> str:
         if flag not in self.command[:-1]:
             raise UnknownListing(" ".join(self.command))
@@ -64,6 +70,10 @@ class Listing(NamedTuple):
     @property
     def front_ends(self) -> list[Step]:
         return [self.host_front_end, *(chain[0] for chain in self.devices)]
+
+    def arch_of(self, preprocessor: Step) -> str:
+        """Empty for the host's pass."""
+        return next((step.arch for step in self.front_ends if preprocessor.output in step.command), "")
 
     def replacing(self, old: str, new: str) -> "Listing":
         def changed(steps: Sequence[Step]) -> list[Step]:

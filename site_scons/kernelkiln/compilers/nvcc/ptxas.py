@@ -13,9 +13,14 @@ class Resources:
     wgmma_serialised: bool
 
 
+def serialised_kernels(log: str) -> set[str]:
+    """ptxas says this without `-v` too."""
+    return set(re.findall(r"wgmma\S* instructions are serialized.*?function '(\w+)'", log))
+
+
 def parse_resources(log: str) -> dict[str, Resources]:
     """By mangled name. A kernel compiled for several targets shows its worst figures."""
-    serialised = set(re.findall(r"wgmma\S* instructions are serialized.*?function '(\w+)'", log))
+    serialised = serialised_kernels(log)
     found: dict[str, Resources] = {}
     for part in log.split("Compiling entry function '")[1:]:
         name = part.partition("'")[0]

@@ -1,6 +1,5 @@
 """Running a graph of actions. One loop decides, and its threads only report."""
 
-import functools
 import os
 import queue
 import threading
@@ -11,10 +10,13 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from kernelkiln.executors.worker.programs import run_program
-from kernelkiln.model.action import Action, EarlyOutput, Load, Turn
+from kernelkiln.model.action import Action, EarlyOutput, Load, Turn, Watch
 from kernelkiln.model.directions import Go, News, Outline
+from kernelkiln.model.timing import OTHER_HEADERS, Timed
 
 POLL_SECONDS = 0.1
+LEAST_STEP_SECONDS = 0.002
+MOST_HEADERS = 10
 
 
 def _is_there(output: EarlyOutput) -> bool:
@@ -49,11 +51,40 @@ class Done:
     seconds: float
     own_seconds: float
     messages: str
+    steps: list[Timed]
 
 
 class _Ended(NamedTuple):
+    """`programs` are the times at which each of its programs began and ended."""
+
     action: Action
     outcome: str | BaseException
+    programs: list[tuple[float, float]]
+    header_seconds: dict[str, float]
+
+
+def _steps_of(ended: _Ended, began: float, passed_at: float, now: float) -> list[Timed]:
+    """cicc is two steps. What follows an action's last program is our own work, such as keeping its output."""
+    action, load = ended.action, ended.action.load
+    spans = [(load, began, now)]
+    finished = ended.programs[-1][1] if ended.programs else now
+    if load is Load.DEVICE_FRONT_END:
+        passed_at = min(passed_at, finished)
+        spans = [(load, began, passed_at), (Load.OPTIMISER, passed_at, finished), (Load.LIGHT, finished, now)]
+    elif load is not Load.LIGHT and ended.programs:
+        runs = ended.programs if load is Load.PREPROCESSOR else [(began, finished)]
+        spans = [*((load, start, end) for start, end in runs), (Load.LIGHT, finished, now)]
+    elif load is Load.LOOK:
+        spans = [(Load.LIGHT, began, passed_at)]
+    steps = [Timed(kind.value, action.member, start, end, action.arch) for kind, start, end in spans]
+    steps = [step for step in steps if step.seconds >= LEAST_STEP_SECONDS]
+    if steps and ended.header_seconds:
+        longest = sorted(ended.header_seconds.items(), key=lambda entry: -entry[1])
+        longest[MOST_HEADERS:] = [(OTHER_HEADERS, sum(seconds for _, seconds in longest[MOST_HEADERS:]))]
+        steps[0] = steps[0]._replace(
+            headers=tuple((header, round(seconds, 3)) for header, seconds in longest if seconds)
+        )
+    return steps
 
 
 class _Passed(NamedTuple):
@@ -127,14 +158,21 @@ class GraphRunner:
 
     def _perform(self, action: Action, order: Go) -> None:
         environ = {**self._environ, **action.environ, **(self._huge_page_environ if order.huge_pages else {})}
-        run = functools.partial(run_program, environ, stands_in=self._stands_in)
-        turn = Turn(run, environ, order.threads, lambda: self._inbox.put(_Passed(action)))
+        programs, header_seconds = [], dict[str, float]()
+
+        def run(arguments: Sequence[str], given: bytes = b"", watch: Watch | None = None) -> str:
+            began = time.monotonic()
+            said = run_program(environ, arguments, given, watch, self._stands_in)
+            programs.append((began, time.monotonic()))
+            return said
+
+        turn = Turn(run, environ, order.threads, lambda: self._inbox.put(_Passed(action)), header_seconds.update)
         outcome: str | BaseException
         try:
             outcome = action.perform(turn) if action.perform else turn.run(action.arguments)
         except BaseException as error:
             outcome = error
-        self._inbox.put(_Ended(action, outcome))
+        self._inbox.put(_Ended(action, outcome, programs, header_seconds))
 
     def _start(self, action: Action, order: Go) -> None:
         try:
@@ -168,13 +206,15 @@ class GraphRunner:
             if isinstance(report := self._next_report(polls=False), _Ended):
                 del self._began[report.action]
 
-    def _record(self, action: Action, outcome: str | BaseException) -> None:
+    def _record(self, ended: _Ended) -> None:
+        action, outcome = ended.action, ended.outcome
         began, now = self._began.pop(action), time.monotonic()
         if isinstance(outcome, BaseException):
             raise outcome
         passed_at = self._progress.passed_at.get(action, now)
         own_since = {Load.ASSEMBLER: began, Load.DEVICE_FRONT_END: passed_at}.get(action.load, now)
-        self.done.append(Done(action, 0 if action.load is Load.LOOK else now - began, now - own_since, outcome))
+        seconds = 0 if action.load is Load.LOOK else now - began
+        self.done.append(Done(action, seconds, now - own_since, outcome, _steps_of(ended, began, passed_at, now)))
         self.done.sort(key=lambda done: self._progress.numbers[done.action])
 
     def run(self, actions: Sequence[Action], member_ended: Callable[[int], None] = lambda _: None) -> None:
@@ -191,7 +231,7 @@ class GraphRunner:
             for action in [*passed, report.action] if isinstance(report, _Passed) else passed:
                 progress.pass_on(action)
             if isinstance(report, _Ended):
-                self._record(*report)
+                self._record(report)
                 progress.end(report.action)
                 if report.action.member is not None and not progress.left_for[report.action.member]:
                     member_ended(report.action.member)

@@ -26,6 +26,7 @@ from kernelkiln.model.assignment import ANSWER_PREFIX, MEMBER_PREFIX, Answer, As
 from kernelkiln.model.directions import NEWS_PREFIX, Go, News
 from kernelkiln.model.outcome import Refused
 from kernelkiln.model.shelving import FETCH_PREFIX, FETCHED, KEPT_PREFIX
+from kernelkiln.model.timing import Timed, Trace
 from kernelkiln.sharing.graphs import graph_of
 from kernelkiln.sharing.reuse.shelf import Shelf
 
@@ -157,7 +158,19 @@ class _Compile:
             host=os.environ.get("SLURMD_NODENAME") or os.uname().nodename,
             refusal=None,
             members=[self._member_answer(position, product, read_by_all) for position, product in products.items()],
+            steps=[self._from_the_start(step) for each in done for step in each.steps],
+            trace=self._trace() if products else {},
         )
+
+    def _from_the_start(self, step: Timed) -> Timed:
+        return step._replace(began=round(step.began - self._began, 3), ended=round(step.ended - self._began, 3))
+
+    def _trace(self) -> Trace:
+        if not self._assignment.steps.traces:
+            return {}
+        from kernelkiln.compilers.nvcc.time_trace import read_traces
+
+        return read_traces(self._assignment.scratch)
 
     def _attempt(self, command: Sequence[str]) -> dict[int, Product]:
         assignment = self._assignment

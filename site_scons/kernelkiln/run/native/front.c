@@ -11,7 +11,7 @@
 #include <time.h>
 
 /* The service's statuses besides 0, as in verdict.py. */
-enum verdict { FOUND_DIFFERENCES = 10, SHARE_DONE, OUT_OF_TIME };
+enum verdict { CHECK_FAILED = 10, SHARE_DONE, OUT_OF_TIME };
 #define TRY_AGAIN_LATER 75
 /* A signal to a group reaches its members one after another. */
 #define GROUP_DELAY_NS 20000000
@@ -83,7 +83,7 @@ static int asks_to_end(int number) {
 
 static int has_closed(int status) {
   int verdict = WEXITSTATUS(status);
-  return WIFEXITED(status) && (verdict == 0 || (verdict >= FOUND_DIFFERENCES && verdict <= OUT_OF_TIME));
+  return WIFEXITED(status) && (verdict == 0 || (verdict >= CHECK_FAILED && verdict <= OUT_OF_TIME));
 }
 
 static void say_service_died(int status) {
@@ -172,6 +172,6 @@ int main(int count, char** arguments) {
   int verdict = WIFEXITED(statuses.service) ? WEXITSTATUS(statuses.service) : 0;
   if (verdict == OUT_OF_TIME) return TRY_AGAIN_LATER;
   if (verdict == SHARE_DONE) return 0;
-  if (verdict == FOUND_DIFFERENCES && !statuses.command) return 1;
+  if (verdict == CHECK_FAILED && !statuses.command) return 1;
   end_as(statuses.command);
 }

@@ -1,0 +1,40 @@
+"""What a worker measures of a compile."""
+
+import enum
+from typing import NamedTuple
+
+
+class Timed(NamedTuple):
+    """One step that ran, by its `load`'s name. `arch` is empty for the host. `member` is None if it served all.
+
+    `headers` are those that a front end took longest over, with the seconds.
+    """
+
+    load: str
+    member: int | None
+    began: float
+    ended: float
+    arch: str = ""
+    headers: tuple[tuple[str, float], ...] = ()
+
+    @property
+    def seconds(self) -> float:
+        return self.ended - self.began
+
+
+class Traced(str, enum.Enum):
+    """What nvcc's time trace tells the seconds of."""
+
+    HEADER = "header"
+    TEMPLATE = "template"
+    # Without the other templates that it instantiates.
+    TEMPLATE_ITSELF = "template itself"
+    OPTIMISED = "optimised"
+    ASSEMBLED = "assembled"
+
+
+Trace = dict[str, dict[str, float]]
+"""Seconds by the value of a `Traced`, and then by name."""
+
+# These stand for a header's name: nvcc includes `cuda_runtime.h` in every file.
+OWN_TEXT, ALWAYS_INCLUDED, OTHER_HEADERS = "", "cuda_runtime.h", "other headers"

@@ -1,0 +1,271 @@
+"""The changes that would save most, in the words of the door that the build came through."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from kernelkiln.base.quantities import count, show_seconds, show_size, some
+from kernelkiln.model.timing import ALWAYS_INCLUDED, OTHER_HEADERS, Timed, Traced
+from kernelkiln.model.version import Version
+from kernelkiln.report import analysis
+from kernelkiln.report.architectures import ForGpus, has_several_architectures, targets_of
+from kernelkiln.report.causes import (
+    ASSEMBLER,
+    OPTIMISER,
+    KernelTemplates,
+    Part,
+    due_to_headers,
+    due_to_templates,
+    kernel_shares,
+    traced_share,
+)
+from kernelkiln.report.measures import REFUSED, THROWN_AWAY, Measures, total
+from kernelkiln.report.names import shortened
+from kernelkiln.report.reasons import causes
+from kernelkiln.report.what_if import WhatIf, chain_seconds
+from kernelkiln.settings import COMMAND_LINE
+from kernelkiln.store.journal import Door, JobEntry
+
+MOST_CHANGES = 3
+LEAST_SAVED_SHARE = 0.03
+LEAST_INSTANCES = 8
+# A change that gives something up, such as kernels or their speed, is ranked by this share of what it saves.
+COSTLY, NEEDS_HARDWARE = 0.5, 0.1
+# The shares of their time that these switches leave to ptxas and to the optimiser. docs/benchmarks.md has the range.
+QUICK_PTXAS, QUICK_PTXAS_SHARE = "-Xptxas -O0", 0.4
+QUICK_OPTIMISER, QUICK_OPTIMISER_SHARE = "-Ofc=min", 0.5
+
+
+@dataclass(frozen=True)
+class Change:
+    """`saved_seconds` is an estimate for the `remedy` of a `finding`. If it `is_bound`, less is likelier than more."""
+
+    cause: str
+    finding: str
+    remedy: str
+    saved_seconds: float
+    is_bound: bool = False
+    weight: float = 1
+
+    @property
+    def estimate(self) -> str:
+        return f"{'up to' if self.is_bound else 'about'} {show_seconds(self.saved_seconds)}"
+
+    def __str__(self) -> str:
+        return f"{self.finding} {self.remedy} Estimated saving: {self.estimate}."
+
+
+class _Adviser:
+    def __init__(self, measures: Measures, found: analysis.Analysis, gpus: Sequence[int]) -> None:
+        self._measures, self._analysis, self._gpus = measures, found, gpus
+        self._journal, self._door = measures.journal, measures.journal.door
+        self._what_if, self._templates = WhatIf(measures), KernelTemplates(measures)
+        self._of_headers, self._of_templates = due_to_headers(measures), due_to_templates(measures)
+
+    def _took(self, seconds: float) -> str:
+        return f"{show_seconds(seconds)} ({seconds / self._measures.work_seconds:.0%} of the work)"
+
+    def _saved_without(self, part: Part) -> float:
+        return self._what_if.saved(lambda job, step: step.seconds - part(job, step))
+
+    def _kernel_template(self, template: str) -> str:
+        instances = len(self._templates.instances[template])
+        return f"the {instances} instances of {template}" if instances > 1 else template
+
+    def architectures(self) -> Iterator[Change]:
+        if not has_several_architectures(self._journal):
+            return
+        numbers = {target.number for job in self._journal.jobs for target in targets_of(job)}
+        example = 90 if 90 in numbers else max(numbers)
+        narrowed = ForGpus(self._measures, self._gpus or [example])
+        took = self._took(narrowed.spare_share * self._measures.work_seconds)
+        saved = self._what_if.saved(narrowed.shorter)
+        if self._gpus:
+            finding = f"Architectures that this machine lacks took {took}."
+            yield Change("architectures", finding, f"Leave them out with {self._door.switch('arch', 'native')}.", saved)
+        else:
+            remedy = f"If the build is for one GPU, name it, as with {self._door.switch('arch', f'sm_{example}')}."
+            yield Change(
+                "architectures", f"Architectures besides sm_{example} took {took}.", remedy, saved, weight=COSTLY
+            )
+
+    def headers(self) -> Iterator[Change]:
+        read = {name: s for name, s in self._measures.by_header.items() if name not in (ALWAYS_INCLUDED, OTHER_HEADERS)}
+        chosen = [name for name, seconds in list(read.items())[:3] if seconds >= max(read.values()) / 4]
+        if not chosen:
+            return
+        with_them = (job for job, step in self._measures.steps() if any(name in chosen for name, _ in step.headers))
+        files = count(len({node for job in with_them for node in job.nodes}), "file")
+        finding = f"Headers: parsing {some(chosen)} took {self._took(sum(read[name] for name in chosen))}, for {files}."
+        remedy = "Include only the parts that each file uses."
+        if chosen[0].startswith("torch/"):
+            remedy = "Keep torch/ headers in the C++ file with the bindings, and give CUDA files ATen/core/Tensor.h."
+        yield Change("headers", finding, remedy, self._saved_without(due_to_headers(self._measures, chosen)), True)
+
+    def _traced_template(self) -> Iterator[Change]:
+        whole, itself = self._measures.traced(Traced.TEMPLATE), self._measures.traced(Traced.TEMPLATE_ITSELF)
+        heaviest = next(iter(itself))
+        name = heaviest if itself[heaviest] > 0.4 * sum(itself.values()) and heaviest in whole else next(iter(whole))
+        shares = {id(job): traced_share(job, name) for job in self._journal.jobs}
+        saved = self._saved_without(lambda job, step: self._of_templates(job, step) * shares[id(job)])
+        finding = f"One template: instantiating {shortened(name)} took {self._took(whole[name])} in cicc alone."
+        yield Change("templates", finding, "Make it cheaper, or instantiate it less often.", saved, True, COSTLY)
+
+    def templates(self) -> Iterator[Change]:
+        if self._measures.traced(Traced.TEMPLATE) and self._measures.traced(Traced.TEMPLATE_ITSELF):
+            yield from self._traced_template()
+            return
+        parts = ((self._measures.name(job), self._of_templates(job, step)) for job, step in self._measures.steps())
+        by_job = total(parts)
+        finding = (
+            f"Templates and the files' own code took an estimated {self._took(sum(by_job.values()))} to instantiate, "
+            f"most in {next(iter(by_job))}."
+        )
+        remedy = f"Build with {self._door.switch('trace', 1)} to see which template, and make it cheaper."
+        yield Change("templates", finding, remedy, self._saved_without(self._of_templates), True, COSTLY)
+
+    def instances(self) -> Iterator[Change]:
+        template = next(iter(self._templates.seconds), "")
+        if len(self._templates.instances[template]) < LEAST_INSTANCES:
+            return
+
+        def part(job: JobEntry, step: Timed) -> float:
+            seconds = step.seconds if step.load in (OPTIMISER, ASSEMBLER) else self._of_templates(job, step)
+            return seconds * self._templates.shares[id(job)].get(template, 0)
+
+        by_step = total((step.load, part(job, step)) for job, step in self._measures.steps())
+        finding = (
+            f"One template: {self._kernel_template(template)} took an estimated {self._took(sum(by_step.values()))}, "
+            f"most in {next(iter(by_step))}."
+        )
+        how = ", by usage=, only= or `kernelkiln tune`" if self._door is Door.SCONS else ""
+        saved = self._saved_without(lambda job, step: part(job, step) / 2)
+        yield Change("instances", finding, f"Build half of them{how}.", saved, weight=COSTLY)
+
+    def _quicker(self, cause: str, load: str, switch: str, share: float) -> Change:
+        finding = f"{load} took {self._took(self._measures.by_step.get(load, 0))}"
+        template, seconds = next(iter(self._templates.seconds.items()), ("", 0))
+        if seconds > sum(self._templates.seconds.values()) / 2:
+            finding += f", probably most for {self._kernel_template(template)}"
+        saved = self._saved_without(lambda _, step: step.seconds * (1 - share) * (step.load == load))
+        return Change(
+            cause, f"{finding}.", f"While you develop, {switch}; the kernels get slower.", saved, weight=COSTLY
+        )
+
+    def optimising(self) -> Iterator[Change]:
+        yield self._quicker("ptxas", ASSEMBLER, f"set NVCC_APPEND_FLAGS='{QUICK_PTXAS}'", QUICK_PTXAS_SHARE)
+        if self._journal.variables.get("profile", ("",))[0] != "dev" and self._has_quick_optimiser:
+            switch = "add profile=dev" if self._door is Door.SCONS else f"set NVCC_APPEND_FLAGS={QUICK_OPTIMISER}"
+            yield self._quicker("optimiser", OPTIMISER, switch, QUICK_OPTIMISER_SHARE)
+
+    @property
+    def _has_quick_optimiser(self) -> bool:
+        return all(Version(version) >= "12.9" for version in self._journal.cuda.split(", ") if version)
+
+    def long_file(self) -> Iterator[Change]:
+        job, steps = max(self._measures.jobs, key=lambda pair: chain_seconds([(s, s.seconds) for s in pair[1]]))
+        shares = kernel_shares(self._measures, job)
+        parts = min(len(shares), self._journal.cores)
+        if len(job.members) > 1 or parts < 2:
+            return
+
+        def own(step: Timed) -> float:
+            return step.seconds if step.load in (OPTIMISER, ASSEMBLER) else self._of_templates(job, step)
+
+        moved_share = 1 - max(1 / parts, *shares.values())
+        moved, fixed = sum(map(own, steps)) * moved_share, sum(step.seconds - own(step) for step in steps)
+        saved = self._what_if.saved(
+            lambda other, step: step.seconds - (own(step) * moved_share if other is job else 0),
+            more_seconds=moved + fixed * (parts - 1),
+        )
+        step_name = next(iter(total((step.load, step.seconds) for step in steps)))
+        kernels = count(len({kernel.name for kernel in self._measures.kernels(job)}), "kernel")
+        length = show_seconds(job.ended - job.began)
+        finding = f"One long file: {self._measures.name(job)} took {length}, most in {step_name}."
+        weight = 1 if self._journal.jobs[1:] else COSTLY
+        yield Change("long file", finding, f"Divide its {kernels} among {parts} files.", saved, weight=weight)
+
+    def _saved_by_fusing(self, names: Sequence[str]) -> float:
+        """Files that read the same headers would read them once for each core."""
+        alike, wanted = defaultdict(list), set(names)
+        for job, steps in self._measures.jobs:
+            if len(job.members) == 1 and self._measures.names(job)[0] in wanted:
+                alike[job.family, job.arch, next(iter(total(pair for s in steps for pair in s.headers)), "")].append(
+                    job
+                )
+        spared = {id(job) for jobs in alike.values() for job in jobs[self._journal.cores :]}
+        return self._saved_without(
+            lambda job, step: (
+                self._of_headers(job, step) * (id(job) in spared) if step.load != REFUSED else step.seconds
+            )
+        )
+
+    def fusing(self) -> Iterator[Change]:
+        for cause in causes(self._journal.files, "not_fused"):
+            if cause.cause == "fuse=off":
+                remedy = f"Let them share that work with {self._door.switch('fuse', 'auto')}."
+            elif "refused" in cause.cause or "cut under" in cause.cause:
+                remedy = "Without that cause, they could share that work."
+            else:
+                continue
+            finding = (
+                f"Headers were parsed anew for each of {count(len(cause.files), 'file')} that were not fused: {cause}."
+            )
+            yield Change("not fused", finding, remedy, self._saved_by_fusing(cause.files), True)
+
+    def machine(self) -> Iterator[Change]:
+        journal, found, measures = self._journal, self._analysis, self._measures
+        if found.retries and (lost := measures.by_step.get(THROWN_AWAY, 0)):
+            remedy = f"If a hidden limit killed them, state it with {self._door.switch('memory', 'SIZE')}."
+            saved = self._saved_without(lambda _, step: step.seconds * (step.load == THROWN_AWAY))
+            yield Change("retries", f"Attempts that were thrown away took {self._took(lost)}.", remedy, saved, True)
+        if found.limit == analysis.MEMORY:
+            wanted = show_size(max(found.peak_bytes / max(found.busy_share, 0.05), journal.memory_bytes * 1.25))
+            how = (
+                f"with {self._door.switch('memory', wanted.replace(' ', ''))}"
+                if "memory" in journal.variables
+                else f"about {wanted}"
+            )
+            finding = f"Memory: compiles waited for it, and the cores were {found.busy_share:.0%} busy."
+            yield Change(
+                "memory",
+                finding,
+                f"Give the build more, {how}.",
+                measures.busy_seconds - self._what_if.least_seconds,
+                True,
+            )
+        elif journal.cores < journal.usable_cores:
+            origin = journal.variables.get("jobs", ("", "-j"))[1]
+            limit = "jobs=" if origin == COMMAND_LINE else origin
+            finding = f"{limit} let the build use {journal.cores} of {count(journal.usable_cores, 'core')}."
+            yield Change("jobs", finding, "Drop it, or raise it.", self._what_if.saved(cores=journal.usable_cores))
+        elif found.limit == analysis.CORES:
+            ways = self._door.switch("executor", "slurm") + (
+                ", or in CI shard=" if self._door is not Door.INSIDE else ""
+            )
+            finding, saved = (
+                f"The cores were {found.busy_share:.0%} busy.",
+                self._what_if.saved(cores=2 * journal.cores),
+            )
+            yield Change(
+                "cores", finding, f"Use twice as many: a larger machine, {ways}.", saved, weight=NEEDS_HARDWARE
+            )
+
+
+def advise(measures: Measures, found: analysis.Analysis, gpus: Sequence[int]) -> list[Change]:
+    """The best few. `gpus` are those of this machine."""
+    if not measures.work_seconds:
+        return []
+    adviser = _Adviser(measures, found, gpus)
+    changes = [
+        *adviser.architectures(),
+        *adviser.headers(),
+        *adviser.templates(),
+        *adviser.instances(),
+        *adviser.optimising(),
+        *adviser.long_file(),
+        *adviser.fusing(),
+        *adviser.machine(),
+    ]
+    notable = (change for change in changes if change.saved_seconds >= LEAST_SAVED_SHARE * measures.seconds)
+    return sorted(notable, key=lambda change: -change.saved_seconds * change.weight)[:MOST_CHANGES]

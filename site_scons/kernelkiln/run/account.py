@@ -1,0 +1,72 @@
+"""What became of each compile of a run, for its closing lines and its journal."""
+
+import contextlib
+import os
+from collections.abc import Iterable
+from pathlib import Path
+
+from kernelkiln.base.errors import KilnError
+from kernelkiln.compilers.contents import read_contents
+from kernelkiln.engine.recording import Recorder
+from kernelkiln.frontends.commands.invocation import Invocation
+from kernelkiln.model.items import arch_name
+from kernelkiln.model.plan import Reason
+from kernelkiln.report.diagnoses import Situation, advise
+from kernelkiln.run.batches import Batch
+from kernelkiln.store.journal import FileEntry, Outcome
+from kernelkiln.toolkits.spelling import targets_in_flags
+
+GUESSED = Reason("it was compiled ahead, and the build did not ask for it")
+IN_OWN_PROCESS = Reason("no cache can stand in for its compiler")
+
+
+class Account:
+    """`advice` is for the errors that were met, and `folders` are those that the run's sources lie in."""
+
+    def __init__(self, recorder: Recorder, cwd: Path) -> None:
+        self.recorder, self._cwd = recorder, str(cwd)
+        self.advice: dict[str, None] = {}
+        self._trees, self._source_folders = set[str](), set[str]()
+
+    @property
+    def folders(self) -> set[str]:
+        sources = [*self._source_folders] or [self._cwd]
+        return {self._cwd, *self._trees, os.path.commonpath(sources), os.path.commonpath([self._cwd, *sources])} - {"/"}
+
+    def _name(self, path: str, tree: str = "") -> str:
+        """From its tree, or else from where the run was started."""
+        self._source_folders.add(os.path.dirname(path))
+        return next((path[len(top) + 1 :] for top in (tree, self._cwd) if top and path.startswith(f"{top}/")), path)
+
+    def note_served(self, batch: Batch, position: int, output: str) -> FileEntry:
+        tree = batch.workspace.places.folders.get("@tree", "")
+        self._trees.update(filter(None, [tree]))
+        name = self._name(batch.commands[position].source_path, tree)
+        return self.recorder.note(batch.build, batch.items[position], name, output)
+
+    def note_failure(self, batch: Batch, log: str) -> None:
+        toolkit = batch.workspace.toolkit
+        if lines := advise(log, Situation(toolkit.version, toolkit.supported, manifest="")):
+            self.advice["\n".join(lines)] = None
+
+    def note_in_vain(self, compiles: Iterable[tuple[Batch, int]]) -> None:
+        for batch, position in compiles:
+            entry = self.note_served(batch, position, "")
+            in_vain = FileEntry(entry.name, entry.arch, Outcome.IN_VAIN, entry.node, why=GUESSED, seconds=entry.seconds)
+            self.recorder.journal.files[-1] = in_vain
+
+    def note_own_process(self, invocation: Invocation, not_cached: str, has_failed: bool) -> None:
+        """Its compiler has ended, unless it is C or assembly, which is not waited for."""
+        source, output, arch = invocation.first_source, "", arch_name(())
+        with contextlib.suppress(KilnError, OSError, ValueError):
+            output = (invocation.source_and_output() or ("", ""))[1] or f"{Path(source).stem}.o"
+            arch = arch_name(targets_in_flags(invocation.opened)) if invocation.compiler.is_cuda else arch
+        name = self._name(os.path.normpath(os.path.join(invocation.cwd, source)))
+        entry = FileEntry(name, arch, Outcome.FAILED, f"{source}@{arch_name(())}", why=IN_OWN_PROCESS)
+        entry.not_cached = Reason(not_cached)
+        if not has_failed:
+            entry.outcome, path = Outcome.OWN_PROCESS, Path(invocation.cwd, output)
+            is_object = any(flag.name in ("-c", "-dc", "-dw") for flag in invocation.parsed)
+            if invocation.is_heavy and is_object and path.is_file():
+                entry.output, entry.contents = os.path.normpath(path), read_contents(path)
+        self.recorder.journal.files.append(entry)

@@ -1,0 +1,56 @@
+"""A run's closing lines."""
+
+import os
+import shutil
+from collections.abc import Collection, Iterator, Mapping
+from pathlib import Path
+
+from kernelkiln.base.quantities import count, some
+from kernelkiln.report.progress import Progress
+from kernelkiln.run.verdict import Tally
+from kernelkiln.settings import Settings
+from kernelkiln.store.caches import caches_of
+from kernelkiln.toolkits.toolkit import Toolkit
+
+NO_COMPILE = (
+    "no CUDA compile came through kernelkiln. The build may be up to date, or have found no CUDA and built without it; "
+    "an installer may have taken a wheel or its own cache; ccache or sccache may have had every object; "
+    "or the compilers ran in a container, under sudo or without LD_PRELOAD"
+)
+
+
+def cache_lines(settings: Settings, names_other_trees: bool) -> Iterator[str]:
+    if names_other_trees:
+        yield "`__FILE__` in a reused object names the folder of its first build; paths=exact forbids that"
+    if (remote := caches_of(settings).remote) and (remote.fetched or remote.uploaded):
+        yield f"the remote cache gave {count(remote.fetched, 'object')}, and took {remote.uploaded}"
+
+
+def unfinished_lines(tally: Tally, has_compiled: bool) -> Iterator[str]:
+    if tally.of_other_shards:
+        left = count(tally.of_other_shards, "file")
+        yield f"this shard left {left} to the others, and linked nothing of them; a run without shard= does"
+    if tally.too_late:
+        left = some([os.path.basename(source) for source in tally.too_late])
+        advice = "run it again" if has_compiled else "no compile fits before it, so give a later one"
+        yield f"the deadline stopped the build before {left}; what is done is kept; {advice}"
+
+
+def toolkit_lines(
+    tally: Tally, used: Collection[Toolkit], chosen: Path | None, environ: Mapping[str, str]
+) -> Iterator[str]:
+    """`chosen` is the folder that `cuda=` gave the command."""
+    for root in sorted({toolkit.root for toolkit in used}) if chosen else ():
+        if os.path.realpath(root) != os.path.realpath(str(chosen)):
+            yield f"the build names the nvcc in {root}, and so does not use cuda=; configure it anew"
+    if not tally.for_gpus:
+        yield NO_COMPILE
+        if not (environ.get("CUDA_HOME") or shutil.which("nvcc", path=environ.get("PATH"))):
+            yield "there is no nvcc on PATH, and no CUDA_HOME; cuda=auto finds or fetches a toolkit"
+
+
+def more_about_the_compiled(progress: Progress, tally: Tally, in_vain: int) -> str:
+    text = f" ({progress.fused} fused, {progress.forked} forked)" if progress.forked else f" ({progress.fused} fused)"
+    if in_vain:
+        text += f", of which the build did not ask for {in_vain}"
+    return text + (f", ran {count(tally.turns, 'other compile')} within the budget" if tally.turns else "")
