@@ -71,7 +71,9 @@ def _with_one_long_file(follows: bool) -> Files:
         return "".join(f"__global__ void wave{n}(float* x) {{ {body.format(n)} }}\n" for n in numbers)
 
     long = (
-        {"long.cu": kernels(range(4)), "rest.cu": kernels(range(4, 8))} if follows else {"long.cu": kernels(range(8))}
+        {"long.cu": kernels(range(12)), "rest.cu": kernels(range(12, 24))}
+        if follows
+        else {"long.cu": kernels(range(24))}
     )
     return long | {f"f{n}.cu": _small(n) for n in range(3)}
 
@@ -86,7 +88,7 @@ class Tree(NamedTuple):
 TREES = {
     "headers": Tree(_with_headers),
     "templates": Tree(_with_one_template),
-    "ptxas": Tree(_with_long_ptxas, ("NVCC_APPEND_FLAGS=-Xptxas -O0",)),
+    "ptxas": Tree(_with_long_ptxas, ("NVCC_APPEND_FLAGS=-Ofc=max",)),
     "long file": Tree(_with_one_long_file),
 }
 

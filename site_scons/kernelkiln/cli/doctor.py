@@ -17,6 +17,7 @@ from kernelkiln import __version__
 from kernelkiln.base.errors import KilnError
 from kernelkiln.base.quantities import count, show_size
 from kernelkiln.cli.call import Call
+from kernelkiln.compilers.arguments import LAUNCHERS
 from kernelkiln.compilers.gcc.host import HostCompiler, nvcc_command
 from kernelkiln.engine.recipes import RESULT_VARIABLES
 from kernelkiln.frontends.manifest import models
@@ -27,6 +28,7 @@ from kernelkiln.model.version import Version
 from kernelkiln.report.diagnoses import Situation
 from kernelkiln.report.failures import describe_error
 from kernelkiln.report.plan import table
+from kernelkiln.run.rehearsal import rehearse
 from kernelkiln.schedule.limits import Machine, process_limit_bytes
 from kernelkiln.settings import read_settings
 from kernelkiln.toolkits import locate, spelling
@@ -34,6 +36,7 @@ from kernelkiln.toolkits.choice import host_compiler, make_locator, requested_ta
 from kernelkiln.toolkits.fit import Requirements
 from kernelkiln.toolkits.gpus import find_driver
 from kernelkiln.toolkits.health import check_toolkit
+from kernelkiln.toolkits.home import missing_libraries
 from kernelkiln.toolkits.smoke import smoke_test
 from kernelkiln.toolkits.toolkit import Toolkit
 from kernelkiln.toolkits.torch import find_torch
@@ -117,7 +120,7 @@ class _Doctor:
         for found in installed:
             self.note("toolkit", f"CUDA {found.toolkit.nvcc_version} in {found.toolkit.root} (from {found.origin})")
         if not installed and not self.settings.cuda:
-            raise KilnError("no CUDA toolkit is installed; `scons` fetches one, or name one with cuda=FOLDER")
+            raise KilnError("no CUDA toolkit is installed; `scons` and `kernelkiln run cuda=auto` fetch one")
         request = self.request()
         toolkit = self.locator.choose(
             self.settings.cuda, self.settings.origin("cuda"), Requirements(request.targets)
@@ -142,6 +145,26 @@ class _Doctor:
             with self.check(str(target)):
                 self.note(str(target), test.result())
 
+    def for_runs(self, toolkit: Toolkit, target: Target, host: HostCompiler) -> None:
+        """What other tools' builds will meet."""
+        if missing := missing_libraries(toolkit):
+            fix = f"`kernelkiln run cuda={toolkit.version.release}` finds or fetches them"
+            self.note("libraries", f"the toolkit lacks {', '.join(missing)}; {fix}")
+        if not (self.environ.get("CUDA_HOME") or shutil.which("nvcc", path=self.environ.get("PATH"))):
+            self.note("run", "other builds find no nvcc on PATH, and no CUDA_HOME; give `kernelkiln run` cuda=auto")
+        for name in LAUNCHERS:
+            if shutil.which(name, path=self.environ.get("PATH")):
+                self.note("run", f"{name} is installed; behind it, files share less work, so leave it out of a run")
+        nvcc = [*nvcc_command(toolkit.nvcc, host, self.environ), *target.gencode()]
+        self.note("run", rehearse(nvcc, self.settings, self.environ))
+
+    def cache(self) -> None:
+        folder = self.settings.cache
+        there = next((path for path in (folder, *folder.parents) if path.exists()), None) if folder else None
+        if there and not self.settings.cache_readonly and not (there.is_dir() and os.access(there, os.W_OK)):
+            raise KilnError(f"{there} cannot be written; name another folder with cache=")
+        self.note("cache", f"{folder or 'off'}")
+
     def examine(self) -> None:
         self.machine()
         host, toolkit, targets = None, None, list[Target]()
@@ -159,6 +182,10 @@ class _Doctor:
         if toolkit and host:
             with self.check("toolkit"):
                 self.compilers(toolkit, host, targets)
+                with self.check("run"):
+                    self.for_runs(toolkit, targets[0], host)
+        with self.check("cache"):
+            self.cache()
         if toolkit:
             with self.check("project"):
                 self.coverage = {f.name: {str(t): _coverage(f, t, toolkit) for t in targets} for f in self.families}

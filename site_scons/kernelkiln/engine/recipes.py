@@ -137,7 +137,7 @@ def complete(recipe: Recipe, workspace: Workspace, program_words: int, cores: in
     own_flags = parsed if recipe.kind.is_cuda else parse_host(words)
     spelled_parts = {
         "the toolkit": [f"CUDA {workspace.toolkit.nvcc_version} in {workspace.toolkit.root}"],
-        "the host compiler": [f"{workspace.host.banner} at {workspace.host.path}"],
+        "the host compiler": [f"{workspace.host.banner} at {workspace.host.path}", *workspace.host_additions.split()],
         "the compiler's environment variables": [f"{name}={environ[name]}" for name in variables if environ.get(name)],
         "its flags": [_spelled(flag, places) for flag in own_flags],
         "how the compiler was started": [recipe.command[0], *map("=".join, _own_variables(environ))],

@@ -43,6 +43,8 @@ class Workspace:
     # Those that it shares with other workspaces. Otherwise it keeps its own in the build folder.
     known_files: KnownFiles | None = None
     shared_history: History | None = None
+    # What its driver or wrapper adds to a bare command. It is part of the host compiler's identity.
+    host_additions: str = ""
 
     @cached_property
     def caches(self) -> Caches:

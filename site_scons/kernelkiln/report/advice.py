@@ -1,10 +1,12 @@
 """The changes that would save most, in the words of the door that the build came through."""
 
+import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from kernelkiln.base.quantities import count, show_seconds, show_size, some
+from kernelkiln.compilers.nvcc.profiles import FIRST_WITH_FAST_COMPILE
 from kernelkiln.model.timing import ALWAYS_INCLUDED, OTHER_HEADERS, Timed, Traced
 from kernelkiln.model.version import Version
 from kernelkiln.report import analysis
@@ -27,13 +29,14 @@ from kernelkiln.settings import COMMAND_LINE
 from kernelkiln.store.journal import Door, JobEntry
 
 MOST_CHANGES = 3
-LEAST_SAVED_SHARE = 0.03
+LEAST_SAVED_SHARE = 0.05
 LEAST_INSTANCES = 8
 # A change that gives something up, such as kernels or their speed, is ranked by this share of what it saves.
 COSTLY, NEEDS_HARDWARE = 0.5, 0.1
-# The shares of their time that these switches leave to ptxas and to the optimiser. docs/benchmarks.md has the range.
-QUICK_PTXAS, QUICK_PTXAS_SHARE = "-Xptxas -O0", 0.4
-QUICK_OPTIMISER, QUICK_OPTIMISER_SHARE = "-Ofc=min", 0.5
+# The shares of their time that each level of `--Ofast-compile` leaves to these steps, on ggml's attention kernels.
+LEFT_BY_LEVEL = {"min": {OPTIMISER: 0.5, ASSEMBLER: 0.8}, "max": {OPTIMISER: 0.15, ASSEMBLER: 0.35}}
+# With too little optimising, ptxas gets far more of their code, and takes longer.
+_NEEDS_OPTIMISING = ("cutlass", "cute", "cub", "thrust")
 
 
 @dataclass(frozen=True)
@@ -96,11 +99,16 @@ class _Adviser:
             return
         with_them = (job for job, step in self._measures.steps() if any(name in chosen for name, _ in step.headers))
         files = count(len({node for job in with_them for node in job.nodes}), "file")
-        finding = f"Headers: parsing {some(chosen)} took {self._took(sum(read[name] for name in chosen))}, for {files}."
+        part = due_to_headers(self._measures, chosen)
+        share = sum(part(job, step) for job, step in self._measures.steps()) / self._measures.work_seconds
+        parsing = show_seconds(sum(read[name] for name in chosen))
+        finding = (
+            f"Headers: {some(chosen)} took {parsing} to parse for {files}, and an estimated {share:.0%} of all work."
+        )
         remedy = "Include only the parts that each file uses."
         if chosen[0].startswith("torch/"):
             remedy = "Keep torch/ headers in the C++ file with the bindings, and give CUDA files ATen/core/Tensor.h."
-        yield Change("headers", finding, remedy, self._saved_without(due_to_headers(self._measures, chosen)), True)
+        yield Change("headers", finding, remedy, self._saved_without(part), True)
 
     def _traced_template(self) -> Iterator[Change]:
         whole, itself = self._measures.traced(Traced.TEMPLATE), self._measures.traced(Traced.TEMPLATE_ITSELF)
@@ -142,25 +150,33 @@ class _Adviser:
         saved = self._saved_without(lambda job, step: part(job, step) / 2)
         yield Change("instances", finding, f"Build half of them{how}.", saved, weight=COSTLY)
 
-    def _quicker(self, cause: str, load: str, switch: str, share: float) -> Change:
-        finding = f"{load} took {self._took(self._measures.by_step.get(load, 0))}"
-        template, seconds = next(iter(self._templates.seconds.items()), ("", 0))
-        if seconds > sum(self._templates.seconds.values()) / 2:
-            finding += f", probably most for {self._kernel_template(template)}"
-        saved = self._saved_without(lambda _, step: step.seconds * (1 - share) * (step.load == load))
-        return Change(
-            cause, f"{finding}.", f"While you develop, {switch}; the kernels get slower.", saved, weight=COSTLY
-        )
+    def _quicker_level(self, load: str) -> tuple[str, str]:
+        """A level of `--Ofast-compile` and how to ask for it, or nothing where there is none to add."""
+        journal = self._journal
+        releases = [Version(version) for version in journal.cuda.split(", ") if version]
+        if (
+            any(release < FIRST_WITH_FAST_COMPILE for release in releases)
+            or journal.variables.get("profile", ("",))[0] == "dev"
+        ):
+            return "", ""
+        names = [*self._measures.by_header, *self._templates.seconds]
+        if load == ASSEMBLER and not any(re.split("[/:]", name)[0] in _NEEDS_OPTIMISING for name in names):
+            return "max", "set NVCC_APPEND_FLAGS=-Ofc=max"
+        return "min", "add profile=dev" if self._door is Door.SCONS else "set NVCC_APPEND_FLAGS=-Ofc=min"
 
     def optimising(self) -> Iterator[Change]:
-        yield self._quicker("ptxas", ASSEMBLER, f"set NVCC_APPEND_FLAGS='{QUICK_PTXAS}'", QUICK_PTXAS_SHARE)
-        if self._journal.variables.get("profile", ("",))[0] != "dev" and self._has_quick_optimiser:
-            switch = "add profile=dev" if self._door is Door.SCONS else f"set NVCC_APPEND_FLAGS={QUICK_OPTIMISER}"
-            yield self._quicker("optimiser", OPTIMISER, switch, QUICK_OPTIMISER_SHARE)
-
-    @property
-    def _has_quick_optimiser(self) -> bool:
-        return all(Version(version) >= "12.9" for version in self._journal.cuda.split(", ") if version)
+        seconds = {load: self._measures.by_step.get(load, 0) for load in (OPTIMISER, ASSEMBLER)}
+        load, other = sorted(seconds, key=lambda load: -seconds[load])
+        cause, finding = "ptxas" if load == ASSEMBLER else "optimiser", f"{load} took {self._took(seconds[load])}"
+        finding += f", and {other} {show_seconds(seconds[other])}" if seconds[other] > seconds[load] / 5 else ""
+        template, own_seconds = next(iter(self._templates.seconds.items()), ("", 0))
+        if own_seconds > sum(seconds.values()) / 2:
+            finding += f", probably most for {self._kernel_template(template)}"
+        level, switch = self._quicker_level(load)
+        left = LEFT_BY_LEVEL[level] if level else dict.fromkeys(seconds, 0.5)
+        remedy = f"While you develop, {switch}; the kernels get slower." if level else "Halve their code: unroll less."
+        saved = self._what_if.saved(lambda _, step: step.seconds * left.get(step.load, 1))
+        yield Change(cause, f"{finding}.", remedy, saved, weight=COSTLY)
 
     def long_file(self) -> Iterator[Change]:
         job, steps = max(self._measures.jobs, key=lambda pair: chain_seconds([(s, s.seconds) for s in pair[1]]))

@@ -197,7 +197,14 @@ class Progress:
             self._console.status(self.compiled, self.total, f"{self.compiled}/{self.total}, {self._state()}", jobs)
         elif tick.time - self._spoke >= HEARTBEAT_SECONDS:
             waiting = ", more wait for memory" if tick.waiting_for_memory else ""
-            self._line(f"{count(tick.running, 'unit')} compiling{waiting}; {self._state()}", tick.time)
+            text = f"{count(tick.running, 'unit')} compiling{waiting}; {self._state()}"
+            if oldest := next(iter(self._running.values()), None):
+                text += (
+                    ""
+                    if str(oldest.unit) in text
+                    else f"; {oldest.unit} has run for {show_seconds(tick.time - oldest.time)}"
+                )
+            self._line(text, tick.time)
 
     def _failed(self, failure: Failed) -> None:
         said = tuple(messages(failure.log, "error")) if failure.cause in (Cause.ERROR, Cause.CRASH) else ()

@@ -49,10 +49,11 @@ def reason_lines(files: Sequence[FileEntry], verbose: bool) -> Iterator[str]:
     is_lone = sum(bool(file.why) for file in files) == 1
     for field, question in QUESTIONS.items():
         found = [] if is_lone and field == "not_fused" else causes(files, field)
+        noun = "compile" if field == "not_cached" else "file"
         for cause in found[:MOST_CAUSES_SHOWN]:
-            yield f"{question}, {count(len(cause.files), 'compile')}: {cause}"
+            yield f"{question}, {count(len(cause.files), noun)}: {cause}"
         if rest := sum(len(cause.files) for cause in found[MOST_CAUSES_SHOWN:]):
-            yield f"{question}, {count(rest, 'compile')}: for other reasons, which verbose=1 gives"
+            yield f"{question}, {count(rest, noun)}: for other reasons, which verbose=1 gives"
 
 
 def reasons_json(files: Sequence[FileEntry]) -> dict[str, Any]:

@@ -120,7 +120,11 @@ class Workspaces:
             stand_in = StandIn() if self._engine.budget.cluster else caller.stand_in
             surroundings = Path(cwd), folders, places, settings, environ, toolkit, host, self._probes
             workspace = Workspace(
-                *surroundings, stand_in=stand_in, known_files=self.known_files, shared_history=self._history
+                *surroundings,
+                stand_in=stand_in,
+                known_files=self.known_files,
+                shared_history=self._history,
+                host_additions=additions,
             )
             self.planners[identity] = Planner(workspace, self._engine.budget.capacity)
         return self.planners[identity]
