@@ -126,3 +126,32 @@ def test_the_pytorch_example(empty, tmp_path):
         torch.testing.assert_close(fastlinear.linear(x, w).float(), x.float() @ w.float().T, atol=1e-2, rtol=2e-3)
     """
     empty.python("-c", code)
+
+
+WHICH_CODE = """
+    #include <cstdio>
+    __global__ void which(int* out) {
+    #ifdef __CUDA_ARCH_FEAT_SM90_ALL
+      *out = 901;
+    #elif defined(__CUDA_ARCH__)
+      *out = __CUDA_ARCH__;
+    #endif
+    }
+    int main() {
+      int *out, code = 0;
+      cudaMalloc(&out, 4);
+      which<<<1, 1>>>(out);
+      cudaMemcpy(&code, out, 4, cudaMemcpyDeviceToHost);
+      printf("%d", code);
+    }
+"""
+
+
+@pytest.mark.parametrize(
+    "codes", ["sm_80 sm_90 sm_90a sm_100", "sm_90a sm_90", "sm_80 sm_90 compute_90", "compute_75 compute_80 sm_100"]
+)
+def test_arch_native_keeps_the_code_that_the_driver_takes(empty, codes):
+    targets = [f"-gencode=arch=compute_{code.partition('_')[2]},code={code}" for code in codes.split()]
+    empty.write({"which.cu": WHICH_CODE}).run("nvcc", *targets, "which.cu", "-o", "plain")
+    assert "only for sm_90" in empty.kiln("run", "arch=native", "--", "nvcc", *targets, "which.cu", "-o", "ours")
+    assert empty.run("./ours") == empty.run("./plain") != "0"
