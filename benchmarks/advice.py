@@ -10,6 +10,7 @@ import sys
 import tempfile
 from collections import Counter
 from collections.abc import Callable, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -123,11 +124,13 @@ def _nvccs_own_times(files: Files) -> Counter[str]:
 
 
 def _compare_steps(files: Files, rounds: int) -> None:
-    """The two take turns, each on one core, since the machine's speed drifts."""
+    """The two run at once, each on one core, since the machine's speed drifts."""
     ours, theirs = Counter[str](), Counter[str]()
     for _ in range(rounds):
-        theirs += _nvccs_own_times(files)
-        steps = _reported(files, "jobs=1")[1]["steps"]
+        with ThreadPoolExecutor(1) as thread:
+            plain = thread.submit(_nvccs_own_times, files)
+            steps = _reported(files, "jobs=1")[1]["steps"]
+        theirs += plain.result()
         ours.update({phase: round(1000 * sum(steps.get(name, 0) for name in names)) for phase, names in PHASES.items()})
     for phase in PHASES:
         times = f"{ours[phase] / rounds / 1000:.2f} s, by nvcc --time {theirs[phase] / rounds / 1000:.2f} s"

@@ -2,8 +2,8 @@
 
 import msgspec
 
-HOST_CODE, HOST_DATA, HOST_DEBUG, TABLES = "host code", "host data", "debug information", "symbols and relocations"
-DEVICE_DEBUG = "line and debug information in cubins"
+HOST_CODE, HOST_DATA, HOST_DEBUG, TABLES = "host code", "host data", "host debug information", "symbols and relocations"
+DEVICE_DEBUG = "device debug information"
 
 
 class Kernel(msgspec.Struct, frozen=True, array_like=True):

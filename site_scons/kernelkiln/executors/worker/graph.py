@@ -15,7 +15,7 @@ from kernelkiln.model.directions import Go, News, Outline
 from kernelkiln.model.timing import OTHER_HEADERS, Timed
 
 POLL_SECONDS = 0.1
-LEAST_STEP_SECONDS = 0.002
+LEAST_STEP_SECONDS = 0.005
 MOST_HEADERS = 10
 
 
