@@ -154,7 +154,7 @@ def test_bad_commands(project, words, says):
 
 def test_doctor_works_outside_a_project(empty, fake_gpus):
     output = empty.kiln("doctor", **fake_gpus(""))
-    assert "compiled, not run" in output
+    assert "compiled, not run" in output and "then took it from the cache" in output
     assert all(
         re.search(f"^{topic} ", output, re.MULTILINE) for topic in ("memory", "cores", "toolkit", "GPUs", "PyTorch")
     )

@@ -39,7 +39,7 @@ def test_the_report_tells_fused_instances_apart(project, needs):
         f"--user-data-dir={project.root / 'browser'}",
     ]
     shown = project.run("chromium", *options, *["--no-sandbox"] * (os.getuid() == 0), "--dump-dom", page.as_uri())
-    assert re.findall(r"<td>(fill_\d+)</td>", shown) == ["fill_2", "fill_64"]
+    assert re.findall(r">(fill_\d+)</td>", shown.partition('id="instances"')[2])[:2] == ["fill_2", "fill_64"]
 
 
 def test_the_report_finds_each_instances_kernels_whatever_their_linkage(project):
@@ -69,6 +69,6 @@ def test_the_report_finds_each_instances_kernels_whatever_their_linkage(project)
 
 def test_the_report_names_memory_as_the_limit_and_keeps_text_as_text(fake):
     fake.behave(seconds=0.6, fixed_mib=200).scons("fuse=off", "-j4", "memory=300M")
-    fake.edit("build/kiln/state/journal.json", '"unit":"fill_1', '"unit":"<script>fill_1')
+    fake.edit("build/kiln/state/journal.json", '"name":"fill_1', '"name":"</script><script>fill_1')
     assert "Memory limited this build" in fake.kiln("report")
     assert "<script>fill_1" not in (fake.root / "build/report.html").read_text()

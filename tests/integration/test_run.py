@@ -364,7 +364,9 @@ def test_init_keeps_separate_libraries_and_their_links(tree, configure):
     [
         (["run"], "name the command to run"),
         (["run", "pip", "install", "-e", "."], "put -- before the command"),
-        (["run", "arch=sm_90a", "--", "true"], "the build's own flags decide that"),
+        (["run", "profile=dev", "--", "true"], "the build's own flags decide that"),
+        (["run", "arch=all", "--", "true"], "drop it, or name GPUs"),
+        (["run", "cuda=/nowhere", "--", "true"], "has no nvcc"),
         (["run", "--", "no-such-program"], "was not found"),
     ],
 )

@@ -6,6 +6,7 @@ from kernelkiln.base.quantities import GIB
 from kernelkiln.frontends.manifest.project import load_project
 from kernelkiln.frontends.manifest.usage import read_usage
 from kernelkiln.library.record import read_record
+from kernelkiln.report.measures import Measures
 from kernelkiln.store.archive import import_cache
 from kernelkiln.store.cache import Cache
 from kernelkiln.store.journal import read_journal
@@ -37,3 +38,4 @@ def test_usage_logs():
 def test_a_builds_record_and_journal():
     assert read_record(STORED / "record.json").libraries[1].instances == NAMES
     assert [job.members for job in read_journal(STORED / "journal.json").jobs] == [NAMES]
+    assert list(Measures(read_journal(STORED / "journal.json")).by_step) == ["whole compile"]

@@ -82,7 +82,7 @@ def _steps_of(ended: _Ended, began: float, passed_at: float, now: float) -> list
         longest = sorted(ended.header_seconds.items(), key=lambda entry: -entry[1])
         longest[MOST_HEADERS:] = [(OTHER_HEADERS, sum(seconds for _, seconds in longest[MOST_HEADERS:]))]
         steps[0] = steps[0]._replace(
-            headers=tuple((header, round(seconds, 3)) for header, seconds in longest if seconds)
+            headers=tuple((header, round(seconds, 3)) for header, seconds in longest if seconds >= LEAST_STEP_SECONDS)
         )
     return steps
 

@@ -1,0 +1,140 @@
+"""`arch=` and `cuda=` before another tool's build."""
+
+import os
+import re
+import sys
+
+import pytest
+
+from kernelkiln.compilers.nvcc import flags
+from kernelkiln.compilers.nvcc.codes import codes_in
+from kernelkiln.toolkits.home import EXPECTED
+from support.foreign import cuda_files, returned
+
+TWO = "-gencode arch=compute_80,code=sm_80 -gencode arch=compute_90,code=sm_90"
+GRAPH = f"""
+    rule cu
+      command = nvcc {TWO} -Xcompiler -fPIC -c $in -o $out
+    rule link
+      command = nvcc {TWO} -shared $in -o $out
+    build k1.o: cu src/k1.cu
+    build k2.o: cu src/k2.cu
+    build libtree.so: link k1.o k2.o
+"""
+
+
+@pytest.fixture
+def tree(empty, toolkit, needs):
+    needs("ninja")
+    empty.environ |= {"PATH": f"{toolkit.bin}:{empty.environ['PATH']}", "LIBRARY_PATH": ":".join(toolkit.library_dirs)}
+    return empty.write(cuda_files(2) | {"build.ninja": GRAPH})
+
+
+@pytest.fixture
+def archs(tree, cuobjdump):
+    return lambda name: sorted({image.arch for image in cuobjdump.images(tree.root / name)})
+
+
+def test_a_graph_is_fused_for_my_gpu_and_gets_its_other_targets_back(tree, archs, fake_gpus):
+    tree.environ |= fake_gpus("86")
+    output = tree.kiln("run", "arch=native", "fuse=2", "--", "ninja", TORCH_CUDA_ARCH_LIST="9.0")
+    assert "compiled 2 files in 1 unit (2 fused);" in output and "2 files only for sm_86" in output
+    assert archs("libtree.so") == ["sm_80"] and returned(tree.root / "libtree.so", "k1", "k2") == [1, 2]
+    assert "has left libtree.so" in tree.kiln("run", "--", "true") and archs("k1.o") == ["sm_80"]
+    output = tree.kiln("run", "fuse=2", "--", "ninja", TORCH_CUDA_ARCH_LIST="9.0")
+    assert "removed 2 objects" in output and "has left" not in output
+    assert archs("k1.o") == ["sm_80", "sm_90"]
+    assert "arch=native" in tree.json("report")["changes"][0]["remedy"]
+
+
+def test_a_compile_in_its_own_process_a_wheel_and_a_file_with_other_targets(tree, archs):
+    script = f"""
+        import os, subprocess
+        subprocess.run("nvcc --keep -c src/k1.cu -o own.o".split(), env=os.environ | {{"NVCC_PREPEND_FLAGS": "{TWO}"}})
+        subprocess.run("nvcc -gencode arch=compute_100,code=sm_100 -c src/k2.cu -o other.o".split())
+    """
+    output = tree.write({"setup.py": script}).kiln("run", "arch=H100", "--", sys.executable, "setup.py", "bdist_wheel")
+    assert (archs("own.o"), archs("other.o")) == (["sm_90"], ["sm_100"])
+    assert "the wheel fits only sm_90" in output
+    assert "k2.cu as they are: none of sm_100 runs on sm_90" in output
+
+
+def test_ccache_never_gets_an_object_with_fewer_targets_than_its_command(tree, archs, needs):
+    needs("ccache")
+    command, tree.environ["CCACHE_DIR"] = f"ccache nvcc {TWO} -c src/k1.cu -o k1.o".split(), str(tree.root / "ccache")
+    tree.kiln("run", "arch=sm_90", "--", *command)
+    assert archs("k1.o") == ["sm_90"]
+    tree.run(*command)
+    assert archs("k1.o") == ["sm_80", "sm_90"]
+
+
+def test_one_line_says_when_most_time_goes_to_other_gpus(tree, archs, fake_gpus):
+    command = ["run", "--", "nvcc", "-arch=all-major", "-c", "src/k1.cu"]
+    assert "went to GPUs that this machine lacks; arch=native" in tree.kiln(*command, **fake_gpus("86"))
+    assert len(archs("k1.o")) > 3
+    assert "lacks" not in tree.kiln("run", "arch=native", *command[1:], **fake_gpus("86"))
+    assert archs("k1.o") == ["sm_80"]
+
+
+@pytest.mark.parametrize(
+    "words",
+    [
+        "-arch=sm_90a",
+        "-arch sm_100f",
+        "-arch=compute_80 -code=sm_86,compute_80",
+        "--gpu-architecture=sm_75 -gencode arch=compute_80,code=[sm_80,sm_89]",
+        '--generate-code=arch=compute_80,code=\\"sm_86,compute_80\\"',
+    ],
+)
+def test_targets_are_read_as_nvcc_reads_them(tree, words):
+    listing = tree.run("nvcc", *words.split(), "--dryrun", "-c", "src/k1.cu")
+    images = {
+        f"{'sm' if kind == 'elf' else 'compute'}_{sm}" for kind, sm in re.findall(r"kind=(\w+),sm=(\w+)", listing)
+    }
+    assert {code.name for code in codes_in(flags.parse(words.split()), list)} == images
+
+
+def fake_wheels(tree, cuda):
+    """A folder of packages with a PyTorch, and with CUDA's libraries as PyTorch installs them."""
+    files = {"site/torch/version.py": f"cuda: str = '{cuda}'\n", "blas.c": "int cublas_answer() { return 42; }\n"}
+    for name, header in EXPECTED.items():
+        own = [f"nvidia/cu13/include/{header}", *["nvidia/cu13/lib/libcublas.so.13"] * (name == "cublas")]
+        info = f"site/nvidia_{name.replace('-', '_')}-13.dist-info"
+        files |= {
+            f"{info}/METADATA": f"Name: nvidia-{name}\n",
+            f"{info}/RECORD": "".join(f"{path},,\n" for path in own),
+        }
+        files |= {f"site/{path}": 'extern "C" int cublas_answer();\n' for path in own}
+    tree.write(files | {"site/nvidia/cu13/include/cuda_runtime.h": "#error another runtime's\n"})
+    tree.run("gcc", "-shared", "-Wl,-soname,libcublas.so.13", "blas.c", "-o", "site/nvidia/cu13/lib/libcublas.so.13")
+    return {"PYTHONPATH": os.pathsep.join([str(tree.root / "site"), tree.environ.get("PYTHONPATH", "")])}
+
+
+def test_cuda_gives_the_command_a_toolkit_with_pytorchs_libraries(empty, toolkit):
+    if toolkit.version.major != 13 or os.path.exists(f"{toolkit.root}/include/cublas_v2.h"):
+        pytest.skip("it needs a CUDA 13 without cuBLAS")
+    empty.environ |= fake_wheels(empty, "13.0") | {"KERNELKILN_TOOLS": str(empty.root / "tools"), "CUDA_HOME": "/gone"}
+    empty.write({"a.cu": '#include <cublas_v2.h>\n#include <cstdio>\nint main() { printf("%d!", cublas_answer()); }\n'})
+    compile_only = ["--", f"{toolkit.bin}/nvcc", "-c", "a.cu"]
+    assert f"For cublas_v2.h, add cuda={toolkit.version.release}" in empty.kiln("run", *compile_only, fails=True)
+    script = (
+        'nvcc -c a.cu && g++ a.o -L"$CUDA_HOME/lib64" -L"$CUDA_HOME/lib64/stubs" -lcublas -lcudart -lcuda && ./a.out'
+    )
+    output = empty.kiln("run", f"cuda={toolkit.root}", "offline=1", "--", "sh", "-c", script)
+    assert "42!" in output and "compiled 1 file" in output and "CUDA_HOME=/gone is not used" in output
+    refused = empty.kiln("run", "cuda=12.9", "offline=1", "--", "python", "setup.py", "build", fails=True)
+    assert "PyTorch was built for CUDA 13.0" in refused and "write cuda=13.0" in refused
+
+
+@pytest.mark.slow
+def test_cmake_finds_a_toolkit_that_was_fetched(empty, cuda_12, needs):
+    needs("cmake", "ninja")
+    project = (
+        "cmake_minimum_required(VERSION 3.24)\nproject(p CUDA CXX)\nfind_package(CUDAToolkit 12.9 EXACT REQUIRED)\n"
+    )
+    project = project.replace("12.9", cuda_12.nvcc_version)
+    project += "add_library(tree SHARED src/k1.cu)\ntarget_link_libraries(tree CUDA::cudart_static CUDA::cuda_driver)\n"
+    empty.write(cuda_files(1) | {"CMakeLists.txt": project})
+    script = "cmake -GNinja -Bout -DCMAKE_CUDA_ARCHITECTURES=80 && ninja -C out"
+    assert "compiled 1 file" in empty.kiln("run", "cuda=12.9", "offline=1", "--", "sh", "-c", script)
+    assert empty.json("report")["jobs"] and returned(empty.root / "out/libtree.so", "k1") == [1]

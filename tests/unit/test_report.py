@@ -1,0 +1,193 @@
+"""What the report makes of journals whose times are made up."""
+
+import json
+import random
+import re
+
+import pytest
+
+from kernelkiln.base.quantities import GIB
+from kernelkiln.compilers.contents import read_contents
+from kernelkiln.compilers.nvcc import fatbin
+from kernelkiln.compilers.nvcc.included import header_spans
+from kernelkiln.compilers.nvcc.time_trace import SUFFIX, read_traces
+from kernelkiln.engine.reasons import difference
+from kernelkiln.model.action import Load
+from kernelkiln.model.contents import Contents, Kernel
+from kernelkiln.model.plan import Reason
+from kernelkiln.model.timing import Timed
+from kernelkiln.model.version import Version
+from kernelkiln.report import advice, diagnoses
+from kernelkiln.report.analysis import analyse
+from kernelkiln.report.kernels import past_the_limit
+from kernelkiln.report.measures import Measures
+from kernelkiln.sharing.reading import seconds_by_header
+from kernelkiln.store.journal import Door, FileEntry, JobEntry, Journal, Moment, Outcome
+
+
+def journal_of(*files, cores=2, door=Door.RUN, archs=("sm_90",), not_fused=None):
+    """Each file has seconds of `headers`, `templates`, `optimiser` and `ptxas`, and runs its steps one by one."""
+    journal, ends = Journal(1, "tree", "13.0.88", list(archs), cores, 100 * GIB, door=door), [0.0] * cores
+    for number, file in enumerate(files):
+        lane, arch = ends.index(min(ends)), "+".join(archs)
+        job = JobEntry(f"f{number}", "src", arch, [f"f{number}"], ends[lane], 1, 1, 0.91, ending="compiled")
+        read = (("cuda_runtime.h", 0.2), ("big.h", file.get("headers", 0) / 2))
+        parsing = 0.2 + file.get("headers", 0) / 2 + file.get("templates", 0) / 2
+        steps = [(Load.HOST_FRONT_END, "", parsing, read)]
+        for each in archs:
+            steps.append((Load.DEVICE_FRONT_END, each, parsing, read))
+            steps.append((Load.OPTIMISER, each, file.get("optimiser", 0.1), ()))
+            steps.append((Load.ASSEMBLER, each, file.get("ptxas", 0.1), ()))
+        for load, each, seconds, headers in steps:
+            job.actions.append(Timed(load.value, 0, ends[lane], ends[lane] + seconds, each, headers))
+            ends[lane] = job.ended = ends[lane] + seconds
+        kernels = [Kernel(f"k{number}_{n}", archs[0], 32, 0, 0, 100) for n in range(file.get("kernels", 1))]
+        entry = FileEntry(f"f{number}.cu", arch, Outcome.COMPILED, job.nodes[0], contents=Contents(kernels))
+        entry.not_fused = not_fused
+        journal.jobs.append(job)
+        journal.files.append(entry)
+    return journal
+
+
+def changes(journal, gpus=()):
+    measures = Measures(journal)
+    return advice.advise(measures, analyse(measures), gpus)
+
+
+@pytest.mark.parametrize("cause", ["headers", "templates", "optimiser", "ptxas"])
+def test_the_largest_cause_comes_first(cause):
+    first = changes(journal_of(*[{cause: 20}] * 4))[0]
+    assert first.cause == cause and 20 <= first.saved_seconds <= 41
+
+
+def test_one_long_file_is_to_be_divided():
+    (first, *_) = changes(journal_of({"optimiser": 100, "kernels": 8}, {}, {}, cores=4))
+    assert first.cause == "long file" and first.saved_seconds == pytest.approx(75, abs=2)
+    assert "f0.cu" in first.finding and "8 kernels among 4 files" in first.remedy
+
+
+def test_headers_are_not_blamed_where_only_nvccs_own_was_read():
+    assert [change.cause for change in changes(journal_of(*[{}] * 4))] == ["optimiser", "cores"]
+
+
+@pytest.mark.parametrize(
+    ("door", "switch"), [(Door.RUN, " arch=native"), (Door.INSIDE, " KERNELKILN_ARCH=native")], ids=["run", "inside"]
+)
+def test_other_gpus_time_is_named_in_the_doors_words(door, switch):
+    first = changes(journal_of(*[{"ptxas": 10}] * 4, door=door, archs=("sm_80", "sm_90", "sm_100")), gpus=[86])[0]
+    assert switch in first.remedy and first.saved_seconds == pytest.approx(41, abs=1)
+
+
+def test_files_that_were_not_fused_could_share_their_headers():
+    found = changes(journal_of(*[{"headers": 20}] * 8, not_fused=Reason("fuse=off")))
+    assert [round(change.saved_seconds) for change in found if "fuse=auto" in change.remedy] == [61]
+
+
+@pytest.mark.parametrize(("used_gib", "limit"), [(90, "memory"), (45, "predictions")])
+def test_memory_is_blamed_only_when_it_was_full(used_gib, limit):
+    journal = journal_of(*[{"ptxas": 10}] * 6)
+    journal.cores, journal.moments = 8, [Moment(time, used_gib * GIB, 100 * GIB, 2, True) for time in range(30)]
+    assert analyse(Measures(journal)).limit == limit
+    assert any(change.cause == "memory" for change in changes(journal)) == (limit == "memory")
+
+
+def test_a_refusal_to_fuse_is_no_retry():
+    journal = journal_of({}, {}, {})
+    for job, ending in zip(journal.jobs, ("not fused", "killed"), strict=False):
+        job.ending, job.next_step = ending, "splitting it"
+    assert analyse(Measures(journal)).retries == 1
+
+
+def test_the_critical_path_covers_the_build_and_the_sums_agree():
+    chance = random.Random(2)
+    for _ in range(50):
+        files = [{"ptxas": chance.uniform(1, 30), "headers": chance.uniform(0, 9)} for _ in range(chance.randint(1, 9))]
+        measures = Measures(journal_of(*files, cores=chance.randint(1, 4)))
+        assert sum(part.ended - part.began for part in measures.critical_path) == pytest.approx(
+            measures.seconds, abs=0.2
+        )
+        by_file = [seconds for steps in measures.by_node.values() for seconds in steps.values()]
+        for parts in (measures.by_step.values(), measures.by_arch.values(), by_file):
+            assert sum(parts) == pytest.approx(measures.work_seconds, abs=0.1)
+
+
+def test_a_header_has_the_time_of_what_it_includes():
+    text = (
+        '# 0 "a.cu"\n# 1 "/cuda/include/cuda_runtime.h" 1\nRUNTIME\n# 1 "a.cu" 2\n# 1 "own.h" 1\nOWN\n'
+        '# 1 "/x/include/lib/all.h" 1\n# 1 "/usr/include/c++/12/map" 1 3\nMAP\n# 2 "/x/include/lib/all.h" 2\n'
+        '# 2 "own.h" 2\n# 2 "a.cu" 2\nCODE\n'
+    )
+    spans, words = header_spans(text), {"RUNTIME": "cuda_runtime.h", "OWN": "own.h", "MAP": "lib/all.h", "CODE": None}
+    for word, header in words.items():
+        samples = [(0, text.index(word)), (2, text.index(word) + 2), (3, text.index(word) + 2)]
+        assert seconds_by_header(samples, spans) == ({header: 3} if header else {})
+
+
+def test_a_trace_counts_nothing_twice(tmp_path):
+    header, template = "Processing Header File", "Instantiating Template Class"
+    events = [
+        *((header, "/x/include/lib.h", 0, 3), (template, "OfTheLibrary [OfTheLibrary<1>]", 1, 2)),
+        *((header, "own.h", 3, 9), (template, "Outer [Outer<1>]", 4, 8)),
+        *((template, "Deep [Deep<2>]", 5, 8), (template, "Deep [Deep<1>]", 6, 7)),
+    ]
+    listed = [
+        {"name": n, "ph": "X", "ts": a * 10**6, "dur": (b - a) * 10**6, "args": {"detail": d}} for n, d, a, b in events
+    ]
+    (tmp_path / f"a{SUFFIX}").write_text(json.dumps({"traceEvents": [*listed, {}]}))
+    (tmp_path / f"damaged{SUFFIX}").write_text('{"traceEvents": [{')
+    assert read_traces(str(tmp_path)) == {
+        "header": {"lib.h": 3, "own.h": 2},
+        "template": {"Outer": 4, "Deep": 3},
+        "template itself": {"Deep": 3, "Outer": 1},
+    }
+
+
+def test_a_damaged_object_reads_as_holding_less(tmp_path):
+    chance = random.Random(3)
+    for _ in range(300):
+        noise = bytes(chance.choice([0, 0, 0, 1, 2, 64, chance.randrange(256)]) for _ in range(chance.randrange(300)))
+        (tmp_path / "a.o").write_bytes(chance.choice([b"", b"\x7fELF\2\1", fatbin.MAGIC]) + noise)
+        assert read_contents(tmp_path / "a.o").kernels == []
+
+
+def test_untold_spills_are_held_to_the_limit_by_their_stack(monkeypatch):
+    monkeypatch.setattr("kernelkiln.report.kernels.demangled", lambda names: {name: name for name in names})
+    kernels = [("a.cu", Kernel("array", "sm_80", 8, 0, 400, 1)), ("a.cu", Kernel("old", "sm_80", 8, None, 16, 1))]
+    assert "old [sm_80] in a.cu has 16 bytes of stack" in past_the_limit(kernels, 8)
+    assert past_the_limit(kernels, 16) == past_the_limit(kernels, None) == ""
+
+
+@pytest.mark.parametrize(
+    ("after", "said"),
+    [
+        ("-a -c", "-b became -c"),
+        ("-a", "-b went"),
+        ("-a -b -b", "-b came"),
+        ("-b -a", "-b stands earlier"),
+        ("-a -b", ""),
+    ],
+)
+def test_differences_of_flags(after, said):
+    assert difference(["-a", "-b"], after.split()) == said
+
+
+@pytest.mark.parametrize(
+    ("log", "fix"),
+    [
+        ("a.cu:1:10: fatal error: cusparse.h: No such file or directory", "cuda=13.0"),
+        ("a.cu:1:10: fatal error: cutlass/cutlass.h: No such file or directory", "git submodule"),
+        ("a.cu:1:10: fatal error: Python.h: No such file or directory", "python3-dev"),
+        ("nvcc fatal   : Unsupported gpu architecture 'compute_70'", "arch=native"),
+        (
+            "error: #error -- unsupported GNU version! gcc versions later than 15 are not supported!",
+            "NVCC_CCBIN=g++-15",
+        ),
+        ("Feature '.bf16' requires .target sm_80 or higher", "arch=sm_80"),
+        ("Instruction 'tcgen05.fence' not supported on .target 'sm_100'", "code=sm_100f"),
+        ("Entry function 'k' uses too much shared data (0x10000 bytes, 0xc000 max)", "dynamic shared memory"),
+        ("Unresolved extern function '_Z1fv'", "-rdc=true"),
+    ],
+)
+def test_advice_for_another_tools_build_names_no_manifest(log, fix, supported):
+    said = " ".join(diagnoses.advise(log, diagnoses.Situation(Version("13.0"), supported, manifest="")))
+    assert fix in said and not re.search(r"toml|MANIFEST|cxx=|\[\[|`link`", said)
