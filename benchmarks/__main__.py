@@ -46,7 +46,9 @@ parser.add_argument(
     "--inside", default="", help="for own and shards: the folder within the tree in which its command runs"
 )
 parser.add_argument("--rounds", type=int, default=3, help="for advice: how often each build is timed")
-parser.add_argument("--variables", nargs="+", default=[], help="for own: those of `kernelkiln run`, such as arch=sm_90")
+parser.add_argument(
+    "--variables", nargs="+", default=[], help="for own and advice: those of `kernelkiln run`, such as arch=sm_90"
+)
 parser.add_argument("--shards", type=int, default=4, help="for shards: how many")
 parser.add_argument("--remote", help="for shards: the remote store; by default a folder")
 parser.add_argument("--keep", type=Path, help="for own and shards: a new folder for the builds, which then stay")
@@ -63,7 +65,7 @@ elif options.workload in trees.TREES:
 elif options.workload == "own":
     own_build.main(options, sys.argv[end_of_options + 1 :])
 elif options.workload == "advice":
-    advice.main(options.rounds)
+    advice.main(options.rounds, options.variables)
 elif options.workload == "shards":
     shards.main(options, sys.argv[end_of_options + 1 :])
 elif options.workload in caches.WORKLOADS:

@@ -9,7 +9,7 @@ import subprocess
 import sys
 import tempfile
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -123,13 +123,13 @@ def _nvccs_own_times(files: Files) -> Counter[str]:
         return times
 
 
-def _compare_steps(files: Files, rounds: int) -> None:
+def _compare_steps(files: Files, rounds: int, variables: Sequence[str]) -> None:
     """The two run at once, each on one core, since the machine's speed drifts."""
     ours, theirs = Counter[str](), Counter[str]()
     for _ in range(rounds):
         with ThreadPoolExecutor(1) as thread:
             plain = thread.submit(_nvccs_own_times, files)
-            steps = _reported(files, "jobs=1")[1]["steps"]
+            steps = _reported(files, "jobs=1", *variables)[1]["steps"]
         theirs += plain.result()
         ours.update({phase: round(1000 * sum(steps.get(name, 0) for name in names)) for phase, names in PHASES.items()})
     for phase in PHASES:
@@ -137,7 +137,8 @@ def _compare_steps(files: Files, rounds: int) -> None:
         print(f"  {' and '.join(PHASES[phase])}: {times}, {ours[phase] / theirs[phase] - 1:+.0%}", flush=True)
 
 
-def main(rounds: int) -> None:
+def main(rounds: int, variables: Sequence[str]) -> None:
+    """The `variables` are for the builds whose steps are compared with nvcc's."""
     for name, tree in TREES.items():
         saved, estimates = [], []
         for _ in range(rounds):
@@ -151,4 +152,4 @@ def main(rounds: int) -> None:
             sep="\n  ",
         )
         print(f"  estimated {estimate:.1f} s, saved {real:.1f} s: {real / estimate:.2f}x", flush=True)
-        _compare_steps(tree.files(False), rounds)
+        _compare_steps(tree.files(False), rounds, variables)

@@ -44,7 +44,6 @@ def test_a_graph_is_fused_for_my_gpu_and_gets_its_other_targets_back(tree, archs
     output = tree.kiln("run", "fuse=2", "--", "ninja", TORCH_CUDA_ARCH_LIST="9.0")
     assert "removed 2 objects" in output and "has left" not in output
     assert archs("k1.o") == ["sm_80", "sm_90"]
-    assert "arch=native" in tree.json("report")["changes"][0]["remedy"]
 
 
 def test_a_compile_in_its_own_process_a_wheel_and_a_file_with_other_targets(tree, archs):
@@ -72,6 +71,7 @@ def test_one_line_says_when_most_time_goes_to_other_gpus(tree, archs, fake_gpus)
     command = ["run", "--", "nvcc", "-arch=all-major", "-c", "src/k1.cu"]
     assert "went to GPUs that this machine lacks; arch=native" in tree.kiln(*command, **fake_gpus("86"))
     assert len(archs("k1.o")) > 3
+    assert "arch=native" in tree.json("report", **fake_gpus("86"))["changes"][0]["remedy"]
     assert "lacks" not in tree.kiln("run", "arch=native", *command[1:], **fake_gpus("86"))
     assert archs("k1.o") == ["sm_80"]
 
@@ -83,7 +83,7 @@ def test_one_line_says_when_most_time_goes_to_other_gpus(tree, archs, fake_gpus)
         "-arch sm_100f",
         "-arch=compute_80 -code=sm_86,compute_80",
         "--gpu-architecture=sm_75 -gencode arch=compute_80,code=[sm_80,sm_89]",
-        '--generate-code=arch=compute_80,code=\\"sm_86,compute_80\\"',
+        '--generate-code=arch=compute_80,code="sm_86,compute_80"',
     ],
 )
 def test_targets_are_read_as_nvcc_reads_them(tree, words):

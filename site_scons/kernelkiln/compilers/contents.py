@@ -63,7 +63,7 @@ def _with_log(kernels: list[Kernel], log: str) -> list[Kernel]:
 def read_contents(path: Path, log: str = "", arch: str = "") -> Contents:
     """Of an object, a fatbin, or a cubin for `arch`. What is of another kind or cannot be read is left out."""
     reader = _Reader()
-    unreadable = (OSError, ValueError, IndexError, struct.error, UnknownObject)
+    unreadable = (OSError, ValueError, IndexError, OverflowError, struct.error, UnknownObject)
     with contextlib.suppress(*unreadable), path.open("rb") as stream:  # noqa: SIM117
         with mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ) as data:
             if data[:4] == fatbin.MAGIC:
