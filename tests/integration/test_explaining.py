@@ -71,13 +71,8 @@ def test_a_miss_in_another_copy_names_the_path(empty):
 
 def test_refusals_are_counted_by_cause_and_remembered(tree, needs):
     needs("ninja")
-    names = ("a", "b", "c")
-    tree.write(
-        {
-            f"{name}.cu": f'#include "kernels.h"\nstatic int same() {{ return 1; }}\nint {name}() {{ return same(); }}\n'
-            for name in names
-        }
-    )
+    names, same = ("a", "b", "c"), '#include "kernels.h"\nstatic int same() { return 1; }\n'
+    tree.write({f"{name}.cu": f"{same}int only_in_{name}() {{ return same(); }}\n" for name in names})
     edges = "".join(f"build {name}.o: cu {name}.cu\n" for name in names) + "  more = -G\n"
     tree.write({"build.ninja": f"rule cu\n  command = nvcc -arch=sm_80 $more -c $in -o $out\n{edges}"})
     output = tree.kiln("run", "fuse=2", "verbose=1", "--", "ninja")
@@ -114,7 +109,7 @@ def test_the_same_for_manifests_also_when_nothing_is_compiled(project):
 @pytest.mark.parametrize("more", [["-compress-mode=size", "-lineinfo"], ["-rdc=true"]], ids=["compressed", "rdc"])
 def test_kernels_figures_are_those_that_ptxas_prints(tree, more):
     tree.write(
-        {"a.cu": KERNELS + "".join(f"void f({t}* p) {{ hold<{t}, 64><<<1, 1>>>(p); }}\n" for t in ("char", "double"))}
+        {"a.cu": KERNELS + "".join(f"void f({t}* p) {{ hold<{t}, 64><<<1, 1>>>(p); }}" for t in ("char", "long"))}
     )
     for arch in ("75", "90a", "100f")[: 1 if "-rdc=true" in more else 3]:
         target = f"-gencode=arch=compute_{arch},code=sm_{arch}"

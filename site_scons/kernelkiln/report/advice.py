@@ -31,6 +31,8 @@ from kernelkiln.store.journal import Door, JobEntry
 MOST_CHANGES = 3
 LEAST_SAVED_SHARE = 0.05
 LEAST_INSTANCES = 8
+# A template whose own time is this share of all is named, and not those that instantiate it.
+HEAVY_SHARE = 0.4
 # A change that gives something up, such as kernels or their speed, is ranked by this share of what it saves.
 COSTLY, NEEDS_HARDWARE = 0.5, 0.1
 # The shares of their time that each level of `--Ofast-compile` leaves to these steps, on ggml's attention kernels.
@@ -88,9 +90,8 @@ class _Adviser:
             yield Change("architectures", finding, f"Leave them out with {self._door.switch('arch', 'native')}.", saved)
         else:
             remedy = f"If the build is for one GPU, name it, as with {self._door.switch('arch', f'sm_{example}')}."
-            yield Change(
-                "architectures", f"Architectures besides sm_{example} took {took}.", remedy, saved, weight=COSTLY
-            )
+            finding = f"Architectures besides sm_{example} took {took}."
+            yield Change("architectures", finding, remedy, saved, weight=COSTLY)
 
     def headers(self) -> Iterator[Change]:
         read = {name: s for name, s in self._measures.by_header.items() if name not in (ALWAYS_INCLUDED, OTHER_HEADERS)}
@@ -113,7 +114,11 @@ class _Adviser:
     def _traced_template(self) -> Iterator[Change]:
         whole, itself = self._measures.traced(Traced.TEMPLATE), self._measures.traced(Traced.TEMPLATE_ITSELF)
         heaviest = next(iter(itself))
-        name = heaviest if itself[heaviest] > 0.4 * sum(itself.values()) and heaviest in whole else next(iter(whole))
+        name = (
+            heaviest
+            if itself[heaviest] > HEAVY_SHARE * sum(itself.values()) and heaviest in whole
+            else next(iter(whole))
+        )
         shares = {id(job): traced_share(job, name) for job in self._journal.jobs}
         saved = self._saved_without(lambda job, step: self._of_templates(job, step) * shares[id(job)])
         finding = f"One template: instantiating {shortened(name)} took {self._took(whole[name])} in cicc alone."
@@ -154,10 +159,8 @@ class _Adviser:
         """A level of `--Ofast-compile` and how to ask for it, or nothing where there is none to add."""
         journal = self._journal
         releases = [Version(version) for version in journal.cuda.split(", ") if version]
-        if (
-            any(release < FIRST_WITH_FAST_COMPILE for release in releases)
-            or journal.variables.get("profile", ("",))[0] == "dev"
-        ):
+        is_quick_already = journal.variables.get("profile", ("",))[0] == "dev"
+        if is_quick_already or any(release < FIRST_WITH_FAST_COMPILE for release in releases):
             return "", ""
         names = [*self._measures.by_header, *self._templates.seconds]
         if load == ASSEMBLER and not any(re.split("[/:]", name)[0] in _NEEDS_OPTIMISING for name in names):
@@ -172,6 +175,9 @@ class _Adviser:
         template, own_seconds = next(iter(self._templates.seconds.items()), ("", 0))
         if own_seconds > sum(seconds.values()) / 2:
             finding += f", probably most for {self._kernel_template(template)}"
+        by_job = total((self._measures.name(job), s.seconds) for job, s in self._measures.steps() if s.load in seconds)
+        if self._analysis.limit == analysis.LONGEST_UNIT and len(by_job) > 1:
+            finding += f", above all in one long unit, {next(iter(by_job))}"
         level, switch = self._quicker_level(load)
         left = LEFT_BY_LEVEL[level] if level else dict.fromkeys(seconds, 0.5)
         remedy = f"While you develop, {switch}; the kernels get slower." if level else "Halve their code: unroll less."
@@ -190,9 +196,11 @@ class _Adviser:
 
         moved_share = 1 - max(1 / parts, *shares.values())
         moved, fixed = sum(map(own, steps)) * moved_share, sum(step.seconds - own(step) for step in steps)
+        # Its ptxas may have had threads on idle cores, which the other parts would take.
+        threads_seconds = max(job.cpu_seconds - sum(step.seconds for step in steps), 0)
         saved = self._what_if.saved(
             lambda other, step: step.seconds - (own(step) * moved_share if other is job else 0),
-            more_seconds=moved + fixed * (parts - 1),
+            more_seconds=moved + fixed * (parts - 1) + threads_seconds,
         )
         step_name = next(iter(total((step.load, step.seconds) for step in steps)))
         kernels = count(len({kernel.name for kernel in self._measures.kernels(job)}), "kernel")
@@ -206,15 +214,16 @@ class _Adviser:
         alike, wanted = defaultdict(list), set(names)
         for job, steps in self._measures.jobs:
             if len(job.members) == 1 and self._measures.names(job)[0] in wanted:
-                alike[job.family, job.arch, next(iter(total(pair for s in steps for pair in s.headers)), "")].append(
-                    job
-                )
+                heaviest_header = next(iter(total(pair for step in steps for pair in step.headers)), "")
+                alike[job.family, job.arch, heaviest_header].append(job)
         spared = {id(job) for jobs in alike.values() for job in jobs[self._journal.cores :]}
-        return self._saved_without(
-            lambda job, step: (
-                self._of_headers(job, step) * (id(job) in spared) if step.load != REFUSED else step.seconds
-            )
-        )
+
+        def part(job: JobEntry, step: Timed) -> float:
+            if step.load == REFUSED:
+                return step.seconds
+            return self._of_headers(job, step) if id(job) in spared else 0
+
+        return self._saved_without(part)
 
     def fusing(self) -> Iterator[Change]:
         for cause in causes(self._journal.files, "not_fused"):
@@ -229,43 +238,34 @@ class _Adviser:
             )
             yield Change("not fused", finding, remedy, self._saved_by_fusing(cause.files), True)
 
-    def machine(self) -> Iterator[Change]:
-        journal, found, measures = self._journal, self._analysis, self._measures
-        if found.retries and (lost := measures.by_step.get(THROWN_AWAY, 0)):
+    def retries(self) -> Iterator[Change]:
+        if self._analysis.retries and (lost := self._measures.by_step.get(THROWN_AWAY, 0)):
             remedy = f"If a hidden limit killed them, state it with {self._door.switch('memory', 'SIZE')}."
             saved = self._saved_without(lambda _, step: step.seconds * (step.load == THROWN_AWAY))
             yield Change("retries", f"Attempts that were thrown away took {self._took(lost)}.", remedy, saved, True)
+
+    def memory(self) -> Iterator[Change]:
+        journal, found = self._journal, self._analysis
         if found.limit == analysis.MEMORY:
             wanted = show_size(max(found.peak_bytes / max(found.busy_share, 0.05), journal.memory_bytes * 1.25))
-            how = (
-                f"with {self._door.switch('memory', wanted.replace(' ', ''))}"
-                if "memory" in journal.variables
-                else f"about {wanted}"
-            )
+            switch = self._door.switch("memory", wanted.replace(" ", ""))
+            remedy = f"Raise the budget with {switch}." if "memory" in journal.variables else f"Free about {wanted}."
             finding = f"Memory: compiles waited for it, and the cores were {found.busy_share:.0%} busy."
-            yield Change(
-                "memory",
-                finding,
-                f"Give the build more, {how}.",
-                measures.busy_seconds - self._what_if.least_seconds,
-                True,
-            )
-        elif journal.cores < journal.usable_cores:
+            yield Change("memory", finding, remedy, self._measures.busy_seconds - self._what_if.least_seconds, True)
+
+    def cores(self) -> Iterator[Change]:
+        journal, door = self._journal, self._door
+        if self._analysis.limit != analysis.CORES:
+            return
+        if journal.cores < journal.usable_cores:
             origin = journal.variables.get("jobs", ("", "-j"))[1]
             limit = "jobs=" if origin == COMMAND_LINE else origin
             finding = f"{limit} let the build use {journal.cores} of {count(journal.usable_cores, 'core')}."
             yield Change("jobs", finding, "Drop it, or raise it.", self._what_if.saved(cores=journal.usable_cores))
-        elif found.limit == analysis.CORES:
-            ways = self._door.switch("executor", "slurm") + (
-                ", or in CI shard=" if self._door is not Door.INSIDE else ""
-            )
-            finding, saved = (
-                f"The cores were {found.busy_share:.0%} busy.",
-                self._what_if.saved(cores=2 * journal.cores),
-            )
-            yield Change(
-                "cores", finding, f"Use twice as many: a larger machine, {ways}.", saved, weight=NEEDS_HARDWARE
-            )
+        else:
+            finding = f"The cores were {self._analysis.busy_share:.0%} busy."
+            remedy = f"Use twice as many, on a larger machine or with {door.switch('executor', 'slurm')}."
+            yield Change("cores", finding, remedy, self._what_if.saved(cores=2 * journal.cores), weight=NEEDS_HARDWARE)
 
 
 def advise(measures: Measures, found: analysis.Analysis, gpus: Sequence[int]) -> list[Change]:
@@ -281,7 +281,9 @@ def advise(measures: Measures, found: analysis.Analysis, gpus: Sequence[int]) ->
         *adviser.optimising(),
         *adviser.long_file(),
         *adviser.fusing(),
-        *adviser.machine(),
+        *adviser.retries(),
+        *adviser.memory(),
+        *adviser.cores(),
     ]
     notable = (change for change in changes if change.saved_seconds >= LEAST_SAVED_SHARE * measures.seconds)
     return sorted(notable, key=lambda change: -change.saved_seconds * change.weight)[:MOST_CHANGES]

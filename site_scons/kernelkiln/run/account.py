@@ -38,11 +38,13 @@ class Account:
         self._source_folders.add(os.path.dirname(path))
         return next((path[len(top) + 1 :] for top in (tree, self._cwd) if top and path.startswith(f"{top}/")), path)
 
-    def note_served(self, batch: Batch, position: int, output: str) -> FileEntry:
+    def _name_in(self, batch: Batch, position: int) -> str:
         tree = batch.workspace.places.folders.get("@tree", "")
         self._trees.update(filter(None, [tree]))
-        name = self._name(batch.commands[position].source_path, tree)
-        return self.recorder.note(batch.build, batch.items[position], name, output)
+        return self._name(batch.commands[position].source_path, tree)
+
+    def note_served(self, batch: Batch, position: int, output: str) -> FileEntry:
+        return self.recorder.note(batch.build, batch.items[position], self._name_in(batch, position), output)
 
     def note_failure(self, batch: Batch, log: str) -> None:
         toolkit = batch.workspace.toolkit
@@ -51,9 +53,10 @@ class Account:
 
     def note_in_vain(self, compiles: Iterable[tuple[Batch, int]]) -> None:
         for batch, position in compiles:
-            entry = self.note_served(batch, position, "")
-            in_vain = FileEntry(entry.name, entry.arch, Outcome.IN_VAIN, entry.node, why=GUESSED, seconds=entry.seconds)
-            self.recorder.journal.files[-1] = in_vain
+            name, item = self._name_in(batch, position), batch.items[position]
+            self.recorder.journal.files.append(
+                FileEntry(name, item.recipe.arch, Outcome.IN_VAIN, item.node, why=GUESSED)
+            )
 
     def note_own_process(self, invocation: Invocation, not_cached: str, has_failed: bool) -> None:
         """Its compiler has ended, unless it is C or assembly, which is not waited for."""

@@ -1,6 +1,7 @@
 """A run under `cuda=`: a toolkit that fits the command's PyTorch, and the environment that leads to it."""
 
 import contextlib
+import functools
 import json
 import os
 import re
@@ -18,7 +19,7 @@ from kernelkiln.toolkits import fit
 from kernelkiln.toolkits.choice import host_compiler, make_locator
 from kernelkiln.toolkits.health import allows_any_compiler, can_compile
 from kernelkiln.toolkits.home import variables_for, whole_toolkit
-from kernelkiln.toolkits.locate import VARIABLES
+from kernelkiln.toolkits.locate import VARIABLES, Found, Locator
 from kernelkiln.toolkits.torch import cuda_of_torch_in
 
 _OF_AN_ENVIRONMENT = re.compile(r"pip[\d.]*|pytest|pyproject-build")
@@ -56,6 +57,22 @@ def _builds_against_its_packages(command: Sequence[str]) -> bool:
     return any(word in ("--no-build-isolation", "--no-isolation") or word.endswith("setup.py") for word in command)
 
 
+def _for_a_run(error: KilnError) -> KilnError:
+    """Another tool's build takes its host compiler from the environment."""
+    text = re.sub(r"add cxx=(\S+)", r"set CXX and NVCC_CCBIN to \1", str(error))
+    return KilnError(text.replace("cxx=", "CXX and NVCC_CCBIN"))
+
+
+def _find(
+    settings: Settings, locator: Locator, gpus: Sequence[Target], torch_cuda: str | None, environ: Mapping[str, str]
+) -> Found:
+    host, flags = host_compiler(settings, environ, locator.probes)[0], environ.get("NVCC_APPEND_FLAGS", "").split()
+    gcc = None if allows_any_compiler(flags) else host.gcc
+    needs = fit.Requirements([Target(gpu.number) for gpu in gpus], gcc, host.glibc, None, torch_cuda)
+    compiles = functools.partial(can_compile, flags, host=host, environ=environ, probes=locator.probes)
+    return locator.choose(settings.cuda, settings.origin("cuda"), needs, compiles)
+
+
 def own_toolkit(
     settings: Settings, command: Sequence[str], gpus: Sequence[Target], environ: Mapping[str, str], say: Notify
 ) -> OwnToolkit:
@@ -72,11 +89,10 @@ def own_toolkit(
     is_version = wanted.replace(".", "").isdecimal()
     if is_version:
         check_against_pytorch(wanted)
-    host = host_compiler(settings, environ, locator.probes)[0]
-    flags = environ.get("NVCC_APPEND_FLAGS", "").split()
-    plain_gpus = [Target(gpu.number) for gpu in gpus]
-    needs = fit.Requirements(plain_gpus, None if allows_any_compiler(flags) else host.gcc, host.glibc, None, torch_cuda)
-    found = locator.choose(wanted, origin, needs, lambda kit: can_compile(flags, kit, host, environ, locator.probes))
+    try:
+        found = _find(settings, locator, gpus, torch_cuda, environ)
+    except KilnError as error:
+        raise _for_a_run(error) from None
     if not is_version:
         check_against_pytorch(str(found.toolkit.version.release))
     home = whole_toolkit(found.toolkit, sites, locator.fetcher)

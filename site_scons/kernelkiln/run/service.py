@@ -38,6 +38,10 @@ def _is_too_late(failure: Failed | None) -> bool:
     return failure is not None and failure.cause is Cause.DEADLINE
 
 
+def _last_words(failure: Failed | None) -> str:
+    return next(reversed(failure.log.strip().splitlines()), failure.cause.value)[:200] if failure else "it was dropped"
+
+
 def _advice(failure: Failed | None) -> str:
     if failure is None or failure.cause is not Cause.MEMORY:
         return ""
@@ -138,12 +142,7 @@ class Service:
             self._account.note_served(batch, position, "")
             self._account.note_failure(batch, before.log)
         else:
-            cause = (
-                next(reversed(before.log.strip().splitlines()), before.cause.value)[:200]
-                if before
-                else "it was dropped"
-            )
-            not_cached = f"it ran by itself, after a worker had failed: {cause}"
+            not_cached = f"it ran by itself, after a worker had failed: {_last_words(before)}"
             self._account.note_own_process(invocation, not_cached, has_failed=bool(failure))
             self.tally.turns += not before
         return self._ending(failure)

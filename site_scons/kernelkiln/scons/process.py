@@ -71,7 +71,8 @@ class Process:
         self._engine: Engine | None = None
         self._making_engine = threading.Lock()
         self._recorder: Recorder | None = None
-        self._builds: dict[Build, Callable[[Item], str]] = {}
+        self._builds: list[Build] = []
+        self._last_builds: dict[Callable[[Item], str], Build] = {}
         self._started: list[Workspace] = []
         self._interrupts = Interrupts()
         self._said: set[str] = set()
@@ -134,8 +135,9 @@ class Process:
         return self._engine
 
     def adopt(self, build: Build, name_of: Callable[[Item], str]) -> None:
-        """`name_of` gives what the report calls an item."""
-        self._builds[build] = name_of
+        """`name_of` gives what the report calls an item. A gate that plans again passes the same one."""
+        self._builds.append(build)
+        self._last_builds[name_of] = build
 
     def note_start(self, name: str, workspace: Workspace, compilers: Compilers) -> None:
         self._started.append(workspace)
@@ -196,7 +198,7 @@ class Process:
 
     def _tell_and_save(self, recorder: Recorder, settings: Settings) -> None:
         failed_nodes = self.progress.failed_nodes
-        for build, name_of in self._builds.items():
+        for name_of, build in self._last_builds.items():
             for item in build.plan.wanted:
                 if build.objects([item.order]) or item.node in failed_nodes:
                     recorder.note(build, item, name_of(item))

@@ -29,9 +29,12 @@ EXPECTED = {
     "cuda-nvrtc": "nvrtc.h",
     "nvjitlink": "nvJitLink.h",
     "nvtx": "nvtx3/nvToolsExt.h",
+    "cuda-profiler-api": "cuda_profiler_api.h",
 }
 _TARGET = f"targets/{os.uname().machine.replace('aarch64', 'sbsa')}-linux"
 _VERSIONED = re.compile(r"(lib\w+\.so)\.\d+")
+# Python's own files, and a folder that our driver's stub is written into.
+_NOT_LINKED = re.compile("__|stubs$")
 Links = dict[str, str]
 """From a path in the folder to what it is a link to."""
 
@@ -77,7 +80,7 @@ def _links_to_wheel(name: str, cuda_major: int, sites: Sequence[str]) -> Links:
     links = {}
     for wheel in list(metadata.distributions(name=wheel_name(name, cuda_major), path=list(sites)))[:1]:
         for file in wheel.files or ():
-            if len(file.parts) > 3 and file.parts[2] in ("include", "lib") and not file.parts[3].startswith("__"):
+            if len(file.parts) > 3 and file.parts[2] in ("include", "lib") and not _NOT_LINKED.match(file.parts[3]):
                 links[f"{_TARGET}/{file.parts[2]}/{file.parts[3]}"] = str(wheel.locate_file("/".join(file.parts[:4])))
     return links
 
@@ -87,10 +90,11 @@ def _library_links(toolkit: Toolkit, sites: Sequence[str], fetcher: Fetcher) -> 
     cuda, missing = toolkit.version, missing_libraries(toolkit)
     sites = [*sites, *map(str, fetcher.fetched_libraries(cuda))]
     if lacking := [name for name in missing if not _links_to_wheel(name, cuda.major, sites)]:
+        extras = ",".join(name.removeprefix("cuda-").removesuffix("-api") for name in lacking)
         try:
-            sites.append(str(fetcher.cuda_library(cuda, ",".join(name.removeprefix("cuda-") for name in lacking))))
+            sites.append(str(fetcher.cuda_library(cuda, extras)))
         except KilnError as error:
-            fetcher.notify(f"going on without them: {error}")
+            fetcher.notify(f"going on without {', '.join(lacking)}: {error}")
     return (_links_to_wheel(name, cuda.major, sites) for name in missing)
 
 
