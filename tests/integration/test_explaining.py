@@ -79,8 +79,7 @@ def test_refusals_are_counted_by_cause_and_remembered(tree, needs):
     assert re.search(r"not fused, 2 files: the check refused it: .*same", output)
     assert "c.cu [sm_80], not fused: no unit can be cut under -G" in output
     assert "why compiled, 3 files: it is not built yet" in output and tree.json("report")["retries"] == 0
-    tree.edit("build.ninja", "$more", "$more -O2")
-    again = result_of(tree, "fuse=2", "--", "ninja", "a.o", "b.o")
+    again = result_of(tree, "fuse=2", "trace=1", "--", "sh", "-c", "rm a.o b.o && ninja")
     assert again["causes"]["not_fused"] == {"an earlier check refused it": 2}
 
 

@@ -67,7 +67,14 @@ def test_one_long_file_is_to_be_divided():
 
 
 def test_headers_are_not_blamed_where_only_nvccs_own_was_read():
-    assert [change.cause for change in changes(journal_of(*[{}] * 4))] == ["optimiser", "cores"]
+    assert [change.cause for change in changes(journal_of(*[{"ptxas": 0.02, "optimiser": 0}] * 4))] == ["cores"]
+
+
+def test_writing_a_trace_is_not_taken_for_the_optimiser():
+    journal = journal_of({"optimiser": 20})
+    journal.jobs[0].trace = {"optimiser": {"all": 5}}
+    steps = Measures(journal).by_step
+    assert (steps["cicc's optimiser"], steps["writing the time trace"]) == (5, 15)
 
 
 @pytest.mark.parametrize(

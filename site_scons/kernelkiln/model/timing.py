@@ -31,6 +31,8 @@ class Traced(str, enum.Enum):
     TEMPLATE_ITSELF = "template itself"
     OPTIMISED = "optimised"
     ASSEMBLED = "assembled"
+    # All of cicc's optimiser, without the writing of the trace that follows it.
+    OPTIMISER = "optimiser"
 
 
 Trace = dict[str, dict[str, float]]

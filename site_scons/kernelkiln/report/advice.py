@@ -37,6 +37,8 @@ HEAVY_SHARE = 0.4
 COSTLY, NEEDS_HARDWARE = 0.5, 0.1
 # The shares of their time that each level of `--Ofast-compile` leaves to these steps, on ggml's attention kernels.
 LEFT_BY_LEVEL = {"min": {OPTIMISER: 0.5, ASSEMBLER: 0.8}, "max": {OPTIMISER: 0.15, ASSEMBLER: 0.35}}
+# No level shortens the start of a program.
+START_SECONDS = 0.05
 # With too little optimising, ptxas gets far more of their code, and takes longer.
 _NEEDS_OPTIMISING = ("cutlass", "cute", "cub", "thrust")
 
@@ -181,7 +183,7 @@ class _Adviser:
         level, switch = self._quicker_level(load)
         left = LEFT_BY_LEVEL[level] if level else dict.fromkeys(seconds, 0.5)
         remedy = f"While you develop, {switch}; the kernels get slower." if level else "Halve their code: unroll less."
-        saved = self._what_if.saved(lambda _, step: step.seconds * left.get(step.load, 1))
+        saved = self._saved_without(lambda _, step: max(step.seconds - START_SECONDS, 0) * (1 - left.get(step.load, 1)))
         yield Change(cause, f"{finding}.", remedy, saved, weight=COSTLY)
 
     def long_file(self) -> Iterator[Change]:

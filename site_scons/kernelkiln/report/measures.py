@@ -15,6 +15,7 @@ from kernelkiln.model.timing import Timed, Traced
 from kernelkiln.store.journal import JobEntry, Journal
 
 OWN_WORK, REFUSED, THROWN_AWAY = "fatbin and our own work", "units that were refused", "attempts that did not end"
+TRACING = "writing the time trace"
 # A step that ends this much after another begins is still taken to have come before it.
 SLACK_SECONDS = 0.02
 Seconds = dict[str, float]
@@ -32,6 +33,17 @@ def has_compiled(job: JobEntry) -> bool:
     return job.ending == Ending.COMPILED.value
 
 
+def _without_tracing(steps: list[Timed], optimiser_seconds: Seconds) -> list[Timed]:
+    """cicc ends by writing its trace, which can take longer than its optimiser."""
+    optimisers = [step for step in steps if step.load == Load.OPTIMISER.value]
+    share = min(sum(optimiser_seconds.values()) / max(sum(step.seconds for step in optimisers), 0.001), 1)
+    parts = [step for step in steps if step not in optimisers]
+    for step in optimisers:
+        end = step.began + step.seconds * share
+        parts += [step._replace(ended=end), step._replace(load=TRACING, began=end)]
+    return parts
+
+
 def steps_of(job: JobEntry) -> list[Timed]:
     """A compile that no worker saw into is one step."""
     if not has_compiled(job):
@@ -39,6 +51,7 @@ def steps_of(job: JobEntry) -> list[Timed]:
             Timed(REFUSED if job.ending == Ending.FUSION_REFUSED.value else THROWN_AWAY, None, job.began, job.ended)
         ]
     steps = job.actions or [Timed(Load.WHOLE.value, None, job.began, job.ended)]
+    steps = _without_tracing(steps, job.trace[Traced.OPTIMISER.value]) if Traced.OPTIMISER.value in job.trace else steps
     return [step._replace(load=OWN_WORK) if step.load == Load.LIGHT.value else step for step in steps]
 
 

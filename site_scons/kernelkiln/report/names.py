@@ -31,7 +31,9 @@ def demangled(kernels: Iterable[str]) -> dict[str, str]:
     names = list(dict.fromkeys(kernels))
     with contextlib.suppress(OSError, ValueError):
         if names:
-            asked = subprocess.run(["c++filt"], input="\n".join(names), capture_output=True, text=True)
+            asked = subprocess.run(
+                ["c++filt", "--no-recurse-limit"], input="\n".join(names), capture_output=True, text=True
+            )
             return dict(zip(names, map(_without_signature, asked.stdout.splitlines()), strict=True))
     return {name: name for name in names}
 

@@ -10,7 +10,7 @@ from kernelkiln.base.quantities import count, show_seconds, show_size, some
 from kernelkiln.model.action import Load
 from kernelkiln.model.timing import Timed
 from kernelkiln.report.analysis import lanes
-from kernelkiln.report.measures import OWN_WORK, REFUSED, THROWN_AWAY, total
+from kernelkiln.report.measures import OWN_WORK, REFUSED, THROWN_AWAY, TRACING, total
 from kernelkiln.report.summary import Report
 from kernelkiln.report.tables import tables
 from kernelkiln.tuning.results import Results
@@ -33,6 +33,7 @@ COLOURS = {
     Load.HOST_COMPILER.value: "#2a8a68",
     Load.WHOLE.value: "#77752a",
     OWN_WORK: "#9aa3ad",
+    TRACING: "#c9ced4",
     REFUSED: "#5f6b7a",
     THROWN_AWAY: "#d03b3b",
 }

@@ -47,6 +47,10 @@ class Report:
         return total((names[name], time) for name, time in seconds.items())
 
     @property
+    def verdict(self) -> str:
+        return self.analysis.verdict + " Tracing made cicc's front end slower than it is." * self.is_traced
+
+    @property
     def command(self) -> str:
         return shlex.join(self.journal.command)
 
@@ -75,7 +79,7 @@ class Report:
     def lines(self) -> Iterator[str]:
         for number, change in enumerate(self.changes, 1):
             yield f"{number}. {change}"
-        yield self.analysis.verdict
+        yield self.verdict
         yield ""
         what = " ".join(filter(None, [shortened(self.command), self.journal.started and f"at {self.journal.started}"]))
         for topic, text in (("build", what), ("took", self.overview), *self._measured_lines()):

@@ -18,6 +18,7 @@ _KINDS = {
     "Processing Header File": Traced.HEADER,
     "Instantiating Template Class": Traced.TEMPLATE,
     "Instantiating Template Function": Traced.TEMPLATE,
+    "LibNVVM": Traced.OPTIMISER,
     "OptFunction": Traced.OPTIMISED,
     "Optimizing compilation unit": Traced.ASSEMBLED,
 }
@@ -48,7 +49,7 @@ def _shortened(fields: dict[str, Any]) -> Any:
     if kind is None or "dur" not in fields:
         return None
     name = str(arguments.get("detail") or arguments.get("name"))
-    name = name.partition(" [")[0] if kind is Traced.TEMPLATE else name
+    name = {Traced.TEMPLATE: name.partition(" [")[0], Traced.OPTIMISER: "all"}.get(kind, name)
     return _Event(fields["ts"], fields["ts"] + fields["dur"], kind, name)
 
 
@@ -59,7 +60,7 @@ def _add(events: Iterable[_Event], microseconds: dict[Traced, Counter[str]]) -> 
         while stack and stack[-1].ended <= event.began:
             stack.pop()
         headers, length = [each.name for each in stack if each.kind is Traced.HEADER], event.ended - event.began
-        if event.kind in (Traced.OPTIMISED, Traced.ASSEMBLED):
+        if event.kind in (Traced.OPTIMISER, Traced.OPTIMISED, Traced.ASSEMBLED):
             microseconds[event.kind][event.name] += length
         elif not any(map(is_of_a_library, headers)):
             if stack and stack[-1].kind is Traced.HEADER:
