@@ -201,7 +201,7 @@ class Settings:
     verbose: bool = _variable(
         "Print each command, and for each file why it is compiled, not fused or not cached.", _switch, False
     )
-    trace: bool = _variable(
+    time_trace: bool = _variable(
         "Compile every CUDA file anew with nvcc's time trace, so that the report names what costs most.", _switch, False
     )
     max_spills: int | None = _variable(

@@ -79,7 +79,7 @@ def test_refusals_are_counted_by_cause_and_remembered(tree, needs):
     assert re.search(r"not fused, 2 files: the check refused it: .*same", output)
     assert "c.cu [sm_80], not fused: no unit can be cut under -G" in output
     assert "why compiled, 3 files: it is not built yet" in output and tree.json("report")["retries"] == 0
-    again = result_of(tree, "fuse=2", "trace=1", "--", "sh", "-c", "rm a.o b.o && ninja")
+    again = result_of(tree, "fuse=2", "time_trace=1", "--", "sh", "-c", "rm a.o b.o && ninja")
     assert again["causes"]["not_fused"] == {"an earlier check refused it": 2}
 
 
@@ -128,7 +128,7 @@ def test_a_trace_names_the_template_and_the_header_and_changes_no_object(tree):
     plain, untraced = (tree.root / "a.o").read_bytes(), tree.json("report")
     assert "map" in untraced["headers"] and not untraced["templates"]
     assert {"preprocess", "cudafe++", "cicc's front end", "host compile"} <= set(untraced["steps"])
-    assert why(tree, "trace=1", "--", *NVCC) == "trace=1 asks for a compile"
+    assert why(tree, "time_trace=1", "--", *NVCC) == "time_trace=1 asks for a compile"
     report = tree.json("report")
     assert next(iter(report["templates"])) == "Leaves" and "map" in report["headers"] and "count" in report["assembled"]
     assert (tree.root / "a.o").read_bytes() == plain
@@ -140,7 +140,7 @@ def test_a_launchers_report_is_found_from_the_source_folder(tree, needs):
     tree.write({"out/build.ninja": f"rule cu\n  command = {launcher} nvcc -c $in -o $out\nbuild a.o: cu ../a.cu\n"})
     tree.run("ninja", "-C", "out")
     wait_until(lambda: "a.cu" in tree.kiln("report", fails=None))
-    assert "KERNELKILN_TRACE=1" in open(tree.json("report")["page"]).read()  # noqa: SIM115
+    assert "KERNELKILN_TIME_TRACE=1" in open(tree.json("report")["page"]).read()  # noqa: SIM115
 
 
 def test_known_errors_get_their_advice(tree):

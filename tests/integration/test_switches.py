@@ -40,6 +40,7 @@ def test_a_graph_is_fused_for_my_gpu_and_gets_its_other_targets_back(tree, archs
     output = tree.kiln("run", "arch=native", "fuse=2", "--", "ninja", TORCH_CUDA_ARCH_LIST="9.0")
     assert "compiled 2 files in 1 unit (2 fused);" in output and "2 files only for sm_86" in output
     assert archs("libtree.so") == ["sm_80"] and returned(tree.root / "libtree.so", "k1", "k2") == [1, 2]
+    assert "so does a wheel" in tree.kiln("run", "arch=native", "--", "ninja")
     assert "has left libtree.so" in tree.kiln("run", "--", "true") and archs("k1.o") == ["sm_80"]
     output = tree.kiln("run", "fuse=2", "--", "ninja", TORCH_CUDA_ARCH_LIST="9.0")
     assert "removed 2 objects" in output and "has left" not in output

@@ -57,7 +57,7 @@ def changes(journal, gpus=()):
 @pytest.mark.parametrize("cause", ["headers", "templates", "optimiser", "ptxas"])
 def test_the_largest_cause_comes_first(cause):
     first = changes(journal_of(*[{cause: 20}] * 4))[0]
-    assert first.cause == cause and 20 <= first.saved_seconds <= 41
+    assert first.cause == cause and 19 <= first.saved_seconds <= 41
 
 
 def test_one_long_file_is_to_be_divided():

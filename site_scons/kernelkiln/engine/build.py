@@ -83,10 +83,10 @@ class Build:
                 self._engine.say_once(f"nothing is fused under {recipe.against_cutting}: {why}")
 
     def _say_what_is_not_traced(self) -> None:
-        recipes = {item.recipe for item in self.plan.wanted} if self._workspace.settings.trace else ()
+        recipes = {item.recipe for item in self.plan.wanted} if self._workspace.settings.time_trace else ()
         if any(recipe.kind.is_cuda and not self.planner.traces(recipe) for recipe in recipes):
             why = f"it needs CUDA {FIRST_TOOLKIT} or newer, an object as the product, and no launcher="
-            self._engine.say_once(f"trace=1 leaves some files out: {why}")
+            self._engine.say_once(f"time_trace=1 leaves some files out: {why}")
 
     def drop_compiles(self) -> list[int]:
         """Before its start, leave out all that is not at hand. Returns those items' orders."""

@@ -66,7 +66,7 @@ class UnitCompiler:
         self._kept: dict[Unit, set[int]] = defaultdict(set)
         caches = self._workspace.caches
         # A stable unit is reused whole or not at all, and a trace needs a compile.
-        shared = None if self._workspace.settings.stable or self._workspace.settings.trace else caches.writable
+        shared = None if self._workspace.settings.stable or self._workspace.settings.time_trace else caches.writable
         self.rivals = CacheRivals(planner, keeper, shared) if shared else None
         self.remote = caches.remote
 

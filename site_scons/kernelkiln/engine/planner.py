@@ -49,13 +49,13 @@ class Planner:
 
     def may_fork(self, item: Item) -> bool:
         settings = self.workspace.settings
-        is_allowed = settings.most_members > 1 and not settings.stable and not settings.trace
+        is_allowed = settings.most_members > 1 and not settings.stable and not settings.time_trace
         return is_allowed and bool(self.includes.pytorch_start(item))
 
     def traces(self, recipe: Recipe) -> bool:
         """Whether its items are compiled anew, with nvcc's time trace."""
         workspace = self.workspace
-        return workspace.settings.trace and not recipe.runs_whole and workspace.toolkit.version >= FIRST_TOOLKIT
+        return workspace.settings.time_trace and not recipe.runs_whole and workspace.toolkit.version >= FIRST_TOOLKIT
 
     def why_alone(self, item: Item, had_company: bool) -> Reason:
         """Why a CUDA file is fused with no other. If it `had_company`, its group had other items to compile."""

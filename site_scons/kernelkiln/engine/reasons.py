@@ -15,7 +15,7 @@ from kernelkiln.store.inputs import ABSENT, CHANGED_MEANWHILE, LOCATION
 from kernelkiln.store.receipts import is_untouched
 
 NEVER_BUILT = Reason("it is not built yet")
-TRACED = Reason("trace=1 asks for a compile")
+TRACED = Reason("time_trace=1 asks for a compile")
 DAMAGED = Reason("the cache's copy is damaged or gone")
 _OTHER_FUSING = Reason("the unit that it was cut from does not suit fuse=")
 MOST_WORD_CHARACTERS = 200

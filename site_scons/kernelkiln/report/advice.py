@@ -136,7 +136,7 @@ class _Adviser:
             f"Templates and the files' own code took an estimated {self._took(sum(by_job.values()))} to instantiate, "
             f"most in {next(iter(by_job))}."
         )
-        remedy = f"Build with {self._door.switch('trace', 1)} to see which template, and make it cheaper."
+        remedy = f"Build with {self._door.switch('time_trace', 1)} to see which template, and make it cheaper."
         yield Change("templates", finding, remedy, self._saved_without(self._of_templates), True, COSTLY)
 
     def instances(self) -> Iterator[Change]:

@@ -133,7 +133,8 @@ class Measures:
         everything = sorted(self.steps(), key=lambda pair: pair[1].ended)
         ends, own = [step.ended for _, step in everything], {id(job): steps for job, steps in self.jobs}
         path, now = list[Stretch](), self.seconds
-        while count := bisect.bisect_right(ends, now + SLACK_SECONDS):
+        left = len(ends)
+        while count := bisect.bisect_right(ends, now + SLACK_SECONDS, hi=left):
             job, last = everything[count - 1]
             chain = [last]
             while earlier := [
@@ -143,6 +144,6 @@ class Measures:
             path.append(Stretch("", job.ended, now, {}))
             began = min(job.began, chain[-1].began)
             path.append(Stretch(self.name(job), began, min(job.ended, now), total((s.load, s.seconds) for s in chain)))
-            now, ends = began, ends[: count - 1]
+            now, left = began, count - 1
         path.append(Stretch("", 0, now, {}))
         return [part for part in reversed(path) if part.name or part.ended - part.began > max(self.seconds / 100, 0.3)]

@@ -156,6 +156,8 @@ class OwnGpus:
         elif self.narrowed_files:
             files = count(self.narrowed_files, "file")
             yield f"arch= compiled {files} only for {self._gpus}. Clean the build before you build for other GPUs"
+        elif any(product.gpus == self._gpus for product in self._earlier.values()):
+            yield f"what was built here fits only {self._gpus}, and so does a wheel that is made of it"
         if left := self._for_other_gpus():
             files = some([os.path.basename(path) for path in reversed(left)], 2)
             gpus = " or ".join(sorted({product.gpus for product in left.values()}))
