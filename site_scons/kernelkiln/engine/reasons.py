@@ -18,6 +18,7 @@ NEVER_BUILT = Reason("it is not built yet")
 TRACED = Reason("time_trace=1 asks for a compile")
 DAMAGED = Reason("the cache's copy is damaged or gone")
 _OTHER_FUSING = Reason("the unit that it was cut from does not suit fuse=")
+_ENDINGS = {ABSENT: "appeared", CHANGED_MEANWHILE: "changed during its last compile"}
 MOST_WORD_CHARACTERS = 200
 
 
@@ -62,9 +63,7 @@ class Reasons:
             return Reason(
                 "its folder changed", f"its folder changed to {folder}, and its object names the old one{advice}"
             )
-        ending = {ABSENT: "appeared", CHANGED_MEANWHILE: "changed during its last compile"}.get(
-            change.recorded, "changed"
-        )
+        ending = _ENDINGS.get(change.recorded, "changed")
         if ending == "changed" and not os.path.exists(places.real(change.path)):
             ending = "is gone"
         what = "its source" if item.source and change.path == places.portable(item.source) else "a header"
@@ -88,11 +87,9 @@ class Reasons:
             return self._of_input(item, change)
         if not is_untouched(entry):
             return Reason("its object is missing or was changed")
-        return (
-            Reason("an earlier release gave it no object of its own")
-            if receipt.members.keys() - {item.name}
-            else _OTHER_FUSING
-        )
+        if len(receipt.members) > 1:
+            return Reason("an earlier release gave it no object of its own")
+        return _OTHER_FUSING
 
     def _against_the_last(self, item: Item, last: Last, history: History) -> Reason:
         described, source = history.recipe(last.recipe), self._workspace.source_of(item)

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from functools import cached_property
 from pathlib import Path
 
-from kernelkiln.base.addresses import without_credentials
+from kernelkiln.base.addresses import without_credentials_inside
 from kernelkiln.base.errors import KilnError
 from kernelkiln.base.files import stamp
 from kernelkiln.compilers.contents import read_contents
@@ -53,7 +53,7 @@ class Recorder:
     def __init__(self, engine: Engine, path: Path, name: str, door: Door, command: Sequence[str]) -> None:
         budget, self._path, self._began = engine.budget, path, time.monotonic()
         self.journal = Journal(1, name, "", [], budget.capacity.cores, budget.memory_bytes, door=door)
-        self.journal.command = list(map(without_credentials, command))
+        self.journal.command = list(map(without_credentials_inside, command))
         self.journal.started = time.strftime("%Y-%m-%d %H:%M:%S")
         self.journal.variables, self.journal.usable_cores = dict(engine.settings.given), engine.machine.cores()[0]
         self._running: dict[int, JobEntry] = {}
@@ -66,6 +66,14 @@ class Recorder:
         if self._pool_began is None:
             self._pool_began = max(time.monotonic() - self._began - pool_seconds, 0)
         return round(self._pool_began + pool_seconds, 3)
+
+    def _job_started(self, event: Started) -> None:
+        unit, began = event.unit, self._time(event.time)
+        predicted = event.demand.seconds, event.demand.peak_bytes, event.fixed_seconds
+        self._running[event.job] = JobEntry(
+            str(unit), unit.recipe.group, unit.recipe.arch, unit.names, began, *predicted
+        )
+        self._running[event.job].is_forked = unit.is_forked
 
     def _job_ended(self, event: Ended) -> None:
         job, attempt = self._running.pop(event.job), event.attempt
@@ -93,18 +101,7 @@ class Recorder:
 
     def __call__(self, event: Event) -> None:
         if isinstance(event, Started):
-            unit, (seconds, peak_bytes, _), began = event.unit, event.demand, self._time(event.time)
-            job = JobEntry(
-                str(unit),
-                unit.recipe.group,
-                unit.recipe.arch,
-                unit.names,
-                began,
-                seconds,
-                peak_bytes,
-                event.fixed_seconds,
-            )
-            job.is_forked, self._running[event.job] = unit.is_forked, job
+            self._job_started(event)
         elif isinstance(event, Ended):
             self._job_ended(event)
         elif isinstance(event, Restored):
@@ -135,11 +132,8 @@ class Recorder:
         self.journal.files.append(entry)
         for ready in build.objects([item.order]) or ():
             receipt, entry.contents = ready.stored.receipt, self.contents_of(ready)
-            entry.output, entry.sha256, entry.seconds = (
-                output or str(ready.stored.object),
-                receipt.sha256,
-                receipt.seconds,
-            )
+            entry.output = output or str(ready.stored.object)
+            entry.sha256, entry.seconds = receipt.sha256, receipt.seconds
             if build.has_kept(item.order):
                 entry.outcome = Outcome.CURRENT
             elif item.order in build.restored:

@@ -35,7 +35,9 @@ class Account:
 
     def _name(self, path: str, tree: str = "") -> str:
         """From its tree, or else from where the run was started."""
-        self._source_folders.add(os.path.dirname(path))
+        # A compiler whose folder has been removed has no absolute path.
+        if os.path.isabs(path):
+            self._source_folders.add(os.path.dirname(path))
         return next((path[len(top) + 1 :] for top in (tree, self._cwd) if top and path.startswith(f"{top}/")), path)
 
     def _name_in(self, batch: Batch, position: int) -> str:
