@@ -35,7 +35,7 @@ def _last_build_folder(call: Call) -> Path:
 def report(call: Call) -> int:
     own, build = call.settings.build, _last_build_folder(call)
     journal = read_journal(Folders(build).journal)
-    journal.files = journal.files or files_in(Folders(build))
+    journal.files = journal.files or files_in(Folders(build), journal)
     folder = own if build == own / TUNE_FOLDER / "build" else build
     page = call.cwd / call.operands[0] if call.operands else folder / "report.html"
     if page.suffix not in (".html", ".htm"):

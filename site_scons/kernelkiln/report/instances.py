@@ -10,7 +10,7 @@ from kernelkiln.model.contents import TABLES
 from kernelkiln.report.measures import Measures, Seconds
 from kernelkiln.report.names import template_of
 from kernelkiln.store.folders import Folders
-from kernelkiln.store.journal import FileEntry, Outcome
+from kernelkiln.store.journal import FileEntry, Journal, Outcome
 from kernelkiln.store.receipts import is_untouched, read_log
 
 
@@ -35,15 +35,15 @@ class InstanceRow:
     steps: Seconds
 
 
-def files_in(folders: Folders) -> list[FileEntry]:
+def files_in(folders: Folders, journal: Journal) -> list[FileEntry]:
     """For the journal of a release that listed none. An instance that is in several objects shows its newest."""
-    entries = {}
+    entries, compiled = {}, {node for job in journal.jobs for node in job.nodes}
     for stored in sorted(filter(is_untouched, folders.all_stored()), key=lambda stored: stored.receipt.mtime_ns):
         receipt, contents = stored.receipt, read_contents(stored.object, read_log(stored))
         for name in receipt.members:
-            entry = entries[name, receipt.arch] = FileEntry(
-                name, receipt.arch, Outcome.CURRENT, f"{name}@{receipt.arch}"
-            )
+            node = f"{name}@{receipt.arch}"
+            outcome = Outcome.COMPILED if node in compiled else Outcome.CURRENT
+            entry = entries[node] = FileEntry(name, receipt.arch, outcome, node)
             entry.output, entry.contents = str(stored.object), contents
             entry.seconds, entry.of_unit = receipt.seconds / len(receipt.members), len(receipt.members) > 1
     return list(entries.values())

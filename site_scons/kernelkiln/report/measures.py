@@ -14,7 +14,7 @@ from kernelkiln.model.outcome import Ending
 from kernelkiln.model.timing import Timed, Traced
 from kernelkiln.store.journal import JobEntry, Journal
 
-OWN_WORK, REFUSED, THROWN_AWAY = "fatbin and our own work", "units that were refused", "attempts that did not end"
+OWN_WORK, REFUSED, THROWN_AWAY = "fatbin and our own work", "units that were refused", "failed or stopped attempts"
 TRACING = "writing the time trace"
 # A step that ends this much after another begins is still taken to have come before it.
 SLACK_SECONDS = 0.02

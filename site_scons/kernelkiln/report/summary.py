@@ -67,7 +67,14 @@ class Report:
         path = total((part.name or "no compile", part.ended - part.began) for part in measures.critical_path)
         yield "steps", _times(measures.by_step)
         yield "architectures", _times(measures.by_arch)
-        yield "files", _times(total((names.get(n, n), sum(steps.values())) for n, steps in measures.by_node.items()))
+        yield (
+            "files",
+            _times(
+                total(
+                    (names.get(n, n.rpartition("@")[0]), sum(steps.values())) for n, steps in measures.by_node.items()
+                )
+            ),
+        )
         yield "critical path", _times(path) if measures.jobs else ""
         yield "headers", _times(self.headers)
         yield "templates", _times(self.templates)
