@@ -76,13 +76,13 @@ def run(call: Call) -> NoReturn:
         toolkit_home, variables = own_toolkit(settings, command, gpus, environ, call.console.say)
         environ |= variables
     _check_found(call, environ, usage)
-    data = _keep_standard_output() if call.as_json and not intercept.is_served(environ) else None
     if intercept.is_served(environ):
         call.console.say(
             "this is inside another run, whose budget and variables count"
             + ", and which prints any JSON" * call.as_json
         )
         _become(command, environ)
+    data = _keep_standard_output() if call.as_json else None
     try:
         programs = find_programs(settings.tools, intercept.temporary_folder(), environ)
     except (KilnError, OSError) as error:

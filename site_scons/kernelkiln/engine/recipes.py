@@ -120,10 +120,10 @@ def complete(recipe: Recipe, workspace: Workspace, program_words: int, cores: in
         "the way of compiling": digest(REVISION, settings.stable, workspace.maps_paths),
         **recipe.parts,
     }
+    own_variables = _own_variables(environ)
     if workspace.stand_in:
         # Started by a relative path, nvcc names its own headers by relative paths too.
         relative_name = "" if os.path.isabs(recipe.command[0]) else recipe.command[0]
-        own_variables = _own_variables(environ)
         # One program is clang or clang++ by its name.
         name = "" if recipe.kind.is_cuda else ("++" in os.path.basename(recipe.command[0]), workspace.host.banner)
         parts["how the compiler was started"] = digest(relative_name, name, places.portable_text(str(own_variables)))
@@ -132,7 +132,8 @@ def complete(recipe: Recipe, workspace: Workspace, program_words: int, cores: in
     if recipe.kind.is_cuda and has_keyword_for_targets(parsed):
         targets = targets_of_nvcc(recipe.command, workspace.root, environ)
         recipe, parts[_GPUS_PART] = replace(recipe, targets=recipe.targets or targets), digest(list(map(str, targets)))
-    if any(folder in macro for macro in macros for folder in places.movable):
+    macros_with_folders = [macro for macro in macros if any(folder in macro for folder in places.movable)]
+    if macros_with_folders:
         parts["the folder that a macro names"] = places.exact_location
     own_flags = parsed if recipe.kind.is_cuda else parse_host(words)
     spelled_parts = {
@@ -140,8 +141,8 @@ def complete(recipe: Recipe, workspace: Workspace, program_words: int, cores: in
         "the host compiler": [f"{workspace.host.banner} at {workspace.host.path}", *workspace.host_additions.split()],
         "the compiler's environment variables": [f"{name}={environ[name]}" for name in variables if environ.get(name)],
         "its flags": [_spelled(flag, places) for flag in own_flags],
-        "how the compiler was started": [recipe.command[0], *map("=".join, _own_variables(environ))],
-        "the folder that a macro names": [m for m in macros if any(folder in m for folder in places.movable)],
+        "how the compiler was started": [recipe.command[0], *map("=".join, own_variables)],
+        "the folder that a macro names": macros_with_folders,
         _GPUS_PART: list(map(str, recipe.targets)),
     }
     forced = forced_includes(host_words)

@@ -1,8 +1,9 @@
 """The changes that would save most, in the words of the door that the build came through."""
 
+import functools
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from kernelkiln.base.quantities import count, show_seconds, show_size, some
@@ -75,6 +76,10 @@ class _Adviser:
     def _saved_without(self, part: Part) -> float:
         return self._what_if.saved(lambda job, step: step.seconds - part(job, step))
 
+    def _own_seconds(self, job: JobEntry, step: Timed) -> float:
+        """The part of a step that goes into the job's own kernels."""
+        return step.seconds if step.load in (OPTIMISER, ASSEMBLER) else self._of_templates(job, step)
+
     def _kernel_template(self, template: str) -> str:
         instances = len(self._templates.instances[template])
         return f"the {instances} instances of {template}" if instances > 1 else template
@@ -113,8 +118,7 @@ class _Adviser:
             remedy = "Keep torch/ headers in the C++ file with the bindings, and give CUDA files ATen/core/Tensor.h."
         yield Change("headers", finding, remedy, self._saved_without(part), True)
 
-    def _traced_template(self) -> Iterator[Change]:
-        whole, itself = self._measures.traced(Traced.TEMPLATE), self._measures.traced(Traced.TEMPLATE_ITSELF)
+    def _traced_template(self, whole: Mapping[str, float], itself: Mapping[str, float]) -> Change:
         heaviest = next(iter(itself))
         name = (
             heaviest
@@ -124,11 +128,12 @@ class _Adviser:
         shares = {id(job): traced_share(job, name) for job in self._journal.jobs}
         saved = self._saved_without(lambda job, step: self._of_templates(job, step) * shares[id(job)])
         finding = f"One template: instantiating {shortened(name)} took {self._took(whole[name])} in cicc alone."
-        yield Change("templates", finding, "Make it cheaper, or instantiate it less often.", saved, True, COSTLY)
+        return Change("templates", finding, "Make it cheaper, or instantiate it less often.", saved, True, COSTLY)
 
     def templates(self) -> Iterator[Change]:
-        if self._measures.traced(Traced.TEMPLATE) and self._measures.traced(Traced.TEMPLATE_ITSELF):
-            yield from self._traced_template()
+        whole, itself = self._measures.traced(Traced.TEMPLATE), self._measures.traced(Traced.TEMPLATE_ITSELF)
+        if whole and itself:
+            yield self._traced_template(whole, itself)
             return
         parts = ((self._measures.name(job), self._of_templates(job, step)) for job, step in self._measures.steps())
         by_job = total(parts)
@@ -145,8 +150,7 @@ class _Adviser:
             return
 
         def part(job: JobEntry, step: Timed) -> float:
-            seconds = step.seconds if step.load in (OPTIMISER, ASSEMBLER) else self._of_templates(job, step)
-            return seconds * self._templates.shares[id(job)].get(template, 0)
+            return self._own_seconds(job, step) * self._templates.shares[id(job)].get(template, 0)
 
         by_step = total((step.load, part(job, step)) for job, step in self._measures.steps())
         finding = (
@@ -192,10 +196,7 @@ class _Adviser:
         parts = min(len(shares), self._journal.cores)
         if len(job.members) > 1 or parts < 2:
             return
-
-        def own(step: Timed) -> float:
-            return step.seconds if step.load in (OPTIMISER, ASSEMBLER) else self._of_templates(job, step)
-
+        own = functools.partial(self._own_seconds, job)
         moved_share = 1 - max(1 / parts, *shares.values())
         moved, fixed = sum(map(own, steps)) * moved_share, sum(step.seconds - own(step) for step in steps)
         # Its ptxas may have had threads on idle cores, which the other parts would take.

@@ -28,7 +28,7 @@ def what_changed(change: KernelChange) -> str:
 
 
 def by_importance(changes: Iterable[KernelChange]) -> list[KernelChange]:
-    """Spills come first, then registers, then size. Kernels that came or went are last."""
+    """The largest change in registers comes first, then in spills, then in size. New or gone kernels are last."""
 
     def rank(change: KernelChange) -> list[int]:
         before, after = change.before, change.after
@@ -62,7 +62,7 @@ def changes_json(changes: Sequence[KernelChange]) -> list[dict[str, Any]]:
 
 
 def kernels_json(files: Iterable[FileEntry]) -> list[dict[str, Any]]:
-    pairs = [(file.name, kernel) for file in files for kernel in file.contents.kernels]
+    pairs = list(kernels_of(files))
     names = demangled(kernel.name for _, kernel in pairs)
     return [{"kernel": names[kernel.name], "file": file, **msgspec.structs.asdict(kernel)} for file, kernel in pairs]
 

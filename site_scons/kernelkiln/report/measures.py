@@ -75,10 +75,8 @@ class Measures:
         self._files = {file.node: file for file in journal.files}
         self.busy_seconds = reached = 0.0
         for job in sorted(journal.jobs, key=lambda job: job.began):
-            self.busy_seconds, reached = (
-                self.busy_seconds + max(job.ended - max(job.began, reached), 0),
-                max(reached, job.ended),
-            )
+            self.busy_seconds += max(job.ended - max(job.began, reached), 0)
+            reached = max(reached, job.ended)
 
     def steps(self) -> Iterator[tuple[JobEntry, Timed]]:
         return ((job, step) for job, steps in self.jobs for step in steps)

@@ -6,10 +6,11 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from kernelkiln.base.errors import KilnError
+from kernelkiln.compilers.arguments import has
 from kernelkiln.compilers.contents import read_contents
 from kernelkiln.engine.recording import Recorder
 from kernelkiln.frontends.commands.invocation import Invocation
-from kernelkiln.model.items import arch_name
+from kernelkiln.model.items import HOST, arch_name
 from kernelkiln.model.plan import Reason
 from kernelkiln.report.diagnoses import Situation, advise
 from kernelkiln.run.batches import Batch
@@ -62,16 +63,16 @@ class Account:
 
     def note_own_process(self, invocation: Invocation, not_cached: str, has_failed: bool) -> None:
         """Its compiler has ended, unless it is C or assembly, which is not waited for."""
-        source, output, arch = invocation.first_source, "", arch_name(())
+        source, output, arch = invocation.first_source, "", HOST
         with contextlib.suppress(KilnError, OSError, ValueError):
             output = (invocation.source_and_output() or ("", ""))[1] or f"{Path(source).stem}.o"
             arch = arch_name(targets_in_flags(invocation.opened)) if invocation.compiler.is_cuda else arch
         name = self._name(os.path.normpath(os.path.join(invocation.cwd, source)))
-        entry = FileEntry(name, arch, Outcome.FAILED, f"{source}@{arch_name(())}", why=IN_OWN_PROCESS)
+        entry = FileEntry(name, arch, Outcome.FAILED, f"{source}@{HOST}", why=IN_OWN_PROCESS)
         entry.not_cached = Reason(not_cached)
         if not has_failed:
             entry.outcome, path = Outcome.OWN_PROCESS, Path(invocation.cwd, output)
-            is_object = any(flag.name in ("-c", "-dc", "-dw") for flag in invocation.parsed)
+            is_object = has(invocation.parsed, "-c", "-dc", "-dw")
             if invocation.is_heavy and is_object and path.is_file():
                 entry.output, entry.contents = os.path.normpath(path), read_contents(path)
         self.recorder.journal.files.append(entry)

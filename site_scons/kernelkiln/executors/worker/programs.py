@@ -28,10 +28,8 @@ def run_program(
 
     One that is watched is given nothing.
     """
-    errors, source = (
-        subprocess.PIPE if stands_in else subprocess.STDOUT,
-        subprocess.DEVNULL if watch else subprocess.PIPE,
-    )
+    errors = subprocess.PIPE if stands_in else subprocess.STDOUT
+    source = subprocess.DEVNULL if watch else subprocess.PIPE
     try:
         process = subprocess.Popen(arguments, env=environ, stdin=source, stdout=subprocess.PIPE, stderr=errors)
     except OSError as error:

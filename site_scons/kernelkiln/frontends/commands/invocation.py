@@ -15,6 +15,7 @@ from kernelkiln.compilers.protocol import compiler_named
 from kernelkiln.engine.recipes import MAX_OPTIONS_FILE_BYTES
 from kernelkiln.frontends.commands.wrappers import only_passes_on, script_text
 
+_SOURCE_SUFFIXES = (".c", *GPU_SUFFIXES, *CXX_SUFFIXES)
 # CMake and autoconf try compilers out in these.
 _PROBE = re.compile(r"CMakeScratch|CMakeTmp|CompilerId|\bconftest\.|meson-private")
 # Other programs have such words in their names too, as clang-format and c++filt.
@@ -127,7 +128,7 @@ class Invocation:
     def first_source(self) -> str:
         """What messages call the command."""
         operands = given(self._as_far_as_readable, OPERAND)
-        return next((name for name in operands if name.endswith((".c", *GPU_SUFFIXES, *CXX_SUFFIXES))), self.words[-1])
+        return next((name for name in operands if name.endswith(_SOURCE_SUFFIXES)), self.words[-1])
 
     def uses_streams(self, but_for: str = "") -> bool:
         """Whether it may read or write what only its own process can, or only once: a descriptor, pipe or device."""
@@ -152,6 +153,6 @@ class Invocation:
         if self.words[0].endswith("ar"):
             return next((("", name) for name in operands if name.endswith(".a")), None)
         if has(self.opened, "-c", "-dc", "-dw"):
-            sources = [name for name in operands if name.endswith((".c", *GPU_SUFFIXES, *CXX_SUFFIXES))]
+            sources = [name for name in operands if name.endswith(_SOURCE_SUFFIXES)]
             return (sources[0], output) if len(sources) == 1 else None
         return ("", output) if output else None
