@@ -1,4 +1,4 @@
-"""Fetching toolkits, CUTLASS and binary tools into the user's cache."""
+"""Fetching toolkits, CUTLASS, a compiler and binary tools into the user's cache."""
 
 import contextlib
 import os
@@ -27,6 +27,9 @@ CUTLASS_CHOICES = (
     f"a later one that conda-forge has or upstream has tagged, such as 4.3.5; {GIT_PREFIX}URL@COMMIT; or a folder"
 )
 _BINARY_TOOLS_VERSION = "13.4.92"
+_PATCHELF = "patchelf=0.17"
+# The newest that every CUDA 12 accepts.
+_PORTABLE_GCC = "12.4"
 _CONDA_PACKAGES = ("cuda-cudart-dev", "cuda-cudart-static", "cuda-cccl", "cuda-driver-dev")
 
 
@@ -130,6 +133,22 @@ class Fetcher:
         )
         return home / "nvidia" / "cu13" / "bin"
 
+    def patchelf(self) -> str:
+        """The one on PATH, or else conda-forge's."""
+        if installed := shutil.which("patchelf", path=self.environ.get("PATH")):
+            return installed
+        home = self._once("patchelf", "patchelf", "install it", lambda home: self._conda(home, _PATCHELF))
+        return str(home / "bin/patchelf")
+
+    def compiler_for_glibc(self, glibc: str) -> Path:
+        """conda-forge's g++, with the headers and libraries of this glibc."""
+        machine = os.uname().machine
+        platform = "linux-64" if machine == "x86_64" else f"linux-{machine}"
+        specs = f"gxx_impl_{platform}={_PORTABLE_GCC}", f"sysroot_{platform}={glibc}"
+        title, advice = f"g++ {_PORTABLE_GCC} for glibc {glibc}", "name such a compiler with cxx="
+        home = self._once(f"gcc-{_PORTABLE_GCC}-glibc-{glibc}", title, advice, lambda home: self._conda(home, *specs))
+        return home / f"bin/{machine}-conda-linux-gnu-g++"
+
     def _once_without_waiting(self, name: str, title: str, advice: str, install: Callable[[Path], None]) -> Path:
         """For what may be moved, and is fetched in the middle of a build: another build's fetch may be stopped."""
         home = self.folder / name
@@ -182,7 +201,7 @@ class Fetcher:
         rattler = self._once(
             f"rattler-{sys.implementation.cache_tag}",
             "the conda package installer",
-            "use CUDA 13",
+            "install what is missing yourself",
             lambda folder: self._pip(folder, "py-rattler>=0.20,<1"),
         )
         script = Path(__file__).with_name("conda_install.py")

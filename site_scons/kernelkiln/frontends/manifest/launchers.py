@@ -8,6 +8,7 @@ from kernelkiln.model.items import generated_place
 
 THREW_STATUS = -32768
 # The dispatcher keeps the message. An architecture's library does not link it, and finds it only if it is loaded.
+# The one in its own folder comes first, since a process may hold several versions of a library.
 _THROWN = """\
 #include <dlfcn.h>
 #include <exception>
@@ -19,7 +20,9 @@ inline int kernelkiln_thrown() {
     kernelkiln_what = kernelkiln_error.what();
   } catch (...) {
   }
-  if (void* kernelkiln_library = dlopen("libLIBRARY.so", RTLD_NOW | RTLD_NOLOAD)) {
+  void* kernelkiln_library = dlopen("$ORIGIN/libLIBRARY.so", RTLD_NOW | RTLD_NOLOAD);
+  if (!kernelkiln_library) kernelkiln_library = dlopen("libLIBRARY.so", RTLD_NOW | RTLD_NOLOAD);
+  if (kernelkiln_library) {
     if (void* kernelkiln_keep = dlsym(kernelkiln_library, "kernelkiln_keep_error")) {
       reinterpret_cast<void (*)(const char*)>(kernelkiln_keep)(kernelkiln_what);
     }
