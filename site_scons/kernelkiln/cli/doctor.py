@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 import platform
 import re
@@ -32,10 +33,10 @@ from kernelkiln.run.rehearsal import rehearse
 from kernelkiln.schedule.limits import Machine, process_limit_bytes
 from kernelkiln.settings import read_settings
 from kernelkiln.toolkits import locate, spelling
-from kernelkiln.toolkits.choice import host_compiler, make_locator, requested_targets
+from kernelkiln.toolkits.choice import host_compiler, make_locator, requested_targets, requirements
 from kernelkiln.toolkits.fit import Requirements
 from kernelkiln.toolkits.gpus import find_driver
-from kernelkiln.toolkits.health import check_toolkit
+from kernelkiln.toolkits.health import can_compile, check_toolkit
 from kernelkiln.toolkits.home import missing_libraries
 from kernelkiln.toolkits.smoke import smoke_test
 from kernelkiln.toolkits.toolkit import Toolkit
@@ -115,16 +116,23 @@ class _Doctor:
             return spelling.parse(" ".join(groups), groups) if groups else spelling.TargetRequest(())
         return requested_targets(self.settings, self.table.matrix.targets)[0]
 
-    def toolkit(self) -> tuple[Toolkit, Sequence[Target]]:
+    def toolkit(self, host: HostCompiler | None) -> tuple[Toolkit, Sequence[Target]]:
+        """The one that a build would choose."""
         installed = list(self.locator.installed())
         for found in installed:
             self.note("toolkit", f"CUDA {found.toolkit.nvcc_version} in {found.toolkit.root} (from {found.origin})")
         if not installed and not self.settings.cuda:
             raise KilnError("no CUDA toolkit is installed; `scons` and `kernelkiln run cuda=auto` fetch one")
         request = self.request()
-        toolkit = self.locator.choose(
-            self.settings.cuda, self.settings.origin("cuda"), Requirements(request.targets)
-        ).toolkit
+        wanted = self.settings.cuda, self.settings.origin("cuda")
+        if host:
+            flags = [flag for family in self.families for flag in family.options.flags]
+            compiles = functools.partial(
+                can_compile, flags, host=host, environ=self.environ, probes=self.locator.probes
+            )
+            toolkit = self.locator.choose(*wanted, requirements(host, request.targets, flags, None), compiles).toolkit
+        else:
+            toolkit = self.locator.choose(*wanted, Requirements(request.targets)).toolkit
         self.note("in use", f"CUDA {toolkit.nvcc_version}, for {' '.join(toolkit.supported)}")
         self.situation = Situation(toolkit.version, toolkit.supported)
         return toolkit, toolkit.resolve(request)[0] or [named(toolkit.supported[0])]
@@ -172,7 +180,7 @@ class _Doctor:
             host, self.environ = host_compiler(self.settings, self.environ, self.locator.probes)
             self.note("host compiler", f"{host.banner} at {host.path}")
         with self.check("toolkit"):
-            toolkit, targets[:] = self.toolkit()
+            toolkit, targets[:] = self.toolkit(host)
         with self.check("PyTorch"):
             torch = find_torch(self.environ, self.locator.probes)
             built_for = f"for CUDA {torch.cuda}" if torch and torch.cuda else "without CUDA"

@@ -10,6 +10,7 @@ from kernelkiln.base.files import digest
 from kernelkiln.compilers.gcc.host import nvcc_command
 from kernelkiln.compilers.nvcc import flags
 from kernelkiln.compilers.nvcc.profiles import profile_flags
+from kernelkiln.engine.device_code import with_targets
 from kernelkiln.engine.recipes import complete
 from kernelkiln.engine.workspace import Workspace
 from kernelkiln.model.arch import Target
@@ -36,7 +37,6 @@ def file_item(recipe: Recipe, order: int, source: str, identity: str) -> Item:
 
 def file_items(files: Sequence[FlaggedFile], workspace: Workspace, targets: Sequence[Target], cores: int) -> list[Item]:
     nvcc = nvcc_command(workspace.toolkit.nvcc, workspace.host, workspace.environ)
-    before = [*(word for target in targets for word in target.gencode()), "-Xcompiler", "-fPIC"]
     after = profile_flags(workspace.settings.profile, workspace.toolkit.version)
     recipes: dict[object, Recipe] = {}
     items = []
@@ -53,7 +53,7 @@ def file_items(files: Sequence[FlaggedFile], workspace: Workspace, targets: Sequ
                     f"{file.path} is no CUDA file; give it to SCons' own builders, or add -x cu to NVCCFLAGS"
                 )
             group = os.path.basename(os.path.dirname(workspace.places.absolute(file.path)))
-            command = (*nvcc, *before, *file.flags, *after)
+            command = (*nvcc, *with_targets(workspace, targets, ["-Xcompiler", "-fPIC", *file.flags, *after]))
             recipe = Recipe(group, f"objects/{workspace.root.name}", Kind.CUDA_FILE, tuple(targets), command, UNLIMITED)
             recipes[identity] = complete(recipe, workspace, len(nvcc), cores)
         items.append(file_item(recipes[identity], order, file.path, f"{file.path} {file.target}"))

@@ -4,17 +4,17 @@ import os
 import re
 import shutil
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
 
-from kernelkiln.base.errors import ToolFailed
+from kernelkiln.base.errors import KilnError, ToolFailed
 from kernelkiln.base.files import digest, holds, read_state, replacing, stamp, write_if_changed, write_state
 from kernelkiln.base.tools import Notify, run_tool, tool_output
-from kernelkiln.compilers.gcc.elf import keep_search_paths
-from kernelkiln.compilers.gcc.host import nvcc_command
+from kernelkiln.compilers.gcc.elf import dynamic_needs
 from kernelkiln.compilers.gcc.linking import device_link_inputs, library_candidates, parse_link_depfile, response_file
 from kernelkiln.compilers.nvcc import flags
+from kernelkiln.engine.device_code import device_link
 from kernelkiln.engine.recipes import with_options_files
 from kernelkiln.frontends.manifest.context import Context
 from kernelkiln.frontends.manifest.instances import Variant
@@ -25,6 +25,7 @@ from kernelkiln.library.layout import Layout
 from kernelkiln.model.arch import merge
 from kernelkiln.model.plan import Ready
 from kernelkiln.toolkits.libraries import driver_stub_source, site_folder
+from kernelkiln.toolkits.patchelf import Patchelf
 
 FORMAT = 1
 _LINK_VARIABLES = ("LIBRARY_PATH", "LD_RUN_PATH")
@@ -170,10 +171,10 @@ class Linker:
         changed = (path for path, seen in receipt["inputs"].items() if stamp(self._context.root / path) != seen)
         return next((f"{path} changed" for path in changed), None)
 
-    def _run(self, command: Sequence[str], library: LinkedFile) -> None:
+    def _run(self, command: Sequence[str], library: LinkedFile, environ: Mapping[str, str] | None = None) -> None:
         workspace = self._workspace
         self._echo(" ".join(command))
-        environ = {**workspace.environ, "TMPDIR": workspace.argument(workspace.folders.scratch)}
+        environ = {**(environ or workspace.environ), "TMPDIR": workspace.argument(workspace.folders.scratch)}
         result = run_tool(command, environ, workspace.root)
         if result.returncode:
             raise ToolFailed(f"linking {workspace.argument(library.path)} failed", result.stdout)
@@ -185,12 +186,12 @@ class Linker:
         relocatable = [v for v in variants if v.targets and flags.is_relocatable(self._nvcc_flags(v))]
         if not relocatable:
             return paths
-        command = [*nvcc_command(context.toolkit.nvcc, context.host, context.environ), "-dlink", "-Xcompiler", "-fPIC"]
-        command += [word for target in merge(t for v in relocatable for t in v.targets) for word in target.gencode()]
-        command += flags.device_link_flags([word for variant in relocatable for word in self._nvcc_flags(variant)])
+        targets = merge(target for variant in relocatable for target in variant.targets)
+        words = [word for variant in relocatable for word in self._nvcc_flags(variant)]
+        command, environ = device_link(self._workspace, targets, words, (context.root / output).parent)
         command += ["--keep", "--keep-dir", os.path.dirname(output), "-o", output]
         command += [path for path, ready in zip(paths, objects, strict=True) if self._variant(ready) in relocatable]
-        self._run(command + device_link_inputs(self._dependencies(library)), library)
+        self._run(command + device_link_inputs(self._dependencies(library)), library, environ)
         return [*paths, output]
 
     def _objects(self, library: LinkedFile, objects: Sequence[Ready], scratch: str) -> list[str]:
@@ -255,6 +256,23 @@ class Linker:
         stamps = {path: stamp(root / path) for path in paths if not str(root / path).startswith(ours)}
         return {path: [] if seen and seen[0] >= began_ns else seen for path, seen in stamps.items()}
 
+    def _drop_added_search_paths(self, file: Path, library: LinkedFile) -> None:
+        """conda's compilers add their environment's folder to every link."""
+        asked = re.split("[ ,:=]", " ".join([*self._flags(library), self._workspace.environ.get("LD_RUN_PATH", "")]))
+        folders = dynamic_needs(file).search_paths
+        kept = [folder for folder in folders if folder.split()[0] in asked or f"-R{folder}" in asked]
+        if len(kept) == len(folders):
+            return
+        fetcher = self._context.compilers.locator.fetcher
+        try:
+            patchelf = Patchelf(fetcher.patchelf(), self._workspace.environ)
+        except KilnError as error:
+            fetcher.notify(
+                f"{library.path.name} keeps the compiler's own search path, so it cannot be shipped: {error}"
+            )
+        else:
+            patchelf.set_search_paths(file, kept)
+
     def link(self, library: LinkedFile, objects: Sequence[Ready]) -> None:
         workspace = self._workspace
         folder = workspace.folders.scratch / f"link-{digest(str(library.path.relative_to(self._layout.build)))[:8]}"
@@ -276,9 +294,7 @@ class Linker:
                     command += ["-Xlinker", f"--dependency-file={scratch}/link.d"]
             self._run(command, library)
             if not is_static:
-                # conda's compilers add their environment's folder to every link.
-                asked = re.split("[ ,:=]", " ".join([*words, workspace.environ.get("LD_RUN_PATH", "")]))
-                keep_search_paths(partial, lambda folder: folder.split()[0] in asked or f"-R{folder}" in asked)
+                self._drop_added_search_paths(partial, library)
         inputs = None
         if is_static or self._writes_depfile:
             read = [] if is_static else parse_link_depfile(os.fsdecode((folder / "link.d").read_bytes()))

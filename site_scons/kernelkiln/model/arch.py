@@ -38,10 +38,12 @@ class Target:
     def __str__(self) -> str:
         return self.name + ("+PTX" if self.cubin and self.ptx else "")
 
-    def gencode(self) -> list[str]:
+    def gencode(self, for_lto: bool = False) -> list[str]:
+        """With `for_lto`, code that the device link optimises and compiles stands in for the cubin."""
         # `-arch=sm_120a` would also make plain PTX, which fails on the instructions that need the suffix.
         virtual = f"compute_{self.number}{self.suffix}"
-        codes = [code for code, wanted in ((self.sm, self.cubin), (virtual, self.ptx)) if wanted]
+        real = f"lto_{self.number}{self.suffix}" if for_lto else self.sm
+        codes = [code for code, wanted in ((real, self.cubin), (virtual, self.ptx)) if wanted]
         return [word for code in codes for word in ("-gencode", f"arch={virtual},code={code}")]
 
     def fit(self, gpu: int) -> str | None:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from kernelkiln.model.arch import Target, named
 from kernelkiln.model.version import Version
 from kernelkiln.toolkits import catalog
-from kernelkiln.toolkits.fit import GLIBC_ADVICE
+from kernelkiln.toolkits.fit import CXX_PROGRAMS, glibc_advice
 
 _ALL_BLACKWELL = ("sm_100f", "sm_101f", "sm_110f", "sm_120f")
 # Instructions that only suffixed targets have, by the words of ptxas's complaint. The first match wins.
@@ -90,21 +90,24 @@ def _architecture(log: str, situation: Situation) -> Iterator[str]:
         yield "If you did not ask for it, look for it in NVCC_APPEND_FLAGS and NVCC_PREPEND_FLAGS."
 
 
+def _too_new(compiler: str, newest: int, situation: Situation) -> str:
+    newer, program = catalog.first_for_host_compiler(compiler, newest + 1), f"{CXX_PROGRAMS[compiler]}-{newest}"
+    other = f", or use a newer toolkit with cuda={newer}" if newer else ""
+    choice = situation.fix(
+        f"add cxx={program}", f"set CC={compiler}-{newest}, CXX, CUDAHOSTCXX and NVCC_CCBIN={program}"
+    )
+    return f"CUDA {situation.cuda.release} takes {compiler} {newest} at most. Install it and {choice}{other}."
+
+
 def _host_compiler(log: str, situation: Situation) -> Iterator[str]:
     if found := re.search(r"unsupported GNU version! gcc versions later than (\d+)", log):
-        newer = catalog.toolkit_for_gcc(int(found[1]) + 1)
-        other = f", or use a newer toolkit with cuda={newer}" if newer else ""
-        choice = situation.fix(
-            f"add cxx=g++-{found[1]}", f"set CC=gcc-{found[1]}, CXX, CUDAHOSTCXX and NVCC_CCBIN=g++-{found[1]}"
-        )
-        fix = f"Install it and {choice}{other}."
-        yield f"CUDA {situation.cuda.release} takes gcc {found[1]} at most. {fix}"
-    elif re.search(r"exception specification is incompatible.*\"(?:rsqrt|cospi|sinpi)", log):
-        fix = situation.fix(GLIBC_ADVICE, GLIBC_ADVICE.replace("cxx=", "NVCC_CCBIN"))
-        yield f"CUDA {situation.cuda.release} clashes with the math functions in this glibc's headers: {fix}."
+        yield _too_new("gcc", int(found[1]), situation)
     elif found := re.search(r"unsupported clang version! clang version must be less than (\d+)", log):
-        fix = situation.fix("Add cxx=g++", "Set CC=gcc, CXX, CUDAHOSTCXX and NVCC_CCBIN=g++")
-        yield f"CUDA {situation.cuda.release} takes clang below {found[1]}. {fix}, or name an older clang."
+        yield _too_new("clang", int(found[1]) - 1, situation)
+    elif functions := re.findall(r"exception specification is incompatible.*\"(rsqrt|cospi|sinpi)", log):
+        advice = glibc_advice("2.42" if "rsqrt" in functions else "2.41")
+        fix = situation.fix(advice, advice.replace("cxx=", "NVCC_CCBIN"))
+        yield f"CUDA {situation.cuda.release} clashes with the math functions in this glibc's headers: {fix}."
     elif found := re.search(r"Unsupported \.version ([\d.]+); current version is '([\d.]+)'", log):
         yield f"cicc writes PTX {found[1]}, and ptxas reads {found[2]}: the toolkit is a mix of versions. Reinstall it."
 

@@ -8,6 +8,7 @@ import re
 import shutil
 import sys
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -15,9 +16,8 @@ from kernelkiln.base.errors import KilnError
 from kernelkiln.base.tools import Notify, tool_output
 from kernelkiln.model.arch import Target
 from kernelkiln.settings import Settings
-from kernelkiln.toolkits import fit
-from kernelkiln.toolkits.choice import host_compiler, make_locator
-from kernelkiln.toolkits.health import allows_any_compiler, can_compile
+from kernelkiln.toolkits.choice import host_compiler, make_locator, requirements
+from kernelkiln.toolkits.health import can_compile
 from kernelkiln.toolkits.home import variables_for, whole_toolkit
 from kernelkiln.toolkits.locate import VARIABLES, Found, Locator
 from kernelkiln.toolkits.torch import cuda_of_torch_in
@@ -67,8 +67,7 @@ def _find(
     settings: Settings, locator: Locator, gpus: Sequence[Target], torch_cuda: str | None, environ: Mapping[str, str]
 ) -> Found:
     host, flags = host_compiler(settings, environ, locator.probes)[0], environ.get("NVCC_APPEND_FLAGS", "").split()
-    gcc = None if allows_any_compiler(flags) else host.gcc
-    needs = fit.Requirements([Target(gpu.number) for gpu in gpus], gcc, host.glibc, None, torch_cuda)
+    needs = replace(requirements(host, [Target(gpu.number) for gpu in gpus], flags, torch_cuda), driver=None)
     compiles = functools.partial(can_compile, flags, host=host, environ=environ, probes=locator.probes)
     return locator.choose(settings.cuda, settings.origin("cuda"), needs, compiles)
 

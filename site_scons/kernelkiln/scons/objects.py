@@ -13,10 +13,10 @@ import SCons.Subst
 from kernelkiln.base.errors import KilnError, ToolFailed
 from kernelkiln.base.files import digest, read_state, stamp, write_state
 from kernelkiln.base.tools import run_tool
-from kernelkiln.compilers.gcc.host import nvcc_command
 from kernelkiln.compilers.nvcc import flags
 from kernelkiln.engine.build import Build
 from kernelkiln.engine.delivery import deliver
+from kernelkiln.engine.device_code import device_link
 from kernelkiln.engine.includes import Includes
 from kernelkiln.engine.planner import Planner
 from kernelkiln.engine.workspace import Workspace
@@ -166,11 +166,11 @@ class ObjectGraph:
 
         def link(target: Sequence[Node], source: Sequence[Node], env: Any) -> int:
             def run() -> None:
-                command = [*nvcc_command(compilers.toolkit.nvcc, compilers.host, workspace.environ), "-dlink"]
-                command += [word for each in compilers.targets for word in each.gencode()] + ["-Xcompiler", "-fPIC"]
-                command += [*flags.device_link_flags(first.nvcc_flags()), *map(str, objects), "-o", str(target[0])]
+                scratch = workspace.folders.scratch / str(target[0].name)
+                command, environ = device_link(workspace, compilers.targets, first.nvcc_flags(), scratch)
+                command += [*map(str, objects), "-o", str(target[0])]
                 command += [f"-L{folder}" for folder in compilers.toolkit.library_dirs]
-                result = run_tool(command, workspace.environ, workspace.root)
+                result = run_tool(command, environ, workspace.root)
                 if result.returncode:
                     raise ToolFailed(f"linking the device code of {target[0]} failed", result.stdout)
 

@@ -21,6 +21,7 @@ EXACT_VERSIONS = {
     "13.2": "13.2.1",
     "13.3": "13.3.1",
     "13.4": "13.4.2",
+    "13.5": "13.5.1",
 }
 RENAMED_IN_13 = {101: 110}
 _ADDED_IN = {
@@ -32,7 +33,13 @@ _ADDED_IN = {
     107: "13.4",
 }
 _SUFFIX_ADDED_IN = {"": "0", "a": "12.0", "f": "12.9"}
-_NEWEST_GCC = (("11.8", 11), ("12.0", 12), ("12.4", 13), ("12.8", 14), ("13.0", 15), ("13.4", 16))
+# The newest major version of each host compiler that a release accepts, from that release on.
+_NEWEST_HOST_COMPILERS = {
+    "gcc": {"11.8": 11, "12.0": 12, "12.4": 13, "12.8": 14, "13.0": 15, "13.4": 16},
+    "clang": {"11.8": 14, "12.1": 15, "12.4": 17, "12.6": 18, "12.8": 19, "13.0": 20, "13.1": 21, "13.4": 22},
+}
+# From each glibc on, its math functions clash with the headers of all toolkits before this one.
+_FIRST_FOR_GLIBC = {"2.41": "13.0", "2.42": "13.2"}
 
 GPUS = {
     70: ("V100",),
@@ -107,9 +114,15 @@ def may_support(toolkit: Version, target: Target) -> bool:
     return first is not None and first <= toolkit and not is_dropped(target, toolkit)
 
 
-def newest_gcc(toolkit: Version) -> int:
-    return max((gcc for since, gcc in _NEWEST_GCC if toolkit >= since), default=_NEWEST_GCC[0][1])
+def newest_host_compiler(name: str, toolkit: Version) -> int:
+    """The last major version of "gcc" or "clang" that a toolkit accepts."""
+    limits = _NEWEST_HOST_COMPILERS[name]
+    return max((newest for since, newest in limits.items() if toolkit >= since), default=min(limits.values()))
 
 
-def toolkit_for_gcc(gcc: int) -> str | None:
-    return next((since for since, newest in _NEWEST_GCC if newest >= gcc), None)
+def first_for_host_compiler(name: str, major: int) -> str | None:
+    return next((since for since, newest in _NEWEST_HOST_COMPILERS[name].items() if newest >= major), None)
+
+
+def first_for_glibc(glibc: Version) -> Version:
+    return max((Version(first) for since, first in _FIRST_FOR_GLIBC.items() if glibc >= since), default=Version("0"))

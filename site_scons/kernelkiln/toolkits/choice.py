@@ -73,8 +73,8 @@ def requirements(
     """The driver counts only if the build is for one of its GPUs."""
     driver = find_driver()
     is_for_here = any(target.fit(gpu.number) for target in targets for gpu in driver.gpus)
-    gcc = None if allows_any_compiler(flags) else host.gcc
-    return Requirements(targets, gcc, host.glibc, driver.cuda if is_for_here else None, torch_cuda)
+    gcc, clang = (None, None) if allows_any_compiler(flags) else (host.gcc, host.clang)
+    return Requirements(targets, gcc, host.glibc, driver.cuda if is_for_here else None, torch_cuda, clang)
 
 
 def find_compilers(

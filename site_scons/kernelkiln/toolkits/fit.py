@@ -7,13 +7,7 @@ from kernelkiln.model.arch import Target
 from kernelkiln.model.version import Version
 from kernelkiln.toolkits import catalog
 
-# From this release on, glibc declares math functions that older CUDA headers declare otherwise.
-CLASHING_GLIBC = Version("2.42")
-FIRST_FOR_NEW_GLIBC = Version("13.2")
-GLIBC_ADVICE = (
-    f"add cuda={FIRST_FOR_NEW_GLIBC} or newer, or name with cxx= a compiler that has older headers of its own, "
-    "such as conda-forge's gxx"
-)
+CXX_PROGRAMS = {"gcc": "g++", "clang": "clang++"}
 
 
 @dataclass(frozen=True)
@@ -25,14 +19,24 @@ class Requirements:
     glibc: str | None = None
     driver: str | None = None
     torch_cuda: str | None = None
+    clang: int | None = None
+
+
+def glibc_advice(glibc: str) -> str:
+    return (
+        f"add cuda={catalog.first_for_glibc(Version(glibc))} or newer, or name with cxx= a compiler that has older "
+        "headers of its own, such as conda-forge's gxx"
+    )
 
 
 def host_clashes(cuda: Version, needs: Requirements) -> Iterator[str]:
     """Why it may not compile at all here, each with its way out."""
-    if needs.glibc and Version(needs.glibc) >= CLASHING_GLIBC and cuda < FIRST_FOR_NEW_GLIBC:
-        yield f"CUDA {cuda.release} clashes with the headers of glibc {needs.glibc}; {GLIBC_ADVICE}"
-    if needs.gcc and needs.gcc > (newest := catalog.newest_gcc(cuda)):
-        yield f"CUDA {cuda.release} takes gcc {newest} at most, and this is {needs.gcc}; add cxx=g++-{newest}"
+    if needs.glibc and cuda < catalog.first_for_glibc(Version(needs.glibc)):
+        yield f"CUDA {cuda.release} clashes with the headers of glibc {needs.glibc}; {glibc_advice(needs.glibc)}"
+    for name, major in (("gcc", needs.gcc), ("clang", needs.clang)):
+        if major and major > (newest := catalog.newest_host_compiler(name, cuda)):
+            advice = f"add cxx={CXX_PROGRAMS[name]}-{newest}"
+            yield f"CUDA {cuda.release} takes {name} {newest} at most, and this is {major}; {advice}"
 
 
 def run_time_clashes(cuda: Version, needs: Requirements) -> Iterator[str]:

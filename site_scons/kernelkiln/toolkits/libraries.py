@@ -22,6 +22,13 @@ WHEELS = {
 }
 # These are no part of a toolkit, and their wheels always name its major version.
 _SEPARATE = ("nccl", "cudnn")
+# The major version of each wheel of CUDA 13. A soname does not tell it: libcufile.so.0 is in nvidia-cufile 1.
+_MAJORS_IN_CUDA_13 = {
+    **dict.fromkeys(("cublas", "nvjpeg", "cuda-nvrtc", "nvjitlink", "cuda-runtime"), 13),
+    **dict.fromkeys(("cufft", "cusolver", "cusparse"), 12),
+    "curand": 10,
+    "cufile": 1,
+}
 _SONAME = re.compile(r"lib(\w+)\.so\.(\d+)")
 
 
@@ -45,12 +52,18 @@ def wheel_name(wheel: str, cuda_major: int) -> str:
 
 
 def requirement(soname: str, cuda_major: int) -> str | None:
-    """What a wheel must require to have this library."""
+    """What a wheel must require to have this library. None if no wheel has it."""
     match = _SONAME.fullmatch(soname)
     if not match or match[1] not in WHEELS:
         return None
-    name = wheel_name(WHEELS[match[1]], cuda_major)
-    return name if name.endswith(f"-cu{cuda_major}") else f"{name}=={match[2]}.*"
+    wheel = WHEELS[match[1]]
+    name = wheel_name(wheel, cuda_major)
+    if wheel in _SEPARATE:
+        # Their sonames do follow their versions, and one CUDA has had several: cuDNN 8 and 9.
+        return f"{name}=={match[2]}.*"
+    if cuda_major < 12 and wheel == "cufile":
+        return None
+    return f"{name}=={_MAJORS_IN_CUDA_13[wheel]}.*" if cuda_major == 13 else name
 
 
 def site_folder(name: str, cuda_major: int) -> str:

@@ -42,9 +42,12 @@ class Locator:
         wanted: str | None,
         origin: str,
         needs: Requirements,
-        compiles: Callable[[Toolkit], bool] = lambda _: False,
+        compiles: Callable[[Toolkit], bool] = lambda _: True,
     ) -> Found:
-        """A toolkit that the user named is taken as it is. Otherwise the first that suits, or one that is fetched."""
+        """A toolkit that the user named is taken as it is. Otherwise the first that suits, or one that is fetched.
+
+        Each installed one is tried with `compiles`, so that one with a clash that the catalog lacks is passed over too.
+        """
         if wanted and PATTERN.fullmatch(wanted):
             version = Version(wanted)
             match = next((found for found in self.installed() if found.toolkit.version.release == version), None)
@@ -60,15 +63,20 @@ class Locator:
             return self._usable(Found(self._probe(nvcc), origin), needs, compiles)
         if (compiler := self.environ.get("CUDACXX")) and not self._nvcc_at(compiler):
             raise KilnError(f"CUDACXX={compiler} is not a program; point it at nvcc, or unset it")
-        first = None
+        first = unexplained = None
         for found in self.installed():
             toolkit = found.toolkit
             if found.origin in VARIABLES:
                 return self._usable(found, needs, compiles)
             runs = all(map(toolkit.supports, needs.targets)) and not any(fit.run_time_clashes(toolkit.version, needs))
-            if runs and (not any(fit.host_clashes(toolkit.version, needs)) or compiles(toolkit)):
+            if runs and compiles(toolkit):
                 return found
+            if runs and not any(fit.host_clashes(toolkit.version, needs)):
+                unexplained = unexplained or found
             first = first or found
+        # Nothing says that another release would do better, and the build will show the compiler's own message.
+        if unexplained:
+            return unexplained
         # A build for a newer driver is better than none.
         best = fit.best_release(needs) or fit.best_release(replace(needs, driver=None))
         is_no_better = best is None or (first and first.toolkit.version.release == best)

@@ -1,7 +1,5 @@
 """The host side of objects and shared libraries."""
 
-import os
-from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -27,11 +25,15 @@ class Symbols:
 
 @dataclass(frozen=True)
 class Needs:
-    """The libraries and symbol versions that a library needs, and where it looks for them."""
+    """The libraries and symbol versions that a library needs, and where it looks for them.
+
+    With `is_rpath`, its search paths are an RPATH, which goes before LD_LIBRARY_PATH, and not a RUNPATH.
+    """
 
     libraries: tuple[str, ...]
     versions: frozenset[str]
     search_paths: tuple[str, ...]
+    is_rpath: bool
 
 
 def open_elf(stream: Any, path: Path) -> Any:
@@ -71,22 +73,8 @@ def dynamic_needs(path: Path) -> Needs:
             tuple(tag.needed for tag in tags if tag.entry.d_tag == "DT_NEEDED"),
             frozenset(version.name for _, versions in needed for version in versions),
             tuple(folder for joined in paths for folder in joined.split(":") if folder),
+            any(tag.entry.d_tag == "DT_RPATH" for tag in tags),
         )
-
-
-def keep_search_paths(path: Path, is_wanted: Callable[[str], bool]) -> None:
-    """Drop the other folders from a library's RPATH or RUNPATH, in place."""
-    with path.open("r+b") as stream:
-        elf = open_elf(stream, path)
-        for section in elf.iter_sections("SHT_DYNAMIC"):
-            for tag in [tag for tag in section.iter_tags() if tag.entry.d_tag in ("DT_RPATH", "DT_RUNPATH")]:
-                folders = (getattr(tag, "runpath", None) or getattr(tag, "rpath", "")).split(":")
-                before, after = (os.fsencode(":".join(f)) for f in (folders, filter(is_wanted, filter(None, folders))))
-                # An empty list would mean the current folder.
-                after = after or b"$ORIGIN"
-                if after != before and len(after) <= len(before):
-                    stream.seek(elf.get_section(section["sh_link"])["sh_offset"] + tag.entry.d_val)
-                    stream.write(after.ljust(len(before), b"\0"))
 
 
 def debug_strings(path: Path) -> list[bytes]:

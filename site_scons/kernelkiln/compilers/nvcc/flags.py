@@ -63,6 +63,7 @@ OTHER_PRODUCT_FLAGS = (
 SIDE_PRODUCT_FLAGS = ("-keep", "-keep-dir", "-save-temps", "-time", "-v", "-v2", "-fdevice-time-trace")
 # Newer toolkits have these. Older ones take them for the host compiler's.
 _ONCE_THE_HOSTS = ("-Wconversion", "-fmax-errors", "-stdlib")
+LTO_FLAGS = ("-dlto", "-lto")
 _ALSO_WHEN_LINKING = re.compile(r"-f(?:openmp|sanitize=.*|lto.*|profile-(?:arcs|generate.*))|--coverage|-pthread|-pg")
 
 
@@ -249,7 +250,7 @@ def link_flags(words: Sequence[str]) -> list[str]:
 
 def device_link_flags(words: Sequence[str]) -> list[str]:
     """The part of nvcc's arguments that matters when it links device code."""
-    names = ("-Xnvlink", "-dlto", "-G", "-lineinfo", "-maxrregcount", "-cudadevrt", "-compress-mode", "-Xfatbin")
+    names = ("-Xnvlink", "-G", "-lineinfo", "-maxrregcount", "-cudadevrt", "-compress-mode", "-Xfatbin")
     return words_of(dict.fromkeys(flag for flag in parse(words) if flag.name in names))
 
 
@@ -276,7 +277,7 @@ def threads(words: Sequence[str], targets: int, cores: int) -> int:
 
 def is_relocatable(words: Sequence[str]) -> bool:
     flags = parse(words)
-    return has(flags, "-dc") or last_value(flags, "-rdc") == "true"
+    return has(flags, "-dc", *LTO_FLAGS) or last_value(flags, "-rdc") == "true"
 
 
 def language_of(path: str, words: Sequence[str]) -> str:

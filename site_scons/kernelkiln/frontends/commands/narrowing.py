@@ -56,7 +56,7 @@ def needed_codes(codes: Sequence[Code], gpus: Sequence[Target], is_linked_later:
 
 
 def _is_linked_later(parsed: Sequence[Flag], codes: Sequence[Code]) -> bool:
-    is_for_lto = has(parsed, "-dlto", "-lto") or any(code.name.startswith("lto_") for code in codes)
+    is_for_lto = has(parsed, *flags.LTO_FLAGS) or any(code.name.startswith("lto_") for code in codes)
     return is_for_lto or has(parsed, "-dc", "-dlink") or flags.last_value(parsed, "-rdc") == "true"
 
 

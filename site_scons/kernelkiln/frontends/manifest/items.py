@@ -10,6 +10,7 @@ from kernelkiln.compilers.arguments import has, words_of
 from kernelkiln.compilers.gcc.host import nvcc_command
 from kernelkiln.compilers.nvcc import flags
 from kernelkiln.compilers.nvcc.profiles import profile_flags
+from kernelkiln.engine.device_code import with_targets
 from kernelkiln.engine.recipes import complete, with_options_files
 from kernelkiln.engine.workspace import check_path_for_nvcc
 from kernelkiln.frontends.manifest.context import Context
@@ -128,9 +129,9 @@ class Recipes:
     def _command(self, variant: Variant, as_extension: bool) -> tuple[str, ...]:
         if not variant.kind.is_cuda:
             return self._context.host.path, "-x", variant.kind.value, *self.host_flags(variant, as_extension)
-        targets = (word for target in variant.targets for word in target.gencode())
+        words = with_targets(self._context.workspace, variant.targets, self.flags(variant, as_extension))
         folders = (f"-I{check_path_for_nvcc(folder)}" for folder in self.folders(variant))
-        return *self.nvcc, *targets, *self.flags(variant, as_extension), *folders
+        return *self.nvcc, *words, *folders
 
     def _make(self, variant: Variant) -> Recipe:
         context, family = self._context, variant.family
