@@ -93,8 +93,13 @@ class _Run:
         return Verdict.COMPILED_ONLY, f"{NOT_RUN}: no test ran"
 
     def release(self) -> None:
+        from kernelkiln.release.hub.compiler import compiler_variables
         from kernelkiln.release.release import release
 
+        if self.project.table.release.hub:
+            # The cells depend on it too: a toolkit that clashes with the machine's glibc works with this compiler.
+            self.variables |= compiler_variables(self.settings, os.environ, self.console.say)
+            self.settings = read_settings(self.variables, os.environ, self.project.table, self.project.root)
         table = self.project.table.matrix
         cells = [self.cell(cuda, group) for cuda in matrix.toolkits(table) for group in table.targets]
         if not cells:

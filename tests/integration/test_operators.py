@@ -108,8 +108,9 @@ def test_a_plain_call_infers_sizes_strides_and_axes_and_says_what_is_wrong(untun
             ((OnGpu(numpy.zeros((3, 4)).T), y), ValueError, "strides that the kernel cannot take: 4 must be 1"),
             ((y, OnGpu(x)), ValueError, "y is not contiguous"),
             ((y, y, OnGpu(numpy.zeros(3))), TypeError, "bias has elements of type float64, but the manifest has int32"),
-            ((y, None), TypeError, "y must be a tensor"),
-            ((y,), TypeError, "y must be given"),
+            ((y, None, None, 1, "plus"), TypeError, "y must be a tensor"),
+            ((), TypeError, "x, y must be given; to have y returned, give x, bias, factor, sign"),
+            ((y,), TypeError, "cannot allocate a OnGpu; pass y too"),
             ((y, y, None, 1, "odd"), ValueError, "has no sign 'odd'"),
         ]:
             with pytest.raises(error, match=message):

@@ -16,8 +16,17 @@ from kernelkiln.library.layout import STATIC_RUNTIME, Layout
 from kernelkiln.library.record import make_record
 from kernelkiln.model.plan import Ready
 from kernelkiln.runtime._demand import ORIGIN
+from kernelkiln.runtime._operator import backward_module
 
-RUNTIME_MODULES = ("_demand.py", "_errors.py", "_library.py", "_operator.py")
+RUNTIME_MODULES = (
+    "_demand.py",
+    "_errors.py",
+    "_gradients.py",
+    "_library.py",
+    "_operator.py",
+    "_outputs.py",
+    "_torch.py",
+)
 
 
 def origin_text(root: str, variables: dict[str, str]) -> str:
@@ -49,7 +58,7 @@ def package_files(
     context: Context, layout: Layout, libraries: Mapping[LinkedFile, Sequence[Ready]], with_top_level: bool
 ) -> dict[Path, str]:
     """The record comes last: it is what marks a build as finished."""
-    name = context.project.library
+    name, backwards = context.project.library, context.project.backwards
     families = [family for family in context.project.families if len(family.space)]
     linkable = {
         library.arch or library.path.stem.removeprefix("lib"): library
@@ -66,6 +75,7 @@ def package_files(
         layout.package / "__init__.py": python.package_source(name, families),
         layout.package / "__init__.pyi": python.package_stub(name, families),
         **{layout.package / module: runtime.joinpath(module).read_text() for module in RUNTIME_MODULES},
+        **{layout.package / f"{backward_module(family)}.py": each.source for family, each in backwards.items()},
         layout.package / ORIGIN: _origin(context),
         layout.record: msgspec.json.encode(make_record(context, layout, libraries)).decode(),
     }

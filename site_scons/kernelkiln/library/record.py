@@ -8,9 +8,11 @@ import msgspec
 
 from kernelkiln import __version__
 from kernelkiln.base.errors import KilnError
+from kernelkiln.frontends.manifest.backward import Backward
 from kernelkiln.frontends.manifest.context import Context
 from kernelkiln.frontends.manifest.family import Family
 from kernelkiln.frontends.manifest.models import Scalar
+from kernelkiln.frontends.manifest.outputs import Output, obstacles, outputs
 from kernelkiln.library.codegen.signature import Argument, axes, call_arguments, passings
 from kernelkiln.library.contents import LinkedFile, LinkRole
 from kernelkiln.library.layout import Layout
@@ -27,7 +29,11 @@ class AxisRecord(msgspec.Struct):
 
 
 class FamilyRecord(msgspec.Struct):
-    """`arguments` are what Python passes, or None if it cannot."""
+    """`arguments` are what Python passes, or None if it cannot.
+
+    An operator allocates its `outputs`, and `obstacles` say why not its other written tensors. `backward` says what
+    each parameter of its backward function gets.
+    """
 
     params: list[str]
     arguments: list[str] | None
@@ -36,6 +42,9 @@ class FamilyRecord(msgspec.Struct):
     singles: list[list[Scalar]]
     uint64: list[str] = []
     operator: list[Argument] | None = None
+    outputs: list[Output] = []
+    obstacles: list[str] = []
+    backward: dict[str, str] | None = None
 
 
 class GroupRecord(msgspec.Struct):
@@ -62,7 +71,8 @@ class LibraryRecord(msgspec.Struct):
 class Record(msgspec.Struct):
     """One build. With `split`, each architecture's library is in a wheel of its own.
 
-    `fetched` has the exact versions of the packages that kernelkiln fetched for it.
+    `fetched` has the exact versions of the packages that kernelkiln fetched for it. Its operators are under
+    `torch.ops.<namespace>`, or else under the library's name.
     """
 
     format: Literal[1]
@@ -77,9 +87,10 @@ class Record(msgspec.Struct):
     libraries: list[LibraryRecord]
     split: bool = False
     fetched: list[str] = []
+    namespace: str = ""
 
 
-def family_record(family: Family) -> FamilyRecord:
+def family_record(family: Family, backward: Backward | None) -> FamilyRecord:
     found = passings(family)
     return FamilyRecord(
         params=[param.declaration for param in family.params],
@@ -90,6 +101,9 @@ def family_record(family: Family) -> FamilyRecord:
         product=family.space.product is not None,
         uint64=[passing.param.name for passing in found or () if passing.is_uint64],
         operator=call_arguments(family, family.operator) if family.operator else None,
+        outputs=outputs(family.operator) if family.operator else [],
+        obstacles=obstacles(family.operator) if family.operator else [],
+        backward=dict(backward.takes) if backward else None,
         singles=[[value.label for value in point] for point in family.space.singles],
     )
 
@@ -124,7 +138,11 @@ def make_record(context: Context, layout: Layout, libraries: Mapping[LinkedFile,
         profile=context.settings.profile,
         torch=context.torch.version if context.torch else None,
         targets=list(map(str, context.targets)),
-        families={family.name: family_record(family) for family in context.project.families if len(family.space)},
+        families={
+            family.name: family_record(family, context.project.backwards.get(family.name))
+            for family in context.project.families
+            if len(family.space)
+        },
         libraries=[_library_record(context, layout, library, objects) for library, objects in libraries.items()],
     )
 

@@ -14,6 +14,7 @@ from kernelkiln.release.audit import Audit, audit
 from kernelkiln.settings import Settings
 from kernelkiln.toolkits.binary import Cuobjdump
 from kernelkiln.toolkits.choice import make_locator
+from kernelkiln.toolkits.patchelf import Patchelf
 from kernelkiln.toolkits.toolkit import Toolkit
 
 
@@ -35,6 +36,9 @@ class Inspector:
     def tool(self) -> Cuobjdump:
         fetcher = make_locator(self.settings, self.environ, self.notify).fetcher
         return Cuobjdump([toolkit.bin for toolkit in self._toolkits[:1]], self.environ, fetcher)
+
+    def patchelf(self) -> Patchelf:
+        return Patchelf(make_locator(self.settings, self.environ, self.notify).fetcher.patchelf(), self.environ)
 
     def audit(self, path: Path, rules: Release) -> Audit:
         if not path.exists():

@@ -32,14 +32,21 @@ def is_system_library(name: str) -> bool:
     return name in _policies()[-1]["lib_whitelist"] or any(fnmatchcase(name, glob) for glob in _ALWAYS_THERE)
 
 
+def is_torch_library(name: str) -> bool:
+    return any(fnmatchcase(name, glob) for glob in TORCH_LIBRARIES)
+
+
+def versions_past(needs: Needs, policy_name: str) -> list[str]:
+    """The symbol versions that a library needs, and that the systems of a policy lack."""
+    policy = next(policy for policy in _policies() if policy["name"] == policy_name)
+    allowed = policy["symbol_versions"].get(os.uname().machine, {})
+    parts = (version.partition("_") for version in sorted(needs.versions))
+    return [f"{library}_{number}" for library, _, number in parts if number not in allowed.get(library, [number])]
+
+
 def honest_tags(needs: Iterable[Needs]) -> list[str]:
     """Every tag whose systems have the symbol versions that are needed, the most widely usable first."""
-    machine = os.uname().machine
-    versions = [version.partition("_")[::2] for need in needs for version in need.versions]
-    tags = [
-        f"{policy['name']}_{machine}"
-        for policy in _policies()
-        if (allowed := policy["symbol_versions"].get(machine))
-        and all(number in allowed[library] for library, number in versions if library in allowed)
-    ]
-    return [*tags, plain_tag()]
+    machine, libraries = os.uname().machine, list(needs)
+    names = (policy["name"] for policy in _policies() if policy["symbol_versions"].get(machine))
+    fitting = (name for name in names if not any(versions_past(library, name) for library in libraries))
+    return [*(f"{name}_{machine}" for name in fitting), plain_tag()]

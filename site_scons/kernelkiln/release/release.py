@@ -1,4 +1,4 @@
-"""A release: audited wheels for each toolkit, an sdist, a record and checksums."""
+"""A release: audited wheels for each toolkit, an sdist, a record and checksums, and the hub's layout."""
 
 import json
 import shutil
@@ -17,6 +17,9 @@ from kernelkiln.frontends.manifest.project import Project
 from kernelkiln.library.layout import Layout
 from kernelkiln.library.record import read_record
 from kernelkiln.release.audit import Audit
+from kernelkiln.release.hub import repository
+from kernelkiln.release.hub.naming import read_identity
+from kernelkiln.release.hub.variant import write_variant
 from kernelkiln.release.inspector import Inspector
 from kernelkiln.release.invoke import run_scons
 from kernelkiln.release.matrix import Cell
@@ -41,15 +44,16 @@ def release(
     inspector: Inspector,
     show: Callable[[Audit], None],
 ) -> list[Path]:
-    """Nothing reaches `dist/` unless every wheel passes its audit."""
+    """Nothing reaches `dist/` unless every wheel passes its audit, and every variant the hub's rules."""
     rules, dist = project.table.release, project.root / "dist"
+    identity = read_identity(project, rules.hub) if rules.hub else None
     builds: list[dict[str, Any]] = []
     if not any(cell.possible for cell in cells):
         raise KilnError(
             "no cell of the matrix can be built: " + "; ".join(why for cell in cells for why in cell.why_not)
         )
-    with tempfile.TemporaryDirectory() as staging:
-        out = Path(staging)
+    with tempfile.TemporaryDirectory() as staging, tempfile.TemporaryDirectory() as hub_staging:
+        out, hub = Path(staging), Path(hub_staging)
         for cuda in dict.fromkeys(cell.cuda for cell in cells if cell.possible):
             own = [cell for cell in cells if cell.cuda == cuda and cell.possible]
             arch = ";".join(dict.fromkeys(name for cell in own for name in cell.arch))
@@ -66,6 +70,9 @@ def release(
                     raise KilnError(f"{wheel.name} fails its audit, so nothing was released")
             record = msgspec.to_builtins(read_record(Layout(build, project.library).record))
             builds.append({"wheels": [wheel.name for wheel in wheels], **record})
+            if identity:
+                variant = write_variant(wheels, project.library, identity, hub / repository.BUILDS, inspector.patchelf)
+                builds[-1]["variant"] = variant.name
         make_sdist(project, inspector.settings.build, out)
         if not packages_itself(project) and "build-system" in project.pyproject:
             _package_the_project(project, out)
@@ -74,4 +81,9 @@ def release(
             "".join(f"{file_digest(path)}  {path.name}\n" for path in sorted(out.iterdir()))
         )
         dist.mkdir(exist_ok=True)
-        return [Path(shutil.move(path, dist / path.name)) for path in sorted(out.iterdir())]
+        written = [Path(shutil.move(path, dist / path.name)) for path in sorted(out.iterdir())]
+        if identity:
+            written += repository.deliver(
+                hub, dist / repository.FOLDER, repository.card_text(project, identity), identity
+            )
+        return written

@@ -29,6 +29,8 @@ def kernel_files(project: Project, with_sources: bool) -> list[str]:
     files = {PYPROJECT, *_walk(root, project.table.kernels), COMMITTED_FILE}
     folders = {folder for family in families for folder in family.options.include if not folder.startswith(("@", "/"))}
     for family in families:
+        if family.operator and isinstance(family.operator.backward, str):
+            files.add(os.path.normpath(os.path.join(family.folder, family.operator.backward)))
         files.update(source.path for source in family.sources)
         folders.update(os.path.dirname(source.path) for source in family.sources)
     files.update(name for folder in folders for name in _walk(root, folder) if name.endswith(_HEADERS))

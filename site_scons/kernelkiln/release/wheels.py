@@ -34,6 +34,7 @@ from kernelkiln.release.metadata import (
 )
 from kernelkiln.release.sources import kernel_files
 from kernelkiln.runtime._demand import ORIGIN
+from kernelkiln.runtime._operator import backward_module
 from kernelkiln.toolkits.libraries import requirement
 
 Members = Mapping[str, Path | str]
@@ -106,6 +107,7 @@ def requirements(project: Project, layout: Layout, record: Record) -> list[str]:
 def _python_members(project: Project, layout: Layout, record: Record) -> dict[str, Path | str]:
     package = f"{record.library}/kernels"
     generated = [layout.package / name for name in ("__init__.py", "__init__.pyi", *RUNTIME_MODULES)]
+    generated += [layout.package / f"{backward_module(family)}.py" for family in project.backwards]
     generated.append(layout.package.parent / "py.typed")
     if is_marked(top_level := layout.package.parent / "__init__.py"):
         generated.append(top_level)

@@ -14,6 +14,7 @@ _TABLES = (
     models.ProjectTable,
     models.Matrix,
     models.Release,
+    models.Hub,
     models.KernelTable,
     models.Exclude,
     models.RuleTable,

@@ -25,6 +25,10 @@ class NoGpu(KernelError):
     """There is no driver, or no such device."""
 
 
+class NoGradient(KernelError):
+    """A gradient was asked of a call that has none."""
+
+
 class LaunchError(KernelError):
     """The launcher returned a nonzero `status`, or threw an exception with this `message`."""
 

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from kernelkiln.base.errors import KilnError
-from kernelkiln.base.files import digest
+from kernelkiln.base.files import digest, write_atomic
 from kernelkiln.base.quantities import show_seconds
 from kernelkiln.base.tools import Notify, run_tool
 from kernelkiln.model.version import PATTERN, Version
@@ -145,8 +145,15 @@ class Fetcher:
         machine = os.uname().machine
         platform = "linux-64" if machine == "x86_64" else f"linux-{machine}"
         specs = f"gxx_impl_{platform}={_PORTABLE_GCC}", f"sysroot_{platform}={glibc}"
+
+        def install(home: Path) -> None:
+            self._conda(home, *specs)
+            # It would name its own folder in every link, and a library's bytes would depend on that name's length.
+            for path in home.glob("lib/gcc/*/*/specs"):
+                write_atomic(path, re.sub(r"%\{!static:-rpath [^}]*\}", "", path.read_text()))
+
         title, advice = f"g++ {_PORTABLE_GCC} for glibc {glibc}", "name such a compiler with cxx="
-        home = self._once(f"gcc-{_PORTABLE_GCC}-glibc-{glibc}", title, advice, lambda home: self._conda(home, *specs))
+        home = self._once(f"gcc-{_PORTABLE_GCC}-glibc-{glibc}", title, advice, install)
         return home / f"bin/{machine}-conda-linux-gnu-g++"
 
     def _once_without_waiting(self, name: str, title: str, advice: str, install: Callable[[Path], None]) -> Path:

@@ -66,6 +66,12 @@ def requirement(soname: str, cuda_major: int) -> str | None:
     return f"{name}=={_MAJORS_IN_CUDA_13[wheel]}.*" if cuda_major == 13 else name
 
 
+def is_installed_with_torch(soname: str) -> bool:
+    """Whether a CUDA build of PyTorch brings this library along, and loads it."""
+    match = _SONAME.fullmatch(soname)
+    return match is not None and match[1] in WHEELS and match[1] not in ("nvjpeg", "cufftw")
+
+
 def site_folder(name: str, cuda_major: int) -> str:
     return f"{_wheel_folder(name, cuda_major)}/lib"
 

@@ -35,14 +35,19 @@ def _fp8_values(mantissa_bits: int) -> Array:
 
 
 def encode(values: Array, element: Element) -> Array:
+    """The elements as the GPU is to get them: a new array in row-major order, however `values` lies in memory."""
+    return numpy.array(_codes(values, element), storage_type(element), order="C")
+
+
+def _codes(values: Array, element: Element) -> Array:
     if element == _BFLOAT16:
-        return numpy.asarray((values.astype("float32").view("uint32") + 0x8000) >> 16, "uint16")
+        return numpy.asarray((values.astype("float32").view("uint32") + 0x8000) >> 16)
     if element in _MANTISSA_BITS_OF_FP8:
         sizes = _fp8_values(_MANTISSA_BITS_OF_FP8[element])[:128]
         sizes = sizes[~numpy.isnan(sizes)]
         codes: Array = numpy.searchsorted((sizes[1:] + sizes[:-1]) / 2, numpy.abs(values)) + 128 * (values < 0)
-        return codes.astype("uint8")
-    return numpy.array(values, storage_type(element), order="C")
+        return codes
+    return values
 
 
 def decode(stored: Array, element: Element) -> Array:

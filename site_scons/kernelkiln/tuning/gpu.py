@@ -5,6 +5,7 @@ import statistics
 from collections.abc import Callable
 from typing import Any
 
+import numpy
 from numpy.typing import NDArray
 
 _L2_BYTES_ATTRIBUTE = 38
@@ -46,10 +47,15 @@ class GpuContext:
         self._call("cuMemFree_v2", address)
 
     def upload(self, address: ctypes.c_void_p, array: NDArray[Any]) -> None:
-        self._call("cuMemcpyHtoD_v2", address, ctypes.c_void_p(array.ctypes.data), ctypes.c_size_t(array.nbytes))
+        """In row-major order, however the array lies in memory."""
+        data = array.tobytes(order="C")
+        self._call("cuMemcpyHtoD_v2", address, data, ctypes.c_size_t(len(data)))
 
-    def download(self, array: NDArray[Any], address: ctypes.c_void_p) -> None:
+    def download(self, address: ctypes.c_void_p, like: NDArray[Any]) -> NDArray[Any]:
+        """A new array of the shape and type of `like`."""
+        array = numpy.empty(like.shape, like.dtype, order="C")
         self._call("cuMemcpyDtoH_v2", ctypes.c_void_p(array.ctypes.data), address, ctypes.c_size_t(array.nbytes))
+        return array
 
     def copy(self, target: ctypes.c_void_p, source: ctypes.c_void_p, size_bytes: int) -> None:
         self._call("cuMemcpyDtoD_v2", target, source, ctypes.c_size_t(size_bytes))

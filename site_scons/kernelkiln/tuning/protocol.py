@@ -1,5 +1,7 @@
 """What the tuner and its worker process say to each other, as lines of JSON."""
 
+import json
+
 import msgspec
 
 from kernelkiln.frontends.manifest.models import Scalar
@@ -59,3 +61,13 @@ class TrialReply(msgspec.Struct):
 
 
 TrialRequest = Prepare | Check | Time
+
+
+def encode_request(request: TrialRequest) -> bytes:
+    """By Python's own JSON, which keeps infinities and NaN. msgspec's turns them into null."""
+    return json.dumps(msgspec.to_builtins(request)).encode() + b"\n"
+
+
+def decode_request(line: bytes) -> TrialRequest:
+    request: TrialRequest = msgspec.convert(json.loads(line), TrialRequest)
+    return request

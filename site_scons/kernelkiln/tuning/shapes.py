@@ -1,10 +1,8 @@
 """The shapes to tune on: from a usage log, a CSV file with a heading, or lines of `name=value`."""
 
-import csv
 import itertools
-import math
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from decimal import Decimal
 from pathlib import Path
 
@@ -16,13 +14,17 @@ from kernelkiln.frontends.manifest.expressions import as_cxx
 from kernelkiln.frontends.manifest.family import Family
 from kernelkiln.frontends.manifest.models import Scalar
 from kernelkiln.frontends.manifest.operator import Operator
+from kernelkiln.frontends.manifest.passing import Passing
 from kernelkiln.frontends.manifest.usage import MAX_LOG_BYTES, usage_records
+from kernelkiln.library.codegen.signature import for_json
+from kernelkiln.tuning.tables import is_blank, read_table
 
 MAX_SHAPES = 2000
-# Spreadsheets may write this above the heading.
-_SEPARATOR_HINT = re.compile(r"sep=[,;\t]")
 Shape = dict[str, Scalar]
-"""A value for each axis that a call decides, each size, and each number that a caller gives."""
+"""A value for each axis that a call decides, each size, and each number that a caller gives.
+
+Results are stored as JSON, so an infinity or a NaN is its text.
+"""
 
 
 def show(shape: Mapping[str, Scalar]) -> str:
@@ -36,32 +38,23 @@ def _assignments(text: str, where: str) -> dict[str, str]:
     return {word.partition("=")[0]: word.partition("=")[2] for word in words}
 
 
-def _entries(text: str, file: str, library: str, family: str, note: Notify) -> Iterator[tuple[str, dict[str, str]]]:
-    lines = [
-        (f"{file}:{n}", line)
-        for n, line in enumerate(text.splitlines(), 1)
-        if line.partition("#")[0].strip(" \t,;") and not _SEPARATOR_HINT.fullmatch(line)
-    ]
+def _entries(
+    text: str, file: str, library: str, family: str, names: Sequence[str], note: Notify
+) -> Iterator[tuple[str, dict[str, str]]]:
+    lines = [(f"{file}:{n}", line) for n, line in enumerate(text.split("\n"), 1) if not is_blank(line)]
     if lines and lines[0][1].lstrip()[0] in "{[":
         if lines[0][1].lstrip()[0] == "[" or '"instance"' not in text:
             raise KilnError(f"{file} is no usage log; write a line such as `m=1 n=4096` for each shape, or a CSV file")
         records = usage_records(text, library, file, note)
         shapes = sorted({str(r["shape"]) for r in records if r.get("family") == family and "shape" in r})
         yield from ((file, _assignments(shape, file) if shape.strip() else {}) for shape in shapes)
-    elif lines and "=" in lines[0][1]:
+    elif lines and re.match(r"[\s,;]*\w+\s*=", lines[0][1]):
         yield from ((where, _assignments(line.partition("#")[0], where)) for where, line in lines)
     elif lines:
-        delimiter = next((mark for mark in "\t;," if mark in lines[0][1]), " ")
-        texts = (line.partition("#")[0].strip(" ") for _, line in lines)
-        rows = csv.reader(texts, delimiter=delimiter, skipinitialspace=True)
-        heading = next(rows)
-        for cells in rows:
-            where, _ = lines[rows.line_num - 1]
-            pairs = itertools.zip_longest(heading, cells, fillvalue="")
-            yield where, {name.strip(): cell.strip() for name, cell in pairs if cell.strip()}
+        yield from read_table(text, file, names, note)
 
 
-def _number(text: str, is_integer: bool) -> Scalar | None:
+def _number(text: str, is_integer: bool) -> float | None:
     """The value of a cell, or None. A whole number may be written 16.0, but 4.000 could mean four or four thousand."""
     text = {"true": "1", "false": "0"}.get(text.lower(), text)
     try:
@@ -69,15 +62,19 @@ def _number(text: str, is_integer: bool) -> Scalar | None:
     except ValueError:
         return None
     if not is_integer:
-        return value if math.isfinite(value) else None
+        return value
     if not value.is_integer() or re.search(r"\.\d{3}$", text):
         return None
     return int(Decimal(text))
 
 
+def _numbers(operator: Operator) -> dict[str, Passing]:
+    return {p.param.name: p for p in operator.passings if p.param.name in operator.sizes or p in operator.scalars}
+
+
 def _shapes(entry: Mapping[str, str], where: str, family: Family, operator: Operator) -> Iterator[Shape]:
     """An axis that the entry leaves open stands for each of its values, unless it has a default."""
-    numbers = {p.param.name: p for p in operator.passings if p.param.name in operator.sizes or p in operator.scalars}
+    numbers = _numbers(operator)
     names = [*operator.fixed, *numbers]
     spellings = {name.lower(): name for name in names} | {name: name for name in names}
     given = {}
@@ -88,7 +85,7 @@ def _shapes(entry: Mapping[str, str], where: str, family: Family, operator: Oper
     choices: list[list[Scalar]] = []
     for name in names:
         if name not in given and name in operator.defaults:
-            choices.append([operator.defaults[name]])
+            choices.append([for_json(operator.defaults[name])])
         elif name in operator.fixed:
             values, label = family.space.values(name), given.get(name)
             found = [v.label for v in values if label in (None, v.word, as_cxx(v.label))]
@@ -98,22 +95,21 @@ def _shapes(entry: Mapping[str, str], where: str, family: Family, operator: Oper
         else:
             passing = numbers[name]
             value = _number(given.get(name, ""), passing.kind == "integer")
-            low, high = passing.bounds if passing.kind == "integer" else (-math.inf, math.inf)
-            if value is None or not (0 if name in operator.sizes else low) <= float(value) <= high:
+            if value is None or not passing.holds(value) or (name in operator.sizes and value < 0):
                 problem = f"is '{given[name]}'" if name in given else "is missing"
                 raise KilnError(
                     f"{where}: {name} {problem}; give a number that fits into {passing.c_type}, such as 128"
                 )
-            choices.append([value])
+            choices.append([for_json(value)])
     return (dict(zip(names, point, strict=True)) for point in itertools.product(*choices))
 
 
 def read_shapes(path: Path, library: str, family: Family, operator: Operator, note: Notify) -> list[Shape]:
     """In the file's order, each once. Shapes that differ only in the caller's numbers count as one."""
     shapes: dict[tuple[Scalar, ...], Shape] = {}
-    empty = 0
+    empty, names = 0, [*operator.fixed, *_numbers(operator)]
     for file in sorted(file for file in path.iterdir() if file.is_file()) if path.is_dir() else [path]:
-        for where, entry in _entries(read_text(file, MAX_LOG_BYTES), str(file), library, family.name, note):
+        for where, entry in _entries(read_text(file, MAX_LOG_BYTES), str(file), library, family.name, names, note):
             for shape in _shapes(entry, where, family, operator):
                 needed = (e for o in operator.operands if not o.optional for e in o.shape)
                 if any(extent.of(shape) <= 0 for extent in needed):

@@ -51,7 +51,8 @@ class Tuned:
 
     def values(self, shape: Shape) -> dict[str, Scalar]:
         """The shape, with the strides of contiguous tensors."""
-        values = dict(shape)
+        reals = {passing.param.name for passing in self.operator.scalars if passing.kind == "real"}
+        values = {name: float(value) if name in reals else value for name, value in shape.items()}
         for operand, spec in zip(self.operator.operands, self.tensors(shape).values(), strict=True):
             for index, extent in enumerate(operand.strides):
                 dense = math.prod(spec.shape[index + 1 :])

@@ -12,7 +12,7 @@ from collections.abc import Sequence
 import msgspec
 
 from kernelkiln.base.errors import KilnError
-from kernelkiln.tuning.protocol import Check, Prepare, Time, TrialReply, TrialRequest
+from kernelkiln.tuning.protocol import Check, Prepare, Time, TrialReply, TrialRequest, encode_request
 from kernelkiln.tuning.results import Measured
 
 PREPARE_SECONDS = 900
@@ -46,7 +46,7 @@ class Trials:
         )
         assert process.stdin and process.stdout
         with contextlib.suppress(BrokenPipeError):
-            process.stdin.write(msgspec.json.encode(request) + b"\n")
+            process.stdin.write(encode_request(request))
             process.stdin.flush()
         if not select.select([process.stdout], [], [], seconds)[0]:
             reply = TrialReply(fault=f"it hangs: no answer within {seconds:g} s")

@@ -17,7 +17,7 @@ from kernelkiln.frontends.manifest.launchers import THREW_STATUS
 from kernelkiln.tuning import elements
 from kernelkiln.tuning.elements import Array
 from kernelkiln.tuning.gpu import DriverError, GpuContext
-from kernelkiln.tuning.protocol import Check, Prepare, TrialReply, TrialRequest
+from kernelkiln.tuning.protocol import Check, Prepare, TrialReply, decode_request
 
 _SET_PARENT_DEATH_SIGNAL = 1
 
@@ -54,6 +54,8 @@ class _Bench:
         chance, tensors = numpy.random.default_rng(0), self._task.tensors
         stored = {name: elements.random(chance, spec.shape, spec.element) for name, spec in tensors.items()}
         for name, given in (hook(**self._task.values) if hook else {}).items():
+            if name not in tensors:
+                raise ValueError(f"inputs() gives '{name}', and the tensors are {', '.join(tensors)}")
             stored[name] = elements.encode(numpy.broadcast_to(given, tensors[name].shape), tensors[name].element)
         return stored
 
@@ -97,14 +99,11 @@ class _Bench:
         self._gpu.wait()
         if status:
             return TrialReply(refusal=self._last_error() if status == THREW_STATUS else f"it returned status {status}")
-        for name, array in self._outputs.items():
-            self._gpu.download(array, self._addresses[name])
-        outputs = list(self._outputs.values())
+        outputs = [self._gpu.download(self._addresses[name], like) for name, like in self._outputs.items()]
         # Most candidates give the same bits, and comparing those is cheap.
         for earlier, verdict in self._verdicts:
             if all(map(numpy.array_equal, earlier, outputs)):
                 return verdict
-        outputs = [array.copy() for array in outputs]
         self._verdicts = [*self._verdicts[-2:], (outputs, self._judge(outputs))]
         return self._verdicts[-1][1]
 
@@ -135,7 +134,7 @@ def main() -> None:
     os.dup2(2, 1)
     gpu, bench = None, None
     for line in sys.stdin.buffer:
-        request = msgspec.json.decode(line, type=TrialRequest)
+        request = decode_request(line)
         try:
             if isinstance(request, Prepare):
                 gpu = gpu or GpuContext()

@@ -52,6 +52,9 @@ def _value(label: Scalar, text: Scalar | None = None) -> Value:
     if isinstance(label, int | float):
         word = word.replace("-", "m").replace(".", "p")
     seen = labelled(label, as_cxx(text)) if text is not None and isinstance(label, str | int) else label
+    if isinstance(label, float) and not math.isfinite(label):
+        # Records and results are JSON, which has no such number.
+        label = str(label)
     return Value(label, re.sub(r"[^A-Za-z0-9_]+", "_", word).strip("_"), seen)
 
 

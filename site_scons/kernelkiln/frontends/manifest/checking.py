@@ -47,6 +47,8 @@ def _nested_model(annotation: Any) -> tuple[Any, bool]:
     """The model inside a field, if any, and whether the field is a list of it."""
     info = inspect.type_info(annotation)
     info = info.type if isinstance(info, inspect.Metadata) else info
+    if isinstance(info, inspect.UnionType) and info.includes_none and len(info.types) == 2:
+        info = info.types[0]
     many = isinstance(info, inspect.VarTupleType)
     inner = info.item_type if isinstance(info, inspect.VarTupleType) else info
     return (inner.cls if isinstance(inner, inspect.StructType) else None), many

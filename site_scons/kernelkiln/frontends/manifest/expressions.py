@@ -46,7 +46,7 @@ _SANDBOX = Sandbox(undefined=jinja2.StrictUndefined, finalize=as_cxx, trim_block
 
 
 def _names_in(source: str, known: Collection[str]) -> tuple[str, ...]:
-    names = sorted(meta.find_undeclared_variables(_SANDBOX.parse(source)))
+    names = sorted(meta.find_undeclared_variables(_SANDBOX.limited(source)))
     if unknown := [name for name in names if name not in known]:
         raise KilnError(" and ".join(f"undefined name '{name}'{suggest(name, known)}" for name in unknown))
     return tuple(names)
@@ -59,8 +59,10 @@ class Condition:
         self.where = where
         self._answers: dict[tuple[object, ...], bool] = {}
         try:
-            self._evaluate = _SANDBOX.compile_expression(source, undefined_to_none=False)
-            self._names = _names_in("{{ (" + source + ") }}", known)
+            # This refuses a text that is more than one expression.
+            _SANDBOX.compile_expression(source)
+            text = "{% if (" + source + ") %}true{% endif %}"
+            self._names, self._template = _names_in(text, known), _SANDBOX.from_string(_SANDBOX.limited(text))
         except (jinja2.TemplateSyntaxError, RecursionError, SyntaxError) as error:
             hint = "; write `and`, `or` and `not`" if any(word in source for word in ("&&", "||", "!(")) else ""
             raise KilnError(f"not a valid expression: {error}{hint}") from None
@@ -71,7 +73,7 @@ class Condition:
         if answer is None:
             begin()
             try:
-                answer = self._answers[key] = bool(self._evaluate(**dict(zip(self._names, key, strict=True))))
+                answer = self._answers[key] = bool(self._template.render(zip(self._names, key, strict=True)))
             except Exception as error:
                 raise KilnError(f"{self.where}: {error}") from None
         return answer
@@ -84,7 +86,7 @@ class Template:
         self.where = where
         try:
             _names_in(source, known)
-            self._template = _SANDBOX.from_string(source)
+            self._template = _SANDBOX.from_string(_SANDBOX.limited(source))
         except (jinja2.TemplateSyntaxError, RecursionError, SyntaxError) as error:
             line = f" at line {error.lineno}" if isinstance(error, jinja2.TemplateSyntaxError) else ""
             raise KilnError(f"not a valid template{line}: {error}") from None

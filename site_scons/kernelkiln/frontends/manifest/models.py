@@ -25,6 +25,15 @@ class Matrix(Table, frozen=True):
     tests: Annotated[Words, _doc("Arguments that `test-<group>` gives pytest.")] = ()
 
 
+class Hub(Table, frozen=True):
+    """`[tool.kernelkiln.release.hub]`"""
+
+    version: Annotated[int, _doc("The number that users give `get_kernel`. Raise it when the interface changes.")] = 1
+    name: Annotated[str, _doc("The kernel's name. Default: `library`, in lower case and with dashes.")] = ""
+    license: Annotated[str, _doc("A licence's identifier. Default: that of `[project]`.")] = ""
+    upstream: Annotated[str, _doc("The git URL of the sources.")] = ""
+
+
 class Release(Table, frozen=True):
     """`[tool.kernelkiln.release]`"""
 
@@ -37,6 +46,7 @@ class Release(Table, frozen=True):
     manylinux: Annotated[bool, _doc("Give a manylinux tag to the wheels of `python -m build` and pip too.")] = False
     allow_empty: Annotated[Words, _doc("Globs of mangled kernel names that are meant to do nothing.")] = ()
     external: Annotated[Words, _doc("Globs of shared libraries that users install themselves.")] = ()
+    hub: Annotated[Hub | None, _doc("Also write `dist/hub`, which the `kernels` package loads. See below.")] = None
 
 
 class FlagsTable(Table, frozen=True):
@@ -106,6 +116,8 @@ class Tensor(Table, frozen=True):
     dtype: Annotated[str, _doc("The axis that its elements decide, or a type. Default: the pointer's type.")] = ""
     written: Annotated[bool, _doc("The launcher writes it.")] = False
     optional: Annotated[bool, _doc("It may be `None`.")] = False
+    read: Annotated[bool, _doc("With `written`: the launcher also reads it, so callers always pass it.")] = False
+    zeroed: Annotated[bool, _doc("With `written`: a call that allocates it fills it with zeros first.")] = False
 
 
 class OperatorTable(Table, frozen=True):
@@ -122,6 +134,10 @@ class OperatorTable(Table, frozen=True):
     )
     max_error: Annotated[
         float | None, _doc("How far a result may be off, as a share of the largest element. Default: by its type.")
+    ] = None
+    backward: Annotated[
+        str | dict[str, str] | None,
+        _doc("A Python file whose `backward` gives the gradients, or a table from inputs to calls of operators."),
     ] = None
 
 

@@ -4,6 +4,7 @@ import enum
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Literal
 
 from kernelkiln.base.errors import suggest
 from kernelkiln.frontends.manifest import models
@@ -14,6 +15,8 @@ from kernelkiln.frontends.manifest.passing import Passing, element_named, passin
 
 _FACTOR = r"[1-9]\d{0,8}"
 _EXTENT = re.compile(rf"(?:({_FACTOR})\*)?([A-Za-z_]\w*)(?:\*({_FACTOR}))?(?:/({_FACTOR}))?([+-]\d{{1,9}})?", re.ASCII)
+Layout = Literal["dense", "rows", "columns", "free", "fixed"]
+"""What a tensor's strides must be: contiguous, 1 in the last dimension, 1 in the first, anything, or other numbers."""
 
 
 class Role(enum.Enum):
@@ -51,6 +54,18 @@ class Operand:
     written: bool
     optional: bool
     shown: str
+    read: bool = False
+    zeroed: bool = False
+
+    @property
+    def layout(self) -> Layout:
+        if not self.strides:
+            return "dense"
+        if self.strides[-1] == Extent(plus=1):
+            return "rows"
+        if self.strides[0] == Extent(plus=1):
+            return "columns"
+        return "free" if all(stride.name for stride in self.strides) else "fixed"
 
 
 @dataclass(frozen=True)
@@ -65,6 +80,7 @@ class Operator:
     reference: str
     shapes: str
     max_error: float | None
+    backward: str | Mapping[str, str] | None
 
     @property
     def tuned(self) -> list[str]:
@@ -74,6 +90,11 @@ class Operator:
     def fixed(self) -> list[str]:
         """The axes that a call decides."""
         return [axis for axis, role in self.axis_roles.items() if role is not Role.TUNED]
+
+    @property
+    def arguments(self) -> list[str]:
+        """What a caller gives: tensors and numbers in the launcher's order, and then axes."""
+        return [name for name, role in (*self.param_roles.items(), *self.axis_roles.items()) if role is Role.GIVEN]
 
     @property
     def sizes(self) -> list[str]:
@@ -128,6 +149,8 @@ class _Reader:
             self.complain(f"{key}.strides", "give one stride for each length of the shape")
         if tensor.written and passing.param.const:
             self.complain(f"{key}.written", "the parameter points to const")
+        if (tensor.read or tensor.zeroed) and (not tensor.written or tensor.read == tensor.zeroed):
+            self.complain(key, "`read` and `zeroed` each need written = true, and rule each other out")
         return Operand(
             name=name,
             shape=tuple(self.extent(f"{key}.shape", given, Role.INFERRED) for given in tensor.shape),
@@ -137,6 +160,8 @@ class _Reader:
             written=tensor.written,
             optional=tensor.optional,
             shown=f"[{', '.join(map(str, tensor.shape))}]",
+            read=tensor.read,
+            zeroed=tensor.zeroed,
         )
 
     def operands(self, tensors: Mapping[str, models.Tensor]) -> tuple[Operand, ...]:
@@ -162,6 +187,8 @@ class _Reader:
                 found[name] = labels.get(as_cxx(value), value)
             elif (kind == "integer" and isinstance(value, int)) or (kind == "real" and not isinstance(value, str)):
                 found[name] = value
+                if not self.passings[name].holds(value):
+                    self.complain(f"defaults.{name}", f"{value} does not fit into {self.passings[name].c_type}")
             else:
                 self.complain(f"defaults.{name}", "give a value of an axis, or a number that callers would pass")
         return found
@@ -186,6 +213,10 @@ def read_operator(
             complain("tune", f"there is no axis '{axis}'" + suggest(axis, space.axes))
         else:
             reader.axis_roles[axis] = Role.TUNED
+    if table.max_error is not None and not table.max_error >= 0:
+        complain("max-error", "give a share of 0 or more, such as 0.01")
     roles = reader.param_roles, reader.axis_roles
     defaults = reader.defaults(table.defaults)
-    return Operator(passings, operands, *roles, defaults, table.reference, table.shapes, table.max_error)
+    return Operator(
+        passings, operands, *roles, defaults, table.reference, table.shapes, table.max_error, table.backward
+    )

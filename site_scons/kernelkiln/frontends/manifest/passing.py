@@ -1,5 +1,6 @@
 """How a launcher's parameters are passed from C and Python, and the DLPack types of their elements."""
 
+import sys
 from dataclasses import dataclass
 
 from kernelkiln.frontends.manifest.params import Param
@@ -72,6 +73,14 @@ def element_named(name: str) -> tuple[int, int] | None:
     return _SHORT_NAMES.get(name.lower()) or _ELEMENTS.get(name.replace("std::", ""))
 
 
+def framework_name(element: tuple[int, int]) -> str:
+    """What PyTorch and NumPy call a type. "" if the manifest leaves the type open."""
+    code, bits = element
+    sized = {_INT: "int", _UINT: "uint", _FLOAT: "float", _BFLOAT: "bfloat", _COMPLEX: "complex"}
+    others = {_BOOL: "bool", _E4M3: "float8_e4m3fn", _E5M2: "float8_e5m2"}
+    return f"{sized[code]}{bits}" if code in sized else others.get(code, "")
+
+
 @dataclass(frozen=True)
 class Passing:
     """How one parameter is passed. `kind` is pointer, integer, real or stream."""
@@ -93,6 +102,13 @@ class Passing:
     @property
     def is_uint64(self) -> bool:
         return (self.kind, self.code, self.bits) == ("integer", _UINT, 64)
+
+    def holds(self, number: float) -> bool:
+        """Whether a caller can pass it. Infinities and NaN are floats too."""
+        if self.kind == "real":
+            return isinstance(number, float) or abs(number) <= sys.float_info.max
+        low, high = self.bounds
+        return low <= number <= (2**64 - 1 if self.is_uint64 else high)
 
     @property
     def python_type(self) -> str:

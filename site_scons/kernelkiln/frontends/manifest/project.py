@@ -1,8 +1,8 @@
 """A project folder into a Project."""
 
 import re
-from collections.abc import Collection
-from dataclasses import dataclass
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +10,7 @@ from kernelkiln.base.errors import KilnError, Problems
 from kernelkiln.base.quantities import parse_size
 from kernelkiln.frontends.manifest import models
 from kernelkiln.frontends.manifest.axes import IDENTIFIER, MAX_INSTANCES
+from kernelkiln.frontends.manifest.backward import Backward, read_backward
 from kernelkiln.frontends.manifest.checking import check, read_toml
 from kernelkiln.frontends.manifest.family import MANIFEST, Family, read_family
 from kernelkiln.frontends.manifest.options import read_options
@@ -30,6 +31,7 @@ class Project:
     table: models.ProjectTable
     pyproject: dict[str, Any]
     families: tuple[Family, ...] = ()
+    backwards: Mapping[str, Backward] = field(default_factory=dict)
 
 
 def _own_table(root: Path) -> tuple[dict[str, Any], Any]:
@@ -98,8 +100,21 @@ def load_project(root: Path, only_families: Collection[str] | None = None, promi
         problems.add(f"{table.kernels}/", f"{total:,} instances pass the limit of {MAX_INSTANCES:,}; split the library")
     else:
         _check_names(families, problems)
+    # A backward may call any family, and has no bearing on compiling a few of them.
+    backwards = _read_backwards(families, root, problems) if only_families is None else {}
     problems.raise_any()
-    return Project(root, project.library, table, project.pyproject, families)
+    return Project(root, project.library, table, project.pyproject, families, backwards)
+
+
+def _read_backwards(families: tuple[Family, ...], root: Path, problems: Problems) -> dict[str, Backward]:
+    by_name, found = {family.name: family for family in families}, {}
+    for family in families:
+        try:
+            if backward := read_backward(family, root, by_name):
+                found[family.name] = backward
+        except KilnError as error:
+            problems.add(f"{family.manifest}: operator.backward", str(error))
+    return found
 
 
 def _check_names(families: tuple[Family, ...], problems: Problems) -> None:

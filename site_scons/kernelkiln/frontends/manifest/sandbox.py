@@ -1,6 +1,10 @@
-"""Jinja's sandbox, with limits on how long a template may run and how large its values may grow."""
+"""Jinja's stock sandbox, with the limits that it lacks: on how long a template runs, and how large its values grow.
+
+Only what Jinja documents is used: the sandbox's `call` and `call_binop`, filters, and its syntax tree.
+"""
 
 import contextvars
+import inspect
 import re
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
@@ -53,8 +57,6 @@ def _size(value: object) -> int:
     total, pending = 0, [value]
     while pending and total <= MAX_OUTPUT_CHARACTERS:
         item = pending.pop()
-        if isinstance(item, Namespace):
-            item = object.__getattribute__(item, "_Namespace__attrs")
         if isinstance(item, Mapping):
             pending += [*item.keys(), *item.values()]
         elif isinstance(item, list | tuple):
@@ -77,6 +79,13 @@ def _counted(items: Iterable[Any]) -> Iterator[Any]:
     for item in items:
         _step()
         yield item
+
+
+class _Namespace(Namespace):
+    """Its text leaves out its values, which were each measured when they were made, and together could be any size."""
+
+    def __repr__(self) -> str:
+        return "<namespace>"
 
 
 def _range(*arguments: int) -> range:
@@ -140,33 +149,26 @@ class Sandbox(ImmutableSandboxedEnvironment):
 
     def __init__(self, **options: Any) -> None:
         super().__init__(optimized=False, **options)
-        self.globals = {"range": _range, "namespace": self.globals["namespace"]}
+        self.globals = {"range": _range, "namespace": _Namespace}
         self.filters |= {function.__name__: function for function in (_checked, _counted, _check_growth)}
 
-    def _generate(self, source: nodes.Template, *arguments: Any, **options: Any) -> str:
-        repeats = bool(source.find(nodes.For) or source.find(nodes.Macro))
-        limited = _Instrument(repeats).visit(source).set_environment(self)
+    def limited(self, source: str) -> nodes.Template:
+        """The text's syntax tree, with the limits built in. Call `begin()` before each use of its template."""
+        tree = self.parse(source)
+        repeats = bool(tree.find(nodes.For) or tree.find(nodes.Macro))
+        _Instrument(repeats).visit(tree).set_environment(self)
+        # Jinja works out constant expressions while it compiles.
         begin()
-        return super()._generate(limited, *arguments, **options)
+        return tree
 
     def call(self, context: Context, function: Any, /, *arguments: Any, **options: Any) -> Any:
         _step()
-        subject = getattr(function, "__self__", None)
+        # The sandbox hands out `format` in a wrapper of its own.
+        subject = getattr(inspect.unwrap(function) if inspect.isfunction(function) else function, "__self__", None)
         if isinstance(subject, str | int):
             given = [option for name, option in options.items() if not name.startswith("_")]
             _check_growth(subject, function.__name__, *arguments, *given)
         return _checked(super().call(context, function, *arguments, **options))
-
-    def wrap_str_format(self, value: Any) -> Any:
-        wrapped = super().wrap_str_format(value)
-        if wrapped is None:
-            return None
-
-        def checked_format(*arguments: Any, **options: Any) -> str:
-            _check_growth(value.__self__, "format", *arguments, *options.values())
-            return wrapped(*arguments, **options)
-
-        return checked_format
 
     def call_binop(self, context: Context, operator: str, left: Any, right: Any) -> Any:
         numbers = [side for side in (left, right) if isinstance(side, int)]

@@ -1,12 +1,24 @@
 """A family's parameters and axes as C and Python see them, without the family's own headers."""
 
+import math
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 from kernelkiln.frontends.manifest.axes import Value
+from kernelkiln.frontends.manifest.expressions import as_cxx
 from kernelkiln.frontends.manifest.family import Family
 from kernelkiln.frontends.manifest.models import Scalar
-from kernelkiln.frontends.manifest.operator import Operator, Role
+from kernelkiln.frontends.manifest.operator import Layout, Operator
 from kernelkiln.frontends.manifest.passing import Passing, passing_of
+
+_CONVERSIONS: dict[str, Callable[[Any], Scalar]] = {
+    "bool": bool,
+    "int": int,
+    "SymInt": int,
+    "float": float,
+    "str": as_cxx,
+}
 
 
 def passings(family: Family) -> list[Passing] | None:
@@ -44,22 +56,32 @@ def axes(family: Family) -> list[Axis]:
 
 @dataclass(frozen=True)
 class Argument:
-    """An argument of an operator's plain call. `kind` is its type in a PyTorch schema."""
+    """An argument of an operator's plain call. `kind` is its type in a PyTorch schema, and `default` is of that type.
+
+    JSON has no infinity and no NaN, so such a default is its text.
+    """
 
     name: str
     kind: str
     optional: bool
     default: Scalar | None
     written: bool = False
+    layout: Layout = "dense"
+
+
+def for_json(value: Scalar) -> Scalar:
+    return str(value) if isinstance(value, float) and not math.isfinite(value) else value
 
 
 def call_arguments(family: Family, operator: Operator) -> list[Argument]:
     def plain(name: str, kind: str) -> Argument:
-        return Argument(name, kind, name in operator.defaults, operator.defaults.get(name))
+        if name not in operator.defaults:
+            return Argument(name, kind, False, None)
+        return Argument(name, kind, True, for_json(_CONVERSIONS[kind](operator.defaults[name])))
 
-    found = {o.name: Argument(o.name, "Tensor", o.optional, None, o.written) for o in operator.operands}
+    found = {o.name: Argument(o.name, "Tensor", o.optional, None, o.written, o.layout) for o in operator.operands}
     for passing in operator.scalars:
         found[passing.param.name] = plain(passing.param.name, passing.python_type.replace("int", "SymInt"))
     kinds = {"bool": "bool", "long long": "int", "const char*": "str"}
-    given = [plain(a.name, kinds[a.c_type]) for a in axes(family) if operator.axis_roles[a.name] is Role.GIVEN]
-    return [found[name] for name in operator.param_roles if name in found] + given
+    found |= {axis.name: plain(axis.name, kinds[axis.c_type]) for axis in axes(family)}
+    return [found[name] for name in operator.arguments]

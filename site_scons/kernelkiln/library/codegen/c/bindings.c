@@ -113,6 +113,15 @@ static void kiln_leave_device(int device, int current) {
   if (device != current) kiln_driver.pop(&left);
 }
 
+/* Waits for a device that a launch has used. The result is the driver's status. */
+KILN_EXPORT int kernelkiln_wait(int device) {
+  int status = kiln_enter_device(device);
+  if (status) return status;
+  status = kiln_driver.wait();
+  kiln_leave_device(device, -1);
+  return status;
+}
+
 static int kiln_launch(void* self, const kiln_any* given, int32_t count, kiln_any* result) {
   kiln_bound* bound = self;
   const kiln_family* family = bound->family;

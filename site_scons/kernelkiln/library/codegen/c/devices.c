@@ -14,6 +14,7 @@ static struct {
   int (*retain)(void**, int);
   int (*push)(void*);
   int (*pop)(void**);
+  int (*wait)(void);
 } kiln_driver;
 
 static void kiln_keep_driver_error(void* cuda, int status) {
@@ -40,6 +41,7 @@ static void kiln_load_driver(void) {
   kiln_driver.retain = dlsym(cuda, "cuDevicePrimaryCtxRetain");
   kiln_driver.push = dlsym(cuda, "cuCtxPushCurrent_v2");
   kiln_driver.pop = dlsym(cuda, "cuCtxPopCurrent_v2");
+  kiln_driver.wait = dlsym(cuda, "cuCtxSynchronize");
   int count = 0;
   if (!init || !kiln_driver.pop) return;
   int status = init(0);

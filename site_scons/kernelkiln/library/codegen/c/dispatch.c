@@ -1,11 +1,19 @@
 /* Finding the best launcher of an instance for a device. */
 static pthread_mutex_t kiln_lock = PTHREAD_MUTEX_INITIALIZER;
 static __thread char kiln_error[2048];
-static char kiln_folder[PATH_MAX];
+/* Where this library's file lies, and the folder that it was loaded from. In a cache whose files are links to
+   nameless blobs, only the second has its siblings. */
+static char kiln_folders[2][PATH_MAX];
 
-__attribute__((constructor)) static void kiln_find_folder(void) {
+__attribute__((constructor)) static void kiln_find_folders(void) {
   Dl_info self;
-  if (dladdr((void*)kiln_find_folder, &self) && realpath(self.dli_fname, kiln_folder)) *strrchr(kiln_folder, '/') = 0;
+  char named[PATH_MAX];
+  if (!dladdr((void*)kiln_find_folders, &self)) return;
+  if (realpath(self.dli_fname, kiln_folders[0])) *strrchr(kiln_folders[0], '/') = 0;
+  snprintf(named, sizeof named, "%s", self.dli_fname);
+  char* name = strrchr(named, '/');
+  if (name) name[1] = 0;
+  if (!realpath(name ? named : ".", kiln_folders[1])) strcpy(kiln_folders[1], kiln_folders[0]);
 }
 
 __attribute__((format(printf, 1, 2))) static void kiln_say(const char* format, ...) {
@@ -81,7 +89,9 @@ static void kiln_log_use(const kiln_family* family, int point, const char* insta
 static int kiln_look_in(kiln_arch* arch, const char* instance, const kiln_gpu* gpu, kiln_launcher* launcher) {
   char path[PATH_MAX + 256], symbol[KILN_MAX_NAME];
   snprintf(symbol, sizeof symbol, KILN_LIBRARY "_%s", instance);
-  snprintf(path, sizeof path, "%s/lib" KILN_LIBRARY "_%s.so", kiln_folder, arch->name);
+  for (int i = 0; i < 2 && (i == 0 || (!arch->handle && access(path, 0))); ++i) {
+    snprintf(path, sizeof path, "%s/lib" KILN_LIBRARY "_%s.so", kiln_folders[i], arch->name);
+  }
   if (!arch->handle && access(path, 0) == 0 && !(arch->handle = dlopen(path, RTLD_NOW | RTLD_LOCAL))) {
     return KILN_FAIL(LOAD_FAILED, "%s", dlerror());
   }

@@ -1,0 +1,1 @@
+"""A release in the layout that Hugging Face's `kernels` package loads."""

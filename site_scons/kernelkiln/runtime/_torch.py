@@ -1,0 +1,113 @@
+"""Operators under `torch.ops`, and which calls must go through them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch  # type: ignore[import-not-found, unused-ignore]
+
+from ._errors import NoGradient
+from ._gradients import Backward, KernelCall, run_without_gradient, wants_gradient
+from ._operator import KEYWORDS, Signature, label_text
+
+Run = Callable[[tuple[Any, ...]], Any]
+_PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
+_EVERY_DEVICE = "CompositeExplicitAutograd"
+
+
+def _raise_no_gradient(gradient: Any, why: str) -> Any:
+    raise NoGradient(why)
+
+
+class Namespace:
+    """One library's operators. A package that is imported again replaces those that it registered before."""
+
+    def __init__(self, name: str) -> None:
+        self.name, self.operators = name, getattr(torch.ops, name)
+        if earlier := vars(self.operators).get("_kernelkiln_library"):
+            earlier._destroy()
+        self.library = self.operators._kernelkiln_library = torch.library.Library(name, "FRAGMENT")
+        self.refuse = self.define(
+            "_no_gradient",
+            "(Tensor gradient, str why) -> Tensor",
+            _raise_no_gradient,
+            lambda gradient, why: gradient.new_empty((), dtype=torch.float32),
+        )
+
+    def define(self, name: str, schema: str, real: Callable[..., Any], fake: Callable[..., Any]) -> Any:
+        """`name` may end in that of an overload. `fake` gives the results of tensors that hold no data."""
+        self.library.define(name + schema, tags=(torch.Tag.pt2_compliant_tag,))
+        self.library.impl(name, torch._disable_dynamo(real), _EVERY_DEVICE)
+        torch.library.register_fake(f"{self.name}::{name}", fake, lib=self.library)
+        packet, _, overload = name.partition(".")
+        return getattr(getattr(self.operators, packet), overload or "default")
+
+
+class TorchForm:
+    """One form of an operator, for PyTorch's tensors. `run` launches it, and `fake` only allocates.
+
+    Unless it is given a `backward`, a gradient raises an error that says `why_no_gradient`.
+    """
+
+    def __init__(self, namespace: Namespace, form: Signature, run: Run, fake: Run, why_no_gradient: str) -> None:
+        self._form, self._launch = form, run
+        self._refuse = lambda gradient: namespace.refuse(gradient, why_no_gradient)
+        self._labels = [index for index, argument in enumerate(form.arguments) if argument["kind"] == "str"]
+        self.backward: Backward | None = None
+        name = (f"{form.family}_" if form.family in KEYWORDS else form.family) + (".new" if form.results else "")
+        self._operator = namespace.define(
+            name,
+            form.schema(),
+            lambda *given: self._run(form.from_torch(given)),
+            lambda *given: fake(form.from_torch(given)),
+        )
+        namespace.library.impl(name, torch._disable_dynamo(lambda *given: self._at_autograd(given)), "Autograd")
+
+    def _run(self, arguments: tuple[Any, ...]) -> Any:
+        result = self._launch(arguments)
+        for index in self._form.written:
+            # A backward that has kept the old contents then raises an error.
+            if isinstance(tensor := arguments[index], torch.Tensor) and not tensor.is_inference():
+                torch.autograd.graph.increment_version(tensor)
+        return result
+
+    def _below_autograd(self, arguments: tuple[Any, ...]) -> Any:
+        with torch._C._AutoDispatchBelowAutograd():
+            return self._operator(*self._for_schema(arguments))
+
+    def _for_schema(self, arguments: tuple[Any, ...]) -> list[Any]:
+        """An axis whose labels are of several types takes them as text, and a default may have no place in PyTorch."""
+        found = list(arguments)
+        for index in self._labels:
+            found[index] = label_text(found[index])
+        for index, argument in enumerate(self._form.arguments):
+            if argument["kind"] == "SymInt" and argument["optional"] and argument["default"] >= 2**63:
+                found[index] = None if found[index] == argument["default"] else found[index]
+        return found
+
+    def _tensors(self, arguments: tuple[Any, ...]) -> list[Any]:
+        return [arguments[index] for index in self._form.tensors if isinstance(arguments[index], torch.Tensor)]
+
+    def _differentiate(self, run: Run, arguments: tuple[Any, ...], tensors: list[Any]) -> Any:
+        if not wants_gradient(tensors, self._form.family):
+            return run(arguments)
+        if self.backward:
+            return KernelCall.apply(self._form, self.backward, run, *arguments)
+        return run_without_gradient(self._form, run, arguments, self._refuse)
+
+    def _at_autograd(self, given: tuple[Any, ...]) -> Any:
+        arguments = self._form.from_torch(given)
+        return self._differentiate(self._below_autograd, arguments, self._tensors(arguments))
+
+    def __call__(self, arguments: tuple[Any, ...]) -> Any:
+        """PyTorch's dispatcher takes longer than a launch, so a call goes through it only if something is watching."""
+        if torch.compiler.is_compiling():
+            return self._operator(*self._for_schema(arguments))
+        tensors = self._tensors(arguments)
+        is_watched = bool(tensors) and bool(torch._C._len_torch_dispatch_stack() or torch._C._is_tracing())
+        for tensor in tensors:
+            is_watched = is_watched or type(tensor) not in _PLAIN_TYPES or tensor.is_meta
+        if is_watched:
+            return self._operator(*self._for_schema(arguments))
+        return self._differentiate(self._run, arguments, tensors)
