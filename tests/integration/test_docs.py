@@ -20,6 +20,9 @@ def test_the_tutorial_runs_as_written(empty):
     if 90 in gpu_numbers():
         assert "scale: kept" in project.run("bash", "-e", "-c", blocks("docs/tutorial.md", "bash")[0])
         project.python("-c", "import sys; sys.path[0] = 'build/python'\n" + blocks("docs/tutorial.md", "python")[1])
+        (empty.root / "kernelkiln").symlink_to(REPOSITORY)
+        project.run("bash", "-e", "-c", blocks("docs/tutorial.md", "bash")[1])
+        project.python("-c", "import sys; sys.path[0] = 'build/python'\n" + blocks("docs/tutorial.md", "python")[2])
     else:
         project.scons("arch=sm_90a")
         assert "mylib_call_scale(const char* axis_mode" in (project.root / "build/include/mylib.h").read_text()

@@ -1,12 +1,19 @@
 """The machines that people have: their drivers, their toolkits' layouts, their flags and the package index."""
 
+import os
 import re
 import textwrap
 import zipfile
+from importlib import metadata
 
 import pytest
+from packaging.requirements import Requirement
+from packaging.version import Version
 
-from support.projects import manifest
+from kernelkiln.toolkits.catalog import EXACT_VERSIONS
+from kernelkiln.toolkits.libraries import WHEELS, requirement
+from kernelkiln.toolkits.locate import VARIABLES
+from support.projects import manifest, write_tree
 
 MANIFEST = "kernels/k/kernel.toml"
 LAUNCHER = {
@@ -157,6 +164,37 @@ def test_a_wheel_keeps_no_search_path_that_the_compiler_adds(project, tmp_path):
     compiler.chmod(0o755)
     project.scons(f"cxx={compiler}", "wheel", CONDA_PREFIX=str(tmp_path))
     assert project.json("audit", *project.root.glob("dist/*.whl"))["passed"]
+    assert str(tmp_path).encode() not in project.library().read_bytes()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("release", ["13.0", "13.5"])
+def test_what_wheels_require_is_what_nvidias_toolkit_requires(empty, release):
+    empty.python("-m", "pip", "install", "-q", "--no-deps", "--target=.", f"cuda-toolkit=={EXACT_VERSIONS[release]}")
+    (toolkit,) = metadata.distributions(path=[str(empty.root)])
+    theirs = {each.name: each.specifier for each in map(Requirement, toolkit.requires)}
+    for library in WHEELS.keys() - {"nccl", "cudnn"}:
+        ours = Requirement(requirement(f"lib{library}.so.0", 13))
+        lowest = min(Version(bound.version.removesuffix(".*")) for bound in theirs[ours.name])
+        assert lowest in ours.specifier and Version("0") not in ours.specifier, library
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("minor", [41, 36], ids=["a known clash", "an unknown clash"])
+def test_an_installed_toolkit_that_cannot_compile_is_passed_over(project, cuda_12, toolkit, tmp_path, minor):
+    """glibc 2.41 declares cospi and sinpi as CUDA 12 does not."""
+    headers = {
+        "features.h": f"#include_next <features.h>\n#undef __GLIBC_MINOR__\n#define __GLIBC_MINOR__ {minor}\n"
+        "#define __GLIBC_USE_ISOC23 1\n",
+        "bits/mathcalls.h": "#include_next <bits/mathcalls.h>\n__MATHCALL (cospi,, (_Mdouble_ __x));\n",
+    }
+    project.environ = {name: text for name, text in project.environ.items() if name not in VARIABLES}
+    path = os.pathsep.join([os.path.dirname(cuda_12.nvcc), project.environ["PATH"]])
+    project.environ |= {"CPLUS_INCLUDE_PATH": str(write_tree(tmp_path, headers)), "PATH": path}
+    if toolkit.version < "13":
+        pytest.skip("it needs CUDA 13 too")
+    assert "CUDA 13." in project.scons("fill_1")
+    assert "add cuda=13.0 or newer" in project.scons("fill_1", "cuda=12.9", fails=True)
 
 
 @pytest.mark.slow

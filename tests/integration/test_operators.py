@@ -246,3 +246,54 @@ def test_names_that_pytorch_cannot_take_still_compile(empty, script):
         print([argument.name for argument in torch.ops.tiny.pass_.default._schema.arguments])
     """
     assert "['in_', 'from_', 'lambda__', 'lambda_', 'ctx_', 'mode_']" in script(empty, code)
+
+
+@pytest.mark.slow
+def test_a_package_and_a_table_of_the_second_release_work_unchanged(empty, released, script, fake_gpus, tmp_path):
+    old = released("0821fc3")
+    project = empty.create(families=False).write(FILES | {MANIFEST: FILES[MANIFEST].replace(", 5, 6, 7]", "]")})
+    project.kiln("tune", "shapes=shapes.txt", **fake_gpus("90"), **old)
+    project.scons("arch=sm_90", ".", "wheel", **old)
+    table, (wheel,) = (project.root / TABLE).read_bytes(), project.root.glob("dist/*.whl")
+    assert project.json("audit", wheel)["passed"]
+    shutil.unpack_archive(wheel, tmp_path / "python", "zip")
+    choices = "print([tile_for(rows) for rows in (1, 8, 64, 640)], sum(bool(each.built) for each in tiny.instances()))"
+    assert script(project, choices) == script(project, choices, build=tmp_path) == "[1, 8, 64, 64] 6\n"
+    # The old package has today's kernelkiln compile what the table left out.
+    on_demand = "print(tiny.scale.select(dtype='fp32', sign='plus', tile=2).arch)"
+    assert script(project, on_demand, build=tmp_path) == "sm_90\n"
+    project.scons("arch=sm_90")
+    assert script(project, choices + "\ntiny.scale.new") == "[1, 8, 64, 64] 6\n"
+    assert (project.root / TABLE).read_bytes() == table
+
+
+def test_inputs_reach_the_launcher_in_the_order_that_the_reference_sees(empty, fake_gpus):
+    manifest = """
+        headers = ["widen.h"]
+        params = ["const void* turned", "const void* repeated", "float* y", "int m", "int n"]
+        call = "widen"
+        operator.reference = "right.py"
+        operator.tensors.turned = { shape = ["m", "n"], dtype = "bf16" }
+        operator.tensors.repeated = { shape = ["m", "n"], dtype = "bf16" }
+        operator.tensors.y = { shape = ["m", "n"], written = true }
+    """
+    header = """
+        inline float wide(const void* from, int i) {
+          union { unsigned bits; float value; } both = {unsigned(((const unsigned short*)from)[i]) << 16};
+          return both.value;
+        }
+        inline int widen(const void* turned, const void* repeated, float* y, int m, int n) {
+          for (int i = 0; i < m * n; ++i) y[i] = wide(turned, i) + 100 * wide(repeated, i);
+          return 0;
+        }
+    """
+    hooks = """
+        import numpy
+        def inputs(m, n):
+            return {"turned": numpy.arange(m * n).reshape(n, m).T, "repeated": numpy.arange(n)}
+        def reference(turned, repeated, **rest):
+            return turned + 100 * repeated
+    """
+    files = {"kernel.toml": manifest, "widen.h": header, "right.py": hooks, "shapes": "m=3 n=5"}
+    empty.create(families=False).write({f"kernels/k/{name}": text for name, text in files.items()})
+    assert "kept 1 of 1" in empty.kiln("tune", "shapes=kernels/k/shapes", **fake_gpus("90"))

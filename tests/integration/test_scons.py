@@ -103,11 +103,11 @@ env.Program("main.c", LIBS=archive)
     assert "from the cache" in empty.scons("fuse=4")
 
 
-def test_relocatable_objects_under_a_variant_folder(empty):
+@pytest.mark.parametrize("flag", ["-rdc=true", pytest.param("-dlto", marks=pytest.mark.slow)])
+def test_relocatable_objects_under_a_variant_folder(empty, flag):
     files = {
         "SConstruct": START + 'SConscript("src/SConscript", variant_dir="out", exports="env")',
-        "src/SConscript": 'Import("env")\n'
-        'env.SharedLibrary("k", env.KernelObjects(Glob("*.cu"), NVCCFLAGS="-rdc=true"))',
+        "src/SConscript": f'Import("env")\nenv.SharedLibrary("k", env.KernelObjects(Glob("*.cu"), NVCCFLAGS="{flag}"))',
         "src/far.h": "__device__ int far(int);\n",
         "src/a.cu": '#include "far.h"\n__device__ int far(int x) { return x; }\n',
         "src/b.cu": '#include "far.h"\n__global__ void k(int* p) { *p = far(1); }\nextern "C" int go() { return 5; }',

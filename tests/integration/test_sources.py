@@ -7,7 +7,7 @@ import shutil
 import pytest
 
 from kernelkiln.compilers.gcc.elf import dynamic_symbols
-from support.projects import REPOSITORY
+from support.projects import REPOSITORY, manifest
 
 SHARED = """
     #ifndef SCALE
@@ -89,9 +89,10 @@ def test_rules_pick_files_and_their_targets(tree, cuobjdump):
     assert call(tree, "fill_2") == 10
 
 
-def test_relocatable_device_code_links(empty):
+@pytest.mark.parametrize(("keys", "is_inlined"), [("rdc = true", False), ('flags = ["--dlink-time-opt"]', True)])
+def test_relocatable_device_code_links(empty, cuobjdump, keys, is_inlined):
     files = {
-        "kernels/parts/kernel.toml": 'sources = ["*.cu"]\nrdc = true\n',
+        "kernels/parts/kernel.toml": f'sources = ["*.cu"]\n{keys}\n',
         "kernels/parts/a.cu": "__device__ int far(int x) { return x + 1; }\n",
         "kernels/parts/b.cu": """
             __device__ int far(int);
@@ -102,6 +103,19 @@ def test_relocatable_device_code_links(empty):
     empty.create(families=False).write(files).scons()
     assert call(empty, "go") == 5
     assert empty.json("audit")["passed"]
+    ((kernel,),) = [bodies for (_, name), bodies in cuobjdump.sass(empty.library("")).items() if "1k" in name]
+    assert any("CALL" in instruction for instruction in kernel) != is_inlined
+
+
+@pytest.mark.slow
+def test_lto_serves_launchers_several_targets_and_debugging(project):
+    project.write({"kernels/fill/kernel.toml": manifest([1, 2], 'flags = ["-dlto"]')})
+    project.scons("arch=8.0+PTX 9.0a", ".", "static")
+    assert project.results() == project.results("sm_90a") == {"fill_1": 1, "fill_2": 2}
+    assert project.json("audit")["passed"]
+    project.scons("profile=debug")
+    assert project.results(build="build/debug") == {"fill_1": 1, "fill_2": 2}
+    assert "-dlto in NVCC_APPEND_FLAGS" in project.scons(NVCC_APPEND_FLAGS="-lto", fails=True)
 
 
 def test_init_adopts_what_cmake_builds(empty, needs, toolkit, cuobjdump):

@@ -170,6 +170,71 @@ def test_the_operators_pass_pytorchs_own_check(operators, torch, randn):
     ops = torch.ops.kiln_kernels
     torch.library.opcheck(ops.gemm.default, (randn("fp16", 64, 32), randn("fp16", 48, 32), randn("fp32", 64, 48)))
     torch.library.opcheck(ops.attention.default, (*(randn("fp16", 2, 40, 64) for _ in range(4)), None, 0, 0.125))
+    a, b = randn("fp16", 61, 32).requires_grad_(), randn("fp16", 44, 32).requires_grad_()
+    torch.library.opcheck(ops.gemm.new, (a, b))
+    torch.library.opcheck(ops.attention.new, (*(randn("fp16", 2, 40, 64) for _ in range(3)), None, 0, 0.125))
+
+
+def test_a_call_without_outputs_returns_them(operators, torch, randn):
+    a, b = randn("bf16", 200, 77).T, randn("bf16", 132, 200)
+    assert_near(torch, operators.gemm(a, b), a.double() @ b.double().T, "fp32")
+    q, k, v = (randn("bf16", 3, 90, 64).requires_grad_() for _ in range(3))
+    out = operators.attention(q, k, v, scale=0.125, mask="causal")
+    expected = torch.nn.functional.scaled_dot_product_attention(q.double(), k.double(), v.double(), is_causal=True)
+    assert_near(torch, out, expected, "bf16")
+    with pytest.raises(operators.NoGradient, match="attention has no gradient"):
+        out.sum().backward()
+
+
+@pytest.mark.parametrize("framework", ["cupy", "jax.numpy"])
+def test_other_frameworks_get_arrays_of_their_own(operators, framework, monkeypatch):
+    monkeypatch.setenv("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+    arrays = pytest.importorskip(framework)
+    b = arrays.ones((4096, 4096), "float16")
+    if b.__dlpack_device__()[0] != 2:
+        pytest.skip(f"{framework} does not use the GPU")
+    for value in range(1, 30):
+        d = operators.gemm(b * value, b)
+        assert (type(d), d.dtype, d.shape) == (type(b), "float32", b.shape)
+        assert float(d.min()) == float(d.max()) == value * 4096
+
+
+@pytest.mark.parametrize("dtype", ["fp16", "bf16"])
+@pytest.mark.parametrize(("m", "n", "k"), [(256, 128, 64), (77, 132, 200), (1, 4, 8)])
+def test_the_gradients_of_gemm_are_those_of_matmul(operators, torch, randn, dtype, m, n, k):
+    a, b, weights = randn(dtype, m, k).requires_grad_(), randn(dtype, n, k).requires_grad_(), randn(dtype, m, n)
+    ours = torch.autograd.grad(operators.gemm(a, b), (a, b), weights.float())
+    for other in (torch.matmul(a, b.T), torch.matmul(a.double(), b.double().T)):
+        for gradient, expected in zip(ours, torch.autograd.grad(other, (a, b), weights.to(other.dtype)), strict=True):
+            assert gradient.dtype == a.dtype
+            assert_near(torch, gradient, expected.double(), dtype)
+
+
+@pytest.mark.parametrize("mode", ["default", "reduce-overhead"])
+def test_a_compiled_model_trains_in_one_graph_as_it_does_with_matmul(operators, torch, randn, mode):
+    x, first, second = randn("fp32", 250, 64), randn("fp32", 128, 64) / 8, randn("fp32", 8, 128) / 11
+    target = (x @ randn("fp32", 64, 8) / 8).tanh()
+
+    def losses(product, compile):
+        weights = [first.clone().requires_grad_(), second.clone().requires_grad_()]
+        optimizer = torch.optim.Adam(weights, 0.01)
+
+        @compile
+        def loss():
+            hidden = product(x.bfloat16(), weights[0].bfloat16()).relu()
+            return (product(hidden.bfloat16(), weights[1].bfloat16()) - target).square().mean()
+
+        for _ in range(40):
+            optimizer.zero_grad()
+            (value := loss()).backward()
+            yield value.item()
+            optimizer.step()
+
+    ours = list(losses(operators.gemm, torch.compile(fullgraph=True, mode=mode)))
+    assert ours[-1] < ours[0] / 10
+    assert ours == pytest.approx(
+        list(losses(lambda a, b: a.float() @ b.float().T, lambda function: function)), rel=0.05
+    )
 
 
 @pytest.mark.parametrize("mode", ["default", "reduce-overhead"])

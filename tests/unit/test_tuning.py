@@ -1,5 +1,7 @@
 """Choosing the set, reading shapes, and the operator's keys."""
 
+import csv
+import io
 import itertools
 import random
 
@@ -68,6 +70,9 @@ def test_the_kept_set_is_near_the_best_everywhere_and_no_smaller_one_is(seed):
         b"\xef\xbb\xbfDtype,M,N\r\nFP16,1,8\r\nfp16, 32,16\r\n,,\r\n",
         "dtype\tm\tn\nfp16\t1\t8\nfp16\t32\t16\n".encode("utf-16"),
         b'sep=;\r\ndtype;m;n\r\n"fp16\n";1.0;8.00\r\nfp16;3.2E+01;16\r\n',
+        b"dtype,m,n,remarks\nfp16,1,8,decode, as in layer #3\nfp16,32,16,k=4\n",
+        b'Remark (a=b),dtype,m,n\nlayer #3,fp16,1,8\n"two\n# lines, ""5\x27"" wide",fp16,32,16\n',
+        b'dtype,m,n # sizes\nfp16,1,8 # 5" wide, at least\n# a "quote\n"fp16" ,32,16,# x\n',
         b'"dtype";"m";"n"\n"fp16";1;8\n"fp16";32;16\n',
         b'{"format":1,"library":"lib","instance":"k_fp16_1"}\n'
         b'{"format":1,"library":"lib","instance":"k_fp16_1","family":"k","shape":" dtype=fp16 m=1 n=8"}\n'
@@ -76,6 +81,20 @@ def test_the_kept_set_is_near_the_best_everywhere_and_no_smaller_one_is(seed):
 )
 def test_shapes_are_read_as_people_save_them(tmp_path, data):
     assert shapes_in(tmp_path, data) == [{"dtype": "fp16", "m": 1, "n": 8}, {"dtype": "fp16", "m": 32, "n": 16}]
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_remarks_never_change_the_shapes_and_get_a_note(tmp_path, capsys, seed):
+    chance = random.Random(seed)
+    heading = chance.sample(["dtype", "m", "n", "Why, or where"], 4)
+    shapes = [{"dtype": "bf16", "m": m, "n": 2 * chance.randint(1, 99)} for m in range(1, 6)]
+    text = io.StringIO()
+    writer = csv.DictWriter(text, heading, delimiter=chance.choice(",;\t"), quoting=chance.choice([0, 1]))
+    writer.writeheader()
+    for shape in shapes:
+        writer.writerow(shape | {"Why, or where": "w" + "".join(chance.choices('a1 ,;#="\n\t', k=8))})
+    assert shapes_in(tmp_path, text.getvalue().encode()) == shapes
+    assert "'Why, or where', so that is taken for a remark" in capsys.readouterr().out
 
 
 def test_an_axis_that_a_shape_leaves_open_stands_for_all_its_values(tmp_path):
@@ -93,6 +112,15 @@ def test_an_axis_that_a_shape_leaves_open_stands_for_all_its_values(tmp_path):
         (b"m=1 n=99999999999", "fits into int"),
         (b"m=1 n=2 tile=1", "has no 'tile'"),
         (b"m=1 n=2 dtype=fp8", "there are fp16, bf16"),
+        (b'm,n\n1,2\n"3,4\n5,6\n', "shapes:3: a quote opens"),
+        (b'm,n\n"1,2\n' + b"1000,2\n" * 30000, "shapes:2: a quote opens"),
+        (b'm,n,why\n1,2,"one\n3,4,x\n5,6,"three\n', "shapes:2: a quote opens"),
+        (b'm,n,why\n1,2,"open', "shapes:2: a quote opens"),
+        (b"m,n,dtyp\n1,2,fp16", "call it 'dtype'"),
+        (b"m,n,M\n1,2,3", "two columns are called m"),
+        (b"1,2\n3,4", "the heading names none of dtype, m, n"),
+        (b"m,n\n1,024,8", "more cells than the heading"),
+        (b"m,n,why\n1,024,8,wide", "more cells than the heading"),
         (b"m=1 n", "not of the form"),
         ("".join(f"m={m} n=2\n" for m in range(1, 1100)).encode(), "more than 2000 shapes"),
     ],
@@ -114,6 +142,9 @@ def test_a_bad_shape_is_named(tmp_path, data, message):
         ('dtype = "dtype"', "strides = [1]", "one stride for each length"),
         ('dtype = "dtype"', "written = true", "points to const"),
         ("\na = ", "\nb = ", "describe the parameter 'a' too"),
+        ("written = true", "written = true, read = true, zeroed = true", "rule each other out"),
+        ('dtype = "dtype"', "zeroed = true", "need written = true"),
+        ('tune = ["tile"]', "max-error = nan", "give a share"),
         ("written = true", "writen = true", "writen"),
     ],
 )
@@ -130,6 +161,15 @@ def test_types_that_numpy_lacks_have_their_published_bits(element, codes):
     values = numpy.array([1, -0.5, 448])
     assert elements.encode(values, element).tolist() == codes
     assert elements.decode(elements.encode(values, element), element).tolist() == values.tolist()
+
+
+@pytest.mark.parametrize("element", [(4, 16), (10, 8), (12, 8), (2, 16), (0, 32)])
+def test_elements_are_stored_row_by_row_however_they_are_given(element):
+    turned, repeated = numpy.arange(6).reshape(3, 2).T, numpy.broadcast_to(numpy.arange(3), (2, 3))
+    for given in (turned, repeated, turned[:, ::-1]):
+        memory = elements.encode(given, element).tobytes(order="A")
+        stored = numpy.frombuffer(memory, elements.storage_type(element))
+        assert elements.decode(stored, element).tolist() == list(given.flat)
 
 
 def test_a_result_that_is_not_a_number_is_never_near():

@@ -88,7 +88,9 @@ def _context(call: Call, package: Path, instance: str, arch: str) -> Context:
         {"arch": str(_as_built(named(arch), record))}, environ, project.table, root, {"cuda": INSTALLED, **given}
     )
     settings = with_writable_folders(settings)
-    folder = demand_folder(settings) / digest(str(package.resolve()))[:16] / digest(instance, arch)[:16]
+    folder = (
+        demand_folder(settings) / digest(f"{package.resolve()}{record.namespace}")[:16] / digest(instance, arch)[:16]
+    )
     # What narrows or spreads a whole build has no bearing on one instance.
     settings = replace(
         settings, build=folder, only=(), usage=None, shard=None, executor="local", fuse="auto", profile=record.profile
@@ -136,6 +138,8 @@ def build_alone(context: Context, instances: Sequence[Instance], console: Consol
     try:
         for link, folder in linker.cuda_folders.items():
             products.link(link, folder)
+        # A launcher gives an exception's message to the dispatcher that lies beside it.
+        products.link(layout.dispatcher, dispatcher)
         build.start()
         return build.libraries[1].path if build.link(build.libraries[1], lambda _: None) else None
     finally:

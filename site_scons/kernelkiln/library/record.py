@@ -71,6 +71,8 @@ class LibraryRecord(msgspec.Struct):
 class Record(msgspec.Struct):
     """One build. With `split`, each architecture's library is in a wheel of its own.
 
+    The record of such a wheel has only that library, and names the others that it may need as `in_base_wheel`.
+
     `fetched` has the exact versions of the packages that kernelkiln fetched for it. Its operators are under
     `torch.ops.<namespace>`, or else under the library's name.
     """
@@ -88,6 +90,7 @@ class Record(msgspec.Struct):
     split: bool = False
     fetched: list[str] = []
     namespace: str = ""
+    in_base_wheel: list[str] = []
 
 
 def family_record(family: Family, backward: Backward | None) -> FamilyRecord:

@@ -111,6 +111,7 @@ class _Auditor:
             *self.rules.external,
             *(manylinux.TORCH_LIBRARIES if record.torch else ()),
             *(own.file for own in record.libraries),
+            *record.in_base_wheel,
         ]
         undefined = {
             name for name in symbols.unversioned if not (library.role is LinkRole.MODULE and re.match("_?Py", name))

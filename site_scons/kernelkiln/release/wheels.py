@@ -147,7 +147,8 @@ def make_wheels(project: Project, build: Path, out: Path, portable: bool = True,
         path = library_path(layout.python, record, library)
         member = {os.path.relpath(path, layout.python): path}
         if split and library.role is LinkRole.ARCH:
-            alone = msgspec.structs.replace(record, split=False, libraries=[library])
+            shared = [each.file for each in record.libraries if each.role is not LinkRole.ARCH]
+            alone = msgspec.structs.replace(record, split=False, libraries=[library], in_base_wheel=shared)
             described = {f"{record.library}/kernels/record-{library.arch}.json": msgspec.json.encode(alone).decode()}
             companion = companion_config(config, library.arch)
             requirement = "{name}=={version}".format(**companion["project"])

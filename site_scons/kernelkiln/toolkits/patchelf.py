@@ -1,4 +1,4 @@
-"""Changing where a linked library looks for others."""
+"""Changing a linked library's name, and where it looks for others."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -26,3 +26,6 @@ class Patchelf:
 
     def replace_needed(self, library: Path, old: str, new: str) -> None:
         self._run(library, "--replace-needed", old, new)
+
+    def set_soname(self, library: Path, name: str) -> None:
+        self._run(library, "--set-soname", name)

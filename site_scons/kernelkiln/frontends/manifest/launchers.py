@@ -8,7 +8,8 @@ from kernelkiln.model.items import generated_place
 
 THREW_STATUS = -32768
 # The dispatcher keeps the message. An architecture's library does not link it, and finds it only if it is loaded.
-# The one in its own folder comes first, since a process may hold several versions of a library.
+# The one in its own folder comes first, since a process may hold several versions of a library. That path
+# is spelled out: glibc would remember "$ORIGIN/…" as a name of the first library that it led to.
 _THROWN = """\
 #include <dlfcn.h>
 #include <exception>
@@ -20,7 +21,16 @@ inline int kernelkiln_thrown() {
     kernelkiln_what = kernelkiln_error.what();
   } catch (...) {
   }
-  void* kernelkiln_library = dlopen("$ORIGIN/libLIBRARY.so", RTLD_NOW | RTLD_NOLOAD);
+  Dl_info kernelkiln_self;
+  void* kernelkiln_library = nullptr;
+  if (dladdr(reinterpret_cast<void*>(&kernelkiln_thrown), &kernelkiln_self)) {
+    const char* kernelkiln_file = kernelkiln_self.dli_fname;
+    const char* kernelkiln_slash = __builtin_strrchr(kernelkiln_file, '/');
+    char kernelkiln_path[4400];
+    __builtin_snprintf(kernelkiln_path, sizeof kernelkiln_path, "%.*slibLIBRARY.so",
+                       kernelkiln_slash ? int(kernelkiln_slash - kernelkiln_file + 1) : 0, kernelkiln_file);
+    kernelkiln_library = dlopen(kernelkiln_path, RTLD_NOW | RTLD_NOLOAD);
+  }
   if (!kernelkiln_library) kernelkiln_library = dlopen("libLIBRARY.so", RTLD_NOW | RTLD_NOLOAD);
   if (kernelkiln_library) {
     if (void* kernelkiln_keep = dlsym(kernelkiln_library, "kernelkiln_keep_error")) {

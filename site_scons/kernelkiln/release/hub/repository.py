@@ -1,5 +1,6 @@
 """`dist/hub`: the variants and the card, as a repository on the hub holds them."""
 
+import itertools
 import json
 import shutil
 from pathlib import Path
@@ -21,7 +22,10 @@ def _usage(project: Project) -> list[str]:
         name = f"kernel.{python_name(family.name)}"
         if family.operator:
             results = [output.name for output in outputs(family.operator)]
-            call = f"{name}({', '.join(each for each in family.operator.arguments if each not in results)})"
+            by_position = [operand.name for operand in family.operator.operands if not operand.optional]
+            given = [each for each in family.operator.arguments if each not in results]
+            first = list(itertools.takewhile(by_position.__contains__, given))
+            call = f"{name}({', '.join([*first, *(f'{each}=...' for each in given[len(first) :])])})"
             remark = "  # has a gradient" if family.name in project.backwards else ""
             lines.append(f"{', '.join(results)} = {call}{remark}" if results else call)
         elif len(family.space):

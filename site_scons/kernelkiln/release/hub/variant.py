@@ -14,6 +14,7 @@ import msgspec
 from kernelkiln.base.errors import Problems
 from kernelkiln.base.files import digest, file_digest, write_atomic
 from kernelkiln.compilers.gcc import elf
+from kernelkiln.library.contents import LinkRole
 from kernelkiln.library.layout import RECORD
 from kernelkiln.library.record import Record, read_record
 from kernelkiln.release.contents import library_path
@@ -81,6 +82,10 @@ def _check(site: Path, record: Record, identity: Identity) -> list[str]:
 def _bind_to_own_libraries(site: Path, record: Record, patchelf: Callable[[], Patchelf]) -> None:
     """A library that is needed by its name alone would be taken from whichever version the process loaded first."""
     paths = {library.file: library_path(site, record, library) for library in record.libraries}
+    for library in record.libraries:
+        # An instance that is compiled on demand finds the dispatcher's `sources` by its soname.
+        if library.role is LinkRole.DISPATCHER and library.groups:
+            patchelf().set_soname(paths[library.file], f"lib{record.namespace}.so")
     for path in paths.values():
         for name in elf.dynamic_needs(path).libraries:
             if name in paths:
@@ -106,7 +111,7 @@ def write_variant(
         whole = msgspec.structs.replace(record, split=False, namespace=unique)
         write_atomic(package / "kernels" / RECORD, msgspec.json.encode(whole))
         write_atomic(package / identity.python_name / "__init__.py", _FOR_OLDER_LOADERS.format(id=unique))
-        _bind_to_own_libraries(site, record, patchelf)
+        _bind_to_own_libraries(site, whole, patchelf)
         metadata = {
             "name": identity.name,
             "id": unique,
