@@ -57,7 +57,7 @@ def _on_gpu(root: Path, again: Results) -> None:
     print(f"torch.matmul's time over the table's: {statistics.geometric_mean(to_torch):.3f}")
     a, d = torch.zeros(64, 64, device="cuda", dtype=torch.float16), torch.zeros(64, 64, device="cuda")
     calls = {
-        "the plain call": lambda: library.gemm(a, a, d),
+        "the call that writes": lambda: library.gemm(a, a, d),
         "the call that returns its result": lambda: library.gemm(a, a),
         "torch.add": lambda: torch.add(d, d, out=d),
         "torch.matmul": lambda: torch.matmul(a, a),

@@ -8,7 +8,7 @@ import pytest
 from kernelkiln.base.errors import KilnError
 from kernelkiln.frontends.manifest.project import load_project
 from kernelkiln.library.record import family_record
-from kernelkiln.runtime._operator import NEEDED, Signature
+from kernelkiln.runtime._signature import NEEDED, Signature
 from support.projects import write_tree
 
 FORWARD = """

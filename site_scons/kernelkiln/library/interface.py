@@ -16,16 +16,11 @@ from kernelkiln.library.layout import STATIC_RUNTIME, Layout
 from kernelkiln.library.record import make_record
 from kernelkiln.model.plan import Ready
 from kernelkiln.runtime._demand import ORIGIN
-from kernelkiln.runtime._operator import backward_module
+from kernelkiln.runtime._signature import backward_module
 
-RUNTIME_MODULES = (
-    "_demand.py",
-    "_errors.py",
-    "_gradients.py",
-    "_library.py",
-    "_operator.py",
-    "_outputs.py",
-    "_torch.py",
+RUNTIME_MODULES = tuple(
+    f"_{name}.py"
+    for name in ("demand", "errors", "family", "gradients", "library", "operator", "outputs", "signature", "torch")
 )
 
 

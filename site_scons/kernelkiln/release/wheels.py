@@ -34,7 +34,7 @@ from kernelkiln.release.metadata import (
 )
 from kernelkiln.release.sources import kernel_files
 from kernelkiln.runtime._demand import ORIGIN
-from kernelkiln.runtime._operator import backward_module
+from kernelkiln.runtime._signature import backward_module
 from kernelkiln.toolkits.libraries import requirement
 
 Members = Mapping[str, Path | str]

@@ -10,7 +10,7 @@ import torch  # type: ignore[import-not-found, unused-ignore]
 from torch.autograd import forward_ad  # type: ignore[import-not-found, unused-ignore]
 
 from ._errors import NoGradient
-from ._operator import NEEDED, Signature
+from ._signature import NEEDED, Signature
 
 
 class Backward(NamedTuple):

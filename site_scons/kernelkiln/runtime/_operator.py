@@ -1,109 +1,125 @@
-"""An operator's two forms: the one that is given the tensors that it writes, and the one that returns them."""
+"""A family that is called with tensors alone."""
 
 from __future__ import annotations
 
-import keyword
-import re
-import sys
-from collections.abc import Mapping, Sequence
-from typing import Any
+import functools
+import importlib
+import importlib.util
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any
 
-NEEDED = "<needed>"
-"""Stands for the set of the inputs that need a gradient, among the names that a backward function takes."""
-# PyTorch's schema parser refuses these, or it writes them into Python code.
-KEYWORDS = frozenset([*keyword.kwlist, "Ellipsis", "NoneType"])
-# torch.compile passes an operator's arguments by name to functions that have these parameters of their own.
-_TAKEN_BY_TORCH = KEYWORDS | {"mode", "ctx"}
+from ._errors import LaunchError
+from ._family import MISS, Family, as_uint64
+from ._outputs import Outputs
+from ._signature import Signature, backward_module, label_text
 
-
-def backward_module(family: str) -> str:
-    return f"_backward_{family}"
+if TYPE_CHECKING:
+    from ._library import Library
 
 
-def label_text(label: object) -> str:
-    return str(label).lower() if isinstance(label, bool) else str(label)
+def _one_or_all(outputs: list[Any]) -> Any:
+    return outputs[0] if len(outputs) == 1 else tuple(outputs)
 
 
-def is_tensor(value: object) -> bool:
-    return hasattr(value, "__dlpack__") or type(value).__name__ == "PyCapsule"
+class Operator(Family):
+    """A family that can be called with tensors. It infers their sizes, and picks the instance.
 
-
-def _fits_a_schema(default: object) -> bool:
-    """PyTorch's schemas have no way to write an infinity, a NaN, a number past 64 signed bits, or most escapes."""
-    if isinstance(default, float):
-        return default == 0 or sys.float_info.min <= abs(default) <= sys.float_info.max
-    if isinstance(default, str):
-        return re.fullmatch(r"[ !#-&(-\[\]-~]*", default) is not None
-    return not isinstance(default, int) or default < 2**63
-
-
-class Signature:
-    """The arguments of one form: the tensors and numbers that cannot be inferred, and then the axes.
-
-    It returns the tensors that are named in `results`. `tensors` and `written` are positions.
+    A call that is given the outputs writes into them. One that leaves them out allocates and returns them.
     """
 
-    def __init__(self, family: str, arguments: Sequence[Mapping[str, Any]], results: Sequence[str] = ()) -> None:
-        self.family, self.results = family, list(results)
-        self.arguments = [argument for argument in arguments if argument["name"] not in results]
-        self.names: list[str] = [argument["name"] for argument in self.arguments]
-        self.tensors = [index for index, argument in enumerate(self.arguments) if argument["kind"] == "Tensor"]
-        self.written = [index for index, argument in enumerate(self.arguments) if argument["written"]]
-        self._defaults = {
-            argument["name"]: float(argument["default"]) if argument["kind"] == "float" else argument["default"]
-            for argument in self.arguments
-            if argument["optional"]
-        }
+    def __init__(self, library: Library, name: str, record: Mapping[str, Any]) -> None:
+        super().__init__(library, name, record)
+        self._writing = Signature(name, record["operator"])
+        self._returning = Signature(name, record["operator"], [output["name"] for output in record["outputs"]])
+        self._outputs = Outputs(record["outputs"], self._returning, self._writing)
+        self._count = len(self._writing.names)
+        # The commonest call that returns: all its arguments by position, which are too few for the form that writes.
+        count = len(self._returning.names)
+        self._count_that_only_returns = count if self._writing.bind((None,) * count, {}) is None else None
+        self._given_axes = [(n, axis) for n, axis in enumerate(self._writing.names) if axis in self.axes]
+        self._uint64 = [n for n, wide in enumerate(self._writing.names) if wide in record["uint64"]]
+        self._write: Callable[[tuple[object, ...]], Any] = self._run
+        self._return: Callable[[tuple[object, ...]], Any] = self._run_into_new
+        self._advice = "".join(f"; it cannot allocate its results, since {why}" for why in record["obstacles"][:1])
+        if self._returning.results:
+            self._advice = (
+                f"; to have {', '.join(self._returning.results)} returned, give {', '.join(self._returning.names)}"
+            )
 
-    def bind(self, given: tuple[object, ...], named: Mapping[str, object]) -> tuple[object, ...] | None:
-        """All the arguments by position, or None if one is missing, unknown or given twice."""
-        rest = self.names[len(given) :]
-        if len(given) > len(self.names) or any(name not in rest for name in named):
-            return None
-        if any(name not in named and name not in self._defaults for name in rest):
-            return None
-        return given + tuple([named[name] if name in named else self._defaults[name] for name in rest])
+    def register_with_torch(self, namespace: Any) -> None:
+        """For the library: from now on, calls with PyTorch's tensors take part in its tracing and its gradients."""
+        from ._torch import TorchForm
 
-    def complete(self, given: tuple[object, ...], named: Mapping[str, object], advice: str = "") -> tuple[object, ...]:
-        """As `bind`, with an error that ends in `advice`."""
-        arguments = self.bind(given, named)
-        if arguments is None:
-            missing = [name for name in self.names[len(given) :] if name not in named and name not in self._defaults]
-            lacks = f"; {', '.join(missing)} must be given" if missing else ""
-            raise TypeError(f"{self.family} takes {', '.join(self.names)}, each once{lacks}{advice}")
-        return arguments
+        why = f"{self.name} has no gradient: its manifest names no `backward`. Add one, or detach its inputs"
+        why_not_in_place = why
+        if self._record["backward"] is not None:
+            returning = f"{self.name}({', '.join(self._returning.names)})"
+            why_not_in_place = f"{self.name} has no gradient when it is given its outputs; use what {returning} returns"
+        self._write = TorchForm(namespace, self._writing, self._run, lambda _: None, why_not_in_place).call
+        if self._returning.results:
+            self._torch_form = TorchForm(namespace, self._returning, self._run_into_new, self._only_allocate, why)
+            self._return = self._torch_form.call
 
-    def has_tensors_in_place(self, arguments: tuple[object, ...]) -> bool:
-        """Whether tensors stand where this form takes them, and nowhere else."""
-        for index, value in enumerate(arguments):
-            is_left_out = value is None and self.names[index] in self._defaults
-            if is_tensor(value) != (index in self.tensors) and not is_left_out:
-                return False
-        return True
+    def import_backward(self, package: str) -> None:
+        from ._gradients import Backward
 
-    def from_torch(self, given: tuple[object, ...]) -> tuple[object, ...]:
-        """All the arguments. PyTorch leaves out the last ones if they are the defaults, and None stands for one."""
-        arguments = enumerate(self.complete(given, {}))
-        return tuple(self._defaults.get(self.names[index]) if value is None else value for index, value in arguments)
+        if self._record["backward"] is not None:
+            module = importlib.import_module(f".{backward_module(self.name)}", package)
+            self._torch_form.backward = Backward(module.backward, self._record["backward"])
 
-    def _torch_name(self, name: str) -> str:
-        """An argument's name in the schema, with underscores after it where PyTorch cannot take it."""
-        free = name
-        while free in _TAKEN_BY_TORCH or (free != name and free in self.names):
-            free += "_"
-        return free
+    @functools.cached_property
+    def _launch(self) -> Callable[..., int]:
+        return self._library.bind(self.name, "bind_operator")
 
-    def schema(self) -> str:
-        """In PyTorch's words, where an argument with a default must not come before one without."""
-        words: list[str] = []
-        trailing = True
-        for index, argument in reversed(list(enumerate(self.arguments))):
-            kind = f"Tensor(a{index}!)" if argument["written"] else argument["kind"]
-            trailing = trailing and argument["optional"]
-            default = self._defaults.get(argument["name"])
-            default = default if _fits_a_schema(default) else None
-            if argument["optional"] and default is None:
-                kind += "?"
-            words.insert(0, f"{kind} {self._torch_name(argument['name'])}" + (f"={default!r}" if trailing else ""))
-        results = ", ".join(["Tensor"] * len(self.results))
-        return f"({', '.join(words)}) -> " + (results if len(self.results) == 1 else f"({results})")
+    @property
+    def last_instance(self) -> str:
+        """The instance that this thread's last plain call chose."""
+        return self._library.last_instance()
+
+    def _for_dispatcher(self, arguments: tuple[object, ...]) -> tuple[object, ...]:
+        converted = list(arguments)
+        for index, axis in self._given_axes:
+            self._word(axis, arguments[index])
+            converted[index] = list(self._words[axis]).index(label_text(arguments[index]))
+        for index in self._uint64:
+            converted[index] = as_uint64(arguments[index])
+        return tuple(converted)
+
+    def __call__(self, *arguments: object, **named: object) -> Any:
+        if named or len(arguments) != self._count:
+            if not named and len(arguments) == self._count_that_only_returns:
+                return self._return(arguments)
+            writing = self._writing.bind(arguments, named)
+            if self._returning.results and (writing is None or not self._writing.has_tensors_in_place(writing)):
+                returning = self._returning.bind(arguments, named)
+                if returning is not None and self._returning.has_tensors_in_place(returning):
+                    return self._return(returning)
+            arguments = self._writing.complete(arguments, named, self._advice) if writing is None else writing
+        return self._write(arguments)
+
+    def new(self, /, *arguments: object, **named: object) -> Any:
+        """Allocate the outputs and return them, even where the arguments would also fit the form that writes."""
+        if not self._returning.results:
+            raise TypeError(f"{self.name} must be given the tensors that it writes{self._advice}")
+        return self._return(self._returning.complete(arguments, named))
+
+    def _only_allocate(self, arguments: tuple[object, ...]) -> Any:
+        return _one_or_all(self._outputs.allocate(arguments, self._outputs.framework_of(arguments)))
+
+    def _run_into_new(self, arguments: tuple[object, ...]) -> Any:
+        framework = self._outputs.framework_of(arguments)
+        outputs = self._outputs.allocate(arguments, framework)
+        self._run(self._outputs.for_launch(arguments, outputs, framework))
+        if framework.has_own_stream:
+            self._library.wait(int(outputs[0].__dlpack_device__()[1]))
+        return _one_or_all(outputs)
+
+    def _run(self, arguments: tuple[object, ...]) -> None:
+        if self._given_axes or self._uint64:
+            arguments = self._for_dispatcher(arguments)
+        status = self._launch(*arguments)
+        if status >= MISS:
+            self._library.resolve(self.last_instance, status - MISS)
+            status = self._launch(*arguments)
+        if status:
+            raise LaunchError(self.last_instance, status, self._library.last_error())

@@ -6,12 +6,17 @@ from collections.abc import Callable
 from typing import Any
 
 import torch  # type: ignore[import-not-found, unused-ignore]
+from torch.autograd import forward_ad  # type: ignore[import-not-found, unused-ignore]
 
 from ._errors import NoGradient
 from ._gradients import Backward, KernelCall, run_without_gradient, wants_gradient
-from ._operator import KEYWORDS, Signature, label_text
+from ._signature import KEYWORDS, Signature, label_text
 
 Run = Callable[[tuple[Any, ...]], Any]
+# Looking these up would take a good part of each call.
+_Tensor, _increment_version = torch.Tensor, torch.autograd.graph.increment_version
+_is_compiling, _is_jit_tracing = torch.compiler.is_compiling, torch._C._is_tracing
+_count_dispatch_modes = torch._C._len_torch_dispatch_stack
 _PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
 _EVERY_DEVICE = "CompositeExplicitAutograd"
 
@@ -68,8 +73,8 @@ class TorchForm:
         result = self._launch(arguments)
         for index in self._form.written:
             # A backward that has kept the old contents then raises an error.
-            if isinstance(tensor := arguments[index], torch.Tensor) and not tensor.is_inference():
-                torch.autograd.graph.increment_version(tensor)
+            if isinstance(tensor := arguments[index], _Tensor) and not tensor.is_inference():
+                _increment_version(tensor)
         return result
 
     def _below_autograd(self, arguments: tuple[Any, ...]) -> Any:
@@ -86,28 +91,28 @@ class TorchForm:
                 found[index] = None if found[index] == argument["default"] else found[index]
         return found
 
-    def _tensors(self, arguments: tuple[Any, ...]) -> list[Any]:
-        return [arguments[index] for index in self._form.tensors if isinstance(arguments[index], torch.Tensor)]
-
-    def _differentiate(self, run: Run, arguments: tuple[Any, ...], tensors: list[Any]) -> Any:
-        if not wants_gradient(tensors, self._form.family):
+    def _differentiate(self, run: Run, arguments: tuple[Any, ...]) -> Any:
+        if not wants_gradient([value for value in arguments if isinstance(value, _Tensor)], self._form.family):
             return run(arguments)
         if self.backward:
             return KernelCall.apply(self._form, self.backward, run, *arguments)
         return run_without_gradient(self._form, run, arguments, self._refuse)
 
     def _at_autograd(self, given: tuple[Any, ...]) -> Any:
-        arguments = self._form.from_torch(given)
-        return self._differentiate(self._below_autograd, arguments, self._tensors(arguments))
+        return self._differentiate(self._below_autograd, self._form.from_torch(given))
 
-    def __call__(self, arguments: tuple[Any, ...]) -> Any:
+    def call(self, arguments: tuple[Any, ...]) -> Any:
         """PyTorch's dispatcher takes longer than a launch, so a call goes through it only if something is watching."""
-        if torch.compiler.is_compiling():
+        if _is_compiling():
             return self._operator(*self._for_schema(arguments))
-        tensors = self._tensors(arguments)
-        is_watched = bool(tensors) and bool(torch._C._len_torch_dispatch_stack() or torch._C._is_tracing())
-        for tensor in tensors:
-            is_watched = is_watched or type(tensor) not in _PLAIN_TYPES or tensor.is_meta
-        if is_watched:
+        has_tensors = is_special = requires_grad = False
+        for value in arguments:
+            if isinstance(value, _Tensor):
+                has_tensors = True
+                is_special = is_special or type(value) not in _PLAIN_TYPES or value.is_meta
+                requires_grad = requires_grad or value.requires_grad
+        if has_tensors and (is_special or _count_dispatch_modes() or _is_jit_tracing()):
             return self._operator(*self._for_schema(arguments))
-        return self._differentiate(self._run, arguments, tensors)
+        if requires_grad or forward_ad._current_level >= 0:
+            return self._differentiate(self._run, arguments)
+        return self._run(arguments)

@@ -13,7 +13,7 @@ from kernelkiln.frontends.manifest.expressions import as_cxx
 from kernelkiln.frontends.manifest.family import Family
 from kernelkiln.frontends.manifest.operator import Operator
 from kernelkiln.frontends.manifest.outputs import obstacles, outputs
-from kernelkiln.runtime._operator import NEEDED
+from kernelkiln.runtime._signature import NEEDED
 
 MAX_CALL_CHARACTERS = 2000
 

@@ -29,7 +29,7 @@ def package_source(library: str, families: Sequence[Family]) -> str:
     return (
         _HEADER.format(library=library)
         + f"from ._errors import {', '.join(_ERRORS)}\n"
-        + f"from ._library import {', '.join(_CLASSES)}\n"
+        + f"from ._family import {', '.join(_CLASSES)}\n"
         + "from ._library import Library as _Library\n\n"
         + _exports(families)
         + "_library = _Library(__file__)\n"
@@ -103,7 +103,7 @@ def package_stub(library: str, families: Sequence[Family]) -> str:
         _HEADER.format(library=library)
         + "from pathlib import Path\nfrom typing import Any, Literal, Protocol, overload\n\n"
         + f"from ._errors import {', '.join(_ERRORS)}\n"
-        + f"from ._library import {', '.join(_CLASSES)}\n\n"
+        + f"from ._family import {', '.join(_CLASSES)}\n\n"
         + _exports(families)
         + "\nclass Tensor(Protocol):\n    def __dlpack__(self, *args: Any, **kwargs: Any) -> Any: ...\n\n"
         + "library_path: Path\n\ndef instances() -> list[Instance]: ...\ndef load() -> None: ...\n"

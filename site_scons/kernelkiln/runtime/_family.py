@@ -1,0 +1,131 @@
+"""A family, and the kernels that are selected from it."""
+
+from __future__ import annotations
+
+import ctypes
+import itertools
+import re
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any, NamedTuple, Union
+
+from ._errors import LaunchError
+from ._signature import label_text
+
+if TYPE_CHECKING:
+    from ._library import Library
+
+Label = Union[str, int, float, bool]
+MISS = 1 << 32
+_THREW = -32768
+
+
+class Instance(NamedTuple):
+    """`built` names the architectures that it is precompiled for."""
+
+    name: str
+    family: str
+    values: Mapping[str, Label]
+    built: tuple[str, ...]
+
+
+def as_uint64(value: object) -> object:
+    """tvm-ffi's integers are signed."""
+    if not isinstance(value, int) or value < 2**63:
+        return value
+    if value >= 2**64:
+        raise ValueError(f"{value} does not fit into 64 bits")
+    return ctypes.c_void_p(value)
+
+
+def _device_number(device: object) -> int:
+    """From a number, `"cuda:1"` or a framework's device. -1 is the current one."""
+    found = re.fullmatch(r"None|cuda|(?:cuda:)?(\d+)", str(device))
+    if not found:
+        raise ValueError(f"{device!r} is no CUDA device; give its number, or write 'cuda:1'")
+    return int(found[1] or -1)
+
+
+class Kernel:
+    """One instance. Calling it launches on the tensors' device, and for PyTorch's on its current stream."""
+
+    def __init__(self, library: Library, name: str, record: Mapping[str, Any], device: int = -1) -> None:
+        params: list[str] | None = record["arguments"]
+        self._library, self._params = library, params or []
+        self._uint64 = [self._params.index(wide) for wide in record.get("uint64", ())]
+        self.name = name
+        self.arch = library.resolve(name, device)
+        """The architecture whose code runs on the device that the kernel was selected for."""
+        if params is None:
+            raise TypeError(f"{name} takes a C++ type by value, so only C++ can call it")
+        self._launch = library.bind(name)
+
+    def __repr__(self) -> str:
+        return f"<kernel {self.name}({', '.join(self._params)}) for {self.arch}>"
+
+    def __call__(self, *arguments: object, **named: object) -> None:
+        if named:
+            rest = self._params[len(arguments) :]
+            if set(named) != set(rest):
+                raise TypeError(f"{self.name} takes {', '.join(self._params)}, each once")
+            arguments += tuple(named[name] for name in rest)
+        if self._uint64:
+            arguments = tuple(as_uint64(value) if n in self._uint64 else value for n, value in enumerate(arguments))
+        status = self._launch(*arguments)
+        if status:
+            if status >= MISS:
+                self._library.resolve(self.name, status - MISS)
+                status = self._launch(*arguments)
+            if status:
+                raise LaunchError(self.name, status, self._library.last_error() if status == _THREW else "")
+
+
+class Family:
+    """One family of a library: its instances, and its plain call if it is an operator."""
+
+    def __init__(self, library: Library, name: str, record: Mapping[str, Any]) -> None:
+        self._library, self._record = library, record
+        self._selected: dict[tuple[str, int], Kernel] = {}
+        self._words = {
+            axis["name"]: {label_text(label): word for label, word in axis["values"]} for axis in record["axes"]
+        }
+        self.name = name
+        self.axes: dict[str, tuple[Label, ...]] = {
+            axis["name"]: tuple(label for label, _ in axis["values"]) for axis in record["axes"]
+        }
+
+    def __call__(self, *arguments: object, **named: object) -> Any:
+        raise TypeError(f"{self.name} has no [operator] in its manifest; pick an instance with {self.name}.select()")
+
+    def __repr__(self) -> str:
+        return f"<family {self.name}({', '.join(self.axes)})>"
+
+    def _name(self, values: Mapping[str, object]) -> str:
+        if values.keys() != self._words.keys():
+            raise TypeError(
+                f"{self.name} is selected by {', '.join(self._words) or 'no axis'}; got {', '.join(values)}"
+            )
+        return "_".join([self.name, *(self._word(axis, values[axis]) for axis in self._words)])
+
+    def _word(self, axis: str, label: object) -> str:
+        words: dict[str, str] = self._words[axis]
+        if label_text(label) not in words:
+            raise ValueError(f"{self.name} has no {axis} {label!r}; it has {', '.join(words)}")
+        return words[label_text(label)]
+
+    def select(self, on: object = None, /, **values: object) -> Kernel:
+        """The instance with these axis values. One that was not precompiled is compiled now.
+
+        It is chosen for the current device, or for the one that comes first or is given as `device=`.
+        """
+        device = _device_number(on if "device" in self._words else values.pop("device", on))
+        name = self._name(values)
+        if (name, device) not in self._selected:
+            self._selected[name, device] = Kernel(self._library, name, self._record, device)
+        return self._selected[name, device]
+
+    def instances(self) -> list[Instance]:
+        """Every declared instance, built or not."""
+        spanning = [labels[: axis["in_product"]] for labels, axis in zip(self.axes.values(), self._record["axes"])]
+        points = [*(itertools.product(*spanning) if self._record["product"] else ()), *self._record["singles"]]
+        named = [(self._name(values), values) for point in points for values in [dict(zip(self.axes, point))]]
+        return [Instance(name, self.name, values, self._library.built.get(name, ())) for name, values in named]
