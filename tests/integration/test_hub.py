@@ -2,13 +2,17 @@
 
 import hashlib
 import json
+import os
 import shutil
 import textwrap
+from pathlib import Path
 
 import pytest
 
 from kernelkiln.compilers.gcc.elf import dynamic_needs
-from kernelkiln.release.hub.rules import library_problems
+from kernelkiln.release.hub.compiler import show_python_headers
+from kernelkiln.release.hub.rules import GLIBC, library_problems
+from kernelkiln.toolkits.choice import make_locator
 from support.projects import REPOSITORY
 
 pytestmark = pytest.mark.slow
@@ -118,3 +122,13 @@ def test_a_library_that_needs_a_new_glibc_or_a_strangers_library_is_refused(empt
     assert "GLIBC_2.34" in newer and "libstranger.so" in stranger
     project = empty.create(TABLE)
     assert "name no compiler" in project.run("nox", "-s", "release", "--", "cxx=g++", fails=True)
+
+
+def test_the_fetched_compiler_reads_debians_python_headers(empty, settings):
+    include = next(Path("/usr/include").glob("python3*/Python.h"), None)
+    if include is None:
+        pytest.skip("the system's Python has no headers")
+    compiler = make_locator(settings, os.environ, print).fetcher.compiler_for_glibc(GLIBC)
+    show_python_headers(compiler, include.parent)
+    empty.write({"a.cpp": "#include <Python.h>\nstatic_assert(__GLIBC_MINOR__ == 28);"})
+    empty.run(compiler, f"-I{include.parent}", "-fsyntax-only", "a.cpp")
