@@ -62,7 +62,7 @@ def as_the_hub_caches_it(repository, cache):
 
 def test_two_versions_load_side_by_side_from_the_hubs_cache(empty, tmp_path, fake_gpus, toolkit):
     torch = pytest.importorskip("torch")
-    pytest.importorskip("kernels")
+    pytest.importorskip("kernels._internals", reason="the `kernels` package is not installed")
     project = empty.create(TABLE, families=False).write(FILES)
     project.environ = {name: text for name, text in project.environ.items() if name != "CXX"}
     project.run("nox", "-s", "release")
