@@ -80,15 +80,17 @@ def test_two_versions_load_side_by_side_from_the_hubs_cache(empty, tmp_path, fak
     fits = (torch.version.cuda or "").split(".")[:2] == toolkit.version.release.split(".")
     inside = "." if fits else f"build/{variant.name}"
     code = f"""
-        import pathlib, pytest, runpy, torch
+        import os, pathlib, pytest, runpy, torch
         from kernels import get_local_kernel
         from support.fake_tensor import launch_on_cpu
         places = [pathlib.Path(top, {inside!r}) for top in ({str(first)!r}, "dist/hub")]
         old, new = (get_local_kernel(place.absolute()) for place in places)
         launch_on_cpu(old.k, new.k)
         x = torch.ones(2, dtype=torch.float64, requires_grad=True)
+        os.environ["KERNELKILN_ON_DEMAND"] = "0"
         assert [module.k(x)[0].item() for module in (old, new, old)] == [101, 201, 101]
         assert getattr(torch.ops, {metadata["id"]!r}).k(x)[0].item() == 101
+        del os.environ["KERNELKILN_ON_DEMAND"]
         assert [module.k(x, extra=1)[0].item() for module in (old, new)] == [102, 202]
         assert torch.autograd.grad(new.k(x).sum(), x)[0].tolist() == [1, 1]
         for module, message in ((old, "from the first"), (new, "from the second")):
