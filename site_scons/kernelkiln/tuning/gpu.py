@@ -48,14 +48,13 @@ class GpuContext:
 
     def upload(self, address: ctypes.c_void_p, array: NDArray[Any]) -> None:
         """In row-major order, however the array lies in memory."""
-        data = array.tobytes(order="C")
-        self._call("cuMemcpyHtoD_v2", address, data, ctypes.c_size_t(len(data)))
+        rows = numpy.ascontiguousarray(array)
+        self._call("cuMemcpyHtoD_v2", address, ctypes.c_void_p(rows.ctypes.data), ctypes.c_size_t(rows.nbytes))
 
-    def download(self, address: ctypes.c_void_p, like: NDArray[Any]) -> NDArray[Any]:
-        """A new array of the shape and type of `like`."""
-        array = numpy.empty(like.shape, like.dtype, order="C")
-        self._call("cuMemcpyDtoH_v2", ctypes.c_void_p(array.ctypes.data), address, ctypes.c_size_t(array.nbytes))
-        return array
+    def download(self, array: NDArray[Any], address: ctypes.c_void_p) -> None:
+        """Into an array in row-major order. ctypes refuses any other."""
+        memory = (ctypes.c_char * array.nbytes).from_buffer(array.data)
+        self._call("cuMemcpyDtoH_v2", memory, address, ctypes.c_size_t(array.nbytes))
 
     def copy(self, target: ctypes.c_void_p, source: ctypes.c_void_p, size_bytes: int) -> None:
         self._call("cuMemcpyDtoD_v2", target, source, ctypes.c_size_t(size_bytes))

@@ -99,11 +99,14 @@ class _Bench:
         self._gpu.wait()
         if status:
             return TrialReply(refusal=self._last_error() if status == THREW_STATUS else f"it returned status {status}")
-        outputs = [self._gpu.download(self._addresses[name], like) for name, like in self._outputs.items()]
+        for name, array in self._outputs.items():
+            self._gpu.download(array, self._addresses[name])
+        outputs = list(self._outputs.values())
         # Most candidates give the same bits, and comparing those is cheap.
         for earlier, verdict in self._verdicts:
             if all(map(numpy.array_equal, earlier, outputs)):
                 return verdict
+        outputs = [array.copy() for array in outputs]
         self._verdicts = [*self._verdicts[-2:], (outputs, self._judge(outputs))]
         return self._verdicts[-1][1]
 
