@@ -69,9 +69,7 @@ class _Run:
         self.console.text(audit_text(audit))
         if audit.problems:
             return Verdict.FAILED, f"the audit found {count(len(audit.problems), 'problem')}"
-        built = {
-            name for library in of_build(folder).record.libraries for group in library.groups for name in group.targets
-        }
+        built = of_build(folder).record.built_targets
         if not any(named(name).fit(gpu) for name in built for gpu in gpu_numbers()):
             return Verdict.COMPILED_ONLY, f"{NOT_RUN}: no GPU here runs {' or '.join(cell.arch)}"
         if COMPILE_ONLY in self.session.posargs:

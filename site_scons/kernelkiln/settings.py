@@ -240,6 +240,11 @@ def as_text(value: object) -> str:
     return ";".join(map(str, value)) if isinstance(value, list | tuple) else str(value)
 
 
+def about_arch(settings: Settings, error: KilnError) -> KilnError:
+    """The error, led by the value of `arch=` and where it was set."""
+    return KilnError(f"arch={(settings.arch or 'native')[:200]} (from {settings.origin('arch')}): {error}")
+
+
 def read_settings(
     arguments: Mapping[str, str],
     environ: Mapping[str, str],

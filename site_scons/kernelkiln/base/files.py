@@ -53,6 +53,11 @@ def write_atomic(path: Path, data: str | bytes) -> None:
         partial.write_bytes(data.encode(errors="surrogateescape") if isinstance(data, str) else data)
 
 
+def link_atomic(path: Path, target: str | Path) -> None:
+    with replacing(path) as partial:
+        partial.symlink_to(target)
+
+
 def holds(path: Path, text: str) -> bool:
     try:
         return path.read_bytes() == text.encode(errors="surrogateescape")

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import os
 import platform
 import re
@@ -33,11 +32,11 @@ from kernelkiln.run.rehearsal import rehearse
 from kernelkiln.schedule.limits import Machine, process_limit_bytes
 from kernelkiln.settings import read_settings
 from kernelkiln.toolkits import locate, spelling
-from kernelkiln.toolkits.choice import host_compiler, make_locator, requested_targets, requirements
+from kernelkiln.toolkits.choice import choose_toolkit, host_compiler, make_locator, requested_targets, requirements
 from kernelkiln.toolkits.fit import Requirements
 from kernelkiln.toolkits.gpus import find_driver
-from kernelkiln.toolkits.health import can_compile, check_toolkit
-from kernelkiln.toolkits.home import missing_libraries
+from kernelkiln.toolkits.health import check_toolkit
+from kernelkiln.toolkits.home import leads_to_a_toolkit, missing_libraries
 from kernelkiln.toolkits.smoke import smoke_test
 from kernelkiln.toolkits.toolkit import Toolkit
 from kernelkiln.toolkits.torch import find_torch
@@ -116,6 +115,10 @@ class _Doctor:
             return spelling.parse(" ".join(groups), groups) if groups else spelling.TargetRequest(())
         return requested_targets(self.settings, self.table.matrix.targets)[0]
 
+    @property
+    def flags(self) -> list[str]:
+        return [flag for family in self.families for flag in family.options.flags]
+
     def toolkit(self, host: HostCompiler | None) -> tuple[Toolkit, Sequence[Target]]:
         """The one that a build would choose."""
         installed = list(self.locator.installed())
@@ -124,23 +127,19 @@ class _Doctor:
         if not installed and not self.settings.cuda:
             raise KilnError("no CUDA toolkit is installed; `scons` and `kernelkiln run cuda=auto` fetch one")
         request = self.request()
-        wanted = self.settings.cuda, self.settings.origin("cuda")
         if host:
-            flags = [flag for family in self.families for flag in family.options.flags]
-            compiles = functools.partial(
-                can_compile, flags, host=host, environ=self.environ, probes=self.locator.probes
-            )
-            toolkit = self.locator.choose(*wanted, requirements(host, request.targets, flags, None), compiles).toolkit
+            needs = requirements(host, request.targets, self.flags, None)
+            toolkit = choose_toolkit(self.settings, self.locator, needs, self.flags, host, self.environ).toolkit
         else:
-            toolkit = self.locator.choose(*wanted, Requirements(request.targets)).toolkit
+            needs = Requirements(request.targets)
+            toolkit = self.locator.choose(self.settings.cuda, self.settings.origin("cuda"), needs).toolkit
         self.note("in use", f"CUDA {toolkit.nvcc_version}, for {' '.join(toolkit.supported)}")
         self.situation = Situation(toolkit.version, toolkit.supported)
         return toolkit, toolkit.resolve(request)[0] or [named(toolkit.supported[0])]
 
     def compilers(self, toolkit: Toolkit, host: HostCompiler, targets: Sequence[Target]) -> None:
         nvcc, driver = nvcc_command(toolkit.nvcc, host, self.environ), find_driver()
-        flags = [flag for family in self.families for flag in family.options.flags]
-        check_toolkit(flags, toolkit, host, self.environ, self.locator.probes)
+        check_toolkit(self.flags, toolkit, host, self.environ, self.locator.probes)
         if driver.cuda and Version(driver.cuda).major < toolkit.version.major:
             self.note(
                 "driver",
@@ -158,7 +157,7 @@ class _Doctor:
         if missing := missing_libraries(toolkit):
             fix = f"`kernelkiln run cuda={toolkit.version.release}` finds or fetches them"
             self.note("libraries", f"the toolkit lacks {', '.join(missing)}; {fix}")
-        if not (self.environ.get("CUDA_HOME") or shutil.which("nvcc", path=self.environ.get("PATH"))):
+        if not leads_to_a_toolkit(self.environ):
             self.note("run", "other builds find no nvcc on PATH, and no CUDA_HOME; give `kernelkiln run` cuda=auto")
         for name in LAUNCHERS:
             if shutil.which(name, path=self.environ.get("PATH")):

@@ -51,7 +51,8 @@ class _Reader:
 
 def _with_log(kernels: list[Kernel], log: str) -> list[Kernel]:
     """What ptxas has said fills in what the cubin does not tell."""
-    said, serialised, found = parse_resources(log), serialised_kernels(log), []
+    said = parse_resources(log) if any(kernel.spill_bytes is None for kernel in kernels) else {}
+    serialised, found = serialised_kernels(log), []
     for kernel in kernels:
         spill_bytes = kernel.spill_bytes
         if spill_bytes is None and kernel.name in said:

@@ -5,7 +5,8 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from kernelkiln.base.errors import KilnError
-from kernelkiln.compilers.arguments import has, words_of
+from kernelkiln.base.files import link_atomic
+from kernelkiln.compilers.arguments import Flag, has, words_of
 from kernelkiln.compilers.gcc.host import NVCC_FLAG_VARIABLES, nvcc_command
 from kernelkiln.compilers.nvcc import flags
 from kernelkiln.engine.recipes import with_options_files
@@ -13,9 +14,9 @@ from kernelkiln.engine.workspace import Workspace
 from kernelkiln.model.arch import Target
 
 
-def _uses_lto(workspace: Workspace, words: Sequence[str]) -> bool:
+def _uses_lto(workspace: Workspace, parsed: Sequence[Flag]) -> bool:
     """nvcc refuses it beside `-G`, so a build for debugging goes without."""
-    return has(flags.parse(words), *flags.LTO_FLAGS) and workspace.settings.profile != "debug"
+    return has(parsed, *flags.LTO_FLAGS) and workspace.settings.profile != "debug"
 
 
 def with_targets(workspace: Workspace, targets: Sequence[Target], words: Sequence[str]) -> list[str]:
@@ -30,7 +31,8 @@ def with_targets(workspace: Workspace, targets: Sequence[Target], words: Sequenc
     for place, hidden in elsewhere.items():
         if has(flags.parse(hidden), *flags.LTO_FLAGS):
             raise KilnError(f"-dlto in {place} would clash with the targets; move it to the build's own flags")
-    return [*(word for target in targets for word in target.gencode(_uses_lto(workspace, words))), *rest]
+    for_lto = _uses_lto(workspace, parsed)
+    return [*(word for target in targets for word in target.gencode(for_lto)), *rest]
 
 
 def _lay_out_nvvm(workspace: Workspace, folder: Path) -> list[str]:
@@ -42,10 +44,7 @@ def _lay_out_nvvm(workspace: Workspace, folder: Path) -> list[str]:
     found = [path for libraries in toolkit.library_dirs for path in sorted(Path(libraries).glob("libnvvm.so*"))]
     if not found or Path(toolkit.root, "nvvm/lib64/libnvvm.so").exists():
         return []
-    link = folder / "lib64/libnvvm.so"
-    link.parent.mkdir(parents=True, exist_ok=True)
-    link.unlink(missing_ok=True)
-    link.symlink_to(found[0])
+    link_atomic(folder / "lib64/libnvvm.so", found[0])
     return [
         *("--dont-use-profile", "-ldir", workspace.argument(folder / "libdevice")),
         *(f"-I{headers}" for headers in toolkit.include_dirs),
@@ -60,7 +59,7 @@ def device_link(
     command = [*nvcc_command(toolkit.nvcc, workspace.host, environ), "-dlink", "-Xcompiler", "-fPIC"]
     command += [word for target in targets for word in target.gencode()]
     command += flags.device_link_flags(words)
-    if _uses_lto(workspace, words) and any(target.cubin for target in targets):
+    if _uses_lto(workspace, flags.parse(words)) and any(target.cubin for target in targets):
         command += ["-dlto", *_lay_out_nvvm(workspace, scratch / "nvvm")]
         environ["PATH"] = os.pathsep.join([toolkit.bin, environ.get("PATH", os.defpath)])
     return command, environ

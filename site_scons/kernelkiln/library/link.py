@@ -256,9 +256,9 @@ class Linker:
         stamps = {path: stamp(root / path) for path in paths if not str(root / path).startswith(ours)}
         return {path: [] if seen and seen[0] >= began_ns else seen for path, seen in stamps.items()}
 
-    def _drop_added_search_paths(self, file: Path, library: LinkedFile) -> None:
+    def _drop_added_search_paths(self, file: Path, library: LinkedFile, link_flags: Sequence[str]) -> None:
         """conda's compilers add their environment's folder to every link."""
-        asked = re.split("[ ,:=]", " ".join([*self._flags(library), self._workspace.environ.get("LD_RUN_PATH", "")]))
+        asked = re.split("[ ,:=]", " ".join([*link_flags, self._workspace.environ.get("LD_RUN_PATH", "")]))
         folders = dynamic_needs(file).search_paths
         kept = [folder for folder in folders if folder.split()[0] in asked or f"-R{folder}" in asked]
         if len(kept) == len(folders):
@@ -294,7 +294,7 @@ class Linker:
                     command += ["-Xlinker", f"--dependency-file={scratch}/link.d"]
             self._run(command, library)
             if not is_static:
-                self._drop_added_search_paths(partial, library)
+                self._drop_added_search_paths(partial, library, words)
         inputs = None
         if is_static or self._writes_depfile:
             read = [] if is_static else parse_link_depfile(os.fsdecode((folder / "link.d").read_bytes()))

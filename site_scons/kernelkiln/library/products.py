@@ -6,7 +6,7 @@ from collections.abc import Collection, Mapping
 from pathlib import Path
 
 from kernelkiln.base.errors import KilnError
-from kernelkiln.base.files import holds, replacing, write_if_changed
+from kernelkiln.base.files import holds, link_atomic, write_if_changed
 from kernelkiln.library.contents import LinkRole
 from kernelkiln.library.interface import RUNTIME_MODULES
 from kernelkiln.library.layout import STATIC_RUNTIME, Layout
@@ -81,8 +81,7 @@ class Products:
 
     def link(self, path: Path, target: str | Path) -> None:
         self.claim([path])
-        with replacing(path) as partial:
-            partial.symlink_to(target)
+        link_atomic(path, target)
 
     def remove(self, paths: Collection[Path]) -> None:
         if paths:

@@ -92,6 +92,11 @@ class Record(msgspec.Struct):
     namespace: str = ""
     in_base_wheel: list[str] = []
 
+    @property
+    def built_targets(self) -> set[str]:
+        """Those that the libraries have code for. A family may have been given a suffix that `targets` lacks."""
+        return {name for library in self.libraries for group in library.groups for name in group.targets}
+
 
 def family_record(family: Family, backward: Backward | None) -> FamilyRecord:
     found = passings(family)

@@ -73,6 +73,7 @@ class Measures:
         self.work_seconds = sum(step.seconds for _, step in self.steps())
         self.seconds = max([journal.seconds, *(job.ended for job in journal.jobs), 0.001])
         self._files = {file.node: file for file in journal.files}
+        self._job_names: dict[int, str] = {}
         self.busy_seconds = reached = 0.0
         for job in sorted(journal.jobs, key=lambda job: job.began):
             self.busy_seconds += max(job.ended - max(job.began, reached), 0)
@@ -86,7 +87,10 @@ class Measures:
         return [self._files[node].name if node in self._files else member for node, member in pairs]
 
     def name(self, job: JobEntry) -> str:
-        return some(self.names(job), 1)
+        """Callers ask for each step, and a unit may have hundreds of members."""
+        if id(job) not in self._job_names:
+            self._job_names[id(job)] = some(self.names(job), 1)
+        return self._job_names[id(job)]
 
     def kernels(self, job: JobEntry) -> list[Kernel]:
         return [kernel for node in job.nodes if node in self._files for kernel in self._files[node].contents.kernels]

@@ -1,7 +1,6 @@
 """A run's closing lines."""
 
 import os
-import shutil
 from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 
@@ -10,6 +9,7 @@ from kernelkiln.report.progress import Progress
 from kernelkiln.run.verdict import Tally
 from kernelkiln.settings import Settings
 from kernelkiln.store.caches import caches_of
+from kernelkiln.toolkits.home import leads_to_a_toolkit
 from kernelkiln.toolkits.toolkit import Toolkit
 
 NO_COMPILE = (
@@ -45,7 +45,7 @@ def toolkit_lines(
             yield f"the build names the nvcc in {root}, and so does not use cuda=; configure it anew"
     if not tally.for_gpus:
         yield NO_COMPILE
-        if not (environ.get("CUDA_HOME") or shutil.which("nvcc", path=environ.get("PATH"))):
+        if not leads_to_a_toolkit(environ):
             yield "there is no nvcc on PATH, and no CUDA_HOME; cuda=auto finds or fetches a toolkit"
 
 

@@ -16,7 +16,7 @@ from kernelkiln.frontends.commands.narrowing import Narrowed, Narrowing, NoneFit
 from kernelkiln.frontends.commands.record import Command
 from kernelkiln.run.processes import ancestry
 from kernelkiln.run.wire import Order, Request, message
-from kernelkiln.settings import Settings
+from kernelkiln.settings import Settings, about_arch
 from kernelkiln.toolkits import spelling
 from kernelkiln.toolkits.gpus import gpu_numbers_asked_apart
 
@@ -34,7 +34,7 @@ def narrowing_for(settings: Settings, environ: Mapping[str, str]) -> Narrowing |
         if request.every:
             raise KilnError("without it, the build has all of its own targets; drop it, or name GPUs")
     except KilnError as error:
-        raise KilnError(f"arch={settings.arch[:200]} (from {settings.origin('arch')}): {error}") from None
+        raise about_arch(settings, error) from None
     return Narrowing(request.targets)
 
 

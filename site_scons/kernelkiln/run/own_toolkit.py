@@ -1,7 +1,6 @@
 """A run under `cuda=`: a toolkit that fits the command's PyTorch, and the environment that leads to it."""
 
 import contextlib
-import functools
 import json
 import os
 import re
@@ -16,8 +15,7 @@ from kernelkiln.base.errors import KilnError
 from kernelkiln.base.tools import Notify, tool_output
 from kernelkiln.model.arch import Target
 from kernelkiln.settings import Settings
-from kernelkiln.toolkits.choice import host_compiler, make_locator, requirements
-from kernelkiln.toolkits.health import can_compile
+from kernelkiln.toolkits.choice import choose_toolkit, host_compiler, make_locator, requirements
 from kernelkiln.toolkits.home import variables_for, whole_toolkit
 from kernelkiln.toolkits.locate import VARIABLES, Found, Locator
 from kernelkiln.toolkits.torch import cuda_of_torch_in
@@ -68,8 +66,7 @@ def _find(
 ) -> Found:
     host, flags = host_compiler(settings, environ, locator.probes)[0], environ.get("NVCC_APPEND_FLAGS", "").split()
     needs = replace(requirements(host, [Target(gpu.number) for gpu in gpus], flags, torch_cuda), driver=None)
-    compiles = functools.partial(can_compile, flags, host=host, environ=environ, probes=locator.probes)
-    return locator.choose(settings.cuda, settings.origin("cuda"), needs, compiles)
+    return choose_toolkit(settings, locator, needs, flags, host, environ)
 
 
 def own_toolkit(

@@ -54,6 +54,12 @@ class Signature:
             for argument in self.arguments
             if argument["optional"]
         }
+        self._labels = [index for index, argument in enumerate(self.arguments) if argument["kind"] == "str"]
+        self._too_wide = [
+            (self.names.index(name), default)
+            for name, default in self._defaults.items()
+            if isinstance(default, int) and not _fits_a_schema(default)
+        ]
 
     def bind(self, given: tuple[object, ...], named: Mapping[str, object]) -> tuple[object, ...] | None:
         """All the arguments by position, or None if one is missing, unknown or given twice."""
@@ -80,6 +86,16 @@ class Signature:
             if is_tensor(value) != (index in self.tensors) and not is_left_out:
                 return False
         return True
+
+    def to_torch(self, arguments: tuple[object, ...]) -> list[object]:
+        """An axis whose labels are of several types takes them as text, and None stands for too wide a default."""
+        found = list(arguments)
+        for index in self._labels:
+            found[index] = label_text(found[index])
+        for index, default in self._too_wide:
+            if found[index] == default:
+                found[index] = None
+        return found
 
     def from_torch(self, given: tuple[object, ...]) -> tuple[object, ...]:
         """All the arguments. PyTorch leaves out the last ones if they are the defaults, and None stands for one."""

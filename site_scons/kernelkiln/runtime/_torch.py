@@ -10,7 +10,7 @@ from torch.autograd import forward_ad  # type: ignore[import-not-found, unused-i
 
 from ._errors import NoGradient
 from ._gradients import Backward, KernelCall, run_without_gradient, wants_gradient
-from ._signature import KEYWORDS, Signature, label_text
+from ._signature import KEYWORDS, Signature
 
 Run = Callable[[tuple[Any, ...]], Any]
 # Looking these up would take a good part of each call.
@@ -58,7 +58,6 @@ class TorchForm:
     def __init__(self, namespace: Namespace, form: Signature, run: Run, fake: Run, why_no_gradient: str) -> None:
         self._form, self._launch = form, run
         self._refuse = lambda gradient: namespace.refuse(gradient, why_no_gradient)
-        self._labels = [index for index, argument in enumerate(form.arguments) if argument["kind"] == "str"]
         self.backward: Backward | None = None
         name = (f"{form.family}_" if form.family in KEYWORDS else form.family) + (".new" if form.results else "")
         self._operator = namespace.define(
@@ -79,17 +78,7 @@ class TorchForm:
 
     def _below_autograd(self, arguments: tuple[Any, ...]) -> Any:
         with torch._C._AutoDispatchBelowAutograd():
-            return self._operator(*self._for_schema(arguments))
-
-    def _for_schema(self, arguments: tuple[Any, ...]) -> list[Any]:
-        """An axis whose labels are of several types takes them as text, and a default may have no place in PyTorch."""
-        found = list(arguments)
-        for index in self._labels:
-            found[index] = label_text(found[index])
-        for index, argument in enumerate(self._form.arguments):
-            if argument["kind"] == "SymInt" and argument["optional"] and argument["default"] >= 2**63:
-                found[index] = None if found[index] == argument["default"] else found[index]
-        return found
+            return self._operator(*self._form.to_torch(arguments))
 
     def _differentiate(self, run: Run, arguments: tuple[Any, ...]) -> Any:
         if not wants_gradient([value for value in arguments if isinstance(value, _Tensor)], self._form.family):
@@ -104,7 +93,7 @@ class TorchForm:
     def call(self, arguments: tuple[Any, ...]) -> Any:
         """PyTorch's dispatcher takes longer than a launch, so a call goes through it only if something is watching."""
         if _is_compiling():
-            return self._operator(*self._for_schema(arguments))
+            return self._operator(*self._form.to_torch(arguments))
         has_tensors = is_special = requires_grad = False
         for value in arguments:
             if isinstance(value, _Tensor):
@@ -112,7 +101,7 @@ class TorchForm:
                 is_special = is_special or type(value) not in _PLAIN_TYPES or value.is_meta
                 requires_grad = requires_grad or value.requires_grad
         if has_tensors and (is_special or _count_dispatch_modes() or _is_jit_tracing()):
-            return self._operator(*self._for_schema(arguments))
+            return self._operator(*self._form.to_torch(arguments))
         if requires_grad or forward_ad._current_level >= 0:
             return self._differentiate(self._run, arguments)
         return self._run(arguments)

@@ -8,13 +8,13 @@ from kernelkiln.base.errors import KilnError
 from kernelkiln.base.tools import Notify, Probes
 from kernelkiln.compilers.gcc.host import HostCompiler, find_host_compiler, named_in_nvcc_flags, without_named_compiler
 from kernelkiln.model.arch import Target
-from kernelkiln.settings import COMMAND_LINE, Settings
+from kernelkiln.settings import COMMAND_LINE, Settings, about_arch
 from kernelkiln.toolkits import spelling
 from kernelkiln.toolkits.fetch import Fetcher
 from kernelkiln.toolkits.fit import Requirements, run_time_clashes
 from kernelkiln.toolkits.gpus import find_driver, gpu_numbers
 from kernelkiln.toolkits.health import allows_any_compiler, can_compile
-from kernelkiln.toolkits.locate import Locator
+from kernelkiln.toolkits.locate import Found, Locator
 from kernelkiln.toolkits.toolkit import Toolkit
 from kernelkiln.toolkits.unused import unused_settings
 
@@ -43,10 +43,6 @@ def make_locator(settings: Settings, environ: Mapping[str, str], notify: Notify)
     return Locator(environ, fetcher, Probes(settings.tools / "probes"))
 
 
-def _about_arch(settings: Settings, error: KilnError) -> KilnError:
-    return KilnError(f"arch={(settings.arch or 'native')[:200]} (from {settings.origin('arch')}): {error}")
-
-
 def requested_targets(settings: Settings, groups: TargetGroups) -> tuple[spelling.TargetRequest, str]:
     if settings.arch is None and not gpu_numbers():
         why = f"the driver cannot be asked: {error}" if (error := find_driver().error) else "there is no GPU to ask"
@@ -54,7 +50,7 @@ def requested_targets(settings: Settings, groups: TargetGroups) -> tuple[spellin
     try:
         request = spelling.parse_variable(settings.origin("arch"), settings.arch or "native", groups, gpu_numbers)
     except KilnError as mistake:
-        raise _about_arch(settings, mistake) from None
+        raise about_arch(settings, mistake) from None
     return request, settings.origin("arch") if settings.arch else "the GPUs present"
 
 
@@ -77,6 +73,19 @@ def requirements(
     return Requirements(targets, gcc, host.glibc, driver.cuda if is_for_here else None, torch_cuda, clang)
 
 
+def choose_toolkit(
+    settings: Settings,
+    locator: Locator,
+    needs: Requirements,
+    flags: Sequence[str],
+    host: HostCompiler,
+    environ: Mapping[str, str],
+) -> Found:
+    """The one that `cuda=` names, or else the first that compiles with this host compiler and these flags."""
+    compiles = functools.partial(can_compile, flags, host=host, environ=environ, probes=locator.probes)
+    return locator.choose(settings.cuda, settings.origin("cuda"), needs, compiles)
+
+
 def find_compilers(
     settings: Settings,
     environ: Mapping[str, str],
@@ -89,12 +98,11 @@ def find_compilers(
     locator = make_locator(settings, environ, notify)
     host, own_environ = host_compiler(settings, environ, locator.probes)
     needs = requirements(host, request.targets, [*flags, *environ.get("NVCC_APPEND_FLAGS", "").split()], torch_cuda)
-    compiles = functools.partial(can_compile, flags, host=host, environ=own_environ, probes=locator.probes)
-    found = locator.choose(settings.cuda, settings.origin("cuda"), needs, compiles)
+    found = choose_toolkit(settings, locator, needs, flags, host, own_environ)
     try:
         targets, notes = found.toolkit.resolve(request)
     except KilnError as error:
-        raise _about_arch(settings, error) from None
+        raise about_arch(settings, error) from None
     notes += [
         f"this will not run here: {why}"
         for why in run_time_clashes(found.toolkit.version, replace(needs, torch_cuda=None))

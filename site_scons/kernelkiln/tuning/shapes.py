@@ -12,12 +12,11 @@ from kernelkiln.base.quantities import count
 from kernelkiln.base.tools import Notify
 from kernelkiln.frontends.manifest.expressions import as_cxx
 from kernelkiln.frontends.manifest.family import Family
-from kernelkiln.frontends.manifest.models import Scalar
+from kernelkiln.frontends.manifest.models import Scalar, for_json
 from kernelkiln.frontends.manifest.operator import Operator
 from kernelkiln.frontends.manifest.passing import Passing
 from kernelkiln.frontends.manifest.usage import MAX_LOG_BYTES, usage_records
-from kernelkiln.library.codegen.signature import for_json
-from kernelkiln.tuning.tables import is_blank, read_table
+from kernelkiln.tuning.tables import is_blank, name_meant, read_table
 
 MAX_SHAPES = 2000
 Shape = dict[str, Scalar]
@@ -76,10 +75,9 @@ def _shapes(entry: Mapping[str, str], where: str, family: Family, operator: Oper
     """An axis that the entry leaves open stands for each of its values, unless it has a default."""
     numbers = _numbers(operator)
     names = [*operator.fixed, *numbers]
-    spellings = {name.lower(): name for name in names} | {name: name for name in names}
     given = {}
     for name, text in entry.items():
-        if not (known := spellings.get(name) or spellings.get(name.lower())):
+        if not (known := name_meant(name, names)):
             raise KilnError(f"{where}: a shape of {family.name} has no '{name}'" + suggest(name, names))
         given[known] = text
     choices: list[list[Scalar]] = []

@@ -45,13 +45,14 @@ def _rows(lines: Sequence[str], file: str, delimiter: str) -> Iterator[Row]:
         start += length
 
 
-def _wanted_columns(heading: Sequence[str], names: Sequence[str], where: str) -> dict[int, str]:
+def name_meant(word: str, names: Sequence[str]) -> str | None:
+    """The name that a word is, in any case. One that is spelled exactly so goes first."""
     spellings = {name.lower(): name for name in names} | {name: name for name in names}
-    columns = {
-        index: name
-        for index, title in enumerate(heading)
-        if (name := spellings.get(title, spellings.get(title.lower())))
-    }
+    return spellings.get(word) or spellings.get(word.lower())
+
+
+def _wanted_columns(heading: Sequence[str], names: Sequence[str], where: str) -> dict[int, str]:
+    columns = {index: name for index, title in enumerate(heading) if (name := name_meant(title, names))}
     if not columns:
         raise KilnError(f"{where}: the heading names none of {', '.join(names)}; make the first line name the columns")
     if twice := [name for name in names if list(columns.values()).count(name) > 1]:

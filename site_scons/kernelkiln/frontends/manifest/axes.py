@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from kernelkiln.base.errors import Problems, suggest
 from kernelkiln.frontends.manifest.expressions import BUILT_IN_NAMES, as_cxx, labelled
-from kernelkiln.frontends.manifest.models import KernelTable, Scalar
+from kernelkiln.frontends.manifest.models import KernelTable, Scalar, for_json
 
 MAX_INSTANCES = 200_000
 IDENTIFIER = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
@@ -52,10 +52,7 @@ def _value(label: Scalar, text: Scalar | None = None) -> Value:
     if isinstance(label, int | float):
         word = word.replace("-", "m").replace(".", "p")
     seen = labelled(label, as_cxx(text)) if text is not None and isinstance(label, str | int) else label
-    if isinstance(label, float) and not math.isfinite(label):
-        # Records and results are JSON, which has no such number.
-        label = str(label)
-    return Value(label, re.sub(r"[^A-Za-z0-9_]+", "_", word).strip("_"), seen)
+    return Value(for_json(label), re.sub(r"[^A-Za-z0-9_]+", "_", word).strip("_"), seen)
 
 
 def _single(given: Scalar | Mapping[str, Scalar], known: Mapping[str, Value] | None) -> Value | str:

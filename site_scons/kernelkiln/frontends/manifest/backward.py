@@ -12,7 +12,7 @@ from kernelkiln.frontends.manifest.checking import MAX_MANIFEST_BYTES
 from kernelkiln.frontends.manifest.expressions import as_cxx
 from kernelkiln.frontends.manifest.family import Family
 from kernelkiln.frontends.manifest.operator import Operator
-from kernelkiln.frontends.manifest.outputs import obstacles, outputs
+from kernelkiln.frontends.manifest.outputs import obstacles, outputs, returning_arguments
 from kernelkiln.runtime._signature import NEEDED
 
 MAX_CALL_CHARACTERS = 2000
@@ -27,12 +27,6 @@ class Backward:
 
     source: str
     takes: Mapping[str, str]
-
-
-def _inputs(operator: Operator) -> list[str]:
-    """The arguments of the form that returns its results."""
-    allocated = {output.name for output in outputs(operator)}
-    return [name for name in operator.arguments if name not in allocated]
 
 
 def _spellings(names: list[str]) -> dict[str, str]:
@@ -110,7 +104,7 @@ class _Calls:
 
     def _bind(self, node: ast.Call, family: Family, callee: Operator) -> dict[str, ast.expr]:
         """What a call leaves out takes the forward call's value of that name, and only then its default."""
-        names = _inputs(callee)
+        names = returning_arguments(callee)
         given, spellings = dict(zip(names, node.args, strict=False)), _spellings(names)
         for word in node.keywords:
             if word.arg in spellings:

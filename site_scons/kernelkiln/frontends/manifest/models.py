@@ -1,5 +1,6 @@
 """The keys of `[tool.kernelkiln]` and `kernel.toml`. The checks, the JSON Schema and the reference come from here."""
 
+import math
 from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
@@ -7,6 +8,11 @@ from msgspec import Meta, Struct
 Scalar = str | int | float | bool
 Words = tuple[str, ...]
 Defines = dict[str, Scalar]
+
+
+def for_json(value: Scalar) -> Scalar:
+    """Records and results are JSON, which has no infinity and no NaN. Those become their text."""
+    return str(value) if isinstance(value, float) and not math.isfinite(value) else value
 
 
 def _doc(text: str) -> Meta:

@@ -70,3 +70,9 @@ def outputs(operator: Operator) -> list[Output]:
 def obstacles(operator: Operator) -> list[str]:
     """Why each other written tensor must come from the caller."""
     return [each for each in _written(operator) if isinstance(each, str)]
+
+
+def returning_arguments(operator: Operator) -> list[str]:
+    """The arguments of the form that returns its results."""
+    allocated = {output.name for output in outputs(operator)}
+    return [name for name in operator.arguments if name not in allocated]

@@ -1,6 +1,5 @@
 """A family's parameters and axes as C and Python see them, without the family's own headers."""
 
-import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -8,7 +7,7 @@ from typing import Any
 from kernelkiln.frontends.manifest.axes import Value
 from kernelkiln.frontends.manifest.expressions import as_cxx
 from kernelkiln.frontends.manifest.family import Family
-from kernelkiln.frontends.manifest.models import Scalar
+from kernelkiln.frontends.manifest.models import Scalar, for_json
 from kernelkiln.frontends.manifest.operator import Layout, Operator
 from kernelkiln.frontends.manifest.passing import Passing, passing_of
 
@@ -67,10 +66,6 @@ class Argument:
     default: Scalar | None
     written: bool = False
     layout: Layout = "dense"
-
-
-def for_json(value: Scalar) -> Scalar:
-    return str(value) if isinstance(value, float) and not math.isfinite(value) else value
 
 
 def call_arguments(family: Family, operator: Operator) -> list[Argument]:

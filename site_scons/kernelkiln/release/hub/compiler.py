@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from kernelkiln.base.errors import KilnError
-from kernelkiln.base.files import replacing
+from kernelkiln.base.files import link_atomic
 from kernelkiln.base.tools import Notify, tool_output
 from kernelkiln.compilers.gcc.host import named_in_nvcc_flags
 from kernelkiln.model.version import Version
@@ -23,8 +23,7 @@ def show_python_headers(compiler: Path, python_include: Path) -> None:
     for config in python_include.parent.glob(f"*-linux-gnu/{python_include.name}/pyconfig.h"):
         link = sysroot / "usr/include" / config.parent.relative_to(python_include.parent)
         if not link.is_symlink():
-            with replacing(link) as partial:
-                partial.symlink_to(config.parent)
+            link_atomic(link, config.parent)
 
 
 def compiler_variables(settings: Settings, environ: Mapping[str, str], notify: Notify) -> dict[str, str]:

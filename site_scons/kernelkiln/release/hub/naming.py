@@ -79,6 +79,5 @@ def variant_name(record: Record) -> str:
 
 def architectures(record: Record) -> Sequence[str]:
     """Those that the libraries have code for, spelled as in TORCH_CUDA_ARCH_LIST."""
-    built = {name for library in record.libraries for group in library.groups for name in group.targets}
-    targets = sorted(merge(map(named, sorted(built))))
+    targets = merge(map(named, record.built_targets))
     return [f"{t.number // 10}.{t.number % 10}{t.suffix}{'+PTX' if t.ptx else ''}" for t in targets]

@@ -6,7 +6,7 @@ import shutil
 from pathlib import Path
 
 from kernelkiln.base.files import write_atomic
-from kernelkiln.frontends.manifest.outputs import outputs
+from kernelkiln.frontends.manifest.outputs import outputs, returning_arguments
 from kernelkiln.frontends.manifest.project import Project
 from kernelkiln.library.codegen.python import python_name
 from kernelkiln.library.products import MARK, is_marked
@@ -23,7 +23,7 @@ def _usage(project: Project) -> list[str]:
         if family.operator:
             results = [output.name for output in outputs(family.operator)]
             by_position = [operand.name for operand in family.operator.operands if not operand.optional]
-            given = [each for each in family.operator.arguments if each not in results]
+            given = returning_arguments(family.operator)
             first = list(itertools.takewhile(by_position.__contains__, given))
             call = f"{name}({', '.join([*first, *(f'{each}=...' for each in given[len(first) :])])})"
             remark = "  # has a gradient" if family.name in project.backwards else ""

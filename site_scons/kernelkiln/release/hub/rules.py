@@ -40,9 +40,9 @@ def _imports(node: ast.AST, is_optional: bool = False) -> Iterator[tuple[str, bo
     if isinstance(node, ast.Try):
         caught = [ast.unparse(handler.type) if handler.type else "Exception" for handler in node.handlers]
         guarded = node.body if any(error in text for text in caught for error in _FAILED_IMPORTS) else []
+    never_run = node.body if isinstance(node, ast.If) and ast.unparse(node.test).endswith("TYPE_CHECKING") else []
     for child in ast.iter_child_nodes(node):
-        is_for_types = isinstance(node, ast.If) and ast.unparse(node.test).endswith("TYPE_CHECKING")
-        if not (is_for_types and isinstance(node, ast.If) and child in node.body):
+        if child not in never_run:
             yield from _imports(child, is_optional or child in guarded)
 
 

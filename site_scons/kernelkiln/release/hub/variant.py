@@ -68,10 +68,11 @@ def _check(site: Path, record: Record, identity: Identity) -> list[str]:
         for problem in rules.library_problems(library_path(site, record, library), own_files):
             problems.add(f"for the hub, {library.file}", problem)
     dependencies = {"tvm-ffi"} if record.families else set()
+    oldest = oldest_python(record)
     for path in sorted(package.rglob("*.py")):
         # The sources for compiling on demand are never imported.
         if not path.is_relative_to(package / "kernels/_project"):
-            mistakes, needed = rules.read_python(path, record.library, oldest_python(record))
+            mistakes, needed = rules.read_python(path, record.library, oldest)
             dependencies |= needed
             for mistake in mistakes:
                 problems.add(f"for the hub, {path.relative_to(site)}", mistake)

@@ -89,8 +89,9 @@ static void kiln_log_use(const kiln_family* family, int point, const char* insta
 static int kiln_look_in(kiln_arch* arch, const char* instance, const kiln_gpu* gpu, kiln_launcher* launcher) {
   char path[PATH_MAX + 256], symbol[KILN_MAX_NAME];
   snprintf(symbol, sizeof symbol, KILN_LIBRARY "_%s", instance);
-  for (int i = 0; i < 2 && (i == 0 || (!arch->handle && access(path, 0))); ++i) {
-    snprintf(path, sizeof path, "%s/lib" KILN_LIBRARY "_%s.so", kiln_folders[i], arch->name);
+  snprintf(path, sizeof path, "%s/lib" KILN_LIBRARY "_%s.so", kiln_folders[0], arch->name);
+  if (!arch->handle && access(path, 0) != 0) {
+    snprintf(path, sizeof path, "%s/lib" KILN_LIBRARY "_%s.so", kiln_folders[1], arch->name);
   }
   if (!arch->handle && access(path, 0) == 0 && !(arch->handle = dlopen(path, RTLD_NOW | RTLD_LOCAL))) {
     return KILN_FAIL(LOAD_FAILED, "%s", dlerror());
