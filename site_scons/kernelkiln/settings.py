@@ -179,8 +179,8 @@ class Settings:
     tools: Path = _variable("The folder for fetched toolkits and CUTLASS. Default: in the user's cache.", _path)
     paths: str | None = _variable(
         "For `kernelkiln run`: `any` reuses an object from a copy of the tree although `__FILE__` in it names that "
-        "copy, and `exact` does not. Default: `any` for Python environments, for code that is compiled as it is "
-        "loaded, and for a wheel's build that is temporary or has `remote_cache`.",
+        "copy, and `exact` does not. Default: `any` for toolkits and environments, for code that is compiled as it is "
+        "loaded, and for a wheel's build in a temporary folder.",
         _choice("exact", "any"),
     )
     verify: int = _variable(

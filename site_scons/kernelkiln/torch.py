@@ -12,7 +12,6 @@ from torch.utils import cpp_extension
 from kernelkiln.base.errors import KilnError, explain
 from kernelkiln.report.console import Console
 from kernelkiln.run import intercept
-from kernelkiln.run.native import find_programs
 from kernelkiln.run.own_gpus import narrowing_for
 from kernelkiln.run.session import Session, Start
 from kernelkiln.run.variables import run_settings
@@ -25,7 +24,7 @@ def _open_session(console: Console) -> Session | None:
     settings = run_settings({}, environ, cwd, console)
     start, programs = Start(narrowing=narrowing_for(settings, environ)), None
     try:
-        programs = find_programs(settings.tools, intercept.temporary_folder(), environ)
+        programs = intercept.find_programs(settings.tools, environ)
         return Session(settings, environ, cwd, console, programs, os.getpid(), start)
     except (KilnError, OSError) as error:
         # What the session refuses is a setting.

@@ -5,16 +5,16 @@ import os
 import subprocess
 
 import pytest
+from kernelkiln.executors.preloading import prompt_stub_variables
+from kernelkiln.sharing.reuse.shelf import Shelf
 
 from kernelkiln.compilers.gcc.objects import ObjectFile
 from kernelkiln.compilers.nvcc.listing import ask_for_listing
-from kernelkiln.executors.preloading import prompt_stub_variables
 from kernelkiln.executors.worker.graph import GraphRunner
 from kernelkiln.executors.worker.programs import run_program
-from kernelkiln.model.action import Load
 from kernelkiln.model.assignment import Assignment, Source, StepOptions, Way
+from kernelkiln.model.task import Load
 from kernelkiln.sharing.graphs import graph_of
-from kernelkiln.sharing.reuse.shelf import Shelf
 from support.projects import wait_until
 
 CODE = """
@@ -40,11 +40,11 @@ def build(tmp_path, toolkit):
         options = StepOptions(may_patch_object=is_early)
         assignment = Assignment(command, "", str(tmp_path), Way.ALONE, [source], steps=options)
         output = tmp_path / "0/unit.o"
-        actions = graph_of(assignment, functools.partial(run_program, os.environ), Shelf(assignment.shelving)).actions
-        actions = [each.after(str(output)) if each.load is Load.ASSEMBLER and is_early else each for each in actions]
+        tasks = graph_of(assignment, functools.partial(run_program, os.environ), Shelf(assignment.shelving)).tasks
+        tasks = [each.after(str(output)) if each.load is Load.ASSEMBLER and is_early else each for each in tasks]
         runner = GraphRunner(os.environ, 2)
-        runner.run(actions)
-        assert len(runner.done) == len(actions)
+        runner.run(tasks)
+        assert len(runner.done) == len(tasks)
         sections = ObjectFile(output.read_bytes()).sections
         return [section for section in sections if section.is_content], "".join(done.messages for done in runner.done)
 

@@ -7,11 +7,11 @@ import shutil
 from pathlib import Path
 
 import pytest
+from kernelkiln.executors.preloading import fork_library
 
 from kernelkiln.compilers.nvcc.listing import Step, ask_for_listing
-from kernelkiln.executors.preloading import fork_library
 from kernelkiln.executors.worker.programs import run_program
-from kernelkiln.model.action import Turn
+from kernelkiln.model.task import TaskContext
 from kernelkiln.sharing.forking import ForkingFrontEnd
 from kernelkiln.sharing.preprocess import read_bytes_as_text
 from support.foreign import returned
@@ -49,7 +49,7 @@ RESULTS = [11, 22, 501]
 
 
 def turn_in(environ):
-    return Turn(functools.partial(run_program, environ), environ)
+    return TaskContext(functools.partial(run_program, environ), environ)
 
 
 @pytest.fixture

@@ -2,10 +2,10 @@
 
 from dataclasses import dataclass, field
 
-from kernelkiln.model.action import Load
 from kernelkiln.model.directions import News, Outline
 from kernelkiln.model.items import Unit
 from kernelkiln.model.outcome import Attempt, Ending
+from kernelkiln.model.task import Load
 from kernelkiln.schedule.course import Course
 from kernelkiln.schedule.pool import Reading
 
@@ -13,11 +13,11 @@ CLIMBING = (Load.DEVICE_FRONT_END, Load.HOST_FRONT_END, Load.HOST_COMPILER, Load
 
 
 def outline(unit):
-    actions = []
+    tasks = []
 
     def add(load, member, needs=(), needs_parsed=()):
-        actions.append(Outline(load, member, list(needs), list(needs_parsed)))
-        return len(actions) - 1
+        tasks.append(Outline(load, member, list(needs), list(needs_parsed)))
+        return len(tasks) - 1
 
     if not unit.recipe.targets:
         return [Outline(Load.WHOLE, 0)]
@@ -30,25 +30,25 @@ def outline(unit):
         for device in devices:
             add(Load.ASSEMBLER, member, [device])
         add(Load.HOST_COMPILER, member, [host], devices[-1:])
-    return actions
+    return tasks
 
 
 class Worker:
-    """Its actions take what a course predicts from the true costs."""
+    """Its tasks take what a course predicts from the true costs."""
 
     def __init__(self, unit, true_cost):
         self.outline = outline(unit)
         parts = [Unit((member,)) for member in unit.members] if unit.is_forked else [unit]
-        self.truth = Course(self.outline, len(unit.members), list(map(true_cost, parts)))._actions
+        self.truth = Course(self.outline, len(unit.members), list(map(true_cost, parts)))._tasks
         self.began, self.passed, self.ended, self.told = {}, set(), set(), set()
 
     def used_bytes(self, now):
         parents = (each for each in self.truth if each.load is Load.SHARED_START and each.number in self.ended)
         used = sum(each.need.peak_bytes for each in parents)
         for number, began in self.began.items():
-            action = self.truth[number]
-            share = min((now - began) / action.need.seconds, 1) if action.load in CLIMBING else 1
-            used += action.need.peak_bytes * share
+            task = self.truth[number]
+            share = min((now - began) / task.need.seconds, 1) if task.load in CLIMBING else 1
+            used += task.need.peak_bytes * share
         return int(used)
 
     def news(self, now):
@@ -100,8 +100,8 @@ def play(pool, true_cost, step_seconds=1.0, until=100_000, after_ending=lambda j
         started, stopped = pool.step(now, Reading(used, 2**62))
         while pool.orders:
             job, go = pool.orders.popleft()
-            workers[job].began[go.action] = now
-            history.orders.append((now, job.unit, workers[job].outline[go.action], go))
+            workers[job].began[go.task] = now
+            history.orders.append((now, job.unit, workers[job].outline[go.task], go))
         for job in stopped:
             del workers[job]
             pool.finish(job, Attempt(Ending.STOPPED), now)

@@ -1,4 +1,4 @@
-"""The pool's choices among the actions of running jobs."""
+"""The pool's choices among the tasks of running jobs."""
 
 import itertools
 import random
@@ -6,11 +6,11 @@ from dataclasses import replace
 
 import pytest
 
-from kernelkiln.model.action import Load
 from kernelkiln.model.arch import named
 from kernelkiln.model.directions import News, Outline
 from kernelkiln.model.items import Item, Kind, Recipe, Unit
 from kernelkiln.model.outcome import Attempt, Ending
+from kernelkiln.model.task import Load
 from kernelkiln.plan.admission import Capacity
 from kernelkiln.plan.costs import Cost, forked_cost
 from kernelkiln.report.countdown import Countdown
@@ -48,7 +48,7 @@ class Build:
 
 
 def starts(history, ticket, *loads):
-    return [now for now, unit, action, _ in history.orders if unit is ticket.unit and action.load in loads]
+    return [now for now, unit, task, _ in history.orders if unit is ticket.unit and task.load in loads]
 
 
 def test_a_long_files_passes_run_side_by_side_while_short_files_wait():
@@ -83,7 +83,7 @@ def test_jobs_of_one_length_each_keep_one_core_and_begin_with_cicc():
 def test_ptxas_gets_threads_from_idle_cores():
     build = Build(16)
     build.add(LONG)
-    assert [go.threads for _, _, action, go in build.play().orders if action.load is Load.ASSEMBLER] == [8]
+    assert [go.threads for _, _, task, go in build.play().orders if task.load is Load.ASSEMBLER] == [8]
 
 
 def test_a_job_past_its_peak_lets_the_next_one_start():
@@ -109,7 +109,7 @@ def test_memory_is_spent_on_speed_only_while_it_is_ample(peak_bytes, has_huge_pa
     build = Build(1, budget=1000)
     build.add(replace(SHORT, fixed_bytes=peak_bytes))
     orders = build.play().orders
-    assert [go.huge_pages for _, _, action, go in orders if action.load is Load.DEVICE_FRONT_END] == [has_huge_pages]
+    assert [go.huge_pages for _, _, task, go in orders if task.load is Load.DEVICE_FRONT_END] == [has_huge_pages]
 
 
 def test_a_unit_that_runs_far_past_its_estimate_is_split_over_idle_cores():

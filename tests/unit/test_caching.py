@@ -4,22 +4,22 @@ import random
 from pathlib import Path
 
 import pytest
+from kernelkiln.model.parcel import pack, unpack
+from kernelkiln.sharing.folders import NamedFolders
+from kernelkiln.state.claims import Claims
 
 from kernelkiln.base.errors import KilnError
 from kernelkiln.base.quantities import parse_seconds
+from kernelkiln.cache.remote import connection
 from kernelkiln.frontends.commands.wrappers import only_passes_on
 from kernelkiln.model.assignment import Assignment
 from kernelkiln.model.items import Item, Kind, Recipe
-from kernelkiln.model.parcel import pack, unpack
 from kernelkiln.plan.costs import Cost
 from kernelkiln.plan.pack import Group
 from kernelkiln.plan.shard import deal
 from kernelkiln.schedule.deadline import Deadline
 from kernelkiln.settings import read_settings
-from kernelkiln.sharing.folders import NamedFolders
 from kernelkiln.sharing.reuse.texts import TextDigest
-from kernelkiln.store.claims import Claims
-from kernelkiln.store.remote import connection
 
 
 @pytest.mark.parametrize("seed", range(20))

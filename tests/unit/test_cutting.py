@@ -9,8 +9,8 @@ from kernelkiln.compilers.gcc.mangling import Name, kernel_of_stub, read_name
 from kernelkiln.compilers.nvcc.ptx import Module, UnknownPtx
 from kernelkiln.compilers.nvcc.stub import UnknownStub, with_separate_registrations
 from kernelkiln.executors.worker.graph import GraphRunner
-from kernelkiln.model.action import Action, EarlyOutput, Load, StepFailed
 from kernelkiln.model.directions import Go
+from kernelkiln.model.task import EarlyOutput, Load, StepFailed, Task
 from kernelkiln.sharing.cut.unlaunched import with_unlaunched
 
 
@@ -78,7 +78,7 @@ def test_kernels_that_nothing_launches_go_with_their_likes_or_to_all():
 def test_any_graph_runs_in_order_within_its_cores(seed):
     chance, ended, running, most, lock = random.Random(seed), [], set(), [0], threading.Lock()
 
-    def action(number):
+    def task(number):
         inputs = [str(n) for n in range(number) if chance.random() < 0.2]
 
         def perform(_):
@@ -92,12 +92,12 @@ def test_any_graph_runs_in_order_within_its_cores(seed):
                 ended.append(str(number))
             return f"{number} "
 
-        return Action(
+        return Task(
             inputs=[*inputs, "a source"], outputs=[str(number)], perform=perform, load=chance.choice(list(Load))
         )
 
-    actions, cores = chance.sample([action(number) for number in range(15)], 15), chance.randint(1, 4)
-    GraphRunner({}, cores).run(actions)
+    tasks, cores = chance.sample([task(number) for number in range(15)], 15), chance.randint(1, 4)
+    GraphRunner({}, cores).run(tasks)
     assert (len(ended), most[0] <= cores) == (15, True)
 
     ordered, told = [], []
@@ -105,18 +105,18 @@ def test_any_graph_runs_in_order_within_its_cores(seed):
     def tell(news):
         told.extend(news.ended)
         for number in news.ready:
-            assert actions[number].outputs[0] not in ended
+            assert tasks[number].outputs[0] not in ended
             ordered.append(number)
             runner.go(Go(number))
 
     ended.clear()
     runner = GraphRunner({}, tell=tell)
-    runner.run(actions)
-    heavy = [number for number, each in enumerate(actions) if each.load is not Load.LIGHT]
+    runner.run(tasks)
+    heavy = [number for number, each in enumerate(tasks) if each.load is not Load.LIGHT]
     assert (len(ended), sorted(ordered), set(heavy) <= set(told)) == (15, heavy, True)
 
 
-def test_an_early_output_is_read_while_its_action_runs_and_a_failure_ends_all(tmp_path):
+def test_an_early_output_is_read_while_its_task_runs_and_a_failure_ends_all(tmp_path):
     stub, was_read = tmp_path / "stub", threading.Event()
 
     def write_and_wait(_):
@@ -125,10 +125,10 @@ def test_an_early_output_is_read_while_its_action_runs_and_a_failure_ends_all(tm
         raise StepFailed(2, "late")
 
     early = EarlyOutput(str(stub), b"end")
-    actions = [
-        Action(outputs=[str(stub), "ptx"], perform=write_and_wait, early_output=early),
-        Action(inputs=[str(stub)], perform=lambda _: was_read.set() or ""),
-        Action(inputs=["ptx"], perform=lambda _: pytest.fail("its input was never made")),
+    tasks = [
+        Task(outputs=[str(stub), "ptx"], perform=write_and_wait, early_output=early),
+        Task(inputs=[str(stub)], perform=lambda _: was_read.set() or ""),
+        Task(inputs=["ptx"], perform=lambda _: pytest.fail("its input was never made")),
     ]
     with pytest.raises(StepFailed):
-        GraphRunner({}, 2).run(actions)
+        GraphRunner({}, 2).run(tasks)

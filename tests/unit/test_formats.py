@@ -2,15 +2,16 @@
 
 from pathlib import Path
 
+from kernelkiln.state.cache import Cache
+
 from kernelkiln.base.quantities import GIB
 from kernelkiln.frontends.manifest.project import load_project
 from kernelkiln.frontends.manifest.usage import read_usage
 from kernelkiln.library.record import read_record
 from kernelkiln.report.measures import Measures
-from kernelkiln.store.archive import import_cache
-from kernelkiln.store.cache import Cache
-from kernelkiln.store.journal import read_journal
-from kernelkiln.store.learned import COMMITTED_FILE, COSTS_FILE, Learned
+from kernelkiln.state.archive import import_cache
+from kernelkiln.state.journal import read_journal
+from kernelkiln.state.learned import COMMITTED_FILE, COSTS_FILE, Learned
 
 STORED = Path(__file__).with_name("data") / "format-1"
 NAMES = [f"scale_{mode}_{block}" for mode in ("plain", "relu") for block in (128, 256)]

@@ -116,7 +116,7 @@ def test_files_are_forked_in_few_units_unless_memory_is_the_limit(cores, memory_
     assert not any(unit.is_fused for unit in units)
 
 
-def unknown_files(*families):
+def unfile_digests(*families):
     """Each family is its files and its guess."""
     groups = made_up_groups([(files, cost, 0) for files, cost in families])
     return [replace(g, members=tuple(m._replace(source=f"{m.name}.cu") for m in g.members)) for g in groups]
@@ -126,27 +126,27 @@ def sizes_of(units, family):
     return [len(unit.members) for unit in units if unit.recipe == family]
 
 
-def test_unknown_files_are_spread_over_the_cores_where_that_costs_little():
-    groups = unknown_files((4, Weight.LIGHT.value), *[(1, Weight.LIGHT.value)] * 80)
+def test_unfile_digests_are_spread_over_the_cores_where_that_costs_little():
+    groups = unfile_digests((4, Weight.LIGHT.value), *[(1, Weight.LIGHT.value)] * 80)
     assert sizes_of(pack(groups, Capacity(2, 20 * GIB)), 0) == [2, 2]
 
 
 def test_an_unknown_family_is_one_unit_beside_enough_other_work_and_dear_files_are_not():
     family, dear, single = (replace(Weight.TORCH_AND_CUTLASS.value, instance_seconds=each) for each in (8, 100, 20))
-    groups = unknown_files((40, family), (4, dear), *[(40, family)] * 5, *[(1, single)] * 50)
+    groups = unfile_digests((40, family), (4, dear), *[(40, family)] * 5, *[(1, single)] * 50)
     units = pack(groups, Capacity(16, 110 * GIB))
     assert (sizes_of(units, 0), sizes_of(units, 1)) == ([40], [1] * 4)
 
 
 def test_a_family_that_outlasts_its_first_units_begins_with_small_ones():
-    units = pack(unknown_files((450, Weight.TORCH_AND_CUTLASS.value)), Capacity(4, 100 * GIB))
+    units = pack(unfile_digests((450, Weight.TORCH_AND_CUTLASS.value)), Capacity(4, 100 * GIB))
     assert max(sizes_of(units, 0)) == 8
 
 
 @pytest.mark.parametrize("seed", range(30))
-def test_no_unit_of_unknown_files_is_planned_to_outlast_the_build(seed):
+def test_no_unit_of_unfile_digests_is_planned_to_outlast_the_build(seed):
     chance = random.Random(seed)
-    groups = unknown_files(*((len(group.members), group.cost) for group in random_groups(chance)))
+    groups = unfile_digests(*((len(group.members), group.cost) for group in random_groups(chance)))
     cores = chance.randint(1, 32)
     units = pack(groups, Capacity(cores, 1000 * GIB))
     seconds = {unit: groups[unit.recipe].cost.demand(len(unit.members)).seconds for unit in units}

@@ -12,9 +12,9 @@ from kernelkiln.compilers.nvcc import fatbin
 from kernelkiln.compilers.nvcc.included import header_spans
 from kernelkiln.compilers.nvcc.time_trace import SUFFIX, read_traces
 from kernelkiln.engine.reasons import difference
-from kernelkiln.model.action import Load
 from kernelkiln.model.contents import Contents, Kernel
 from kernelkiln.model.plan import Reason
+from kernelkiln.model.task import Load
 from kernelkiln.model.timing import Timed
 from kernelkiln.model.version import Version
 from kernelkiln.report import advice, diagnoses
@@ -22,10 +22,10 @@ from kernelkiln.report.analysis import analyse
 from kernelkiln.report.kernels import past_the_limit
 from kernelkiln.report.measures import Measures
 from kernelkiln.sharing.reading import seconds_by_header
-from kernelkiln.store.journal import Door, FileEntry, JobEntry, Journal, Moment, Outcome
+from kernelkiln.state.journal import EntryPoint, FileEntry, JobEntry, Journal, Moment, Outcome
 
 
-def journal_of(*files, cores=2, door=Door.RUN, archs=("sm_90",), not_fused=None):
+def journal_of(*files, cores=2, door=EntryPoint.RUN, archs=("sm_90",), not_fused=None):
     """Each file has seconds of `headers`, `templates`, `optimiser` and `ptxas`, and runs its steps one by one."""
     journal, ends = Journal(1, "tree", "13.0.88", list(archs), cores, 100 * GIB, door=door), [0.0] * cores
     for number, file in enumerate(files):
@@ -78,7 +78,9 @@ def test_writing_a_trace_is_not_taken_for_the_optimiser():
 
 
 @pytest.mark.parametrize(
-    ("door", "switch"), [(Door.RUN, " arch=native"), (Door.INSIDE, " KERNELKILN_ARCH=native")], ids=["run", "inside"]
+    ("door", "switch"),
+    [(EntryPoint.RUN, " arch=native"), (EntryPoint.INSIDE, " KERNELKILN_ARCH=native")],
+    ids=["run", "inside"],
 )
 def test_other_gpus_time_is_named_in_the_doors_words(door, switch):
     first = changes(journal_of(*[{"ptxas": 10}] * 4, door=door, archs=("sm_80", "sm_90", "sm_100")), gpus=[86])[0]

@@ -32,8 +32,8 @@ from kernelkiln.report.progress import Progress
 from kernelkiln.report.provenance import instance_provenance
 from kernelkiln.runtime._demand import ORIGIN
 from kernelkiln.settings import Settings, read_settings
-from kernelkiln.store.lock import lock_folder
-from kernelkiln.store.outputs import Outputs
+from kernelkiln.state.lock import lock_folder
+from kernelkiln.state.outputs import Outputs
 from kernelkiln.toolkits.locate import INSTALLED
 
 

@@ -18,8 +18,7 @@ from kernelkiln.base.errors import KilnError
 from kernelkiln.base.quantities import count, show_size
 from kernelkiln.cli.call import Call
 from kernelkiln.compilers.arguments import LAUNCHERS
-from kernelkiln.compilers.gcc.host import HostCompiler, nvcc_command
-from kernelkiln.engine.recipes import RESULT_VARIABLES
+from kernelkiln.compilers.gcc.host import HEADER_PATH_VARIABLES, NVCC_FLAG_VARIABLES, HostCompiler, nvcc_command
 from kernelkiln.frontends.manifest import models
 from kernelkiln.frontends.manifest.expand import expand
 from kernelkiln.frontends.manifest.family import Family
@@ -99,7 +98,13 @@ class _Doctor:
         self.note("disk", f"{show_size(shutil.disk_usage(self.call.cwd).free)} free")
         for name, (text, origin) in self.settings.given.items():
             self.note("variable", f"{name}={text} (from {origin})")
-        for name in (*locate.VARIABLES, "CUTLASS_DIR", "CUDA_VISIBLE_DEVICES", *RESULT_VARIABLES):
+        for name in (
+            *locate.VARIABLES,
+            "CUTLASS_DIR",
+            "CUDA_VISIBLE_DEVICES",
+            *NVCC_FLAG_VARIABLES,
+            *HEADER_PATH_VARIABLES,
+        ):
             if name in self.environ:
                 self.note("variable", f"{name}={self.environ[name]}")
         driver = find_driver()

@@ -10,14 +10,13 @@ from kernelkiln.base.files import stamp, write_atomic
 from kernelkiln.cli.call import Call
 from kernelkiln.frontends.commands.record import run_folder
 from kernelkiln.report.architectures import has_several_architectures
-from kernelkiln.report.instances import files_in
 from kernelkiln.report.kernels import kernels_of, past_the_limit
 from kernelkiln.report.page import render_page
 from kernelkiln.report.summary import Report
 from kernelkiln.report.trace import perfetto_trace
 from kernelkiln.settings import COMMAND_LINE
-from kernelkiln.store.folders import Folders
-from kernelkiln.store.journal import journal_signed_in, read_journal
+from kernelkiln.state.folders import Folders
+from kernelkiln.state.journal import journal_signed_in, read_journal
 from kernelkiln.toolkits.gpus import gpu_numbers
 from kernelkiln.tuning.results import TUNE_FOLDER, read_results
 
@@ -35,7 +34,6 @@ def _last_build_folder(call: Call) -> Path:
 def report(call: Call) -> int:
     own, build = call.settings.build, _last_build_folder(call)
     journal = read_journal(Folders(build).journal)
-    journal.files = journal.files or files_in(Folders(build), journal)
     folder = own if build == own / TUNE_FOLDER / "build" else build
     page = call.cwd / call.operands[0] if call.operands else folder / "report.html"
     if page.suffix not in (".html", ".htm"):

@@ -17,9 +17,9 @@ from filelock import FileLock
 
 from kernelkiln.base.errors import KilnError, explain
 from kernelkiln.cli.call import Call
+from kernelkiln.native import temporary_folder
 from kernelkiln.run import intercept
 from kernelkiln.run.given import become, given_environ, hold_closed_streams
-from kernelkiln.run.native import find_programs
 from kernelkiln.run.processes import BUILD_TOOL, is_running
 from kernelkiln.settings import read_settings
 
@@ -84,7 +84,7 @@ def run(call: Call) -> NoReturn:
         _become(command, environ)
     data = _keep_standard_output() if call.as_json else None
     try:
-        programs = find_programs(settings.tools, intercept.temporary_folder(), environ)
+        programs = intercept.find_programs(settings.tools, environ)
     except (KilnError, OSError) as error:
         _say_without_us(call, error)
         _become(command, environ)
@@ -128,7 +128,7 @@ def _start_server(private: Path, tool: psutil.Process) -> None:
 def _served_by(tool: psutil.Process, environ: Mapping[str, str]) -> dict[str, str]:
     """The variables that lead to the service for this tool, which is started if need be."""
     name = f"kernelkiln-{os.getuid()}-{tool.pid}-{round(tool.create_time()) // 100}"
-    private = intercept.temporary_folder() / name
+    private = temporary_folder() / name
     private.mkdir(mode=0o700, exist_ok=True)
     status, library = private.lstat(), private / _LIBRARY_FILE
     if status.st_uid != os.getuid() or status.st_mode & 0o077:
@@ -162,7 +162,7 @@ def serve(call: Call) -> int:
 
     private, tool = Path(call.operands[0]), psutil.Process(int(call.operands[1]))
     settings = run_settings({}, call.environ, call.cwd, call.console)
-    programs = find_programs(settings.tools, intercept.temporary_folder(), call.environ)
+    programs = intercept.find_programs(settings.tools, call.environ)
     start = Start(narrowing=narrowing_for(settings, call.environ))
     session = Session(settings, call.environ, call.cwd, call.console, programs, tool.pid, start, private)
     stay_awake()

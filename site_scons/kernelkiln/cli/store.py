@@ -3,16 +3,15 @@
 from __future__ import annotations
 
 import shutil
-from dataclasses import asdict
 
 from kernelkiln.base.errors import KilnError, suggest
 from kernelkiln.base.quantities import count, show_size
+from kernelkiln.cache.pruning import prune, usage
 from kernelkiln.cli.call import Call
 from kernelkiln.library.layout import demand_folder
-from kernelkiln.store.archive import export_cache, import_cache
-from kernelkiln.store.cache import Cache
-from kernelkiln.store.folders import Folders
-from kernelkiln.store.learned import COMMITTED_FILE, COSTS_FILE, Learned, read_learned
+from kernelkiln.state.archive import export_cache, import_cache
+from kernelkiln.state.folders import Folders
+from kernelkiln.state.learned import COMMITTED_FILE, COSTS_FILE, Learned, read_learned
 
 _FILES_TAKEN = {"show": 0, "prune": 0, "clear": 0, "export": 1, "import": 1}
 
@@ -30,25 +29,25 @@ def cache(call: Call) -> int:
     if settings.cache_readonly and verb not in ("show", "export"):
         raise KilnError(f"the cache is read-only (from {settings.origin('cache_readonly')}); add cache_readonly=0")
 
-    store, done = Cache(settings.cache), {}
+    folder, done = settings.cache, {}
     if verb == "export":
-        done["exported"] = export_cache(store, call.cwd / files[0])
+        done["exported"] = export_cache(folder, call.cwd / files[0])
     elif verb == "import":
-        done["imported"] = import_cache(store, call.cwd / files[0], settings.cache_size)
+        done["imported"] = import_cache(folder, call.cwd / files[0], settings.cache_size)
     elif verb != "show":
-        done["removed"] = store.prune(settings.cache_size if verb == "prune" else 0)
+        before = usage(folder)
+        prune(folder, settings.cache_size if verb == "prune" else 0)
+        done["removed"] = before.instances - usage(folder).instances
         shutil.rmtree(demand_folder(settings), ignore_errors=True)
-    usage = store.usage()
+    now = usage(folder)
     lines = [f"{what} {count(number, 'object')}" for what, number in done.items()]
-    held = f"{count(usage.instances, 'instance')} in {count(usage.units, 'unit')}"
-    lines.append(f"{store.folder}: {held}, {show_size(usage.size_bytes)} of {show_size(settings.cache_size)}")
+    held = f"{count(now.instances, 'instance')} in {count(now.units, 'unit')}"
+    lines.append(f"{folder}: {held}, {show_size(now.size_bytes)} of {show_size(settings.cache_size)}")
     if settings.remote_cache:
         lines.append(
             f"the remote cache {settings.given['remote_cache'][0]} is not looked at; its own rules expire entries"
         )
-    call.show(
-        {"folder": str(store.folder), **asdict(usage), "limit_bytes": settings.cache_size, **done}, "\n".join(lines)
-    )
+    call.show({"folder": str(folder), **now._asdict(), "limit_bytes": settings.cache_size, **done}, "\n".join(lines))
     return 0
 
 

@@ -5,11 +5,11 @@ import shutil
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable
 from dataclasses import replace
-from functools import cached_property
-from typing import TYPE_CHECKING
 
+from kernelkiln.cache.store import BLOBS, Entry
 from kernelkiln.compilers.nvcc.time_trace import FIRST_TOOLKIT
 from kernelkiln.engine.engine import Engine, Submission
+from kernelkiln.engine.keeping import Keeper
 from kernelkiln.engine.planner import Planner
 from kernelkiln.model.items import Unit
 from kernelkiln.model.plan import Plan, Ready, by_unit
@@ -18,10 +18,7 @@ from kernelkiln.schedule.events import Noted, Queued, Restored
 from kernelkiln.schedule.jobs import Ticket
 from kernelkiln.schedule.priority import Priority
 from kernelkiln.settings import UNLIMITED
-from kernelkiln.store.receipts import remove_stored
-
-if TYPE_CHECKING:
-    from kernelkiln.engine.keeping import Keeper
+from kernelkiln.state.receipts import remove_stored
 
 # A first unit of an untried group goes ahead of the long ones if it costs less than this share of the build.
 CANARY_SHARE = 0.05
@@ -37,7 +34,8 @@ class Build:
         self._engine, self.planner, self.plan, self._workspace = engine, planner, plan, planner.workspace
         self._is_guess = is_guess
         self._kept = {ready.item.order: ready for ready in plan.ready if not ready.cached}
-        self._made: dict[int, Ready] = {}
+        self._keeper = Keeper(self._workspace, engine.say_once)
+        self._made = self._keeper.ready
         self._tickets: list[Ticket] = []
         self._ticket_of: dict[int, Ticket] = {}
 
@@ -49,14 +47,6 @@ class Build:
     @property
     def uncached(self) -> dict[int, str]:
         return self._keeper.uncached
-
-    @cached_property
-    def _keeper(self) -> "Keeper":
-        from kernelkiln.engine.keeping import Keeper
-
-        keeper = Keeper(self._workspace, self.planner.includes, self._engine.say_once)
-        self._made = keeper.ready
-        return keeper
 
     def _restore(self) -> list[tuple[Unit, ...]]:
         """Take what the cache has. Returns the groups to compile in place of what is damaged there."""
@@ -99,7 +89,7 @@ class Build:
         self._workspace.folders.scratch.mkdir(parents=True, exist_ok=True)
         self._say_what_cannot_fuse()
         self._say_what_is_not_traced()
-        engine.say_trouble(self._workspace.caches)
+        engine.say_trouble(self._workspace.cache)
         flexible = settings.most_members == UNLIMITED and not settings.stable
         canaries = self._canaries()
         submissions: list[Submission] = []
@@ -169,7 +159,7 @@ class Build:
         """Drop all but what is wanted."""
         self._engine.withdraw(self._tickets)
 
-    def keep_lessons(self) -> None:
+    def save_costs(self) -> None:
         """Save what was learned. Nothing of this build may be running."""
         for ticket in self._tickets:
             whole = sum(len(unit.members) for unit in ticket.compiled) == len(ticket.unit.members)
@@ -181,10 +171,10 @@ class Build:
     def close(self) -> None:
         """Tidy the workspace up, after the engine has closed."""
         workspace = self._workspace
-        self.keep_lessons()
-        workspace.digests.known.save()
+        self.save_costs()
+        workspace.state.digests.save()
         shutil.rmtree(workspace.folders.scratch, ignore_errors=True)
-        self._engine.close_caches(workspace.settings, has_compiled=bool(self._tickets))
+        self._engine.close_cache(workspace.settings)
 
     def remove_unused(self, is_outdated: Callable[[Stored], bool]) -> None:
         """Remove the objects that this build does not use and that the caller has no further use for."""
@@ -199,6 +189,6 @@ class Build:
                     (folders.sources / stored.path.parent.name / f"{stored.path.stem}.cu").unlink(missing_ok=True)
                 else:
                     in_use.add(stored.receipt.inputs)
-            for path in self._workspace.input_sets.folder.glob("*.json"):
-                if path.stem not in in_use:
+            for path in folders.state.glob(Entry(BLOBS, "*").path):
+                if path.name not in in_use:
                     path.unlink()

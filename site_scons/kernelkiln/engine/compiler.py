@@ -9,17 +9,16 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from kernelkiln.base.files import digest, write_atomic, write_if_changed
+from kernelkiln.base.quantities import MIB
 from kernelkiln.engine.keeping import Keeper
 from kernelkiln.engine.planner import Planner
 from kernelkiln.engine.preloads import Preloads
 from kernelkiln.engine.rivals import CacheRivals
 from kernelkiln.engine.workspace import Workspace, check_path_for_nvcc
-from kernelkiln.executors.preloading import HUGE_PAGES_LEAST_PEAK_BYTES
 from kernelkiln.executors.runner import Allowance
-from kernelkiln.model.assignment import Assignment, Source, StepOptions, Way, member_object
-from kernelkiln.model.items import Item, Kind, Recipe, Unit
+from kernelkiln.model.assignment import Assignment, Caching, Source, StepOptions, Way, member_object
+from kernelkiln.model.items import Item, Recipe, Unit
 from kernelkiln.model.outcome import Attempt, Ending
-from kernelkiln.model.shelving import Shelving
 from kernelkiln.plan.costs import PARSE_SHARE, Cost
 from kernelkiln.schedule.setbacks import pick
 from kernelkiln.sharing.cuttable import cut_flags
@@ -28,6 +27,8 @@ from kernelkiln.sharing.cuttable import cut_flags
 _RARE_COLLECTIONS = "--param=ggc-min-heapsize=524288"
 # Making a precompiled header takes about what three host compiles save by it.
 LEAST_PRECOMPILING_MEMBERS = 5
+# Compilers chase pointers through gigabytes of heap. Below this peak, huge pages do not pay.
+HUGE_PAGES_LEAST_PEAK_BYTES = 512 * MIB
 _attempts: dict[str, Iterator[int]] = {}
 
 
@@ -35,26 +36,24 @@ def _identity(unit: Unit) -> str:
     return digest(unit.recipe.cost_key, unit.recipe.arch, [(member.name, member.key) for member in unit.members])
 
 
-def _module_id(item: Item) -> str:
-    """It names the item's unnamed namespaces, so two items of one program must differ in it."""
-    name = digest(_identity(Unit((item,))), item.recipe.parts["its flags"])
-    return f"_{name[:8]}_7_unit_cu_{name[8:16]}"
+def _module_name(item: Item, workspace: Workspace) -> tuple[str, str]:
+    """What tells it from the other files of one program, and the root whose folder tells it from equal ones elsewhere.
+
+    A list of architectures is no part of it, unless each architecture is a library of its own.
+    """
+    recipe, paths = item.recipe, workspace.paths
+    if not workspace.stand_in:
+        return digest(recipe.cost_key, item.name, item.key, workspace.maps_paths and recipe.arch), ""
+    root, name = paths.within_outermost_root(item.source)
+    return digest(name, recipe.relocatable_macros), "" if root in paths.relocatable else root
 
 
 def _way(unit: Unit, workspace: Workspace) -> Way:
     if workspace.stand_in and not unit.recipe.kind.is_cuda:
-        return Way.OFFLOADING if unit.recipe.kind is Kind.OFFLOADING_FILE else Way.HOST
+        return Way.HOST
     if unit.recipe.runs_whole:
         return Way.WHOLE
     return Way.FUSED if unit.is_fused else Way.FORKED if unit.is_forked else Way.ALONE
-
-
-def prefix_maps(workspace: Workspace) -> list[str]:
-    """The host compiler's flags that keep this machine's folders out of objects."""
-    if not workspace.maps_paths:
-        return []
-    maps = [f"-ffile-prefix-map={folder}={place[1:]}" for place, folder in workspace.places.folders.items()]
-    return [f"-ffile-prefix-map={workspace.root}=.", *sorted(maps, key=len)]
 
 
 class UnitCompiler:
@@ -64,11 +63,10 @@ class UnitCompiler:
         self._planner, self._workspace, self._keeper, self._preloads = planner, planner.workspace, keeper, preloads
         self._scratch: dict[Unit, Path] = {}
         self._kept: dict[Unit, set[int]] = defaultdict(set)
-        caches = self._workspace.caches
+        cache, settings = self._workspace.cache, self._workspace.settings
         # A stable unit is reused whole or not at all, and a trace needs a compile.
-        shared = None if self._workspace.settings.stable or self._workspace.settings.time_trace else caches.writable
-        self.rivals = CacheRivals(planner, keeper, shared) if shared else None
-        self.remote = caches.remote
+        locks = None if settings.stable or settings.time_trace else cache.locks
+        self.rivals, self.remote = CacheRivals(planner, keeper, locks) if locks else None, cache.remote
 
     def cost(self, unit: Unit) -> Cost:
         return self._planner.pricing.of_unit(unit)
@@ -81,35 +79,37 @@ class UnitCompiler:
         return () if self._workspace.settings.stable else self._workspace.settings.launcher
 
     def _source(self, item: Item) -> Source:
-        if item.source:
-            path = f"./{item.source}" if item.source.startswith(("-", "@")) else item.source
-        else:
+        path = item.argument
+        if not item.source:
             write_if_changed(self._workspace.folders.generated_source(item), item.generated_file)
             path = self._workspace.argument(self._workspace.folders.generated_source(item))
         if item.recipe.kind.is_cuda:
             check_path_for_nvcc(path)
-        return Source(item.source or item.name, path, item.text, _module_id(item), item.place, item.asked_as)
+        name, root = _module_name(item, self._workspace) if item.recipe.kind.is_cuda else ("", "")
+        return Source(item.source or item.name, path, item.text, name, item.place, root)
 
-    def _shelving(self, recipe: Recipe) -> Shelving:
+    def _caching(self, recipe: Recipe) -> Caching:
         """With no cache to write to, the twins of a run still share their steps."""
-        workspace, caches = self._workspace, self._workspace.caches
-        shelving = Shelving(heeds_positions=recipe.heeds_positions)
-        if not recipe.step_key or self._planner.traces(recipe):
-            return shelving
+        workspace, store = self._workspace, self._workspace.cache.store
         twin_folder = str(workspace.folders.scratch / "twins") if workspace.stand_in else ""
-        writable = str(caches.writable.steps) if caches.writable else twin_folder
-        named = [workspace.digests.current(workspace.places.portable(name))[0] for name in recipe.named_files]
-        return shelving._replace(
-            folders=list(dict.fromkeys(filter(None, [writable, *(str(cache.steps) for cache in caches.readable)]))),
+        writable = store.writable or twin_folder
+        return Caching(
+            # A launcher may have the compile done elsewhere, and its own files are no inputs.
+            observer="" if self._launcher else self._preloads.observer(),
+            roots=workspace.paths.roots,
+            relocatable=workspace.paths.relocatable,
+            path_use=recipe.path_use,
+            digests_folder=str(workspace.state.digests.shared),
+            platform="" if self._planner.traces(recipe) else recipe.step_platform,
+            folders=list(dict.fromkeys(filter(None, [writable, *store.folders]))),
             writable_folder=writable,
-            has_remote=bool(caches.remote),
-            compilers=digest(recipe.step_key, named),
+            has_remote=bool(self.remote),
             most_members=min(workspace.settings.most_members, recipe.limit),
             twin_folder=twin_folder,
         )
 
     def _step_options(self, unit: Unit, allowance: Allowance) -> StepOptions:
-        workspace, settings, maps = self._workspace, self._workspace.settings, prefix_maps(self._workspace)
+        workspace, settings, maps = self._workspace, self._workspace.settings, self._workspace.prefix_maps
         is_heavy = self._planner.demand(unit).peak_bytes >= HUGE_PAGES_LEAST_PEAK_BYTES
         wants_huge_pages = allowance.is_directed and is_heavy and settings.huge_pages
         environ, huge_page_environ = self._preloads.variables(unit.recipe.kind.is_cuda, wants_huge_pages)
@@ -120,7 +120,8 @@ class UnitCompiler:
             host_flags=[*maps, _RARE_COLLECTIONS] if workspace.host.is_gcc else maps,
             cut_flags=cut_flags(workspace.host.gcc),
             may_split_ptxas=not settings.stable,
-            may_patch_object=not unit.recipe.against_cutting,
+            may_patch_object=unit.recipe.may_patch_object,
+            is_relocatable=unit.recipe.relocatable_macros is not None,
             fork_library=self._preloads.fork_library() if unit.is_forked else "",
             precompiles=allowance.is_crowded and self._gains_from_precompiling(unit),
             lists_system_headers=unit.recipe.lists_system_headers,
@@ -130,7 +131,7 @@ class UnitCompiler:
     def _gains_from_precompiling(self, unit: Unit) -> bool:
         """Debug information would name the files that the header is put together from."""
         recipe = unit.recipe
-        is_plain = self._workspace.host.is_gcc and not recipe.against_cutting and not recipe.records_folders
+        is_plain = self._workspace.host.is_gcc and not recipe.against_cutting and not recipe.path_use.records_folders
         return unit.is_forked and is_plain and len(unit.members) >= LEAST_PRECOMPILING_MEMBERS
 
     def prepare(self, unit: Unit, allowance: Allowance) -> Assignment:
@@ -139,7 +140,7 @@ class UnitCompiler:
         number = next(_attempts.setdefault(name, itertools.count()))
         self._scratch[unit] = workspace.folders.scratch / f"{name[:12]}{number or ''}"
         self._scratch[unit].mkdir(parents=True, exist_ok=True)
-        more = [] if recipe.kind.is_cuda or self._launcher else prefix_maps(workspace)
+        more = [] if recipe.kind.is_cuda or self._launcher else workspace.prefix_maps
         way = _way(unit, workspace)
         return Assignment(
             command=[*recipe.command, *more],
@@ -154,10 +155,7 @@ class UnitCompiler:
             steps=StepOptions() if way is Way.WHOLE else self._step_options(unit, allowance),
             is_directed=allowance.is_directed,
             phase=recipe.phase,
-            places=workspace.places.folders | ({"@root": str(workspace.root)} if workspace.maps_paths else {}),
-            movable=workspace.places.movable_names,
-            fleeting=workspace.places.fleeting,
-            shelving=self._shelving(recipe),
+            caching=self._caching(recipe),
             environ=None if workspace.environ is os.environ else dict(workspace.environ),
             stand_in=workspace.stand_in,
         )

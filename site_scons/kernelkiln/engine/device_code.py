@@ -26,10 +26,10 @@ def with_targets(workspace: Workspace, targets: Sequence[Target], words: Sequenc
         rest = [*words_of(flag for flag in parsed if flag.name not in flags.LTO_FLAGS), "-rdc=true"]
     else:
         rest = list(words)
-    elsewhere = {name: workspace.environ.get(name, "").split() for name in NVCC_FLAG_VARIABLES}
-    elsewhere["an options file"] = with_options_files(workspace, rest)[0]
+    elsewhere = {name: flags.parse(workspace.environ.get(name, "").split()) for name in NVCC_FLAG_VARIABLES}
+    elsewhere["an options file"] = with_options_files(workspace, (flag for flag in parsed if flag.name == "-optf"))
     for place, hidden in elsewhere.items():
-        if has(flags.parse(hidden), *flags.LTO_FLAGS):
+        if has(hidden, *flags.LTO_FLAGS):
             raise KilnError(f"-dlto in {place} would clash with the targets; move it to the build's own flags")
     for_lto = _uses_lto(workspace, parsed)
     return [*(word for target in targets for word in target.gencode(for_lto)), *rest]
@@ -52,14 +52,14 @@ def _lay_out_nvvm(workspace: Workspace, folder: Path) -> list[str]:
 
 
 def device_link(
-    workspace: Workspace, targets: Sequence[Target], words: Sequence[str], scratch: Path
+    workspace: Workspace, targets: Sequence[Target], parsed: Sequence[Flag], scratch: Path
 ) -> tuple[list[str], dict[str, str]]:
-    """The command without its inputs and output, and its environment. `words` are the flags of the compiles."""
+    """The command without its inputs and output, and its environment. `parsed` are the flags of the compiles."""
     toolkit, environ = workspace.toolkit, dict(workspace.environ)
     command = [*nvcc_command(toolkit.nvcc, workspace.host, environ), "-dlink", "-Xcompiler", "-fPIC"]
     command += [word for target in targets for word in target.gencode()]
-    command += flags.device_link_flags(words)
-    if _uses_lto(workspace, flags.parse(words)) and any(target.cubin for target in targets):
+    command += flags.device_link_flags(parsed)
+    if _uses_lto(workspace, parsed) and any(target.cubin for target in targets):
         command += ["-dlto", *_lay_out_nvvm(workspace, scratch / "nvvm")]
         environ["PATH"] = os.pathsep.join([toolkit.bin, environ.get("PATH", os.defpath)])
     return command, environ

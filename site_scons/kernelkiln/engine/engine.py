@@ -17,7 +17,7 @@ from kernelkiln.schedule.limits import Machine
 from kernelkiln.schedule.pool import Pool
 from kernelkiln.schedule.priority import Priority
 from kernelkiln.settings import Settings
-from kernelkiln.store.caches import Caches, caches_of
+from kernelkiln.state.caches import Cache, cache_of
 
 if TYPE_CHECKING:
     from kernelkiln.executors.runner import Host, OtherBuild, Preparer, Runner
@@ -66,18 +66,13 @@ class Engine:
                 self._said.add(text)
                 self.emit(Noted(text))
 
-    def say_trouble(self, caches: Caches) -> None:
-        if caches.remote and caches.remote.trouble:
-            self.say_once(caches.remote.trouble)
+    def say_trouble(self, cache: Cache) -> None:
+        if cache.remote and cache.remote.trouble:
+            self.say_once(cache.remote.trouble)
 
-    def close_caches(self, settings: Settings, has_compiled: bool) -> None:
-        """End the uploads, and prune. Nothing may be running."""
-        caches = caches_of(settings)
-        if caches.remote:
-            caches.remote.finish()
-            self.say_trouble(caches)
-        if caches.writable and (has_compiled or (caches.remote and caches.remote.fetched)):
-            caches.writable.keep_within(settings.cache_size)
+    def close_cache(self, settings: Settings) -> None:
+        cache_of(settings).close(settings.cache_size)
+        self.say_trouble(cache_of(settings))
 
     def _compiler_of(self, unit: Unit) -> "Preparer | Host":
         return self._compilers[unit.recipe]

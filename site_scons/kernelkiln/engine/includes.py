@@ -4,20 +4,11 @@ import contextlib
 import functools
 import os
 import re
-import stat
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
 
 from kernelkiln.base.files import stamp
-from kernelkiln.compilers.gcc.lookups import (
-    SYSTEM_FOLDERS,
-    Directives,
-    Lookup,
-    Searched,
-    possible_file_names,
-    read_directives,
-    retrace,
-)
+from kernelkiln.compilers.gcc.lookups import SYSTEM_FOLDERS, Directives, Lookup, read_directives
 from kernelkiln.engine.workspace import Workspace
 from kernelkiln.model.items import Item, Kind, Recipe
 from kernelkiln.plan.costs import Weight
@@ -72,7 +63,7 @@ class Includes:
 
     def __init__(self, workspace: Workspace, promised: Collection[str] = (), hidden: Collection[str] = ()) -> None:
         self._hidden = hidden
-        self._workspace, self._absolute, self._promised = workspace, workspace.places.absolute, promised
+        self._workspace, self._absolute, self._promised = workspace, workspace.paths.absolute, promised
         self._found: dict[tuple[str, str | None, tuple[str, ...]], str | None] = {}
         self._surveys: dict[object, HeaderSurvey] = {}
         self._own_headers: dict[object, frozenset[str]] = {}
@@ -133,7 +124,7 @@ class Includes:
         """NVIDIA's installer makes `include` a link, and builds pass either name."""
         workspace, toolkit = self._workspace, self._workspace.toolkit
         toolkits = (*toolkit.include_dirs, f"{toolkit.root}/include/")
-        foreign = (*toolkits, *SYSTEM_FOLDERS, workspace.places.folders.get("@python", "@"))
+        foreign = (*toolkits, *SYSTEM_FOLDERS, workspace.paths.roots.get("@python", "@"))
         return not path.startswith(foreign) and not _library_of(name)
 
     def _find(self, name: str, beside: str | None, folders: tuple[str, ...]) -> str | None:
@@ -159,7 +150,7 @@ class Includes:
                 beside, directives = pending.pop()
                 if directives.computes_include:
                     yield "", None
-                for name, quoted, probe, _ in directives.lookups:
+                for name, quoted, probe in directives.lookups:
                     path = self._find(name, beside if quoted else None, item.recipe.search_folders)
                     if path or not probe:
                         yield name, path
@@ -221,39 +212,6 @@ class Includes:
                 folders = tuple(os.path.normpath(self._absolute(place)) + "/" for place in places)
                 needed.update(p for p in self._promised if p.startswith(folders) and p.endswith(HEADER_SUFFIXES))
         return needed.intersection(self._promised)
-
-    def searched(self, items: Iterable[Item], read: Collection[str]) -> tuple[Searched, bool]:
-        """What a compile looked for on the way to the files that it read, and whether more than those decided it."""
-        kinds: dict[str, str | None] = {}
-
-        def kind_of(path: str) -> str | None:
-            if path not in kinds:
-                try:
-                    kinds[path] = "folder" if stat.S_ISDIR(os.stat(self._absolute(path)).st_mode) else "file"
-                except (OSError, ValueError):
-                    kinds[path] = None
-            return kinds[path]
-
-        items = list(items)
-        starts = {start for item in items for start in self._starts(item)}
-        files = {path: (os.path.dirname(path), directives_of(self._absolute(path))) for path in read}
-        foreign = (*SYSTEM_FOLDERS, "/usr/lib", self._workspace.toolkit.root + "/")
-        own = [*starts, *(found for path, found in files.items() if not path.startswith(foreign))]
-        # The libraries' own wrappers of `__has_include` carry that name, so they need no guessing.
-        theirs = [
-            (beside, d._replace(computes_probe=False)) for p, (beside, d) in files.items() if p.startswith(foreign)
-        ]
-        recipe = items[0].recipe
-        searched = retrace(read, own + theirs, recipe.search_folders, kind_of)
-        given = " ".join([*recipe.command, recipe.preamble, *(item.text for item in items)])
-        embeds_files = any(directives.embeds_files for _, directives in (*own, *theirs))
-        if embeds_files:
-            there = (path for path in read if not path.startswith(foreign) and kind_of(path))
-            names = possible_file_names(" ".join([given, *(read_source(self._absolute(path)) for path in there)]))
-            paths = (os.path.join(folder, name) for name in names for folder in ("", *recipe.search_folders))
-            searched.found.update(path for path in paths if kind_of(path) == "file")
-        reads_clock = read_directives(given).reads_clock or any(directives.reads_clock for _, directives in own)
-        return searched, embeds_files or reads_clock
 
 
 @functools.lru_cache(MAX_FILES)

@@ -1,36 +1,62 @@
-"""Keeping what a compile made: an object and a receipt for each member, here and in the cache."""
+"""Keeping what a compile made: an object and a receipt for each member here, and a result in the cache."""
 
+import os
 import shutil
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
 import msgspec
 
 from kernelkiln.base.errors import KilnError, explain
-from kernelkiln.base.files import digest, file_digest, replacing
+from kernelkiln.base.files import digest, replacing, write_atomic
+from kernelkiln.cache.action_cache import entries_of, key_of
+from kernelkiln.cache.inputs import CHANGED_MEANWHILE, Change, Naming
+from kernelkiln.cache.snapshot import Snapshot
 from kernelkiln.compilers.messages import share_of
 from kernelkiln.compilers.nvcc.depfile import with_paths
-from kernelkiln.engine.includes import Includes
 from kernelkiln.engine.workspace import Workspace
+from kernelkiln.model.action import Hit, Inputs
 from kernelkiln.model.assignment import MemberAnswer, member_object
-from kernelkiln.model.items import Item, Recipe, Unit
+from kernelkiln.model.items import Item, Unit
 from kernelkiln.model.outcome import Attempt
 from kernelkiln.model.plan import Ready
 from kernelkiln.model.receipt import FORMAT, Receipt, Stored
-from kernelkiln.store.cache import Cache
-from kernelkiln.store.inputs import ABSENT, CHANGED_MEANWHILE, ELSEWHERE, HEADERS, LOCATION
-from kernelkiln.store.receipts import read_log, write_receipt
+from kernelkiln.state.history import Last
+from kernelkiln.state.receipts import write_receipt
 
 _UNWRITABLE = "the cache cannot be written"
+_OF_THE_SYSTEM = ("/usr/", "/lib", "/bin/", "/sbin/", "/etc/", "$")
 
 
-class _Inputs(NamedTuple):
-    """The files that decided a result, the name of their set, and whether those are all that did."""
+class Notes(NamedTuple):
+    """What the cache knows of an object. The fields are a receipt's, and `headers` are for a depfile."""
 
-    files: dict[str, str]
-    identity: str
-    are_all: bool
+    seconds: float
+    peak_bytes: int
+    size_bytes: int
+    headers: str = ""
+    unit: str = ""
+    unit_size: int = 1
+
+
+def _receipt(item: Item, inputs: str, own_inputs: Inputs, content: str, notes: Notes) -> Receipt:
+    recipe, figures = item.recipe, {name: value for name, value in notes._asdict().items() if name != "headers"}
+    return Receipt(
+        format=FORMAT,
+        recipe=recipe.key,
+        parts=dict(recipe.parts),
+        arch=recipe.arch,
+        members={item.name: item.key},
+        inputs=inputs,
+        own_inputs=dict(own_inputs),
+        sha256=content,
+        **figures,
+    )
+
+
+def receipt_of(item: Item, hit: Hit, own_inputs: Inputs) -> Receipt:
+    return _receipt(item, hit.candidate.inputs, own_inputs, hit.result.outputs["object"], Notes(**hit.result.notes))
 
 
 class Keeper:
@@ -39,128 +65,83 @@ class Keeper:
     Those in `restored` came from the cache, and those in `uncached` were kept out of it, for the reason given.
     """
 
-    def __init__(self, workspace: Workspace, includes: Includes, say: Callable[[str], None]) -> None:
-        self._workspace, self._includes, self._say = workspace, includes, say
-        self._cache_works = True
+    def __init__(self, workspace: Workspace, say: Callable[[str], None]) -> None:
+        self._workspace, self._say = workspace, say
         self.ready: dict[int, Ready] = {}
         self.restored: set[int] = set()
         self.uncached: dict[int, str] = {}
 
-    def _files(self, paths: Iterable[str]) -> list[str]:
-        """Generated code is in its item's key."""
-        generated = self._workspace.argument(self._workspace.folders.sources) + "/"
-        real = (path for path in paths if "<instance" not in path and not path.startswith("<") and path[-1] != ">")
-        return [path for path in real if not path.startswith(generated)]
+    def _as_seen_here(self, item: Item, inputs: Inputs) -> Inputs:
+        """A cluster's nodes count as having this machine's system, or no object would ever be current here."""
+        states = self._workspace.input_states(item.recipe)
+        own = (name for name, state in inputs.items() if name.startswith(_OF_THE_SYSTEM) and state != CHANGED_MEANWHILE)
+        return {**inputs, **{name: states.state_like(name, inputs[name]) for name in own}}
 
-    def _inputs(
-        self, items: Sequence[Item], read: Sequence[str], also_read: Sequence[str], began_ns: int, headers: str
-    ) -> _Inputs:
-        """Those of items that have all `read` some files. What the others led the compiler to look for counts too."""
-        workspace, places = self._workspace, self._workspace.places
-        searched, has_hidden_inputs = self._includes.searched(items, {*read, *also_read})
-        contents = map(places.portable, {*read, *searched.found, *items[0].recipe.named_files})
-        files = workspace.digests.snapshot(
-            [*contents, *searched.spelled_out], map(places.portable, searched.present), began_ns
-        )
-        files |= dict.fromkeys(sorted(map(places.portable, searched.absent)), ABSENT)
+    def _split(self, item: Item, inputs: Inputs) -> tuple[Inputs, Inputs]:
+        """The source, which is in its action, and the other inputs."""
+        own = [self._workspace.paths.portable(item.argument)] if item.source else []
+        others = {name: state for name, state in inputs.items() if name not in own}
+        return {name: inputs.get(name, CHANGED_MEANWHILE) for name in own}, others
+
+    def put_into_cache(self, item: Item, snapshot: Snapshot, data: bytes, log: str, notes: Notes) -> None:
+        """Unless the snapshot has a flaw. `log` and the headers are as this build spells them."""
+        workspace, cache, paths = self._workspace, self._workspace.cache, self._workspace.paths
+        (own_inputs, inputs), flaw = self._split(item, snapshot.inputs), snapshot.flaw
+        if cache.store.writable and not (flaw or cache.has_failed):
+            namings = filter(None, (Change(name).naming for name in inputs if name.startswith("@")))
+            messages = paths.portable_messages(log, but_for=[root for root, how in namings if how is Naming.TEXT])
+            portable = notes._replace(headers=with_paths(notes.headers, paths.portable))._asdict()
+            try:
+                action = workspace.action_of(item, own_inputs)
+                cache.note_object(cache.put(action, inputs, {"object": data}, messages, **portable))
+            except OSError as error:
+                cache.has_failed = True
+                self._say(f"going on without writing to the cache: {explain(error)}")
+        if flaw or cache.has_failed:
+            self.uncached[item.order] = flaw or _UNWRITABLE
+        self._note(item, own_inputs, is_new=True)
+
+    def _note(self, item: Item, own_inputs: Inputs, is_new: bool) -> None:
+        """A build folder's receipts say which recipe each item had, and a run has none."""
+        workspace, recipe, state = self._workspace, item.recipe, "".join(own_inputs.values())
+        workspace.state.history.note_recipe(recipe)
         if workspace.stand_in:
-            fixed = searched.spelled_out
-            files[HEADERS] = with_paths(headers, lambda path: path if path in fixed else places.as_spelled(path))
-        return _Inputs(files, workspace.input_sets.put(files), not has_hidden_inputs)
+            last = Last(recipe.key, workspace.source_of(item), state, self.uncached.get(item.order, ""))
+            workspace.state.history.note_file(last.source, recipe, last)
+            if is_new:
+                # Other projects share the cache's history. A copy of the file has the same name there.
+                workspace.cache.history.note_file((os.path.basename(item.source), state), recipe, last)
 
     def keep(self, unit: Unit, attempt: Attempt, scratch: Path, members: Mapping[int, MemberAnswer]) -> None:
         """These `members`, by their positions. Those of a fused unit are kept all at once."""
-        workspace, places, recipe = self._workspace, self._workspace.places, unit.recipe
-        read, own_read = self._files(attempt.inputs), {at: self._files(each.inputs) for at, each in members.items()}
-        if unit.is_fused:
-            also_read = [path for paths in own_read.values() for path in paths]
-            of_all = self._inputs(unit.members, read, also_read, attempt.began_ns, members[0].headers)
-            shared, snapshot = dict.fromkeys(members, of_all), workspace.digests.snapshot
-            own = {at: snapshot(map(places.portable, paths), (), attempt.began_ns) for at, paths in own_read.items()}
-            names = [(item.name, item.key) for item in unit.members]
-            whole = digest(recipe.key, names, of_all.identity, list(own.values()))
-        else:
-            shared = {
-                at: self._inputs([unit.members[at]], [*read, *paths], (), attempt.began_ns, members[at].headers)
-                for at, paths in own_read.items()
-            }
-            own, whole = {at: {} for at in members}, ""
         shared_seconds = attempt.work_seconds - sum(member.work_seconds for member in attempt.members)
         shared_logs = share_of(attempt.shared_log, [item.place for item in unit.members])
+        made = {position: Path(member_object(str(scratch), position)) for position in members}
+        contents = {position: key_of(path.read_bytes()) for position, path in made.items()}
         for position, member in members.items():
-            item, inputs = unit.members[position], shared[position]
-            made = Path(member_object(str(scratch), position))
-            own[position] |= self._locations(recipe, member)
-            # What was put together from steps has its own messages, and may have been cut from an earlier unit.
+            item, inputs = unit.members[position], {**attempt.inputs, **member.inputs}
+            if self._workspace.settings.executor == "slurm":
+                inputs = dict(self._as_seen_here(item, inputs))
+            # What was rebuilt from steps has its own messages, and may have been cut from an earlier unit.
             unit_size = len(unit.members) if unit.is_fused and member.has_compiled else member.cut_from
-            status = made.stat()
-            receipt = Receipt(
-                format=FORMAT,
-                recipe=recipe.key,
-                parts=dict(recipe.parts),
-                arch=recipe.arch,
-                members={item.name: item.key},
-                inputs=inputs.identity,
-                own_inputs=own[position],
-                unit=(whole or digest(item.name, inputs.identity)) if unit_size > 1 else "",
-                unit_size=unit_size,
-                sha256=file_digest(made),
-                size_bytes=status.st_size,
-                seconds=round(member.work_seconds + shared_seconds / len(unit.members), 2),
-                peak_bytes=attempt.peak_bytes,
-                mtime_ns=status.st_mtime_ns,
+            log, data = shared_logs[position] * member.has_compiled + member.log, made[position].read_bytes()
+            seconds = round(member.work_seconds + shared_seconds / len(unit.members), 2)
+            whole = digest(unit.names, list(contents.values())) if unit_size > 1 else ""
+            notes = Notes(seconds, attempt.peak_bytes, len(data), member.headers, whole, unit_size)
+            self.put_into_cache(item, Snapshot(inputs, member.flaw), data, log, notes)
+            own_inputs, shared = self._split(item, inputs)
+            receipt = _receipt(
+                item, self._workspace.input_sets.put_inputs(shared), own_inputs, contents[position], notes
             )
-            log = shared_logs[position] * member.has_compiled + member.log
-            log = places.portable_messages(log) if workspace.stand_in else log
-            stored = self._place(item, receipt, log, made)
-            if not inputs.are_all:
-                self.uncached[item.order] = "it uses the date or the time, or embeds a file"
-            elif CHANGED_MEANWHILE in (*inputs.files.values(), *own[position].values()):
-                self.uncached[item.order] = "a file changed while it was compiled"
-            else:
-                self._put_into_cache(item, stored, inputs.files, log)
-            self._note(item, workspace.caches.writable)
+            self._place(item, receipt, log, member.headers, made[position])
 
-    def _note(self, item: Item, cache: Cache | None = None) -> None:
-        """A build folder's receipts say which recipe each item had, and a run has none."""
-        workspace = self._workspace
-        workspace.history.note_recipe(item.recipe)
-        if workspace.stand_in:
-            source, not_cached = workspace.source_of(item), self.uncached.get(item.order, "")
-            workspace.history.note_file(source, item.recipe, source, not_cached)
-            if cache:
-                cache.history.note_file(workspace.name_in_cache(item), item.recipe, source, not_cached)
-
-    def _locations(self, recipe: Recipe, member: MemberAnswer) -> dict[str, str]:
-        """A step that was reused may name a fleeting folder of its first build."""
-        places = self._workspace.places
-        found = {LOCATION: places.location} if recipe.records_folders else {}
-        for name in member.named_places:
-            is_foreign = member.reused_steps and name in places.fleeting
-            found[f"{LOCATION}/{name}"] = ELSEWHERE if is_foreign else places.location_of(name)
-        return found
-
-    def _put_into_cache(self, item: Item, stored: Stored, inputs: dict[str, str], log: str) -> None:
-        caches = self._workspace.caches
-        if caches.writable and not self._cache_works:
-            self.uncached[item.order] = _UNWRITABLE
-        elif caches.writable:
-            try:
-                entry = caches.writable.put(stored.receipt, stored.object, inputs, log)
-            except OSError as error:
-                self._cache_works, self.uncached[item.order] = False, _UNWRITABLE
-                self._say(f"going on without writing to the cache: {explain(error)}")
-                return
-            if caches.remote:
-                caches.remote.offer(self._workspace.wish_for(item), caches.writable, entry, is_new=True)
-
-    def _place(self, item: Item, receipt: Receipt, log: str, made: Path) -> Stored:
+    def _place(self, item: Item, receipt: Receipt, log: str, headers: str, made: Path) -> None:
         """The receipt goes first. It names the new object's time stamp, so it never vouches for the old one."""
         path = self._workspace.folders.receipt(item)
         if self._workspace.stand_in:
             # A run may compile one file twice at once, and an earlier compile that ends later must replace nothing.
-            path = path.with_stem(digest(receipt.identity, receipt.sha256))
-        stored = Stored(receipt, path)
+            path = path.with_stem(os.urandom(16).hex())
+        stored = Stored(msgspec.structs.replace(receipt, mtime_ns=made.stat().st_mtime_ns), path)
         if stored.object.exists() and not stored.path.exists() and not stored.log.exists():
             raise KilnError(f"{stored.object} is in the way, and no build made it; move it, or choose another build=")
         write_receipt(stored, log)
@@ -169,21 +150,21 @@ class Keeper:
         except OSError:
             with replacing(stored.object) as partial:
                 shutil.copy2(made, partial)
-        self.ready[item.order] = Ready(item, stored)
-        return stored
+        self.ready[item.order] = Ready(item, stored, headers=headers)
 
     def restore(self, ready: Ready) -> bool:
-        """Take an object from the cache. False if its entry is gone or damaged."""
-        workspace, receipt = self._workspace, ready.stored.receipt
-        cache, made = workspace.caches.holding(ready.stored), workspace.folders.scratch / f"{receipt.identity}.o"
-        inputs = cache.input_sets.get(receipt.inputs)
-        if inputs is None or not cache.take(ready.stored, made):
+        """Take an object from the cache. False if it is gone or damaged."""
+        workspace, (item, stored, hit, _) = self._workspace, ready
+        outputs = hit and workspace.cache.outputs(hit)
+        if not (hit and outputs):
             return False
-        if remote := workspace.caches.remote:
-            remote.offer(workspace.wish_for(ready.item), cache, ready.stored, is_new=False)
-        self.restored.add(ready.item.order)
-        workspace.input_sets.put(inputs)
-        receipt = msgspec.structs.replace(receipt, mtime_ns=made.stat().st_mtime_ns)
-        self._place(ready.item, receipt, read_log(ready.stored), made)
-        self._note(ready.item)
+        workspace.cache.note_object(hit)
+        if remote := workspace.cache.remote:
+            remote.offer(entries_of(hit), is_new=False)
+        write_atomic(made := workspace.folders.scratch / f"{os.urandom(16).hex()}.o", outputs["object"])
+        workspace.input_sets.put_inputs(hit.inputs)
+        self.restored.add(item.order)
+        headers = with_paths(hit.result.notes["headers"], workspace.paths.spelled)
+        self._place(item, stored.receipt, workspace.paths.spelled_messages(hit.result.messages), headers, made)
+        self._note(item, stored.receipt.own_inputs, is_new=False)
         return True

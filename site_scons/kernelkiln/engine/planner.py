@@ -3,7 +3,6 @@
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterable, Sequence
 from functools import cached_property
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 from kernelkiln.base.errors import KilnError
@@ -34,8 +33,8 @@ class Planner:
         self.includes = Includes(workspace)
         # Its builds share these. The first that compiles anything makes them.
         self.preloads: Preloads | None = None
-        # The cache's entries that its plans have judged.
-        self.seen: set[Path] = set()
+        # The keys of the cache's sets of inputs that its plans have found not to hold.
+        self.outdated: set[str] = set()
 
     @cached_property
     def pricing(self) -> Pricing:
@@ -133,7 +132,7 @@ class Planner:
         needed = {item.order for item in items} if needed is None else needed
         ready = existing.in_whole_units(items, self._one_of(stable)) if stable else existing.reusable(items, needed)
         ready = [entry for entry in ready if not (entry.item.order in needed and self.traces(entry.item.recipe))]
-        self.seen |= existing.seen
+        self.outdated |= existing.outdated
         have = {entry.item.order for entry in ready}
         missing = [item for item in items if item.order in needed and item.order not in have]
         by_group: dict[int, list[Unit]] = defaultdict(list)

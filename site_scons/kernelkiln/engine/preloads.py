@@ -1,16 +1,18 @@
-"""The libraries that a workspace's compilers get preloaded. Each is built when a compile first needs it."""
+"""The libraries that a workspace's compilers get preloaded. See native/."""
 
+import functools
+import re
 import shutil
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import cached_property
 from pathlib import Path
 
+from kernelkiln import native
 from kernelkiln.base.errors import KilnError
-from kernelkiln.base.files import file_digest, write_atomic
+from kernelkiln.base.files import write_atomic
 from kernelkiln.compilers.gcc.host import nvcc_command
 from kernelkiln.engine.workspace import Workspace
-from kernelkiln.executors import preloading
 from kernelkiln.executors.process import LocalExecutor, Worker
 from kernelkiln.model.assignment import Assignment, Source, StepOptions, Way, member_object
 from kernelkiln.model.outcome import Ending
@@ -28,30 +30,37 @@ class Preloads:
 
     def __init__(self, workspace: Workspace, say: Callable[[str], None]) -> None:
         self._workspace, self._say = workspace, say
-        self._lock = threading.Lock()
+        self._lock, self._library = threading.Lock(), functools.cache(self._find_library)
 
-    def _library(self, name: str) -> str:
-        return self._workspace.argument(self._workspace.folders.scratch / name)
-
-    @cached_property
-    def _always(self) -> dict[str, str]:
+    def _find_library(self, name: str) -> str:
+        """Empty if it cannot be made or loaded. A cluster's nodes are known to share only the build's folder."""
         workspace = self._workspace
-        library = self._library("prompt_stub.so")
-        variables = preloading.prompt_stub_variables(workspace.host.path, library, workspace.root, workspace.environ)
-        # cicc allocates with jemalloc, which otherwise pads each of its many large blocks by a page.
-        return variables | ({} if "MALLOC_CONF" in workspace.environ else {"MALLOC_CONF": "cache_oblivious:false"})
+        try:
+            path = native.built(name, workspace.settings.tools, workspace.environ, workspace.host.path)
+            if workspace.settings.executor == "slurm":
+                path = Path(shutil.copy(path, workspace.folders.scratch))
+        except (KilnError, OSError):
+            return ""
+        # The loader splits its list of libraries at spaces and colons.
+        return next((each for each in (str(path), workspace.argument(path)) if not re.search(r"[\s:$]", each)), "")
 
-    @cached_property
-    def _huge_pages(self) -> dict[str, str]:
-        workspace, environ = self._workspace, {**self._workspace.environ, **self._always}
-        return preloading.huge_page_variables(
-            workspace.host.path, self._library("huge_pages.so"), workspace.root, environ
-        )
+    def observer(self) -> str:
+        with self._lock:
+            return self._library("observe")
+
+    def _put_first(self, environ: Mapping[str, str], **added: str) -> dict[str, str]:
+        return {name: ":".join(filter(None, [text, environ.get(name)])) for name, text in added.items() if text}
 
     def variables(self, is_for_nvcc: bool, with_huge_pages: bool) -> tuple[dict[str, str], dict[str, str]]:
         """Those of every step, and those that give one huge pages."""
+        environ = self._workspace.environ
         with self._lock:
-            return self._always if is_for_nvcc or with_huge_pages else {}, self._huge_pages if with_huge_pages else {}
+            always = self._put_first(environ, LD_PRELOAD=self._library("prompt_stub")) if is_for_nvcc else {}
+            library = self._library("huge_pages") if with_huge_pages else ""
+        # cicc allocates with jemalloc, which otherwise pads each of its many large blocks by a page.
+        always |= {"MALLOC_CONF": "cache_oblivious:false"} if is_for_nvcc and "MALLOC_CONF" not in environ else {}
+        huge = self._put_first({**environ, **always}, LD_PRELOAD=library, GLIBC_TUNABLES="glibc.malloc.hugetlb=1")
+        return always, huge if library else {}
 
     def _trial(self, library: str) -> list[object]:
         """The objects and messages of two small files, whose front ends fork if there is a library."""
@@ -59,7 +68,7 @@ class Preloads:
         scratch = workspace.argument(folder)
         for name, text in _TRIAL_FILES.items():
             write_atomic(folder / name, text)
-        sources = [Source(name, f"{scratch}/{name}", module_id="_trial_00000000") for name in ("a.cu", "b.cu")]
+        sources = [Source(name, f"{scratch}/{name}", module_name="trial") for name in ("a.cu", "b.cu")]
         command = nvcc_command(workspace.toolkit.nvcc, workspace.host, workspace.environ)
         assignment = Assignment(
             command=[*command, "-allow-unsupported-compiler"],
@@ -82,10 +91,8 @@ class Preloads:
     @cached_property
     def _fork_library(self) -> str:
         workspace = self._workspace
-        library = preloading.fork_library(
-            workspace.host.path, self._library("forking.so"), workspace.root, workspace.environ
-        )
-        question = ("forking", workspace.toolkit.identity, workspace.host.identity, file_digest(preloading.FORK_SOURCE))
+        library = self._library("forking")
+        question = ("forking", workspace.toolkit.identity, workspace.host.identity, native.version())
         try:
             if not library or workspace.probes.recall(
                 question, bool, lambda: (self._trial("") == self._trial(library), [])

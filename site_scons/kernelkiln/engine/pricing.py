@@ -1,9 +1,11 @@
 """What each unit is predicted to cost: first guesses, corrected by every compile that was measured."""
 
 import contextlib
+import os
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from pathlib import Path
 
 from kernelkiln.base.files import digest
 from kernelkiln.base.pacing import Pace
@@ -12,7 +14,7 @@ from kernelkiln.engine.workspace import Workspace
 from kernelkiln.model.items import Item, Kind, Unit
 from kernelkiln.plan.costs import Cost, Sample, first_guess, fit, forked_cost, remember
 from kernelkiln.plan.own_text import OwnText
-from kernelkiln.store.learned import COSTS_FILE, Learned, read_learned
+from kernelkiln.state.learned import COSTS_FILE, Learned, read_learned
 
 SAVE_SECONDS = 5
 SAVE_SHARE = 0.01
@@ -25,12 +27,12 @@ class Pricing:
 
     def __init__(self, workspace: Workspace, includes: Includes, committed_only: bool = False) -> None:
         self._workspace, self._includes = workspace, includes
-        caches, own_file = workspace.caches, workspace.folders.state / COSTS_FILE
-        files = [own_file, *(cache.folder / COSTS_FILE for cache in caches.readable)]
-        self._writable = [own_file, caches.writable.folder / COSTS_FILE] if caches.writable else [own_file]
+        store, own_file = workspace.cache.store, workspace.folders.state / COSTS_FILE
+        files = [own_file, *(Path(folder, COSTS_FILE) for folder in store.folders)]
+        self._writable = [own_file, Path(store.writable, COSTS_FILE)] if store.writable else [own_file]
         self._known = read_learned(workspace.root, [] if committed_only else files)
-        if caches.remote and not committed_only:
-            self._known = caches.remote.learned().under(self._known)
+        if not committed_only:
+            self._known = workspace.cache.remote_costs().under(self._known)
         self._new, self._saving = Learned(), Pace(SAVE_SHARE, SAVE_SECONDS)
         self._costs: dict[object, Cost] = {}
         self._header_digests: dict[frozenset[str], str] = {}
@@ -44,7 +46,7 @@ class Pricing:
         scopes = [""]
         if item.source:
             prologue = self._includes.prologue(item)
-            own = workspace.places.portable(item.source) if prologue is None else digest(prologue)[:8]
+            own = workspace.paths.portable(os.path.normpath(item.source)) if prologue is None else digest(prologue)[:8]
             scopes = [f":{own}", f":{self._includes.survey(item).weight.name.lower()}"]
         profile = workspace.settings.profile
         arch = recipe.arch if profile == "release" else f"{recipe.arch}/{profile}"
@@ -129,7 +131,7 @@ class Pricing:
             self.save()
 
     def _contents(self, path: str) -> str:
-        return self._workspace.digests.current(self._workspace.places.portable(path))[0] or ""
+        return self._workspace.state.digests.of(self._workspace.paths.absolute(path))
 
     def _cohort_key(self, item: Item) -> str:
         """It changes with the item's text and with the project's headers, since those decided the cohort."""
@@ -157,8 +159,7 @@ class Pricing:
 
     def save(self) -> None:
         new, self._new = self._new, Learned()
-        if remote := self._workspace.caches.remote:
-            remote.teach(new)
+        self._workspace.cache.share_costs(new)
         with self._saving.doing():
             for path in self._writable:
                 with contextlib.suppress(OSError):

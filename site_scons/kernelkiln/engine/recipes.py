@@ -1,82 +1,83 @@
-"""A compiler and its flags as a recipe, with a key that covers all that they mean on this machine."""
+"""A compiler and its flags as a recipe, with a key for all that is known before the compiler runs."""
 
 import os
 import re
 import shlex
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import NamedTuple
 
 from kernelkiln.base.files import digest, read_text
 from kernelkiln.base.quantities import MIB
-from kernelkiln.compilers.arguments import Flag
+from kernelkiln.compilers.arguments import Flag, given, has, words_of
+from kernelkiln.compilers.gcc import flags as host_flags
 from kernelkiln.compilers.gcc.effects import CHANGES_ONLY_CODE
-from kernelkiln.compilers.gcc.flags import forced_includes, parse_host
-from kernelkiln.compilers.gcc.host import HEADER_PATH_VARIABLES, NVCC_FLAG_VARIABLES
+from kernelkiln.compilers.gcc.host import NVCC_FLAG_VARIABLES
 from kernelkiln.compilers.gcc.lookups import SYSTEM_FOLDERS
 from kernelkiln.compilers.nvcc import flags
 from kernelkiln.engine.workspace import Workspace
 from kernelkiln.model.items import Kind, Recipe
+from kernelkiln.model.path_use import PathUse
 from kernelkiln.sharing.cuttable import (
     MOST_MEMBERS_WITH_DEBUG_INFORMATION,
     flag_against_cutting,
     has_plain_device_steps,
 )
-from kernelkiln.store.inputs import Places
 from kernelkiln.toolkits.dry_runs import targets_of_nvcc
 from kernelkiln.toolkits.spelling import has_keyword_for_targets
 
 # Objects that an earlier way of compiling or checking made are not reused, so any change of that raises this.
-REVISION = 3
+REVISION = 4
 MAX_OPTIONS_FILE_BYTES = 16 * MIB
-_NVCC_PROFILE = ("CUDAFE_FLAGS", "PTXAS_FLAGS", "NVVM_FLAGS", "CICC_FLAGS", "INCLUDES", "SYSTEM_INCLUDES")
-RESULT_VARIABLES = (
-    *(*NVCC_FLAG_VARIABLES, *HEADER_PATH_VARIABLES, *_NVCC_PROFILE),
-    *("GCC_EXEC_PREFIX", "COMPILER_PATH", "CUDA_NVCC_FLAGS", "SOURCE_DATE_EPOCH"),
-)
+FLAGS_PART = "its flags"
 _GPUS_PART = "the GPUs that its flags stand for"
-# A step's own flags and input show these.
-_NOT_IN_STEP_KEYS = ("its flags", "the folder that a macro names", "the kind of its depfile", _GPUS_PART)
-_COMPILERS_OWN_VARIABLE = re.compile(r"(?:CCC|CICC|CUDAFE|GCC|LIBNVVM|NVVM|NV_NVVM|OCG|PTXAS)_(?!COLORS|URLS|VERSION)")
+_MACHINE_PART = "the machine that `native` means"
+_IN_STEP_PLATFORM = ("the toolkit", "the host compiler", "the way of compiling", _MACHINE_PART)
 
 
-def with_options_files(workspace: Workspace, words: Sequence[str]) -> tuple[list[str], list[str]]:
-    """nvcc's arguments with options files opened, and the texts of those files."""
-    texts: list[str] = []
+class Arguments(NamedTuple):
+    """A parsed command. `program` names its compilers, and `own` are the flags that follow.
 
-    def read(name: str) -> str:
-        texts.append(read_text(workspace.root / name, MAX_OPTIONS_FILE_BYTES))
-        return texts[-1]
+    `whole` is all that the compiler takes for its arguments: with those of nvcc's variables and options files.
+    """
 
-    return flags.with_response_files(words, read), texts
+    program: Sequence[str]
+    own: Sequence[Flag]
+    whole: Sequence[Flag]
 
 
-def _host_words(workspace: Workspace, words: Sequence[str]) -> list[str]:
-    """The host compiler's arguments with `@FILE` opened, for finding the folders that they name."""
+def with_options_files(workspace: Workspace, parsed: Iterable[Flag]) -> list[Flag]:
+    return flags.with_options_files(parsed, lambda name: read_text(workspace.root / name, MAX_OPTIONS_FILE_BYTES))
+
+
+def nvcc_arguments(workspace: Workspace, program: Sequence[str], words: Sequence[str]) -> Arguments:
+    before, after = (flags.parse(flags.split_variable(workspace.environ.get(name, ""))) for name in NVCC_FLAG_VARIABLES)
+    own = flags.parse(words)
+    return Arguments(program, own, with_options_files(workspace, [*before, *own, *after]))
+
+
+def host_arguments(program: str, words: Sequence[str]) -> Arguments:
+    return Arguments([program], parsed := host_flags.parse_host(words), parsed)
+
+
+def _for_the_host(workspace: Workspace, words: Sequence[str]) -> list[Flag]:
+    """The host compiler's arguments, with `@FILE` opened."""
     opened = []
     for word in words:
-        file = workspace.root / word[1:]
-        is_file = word.startswith("@") and os.path.isfile(file)
-        opened += shlex.split(read_text(file, MAX_OPTIONS_FILE_BYTES)) if is_file else [word]
-    return opened
+        is_file = word.startswith("@") and os.path.isfile(workspace.root / word[1:])
+        opened += shlex.split(read_text(workspace.root / word[1:], MAX_OPTIONS_FILE_BYTES)) if is_file else [word]
+    return host_flags.parse_host(opened)
 
 
-def _search_folders(workspace: Workspace, host_words: Sequence[str], kind: Kind) -> tuple[str, ...]:
-    """In the compiler's order. A folder that is also a system folder is searched only as that."""
-    parsed = parse_host(host_words)
-
-    def given(name: str) -> list[str]:
-        return [flag.value.rstrip("/") or "/" for flag in parsed if flag.name == name and flag.value]
-
-    def inherited(name: str) -> list[str]:
-        text = workspace.environ.get(name, "")
-        return [folder or "." for folder in text.split(os.pathsep)] if text else []
-
-    by_language = inherited("C_INCLUDE_PATH" if kind is Kind.C_FILE else "CPLUS_INCLUDE_PATH")
-    system = [*given("-isystem"), *by_language, *SYSTEM_FOLDERS, *given("-idirafter")]
+def _search_folders(workspace: Workspace, host: Sequence[Flag], kind: Kind) -> tuple[str, ...]:
+    """In about the compiler's order."""
+    by_language = "C_INCLUDE_PATH" if kind is Kind.C_FILE else "CPLUS_INCLUDE_PATH"
+    inherited = (folder for name in ("CPATH", by_language) for folder in workspace.environ.get(name, "").split(":"))
+    named = (folder for name in ("-iquote", "-I", "-isystem") for folder in given(host, name))
     toolkit = workspace.toolkit.include_dirs if kind.is_cuda else ()
-    ordinary = [folder for folder in (*given("-I"), *inherited("CPATH")) if folder not in system]
-    return tuple(dict.fromkeys([*given("-iquote"), *ordinary, *given("-isystem"), *toolkit, *system]))
+    folders = [*named, *inherited, *toolkit, *SYSTEM_FOLDERS, *given(host, "-idirafter")]
+    return tuple(dict.fromkeys(folder.rstrip("/") or "/" for folder in folders if folder))
 
 
 def _this_processor() -> str:
@@ -84,99 +85,96 @@ def _this_processor() -> str:
     return digest(re.findall(r"^(?:model name|flags|Features|CPU part|cache size)\b.*", processor, re.MULTILINE))
 
 
-def _own_variables(environ: Mapping[str, str]) -> list[tuple[str, str]]:
-    return sorted(item for item in environ.items() if _COMPILERS_OWN_VARIABLE.match(item[0]))
+def _path_use(workspace: Workspace, whole: Sequence[Flag], host: Sequence[Flag], portable: Sequence[str]) -> PathUse:
+    """A folder that is still in the `portable` flags stands in a value."""
+    return PathUse(
+        prefix_maps=host_flags.prefix_maps([*host_flags.parse_host(workspace.prefix_maps), *host]),
+        spelled_roots=sorted(workspace.paths.roots_in(os.fsencode(" ".join(portable)))),
+        has_host_debug_information=host_flags.has_debug_information(host),
+        has_device_debug_information=has(whole, "-G", "-lineinfo"),
+        has_other_tables=not all(map(CHANGES_ONLY_CODE.fullmatch, words_of(host))),
+    )
 
 
-def _spelled(flag: Flag, places: Places) -> str:
-    """As the key has it, where only a macro keeps its folders."""
-    return " ".join(flag.words if flag.name == "-D" else map(places.portable_text, flag.words))
-
-
-def complete(recipe: Recipe, workspace: Workspace, program_words: int, cores: int) -> Recipe:
-    """Fill in what follows from the command, of which the first `program_words` name the compilers."""
-    places, environ, settings = workspace.places, workspace.environ, workspace.settings
-    words, texts = list(recipe.command[program_words:]), list[str]()
-    if recipe.kind.is_cuda:
-        before, after = (flags.split_variable(environ.get(name, "")) for name in NVCC_FLAG_VARIABLES)
-        words, texts = with_options_files(workspace, [*before, *words, *after])
-        host_words = _host_words(workspace, flags.host_flags(words))
-    else:
-        host_words = _host_words(workspace, words)
-    parsed = flags.parse(words)
-    # A macro's value is code, so a folder in it stays as it is.
-    macros = [word for word in host_words if word.startswith("-D")]
-    # Under `run`, only the cache has objects, and none that reads the clock. CI sets this one anew for each commit.
-    variables = [name for name in RESULT_VARIABLES if not (workspace.stand_in and name == "SOURCE_DATE_EPOCH")]
+def _with_key(recipe: Recipe, workspace: Workspace, arguments: Arguments, host: Sequence[Flag]) -> Recipe:
+    """The compiler's files, and the variables that it asks for, are observed as it runs."""
+    paths, toolkit, compiler = workspace.paths, workspace.toolkit, workspace.host
+    portable = (flags.with_paths if recipe.kind.is_cuda else host_flags.with_host_paths)(
+        arguments.whole, paths.portable
+    )
+    # A compiler finds its own files beside the name that it was started by.
+    nvcc = paths.portable(arguments.program[0]) if recipe.kind.is_cuda else ""
     parts = {
-        "the toolkit": workspace.toolkit.identity,
-        "the host compiler": digest(workspace.host.identity, os.uname().machine),
-        "the compiler's environment variables": digest(
-            [(name, places.portable_text(environ[name])) for name in variables if environ.get(name)]
-        ),
-        "its flags": digest([places.portable_text(word) for word in (*words, *texts)], macros),
+        "the toolkit": digest(toolkit.identity, nvcc),
+        "the host compiler": digest(compiler.identity, paths.portable(compiler.path), os.uname().machine),
+        FLAGS_PART: digest(portable),
         "the headers that its generated code starts with": digest(recipe.kind.value, recipe.preamble),
         # nvcc alone writes the source's absolute path into an object, so a release takes only our own steps' work.
-        "the way of compiling": digest(REVISION, settings.stable, workspace.maps_paths),
+        "the way of compiling": digest(
+            REVISION, workspace.settings.stable, workspace.maps_paths, not workspace.stand_in
+        ),
         **recipe.parts,
     }
-    own_variables = _own_variables(environ)
-    if workspace.stand_in:
-        # Started by a relative path, nvcc names its own headers by relative paths too.
-        relative_name = "" if os.path.isabs(recipe.command[0]) else recipe.command[0]
-        # One program is clang or clang++ by its name.
-        name = "" if recipe.kind.is_cuda else ("++" in os.path.basename(recipe.command[0]), workspace.host.banner)
-        parts["how the compiler was started"] = digest(relative_name, name, places.portable_text(str(own_variables)))
-    if flags.names_this_machine(host_words):
-        parts["the machine that `native` means"] = _this_processor()
-    if recipe.kind.is_cuda and has_keyword_for_targets(parsed):
-        targets = targets_of_nvcc(recipe.command, workspace.root, environ)
+    if host_flags.names_this_machine(host):
+        parts[_MACHINE_PART] = _this_processor()
+    if recipe.kind.is_cuda and has_keyword_for_targets(arguments.whole):
+        targets = targets_of_nvcc([*arguments.program, *words_of(arguments.own)], workspace.root, workspace.environ)
         recipe, parts[_GPUS_PART] = replace(recipe, targets=recipe.targets or targets), digest(list(map(str, targets)))
-    macros_with_folders = [macro for macro in macros if any(folder in macro for folder in places.movable)]
-    if macros_with_folders:
-        parts["the folder that a macro names"] = places.exact_location
-    own_flags = parsed if recipe.kind.is_cuda else parse_host(words)
+    variables = [name for name in NVCC_FLAG_VARIABLES if recipe.kind.is_cuda and workspace.environ.get(name)]
     spelled_parts = {
-        "the toolkit": [f"CUDA {workspace.toolkit.nvcc_version} in {workspace.toolkit.root}"],
-        "the host compiler": [f"{workspace.host.banner} at {workspace.host.path}", *workspace.host_additions.split()],
-        "the compiler's environment variables": [f"{name}={environ[name]}" for name in variables if environ.get(name)],
-        "its flags": [_spelled(flag, places) for flag in own_flags],
-        "how the compiler was started": [recipe.command[0], *map("=".join, own_variables)],
-        "the folder that a macro names": macros_with_folders,
+        "the toolkit": [f"CUDA {toolkit.nvcc_version} at {arguments.program[0]}"],
+        "the host compiler": [f"{compiler.banner} at {compiler.path}"],
+        FLAGS_PART: portable,
         _GPUS_PART: list(map(str, recipe.targets)),
+        **{name: [workspace.environ[name]] for name in variables},
     }
-    forced = forced_includes(host_words)
-    named = {name for name in flags.possible_files([*words, *host_words]) if name not in forced}
-    launcher = () if settings.stable else settings.launcher
-    own_steps = recipe.kind.is_cuda and not (launcher or recipe.runs_whole or flags.has_side_products(words))
-    command = tuple(flags.without_threads(recipe.command)) if own_steps else recipe.command
-    busy_words = flags.without_threads(words) if own_steps else words
-    against_cutting = flag_against_cutting(parsed, host_words)
-    records_folders = flags.records_folders(words if recipe.kind.is_cuda else [], host_words)
-    is_host_file = workspace.stand_in and recipe.kind in (Kind.C_FILE, Kind.CXX_FILE)
-    # A release's bytes must not depend on what was compiled before.
-    keeps_steps = not settings.stable and (is_host_file or (own_steps and has_plain_device_steps(parsed)))
-    step_parts = sorted(part for part in parts.items() if part[0] not in _NOT_IN_STEP_KEYS)
-    if not own_steps:
-        against_cutting = "launcher=" if launcher else "a flag that makes nvcc run its steps itself"
-    limit = 1 if against_cutting else recipe.limit
-    if flags.records_folders([], host_words):
-        limit = min(limit, MOST_MEMBERS_WITH_DEBUG_INFORMATION)
+    path_use = _path_use(workspace, arguments.whole if recipe.kind.is_cuda else (), host, portable)
+    return replace(recipe, parts=parts, spelled_parts=spelled_parts, portable_flags=tuple(portable), path_use=path_use)
+
+
+def _with_steps(recipe: Recipe, workspace: Workspace, arguments: Arguments, host: Sequence[Flag], cores: int) -> Recipe:
+    """How nvcc's steps are run, shared and cached."""
+    settings, whole = workspace.settings, arguments.whole
+    has_launcher = bool(settings.launcher) and not settings.stable
+    if has_launcher or recipe.runs_whole or has(whole, *flags.SIDE_PRODUCT_FLAGS):
+        against_cutting = "launcher=" if has_launcher else "a flag that makes nvcc run its steps itself"
+        threads = flags.threads(whole, len(recipe.targets), cores)
+        return replace(recipe, runs_whole=True, limit=1, against_cutting=against_cutting, threads=threads)
+
+    def without_threads(parsed: Iterable[Flag]) -> list[Flag]:
+        """`--threads` only says how nvcc runs its steps, which a worker decides itself."""
+        return [flag for flag in parsed if flag.name != "-t"]
+
+    against_cutting, is_plain = flag_against_cutting(whole, words_of(host)), has_plain_device_steps(whole)
+    most_members = MOST_MEMBERS_WITH_DEBUG_INFORMATION if recipe.path_use.has_host_debug_information else recipe.limit
+    macros = flags.with_paths((flag for flag in whole if flag.name in flags.MACRO_FLAGS), str)
     return replace(
         recipe,
-        limit=limit,
+        command=(*arguments.program, *words_of(without_threads(arguments.own))),
+        fallback=tuple(words_of(without_threads(flags.parse(recipe.fallback)))),
+        limit=1 if against_cutting else min(recipe.limit, most_members),
         against_cutting=against_cutting,
-        would_fuse=recipe.kind.is_cuda and recipe.limit > 1,
-        command=command,
-        fallback=tuple(flags.without_threads(recipe.fallback)) if own_steps else recipe.fallback,
-        parts=parts,
-        spelled_parts=spelled_parts,
-        search_folders=_search_folders(workspace, host_words, recipe.kind),
-        forced_includes=(*forced, "cuda_runtime.h") if recipe.kind.is_cuda else tuple(forced),
-        named_files=tuple(sorted(name for name in named if os.path.isfile(places.absolute(name)))),
-        records_folders=records_folders,
-        runs_whole=not own_steps,
-        step_key=digest(step_parts) if keeps_steps else "",
-        heeds_positions=records_folders or not all(map(CHANGES_ONLY_CODE.fullmatch, host_words)),
-        threads=flags.threads(busy_words, len(recipe.targets), cores) if recipe.kind.is_cuda else 1,
+        # A release's bytes must not depend on what was compiled before.
+        step_platform=digest(list(map(recipe.parts.get, _IN_STEP_PLATFORM)))
+        if is_plain and not settings.stable
+        else "",
+        may_patch_object=is_plain and not recipe.path_use.has_other_tables,
+        relocatable_macros=tuple(macros) if flags.is_relocatable(whole) else None,
+        threads=flags.threads(without_threads(whole), len(recipe.targets), cores),
+    )
+
+
+def complete(recipe: Recipe, workspace: Workspace, arguments: Arguments, cores: int) -> Recipe:
+    """Give it its command, and all that follows from that."""
+    is_cuda = recipe.kind.is_cuda
+    host = _for_the_host(workspace, flags.passed_to_host(arguments.whole) if is_cuda else words_of(arguments.whole))
+    recipe = replace(
+        _with_key(recipe, workspace, arguments, host),
+        command=(*arguments.program, *words_of(arguments.own)),
+        would_fuse=is_cuda and recipe.limit > 1,
+        search_folders=_search_folders(workspace, host, recipe.kind),
+        forced_includes=(*host_flags.forced_includes(host), *["cuda_runtime.h"] * is_cuda),
+    )
+    return (
+        _with_steps(recipe, workspace, arguments, host, cores) if is_cuda else replace(recipe, runs_whole=True, limit=1)
     )

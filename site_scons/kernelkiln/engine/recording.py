@@ -19,8 +19,17 @@ from kernelkiln.model.items import Item, Kind
 from kernelkiln.model.outcome import Ending
 from kernelkiln.model.plan import Ready, Reason
 from kernelkiln.schedule.events import Ended, Event, Restored, Started, Tick
-from kernelkiln.store.journal import Door, FileEntry, JobEntry, Journal, KernelChange, Moment, Outcome, read_journal
-from kernelkiln.store.receipts import read_log
+from kernelkiln.state.journal import (
+    EntryPoint,
+    FileEntry,
+    JobEntry,
+    Journal,
+    KernelChange,
+    Moment,
+    Outcome,
+    read_journal,
+)
+from kernelkiln.state.receipts import read_log
 from kernelkiln.toolkits.binary import without_file_ids
 
 MAX_SAMPLES = 4000
@@ -50,7 +59,7 @@ def _why_split(event: Ended) -> Reason:
 class Recorder:
     """It listens to an engine. Kernels are compared with those in the last build's journal, which is at `path`."""
 
-    def __init__(self, engine: Engine, path: Path, name: str, door: Door, command: Sequence[str]) -> None:
+    def __init__(self, engine: Engine, path: Path, name: str, door: EntryPoint, command: Sequence[str]) -> None:
         budget, self._path, self._began = engine.budget, path, time.monotonic()
         self.journal = Journal(1, name, "", [], budget.capacity.cores, budget.memory_bytes, door=door)
         self.journal.command = list(map(without_credentials_inside, command))
@@ -126,14 +135,17 @@ class Recorder:
             known[stored.receipt.sha256] = read_contents(stored.object, read_log(stored), stored.receipt.arch)
         return known[stored.receipt.sha256]
 
+    def describe(self, entry: FileEntry, ready: Ready, output: str) -> None:
+        receipt, entry.contents = ready.stored.receipt, self.contents_of(ready)
+        entry.output = output or str(ready.stored.object)
+        entry.sha256, entry.seconds = receipt.sha256, receipt.seconds
+
     def note(self, build: Build, item: Item, name: str, output: str = "") -> FileEntry:
         """An item whose compile has ended, if it needed one. `output` is where its object goes, if not where it is."""
         entry = FileEntry(name, item.recipe.arch, Outcome.FAILED, item.node, why=build.plan.reasons.get(item.order))
         self.journal.files.append(entry)
         for ready in build.objects([item.order]) or ():
-            receipt, entry.contents = ready.stored.receipt, self.contents_of(ready)
-            entry.output = output or str(ready.stored.object)
-            entry.sha256, entry.seconds = receipt.sha256, receipt.seconds
+            self.describe(entry, ready, output)
             if build.has_kept(item.order):
                 entry.outcome = Outcome.CURRENT
             elif item.order in build.restored:
@@ -141,7 +153,7 @@ class Recorder:
             else:
                 entry.outcome, entry.why = Outcome.COMPILED, entry.why or DAMAGED
                 entry.not_cached = Reason(why) if (why := build.uncached.get(item.order)) else None
-                if item.recipe.kind.is_cuda and not receipt.unit:
+                if item.recipe.kind.is_cuda and not ready.stored.receipt.unit:
                     had_company = item.order in build.plan.fusable
                     entry.not_fused = self._why_split.get(item.node) or build.planner.why_alone(item, had_company)
         return entry

@@ -1,180 +1,139 @@
 """Finding the items that need no compile."""
 
+import functools
 import os
-from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
-from pathlib import Path
-from typing import NamedTuple
 
+from kernelkiln.cache.action_cache import MOST_CANDIDATES, Query
+from kernelkiln.cache.inputs import Change, Naming
+from kernelkiln.engine.keeping import receipt_of
 from kernelkiln.engine.workspace import Workspace
+from kernelkiln.model.action import Hit, Inputs, Result
 from kernelkiln.model.items import Item, Recipe, Unit
 from kernelkiln.model.plan import Ready, by_unit
 from kernelkiln.model.receipt import Receipt, Stored
 from kernelkiln.plan.cover import cover
-from kernelkiln.store.cache import Cache
-from kernelkiln.store.inputs import HEADERS, LOCATION, Inputs
-from kernelkiln.store.receipts import is_untouched, read_receipts
-from kernelkiln.store.wishes import Wish
-
-
-class Change(NamedTuple):
-    """An input that is not as `recorded`, by its portable path. That is empty if the record itself is lost."""
-
-    path: str = ""
-    recorded: str = ""
+from kernelkiln.state.receipts import is_untouched, read_receipts
 
 
 class ExistingObjects:
     """What the build folder and the cache hold for a workspace, against the files as they were when it first looked.
 
-    The absolute paths in `about_to_change` count as changed. `seen` has the cache's entries that it has judged.
-    `rejected` has, by each item's order, a cached object of its recipe that will not do, and what changed since.
+    The absolute paths in `about_to_change` count as changed. `rejected` has, by each item's order, what has changed
+    since its newest cached result. Those of the `unsuitable` orders were cut from a unit that `fuse=` forbids.
+    `outdated` has the keys of the sets of inputs that do not hold. Those that it is given are not looked at again.
+    `__FILE__` is known not to name the `unnamed_roots`.
     """
 
-    def __init__(self, workspace: Workspace, about_to_change: Collection[str] = ()) -> None:
+    def __init__(
+        self,
+        workspace: Workspace,
+        about_to_change: Collection[str] = (),
+        outdated: Collection[str] = (),
+        unnamed_roots: Collection[str] = (),
+    ) -> None:
         self._workspace, self._about_to_change = workspace, about_to_change
-        self._built: dict[str, list[Stored]] = {}
-        self._holds: dict[tuple[str, str], bool] = {}
-        self._changes: dict[tuple[str, object], Change | None] = {}
-        self.rejected: dict[int, tuple[Receipt, Change | None]] = {}
-        self.seen: set[Path] = set()
+        self._harmless = [(root, Naming.MACRO) for root in unnamed_roots]
+        self._built: dict[str, dict[str, Stored]] = {}
+        self._states = functools.cache(workspace.input_states)
+        self._changes: dict[tuple[Recipe, str], Change | None] = {}
+        self.rejected: dict[int, Change | None] = {}
+        self.unsuitable: set[int] = set()
+        self.outdated = set(outdated)
 
-    def built(self, arch: str) -> list[Stored]:
-        """What the build folder held when it was first asked. A run's folder starts empty, and the run knows it."""
-        if self._workspace.stand_in:
-            return []
-        if arch not in self._built:
-            self._built[arch] = read_receipts(self._workspace.folders.objects(arch))
-        return self._built[arch]
+    def built(self, item: Item) -> Stored | None:
+        """What the build folder held under its name. A run's folder starts empty, and the run knows it."""
+        if (arch := item.recipe.arch) not in self._built:
+            found = [] if self._workspace.stand_in else read_receipts(self._workspace.folders.objects(arch))
+            self._built[arch] = {stored.receipt.name: stored for stored in found}
+        return self._built[arch].get(item.name)
 
-    def _is_as_recorded(self, path: str, recorded: str) -> bool:
-        workspace = self._workspace
-        if path == HEADERS:
-            return True
-        if path == LOCATION:
-            return recorded == workspace.places.location or workspace.settings.paths == "any"
-        if path.startswith(f"{LOCATION}/"):
-            place = path.removeprefix(f"{LOCATION}/")
-            return place in workspace.places.fleeting or recorded == workspace.places.location_of(place)
-        if self._about_to_change and os.path.normpath(workspace.places.real(path)) in self._about_to_change:
-            return False
-        if (path, recorded) not in self._holds:
-            self._holds[path, recorded] = workspace.digests.holds(path, recorded)
-        return self._holds[path, recorded]
+    def _first_change(self, recipe: Recipe, inputs: Inputs) -> Change | None:
+        real = self._workspace.paths.real
+        doomed = (
+            name for name in inputs if self._about_to_change and os.path.normpath(real(name)) in self._about_to_change
+        )
+        changes = [*(Change(name, inputs[name]) for name in doomed), *self._states(recipe).changes(inputs)]
+        changes = [change for change in changes if change.naming not in self._harmless]
+        # A folder that has moved is the cause only if nothing else is.
+        return min(changes, key=lambda change: change.naming is not None, default=None)
 
-    def _first_change(self, inputs: Inputs) -> Change | None:
-        return next((Change(*entry) for entry in inputs.items() if not self._is_as_recorded(*entry)), None)
+    def _change(self, recipe: Recipe, key: str, inputs: Callable[[], Inputs | None]) -> Change | None:
+        if (recipe, key) not in self._changes:
+            found = inputs()
+            self._changes[recipe, key] = Change() if found is None else self._first_change(recipe, found)
+        return self._changes[recipe, key]
 
-    def _change(self, receipt: Receipt, inputs_of: Callable[[str], Inputs | None], source: object) -> Change | None:
-        """`source` tells apart the places in which a set of inputs may be lost."""
-        if (receipt.inputs, source) not in self._changes:
-            inputs = inputs_of(receipt.inputs)
-            change = Change() if inputs is None else self._first_change(inputs)
-            self._changes[receipt.inputs, source] = change
-        return self._first_change(receipt.own_inputs) or self._changes[receipt.inputs, source]
+    def input_change(self, recipe: Recipe, receipt: Receipt) -> Change | None:
+        shared = functools.partial(self._workspace.input_sets.inputs, receipt.inputs)
+        return self._first_change(recipe, receipt.own_inputs) or self._change(recipe, receipt.inputs, shared)
 
-    def input_change(self, receipt: Receipt, cache: Cache | None = None) -> Change | None:
-        return self._change(receipt, (cache or self._workspace).input_sets.get, cache)
+    def _suits_fuse(self, item: Item, unit_size: int) -> bool:
+        return unit_size <= min(self._workspace.settings.most_members, item.recipe.limit)
 
-    def _current(self, entries: Iterable[Stored], items: Sequence[Item], cache: Cache | None) -> Iterator[Ready]:
-        """The entries that are these items' objects, as their files are now. The items have one recipe."""
-        by_member = {(item.name, item.key): item for item in items}
-        for entry in entries:
-            members = list(entry.receipt.members.items())
-            item = by_member.get(members[0]) if len(members) == 1 else None
-            if item is None:
-                continue
-            change = self.input_change(entry.receipt, cache)
-            if cache:
-                self._note_candidate(item, entry.receipt, change)
-            if not change and (cache or is_untouched(entry)):
-                yield Ready(item, entry, bool(cache))
-
-    def _note_candidate(self, item: Item, receipt: Receipt, change: Change | None) -> None:
-        """The newest tells most about a miss."""
-        if item.order not in self.rejected or receipt.mtime_ns > self.rejected[item.order][0].mtime_ns:
-            self.rejected[item.order] = receipt, change
-
-    def _by_recipe(self, items: Iterable[Item]) -> Iterator[tuple[list[Item], list[Stored]]]:
-        """The items of each recipe, with what the build folder has for that recipe."""
-        by_recipe: dict[Recipe, list[Item]] = defaultdict(list)
+    def _in_build_folder(self, items: Iterable[Item]) -> Iterator[Ready]:
         for item in items:
-            by_recipe[item.recipe].append(item)
-        on_disk: dict[str, list[Stored]] = defaultdict(list)
-        for arch in {recipe.arch for recipe in by_recipe}:
-            for entry in self.built(arch):
-                on_disk[entry.receipt.recipe].append(entry)
-        return ((alike, on_disk[recipe.key]) for recipe, alike in by_recipe.items())
+            stored = self.built(item)
+            is_its_own = stored and (stored.receipt.recipe, stored.receipt.members) == (
+                item.recipe.key,
+                {item.name: item.key},
+            )
+            if stored and is_its_own and not self.input_change(item.recipe, stored.receipt) and is_untouched(stored):
+                yield Ready(item, stored)
 
-    def _in_cache(self, items: Sequence[Item], but: Collection[Path] = (), lists_anew: bool = False) -> Iterator[Ready]:
-        members = [(item.name, item.key) for item in items]
-        for cache in self._workspace.caches.readable if items else ():
-            entries = [
-                entry for entry in cache.entries(items[0].recipe.key, members, lists_anew) if entry.path not in but
-            ]
-            self.seen.update(entry.path for entry in entries)
-            yield from self._current(entries, items, cache)
+    def _own_inputs(self, item: Item) -> Inputs:
+        return self._workspace.own_inputs(item, self._states(item.recipe))
 
-    def _fetch(self, items: Sequence[Item]) -> bool:
-        """Bring what the remote store has for these into the cache. Returns whether anything came."""
-        workspace, remote = self._workspace, self._workspace.caches.remote
-        if not (remote and items):
-            return False
-        wishes = {workspace.wish_for(item): item for item in items}
+    def query(self, item: Item) -> Query:
+        own_inputs = self._own_inputs(item)
 
-        def will_do(wish: Wish, receipt: Receipt, inputs: Inputs) -> bool:
-            change = self._change(receipt, lambda _: inputs, remote)
-            self._note_candidate(wishes[wish], receipt, change)
-            return self._suits_fuse(wishes[wish], receipt) and not change
+        def holds(key: str, inputs: Inputs) -> bool:
+            if key in self.outdated and (item.recipe, key) not in self._changes:
+                return False
+            change = self._first_change(item.recipe, own_inputs) or self._change(item.recipe, key, lambda: inputs)
+            self.rejected.setdefault(item.order, change)
+            self.outdated.update([key] if change else [])
+            return not change
 
-        has_landed = remote.fetch(list(wishes), will_do)
-        # A set of inputs that the cache had lost may be back.
-        self._changes = {key: change for key, change in self._changes.items() if not change}
-        return has_landed
+        def suits(result: Result) -> bool:
+            if not (is_suitable := self._suits_fuse(item, result.notes["unit_size"])):
+                self.unsuitable.add(item.order)
+            return is_suitable
 
-    def _suits_fuse(self, item: Item, receipt: Receipt) -> bool:
-        return receipt.unit_size <= min(self._workspace.settings.most_members, item.recipe.limit)
+        return Query(self._workspace.action_of(item, own_inputs).digest, holds, suits)
 
-    def _suitable(self, entries: Iterable[Ready]) -> dict[int, Ready]:
-        return {ready.item.order: ready for ready in entries if self._suits_fuse(ready.item, ready.stored.receipt)}
+    def _ready(self, item: Item, hit: Hit) -> Ready:
+        stored = Stored(receipt_of(item, hit, self._own_inputs(item)), self._workspace.folders.receipt(item))
+        return Ready(item, stored, hit)
+
+    def in_cache(self, items: Sequence[Item], only_local: bool = False) -> list[Ready]:
+        cache, queries = (
+            self._workspace.cache,
+            list(map(self.query, items)) if self._workspace.cache.store.folders else [],
+        )
+        hits = [next(cache.local_hits(query), None) for query in queries] if only_local else cache.find(queries)
+        return [self._ready(item, hit) for item, hit in zip(items, hits, strict=False) if hit]
 
     def reusable(self, eligible: Sequence[Item], needed: Collection[int]) -> list[Ready]:
-        """An object for each item that has one. The caches are asked only for those whose order is `needed`."""
-        chosen: dict[int, Ready] = {}
-
-        def lacking(items: Iterable[Item]) -> list[Item]:
-            return [item for item in items if item.order in needed and item.order not in chosen]
-
-        for items, on_disk in self._by_recipe(eligible):
-            chosen |= self._suitable(self._current(on_disk, items, None))
-            chosen |= self._suitable(self._in_cache(lacking(items)))
-        if self._fetch(lacking(eligible)):
-            for items, _ in self._by_recipe(lacking(eligible)):
-                chosen |= self._suitable(self._in_cache(items))
+        """An object for each item that has one. The cache is asked only for those whose order is `needed`."""
+        here = (r for r in self._in_build_folder(eligible) if self._suits_fuse(r.item, r.stored.receipt.unit_size))
+        chosen = {ready.item.order: ready for ready in here}
+        lacking = [item for item in eligible if item.order in needed and item.order not in chosen]
+        chosen |= {ready.item.order: ready for ready in self.in_cache(lacking)}
         return [chosen[order] for order in sorted(chosen)]
-
-    def new_in_cache(self, items: Sequence[Item], seen: Collection[Path], lists_anew: bool) -> list[Ready]:
-        """What other builds have compiled since those entries were `seen`. The items have one recipe."""
-        return list(self._suitable(self._in_cache(items, seen, lists_anew)).values())
 
     def in_whole_units(self, eligible: Sequence[Item], accept: Callable[[Unit], bool]) -> list[Ready]:
         """Only objects whose whole unit is there and accepted. Their bytes are then those of a fresh build."""
 
-        def whole(entries: Iterable[Ready]) -> list[list[Ready]]:
+        def whole(entries: Iterable[Ready]) -> list[Ready]:
             distinct = {(ready.item.order, ready.stored.receipt.unit): ready for ready in entries}
             units = by_unit(distinct[key] for key in sorted(distinct))
             complete = (unit for unit in units if len(unit) == unit[0].stored.receipt.unit_size)
             accepted = [unit for unit in complete if accept(Unit(tuple(ready.item for ready in unit)))]
-            return [accepted[n] for n in cover([[ready.item.order for ready in unit] for unit in accepted])]
+            return [ready for n in cover([[r.item.order for r in unit] for unit in accepted]) for ready in accepted[n]]
 
-        chosen: list[Ready] = []
-        for items, on_disk in self._by_recipe(eligible):
-            here = list(self._current(on_disk, items, None))
-            units = whole(here)
-            if sum(map(len, units)) < len(items):
-                units = whole([*self._in_cache(items), *here])
-            have = {ready.item.order for unit in units for ready in unit}
-            if self._fetch([item for item in items if item.order not in have]):
-                units = whole([*self._in_cache(items), *here])
-            chosen += [ready for unit in units for ready in unit]
-        return chosen
+        here, cache = list(self._in_build_folder(eligible)), self._workspace.cache
+        have = {ready.item.order for ready in whole(here)}
+        queries = {item: self.query(item) for item in eligible if item.order not in have}
+        cache.fetch(list(queries.values()), MOST_CANDIDATES)
+        return whole([*(self._ready(item, hit) for item in queries for hit in cache.local_hits(queries[item])), *here])

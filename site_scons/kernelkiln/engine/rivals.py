@@ -1,38 +1,39 @@
 """Other builds that share the cache and want the same files, as the ranks of a server do."""
 
 import contextlib
+import functools
 
 from kernelkiln.base.errors import KilnError
+from kernelkiln.cache.locks import ActionLocks
 from kernelkiln.engine.keeping import Keeper
 from kernelkiln.engine.planner import Planner
 from kernelkiln.engine.reuse import ExistingObjects
-from kernelkiln.model.items import Unit
-from kernelkiln.store.cache import Cache
-from kernelkiln.store.claims import Claims
+from kernelkiln.model.items import Item, Unit
 
 
 class CacheRivals:
     """One build's view of them. Only the runner's thread asks."""
 
-    def __init__(self, planner: Planner, keeper: Keeper, cache: Cache) -> None:
-        self._planner, self._keeper, self._claims = planner, keeper, Claims(cache.store / "claims")
+    def __init__(self, planner: Planner, keeper: Keeper, locks: ActionLocks) -> None:
+        self._planner, self._keeper, self._locks = planner, keeper, locks
+        self._action = functools.cache(self._find_action)
 
-    def _keys(self, unit: Unit) -> set[str]:
-        return {self._planner.workspace.wish_for(member).digest for member in unit.members}
+    def _find_action(self, item: Item) -> str:
+        return ExistingObjects(self._planner.workspace).query(item).action
 
     def claim(self, unit: Unit) -> bool:
-        return self._claims.take(unit, self._keys(unit))
+        return self._locks.take(unit, set(map(self._action, unit.members)))
 
     def is_claimed(self, unit: Unit) -> bool:
-        return self._claims.are_held(self._keys(unit))
+        return self._locks.are_held(map(self._action, unit.members))
 
     def release(self, unit: Unit) -> None:
-        self._claims.release(unit)
+        self._locks.release(unit)
 
-    def restore(self, unit: Unit, has_waited: bool) -> list[int]:
-        existing, restored = ExistingObjects(self._planner.workspace), []
+    def restore(self, unit: Unit) -> list[int]:
+        existing, restored = ExistingObjects(self._planner.workspace, outdated=self._planner.outdated), []
         with contextlib.suppress(KilnError, OSError):
-            for ready in existing.new_in_cache(unit.members, self._planner.seen, lists_anew=has_waited):
+            for ready in existing.in_cache(unit.members, only_local=True):
                 if self._keeper.restore(ready):
                     restored.append(unit.members.index(ready.item))
         return restored

@@ -12,12 +12,22 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, Protocol
 
+from kernelkiln.cache.action_cache import Remote
+from kernelkiln.cache.store import Entry
 from kernelkiln.compilers.endings import classify
-from kernelkiln.model.assignment import ANSWER_PREFIX, MEMBER_PREFIX, Answer, Assignment, MemberAnswer
+from kernelkiln.model.assignment import (
+    ANSWER_PREFIX,
+    FETCH_PREFIX,
+    FETCHED,
+    MEMBER_PREFIX,
+    OFFER_PREFIX,
+    Answer,
+    Assignment,
+    MemberAnswer,
+)
 from kernelkiln.model.directions import NEWS_PREFIX, Go, News
 from kernelkiln.model.outcome import Attempt, Ending, Refusal
 from kernelkiln.model.plan import Demand
-from kernelkiln.model.shelving import FETCH_PREFIX, FETCHED, KEPT_PREFIX
 from kernelkiln.model.timing import Timed
 
 WORKER_COMMAND = (sys.executable, "-I", "-S", str(Path(__file__).with_name("worker") / "start.py"))
@@ -34,7 +44,7 @@ def _attempt(fields: Sequence[Any]) -> Attempt:
     whole = Attempt(ending, measured=True, **answer._asdict())
     members = tuple(MemberAnswer(*member) for member in answer.members)
     steps = tuple(Timed(*step) for step in answer.steps)
-    return replace(whole, inputs=tuple(answer.inputs), refusal=refusal, members=members, steps=steps)
+    return replace(whole, refusal=refusal, members=members, steps=steps)
 
 
 def attempt_in(output: str) -> Attempt | None:
@@ -46,12 +56,12 @@ def attempt_in(output: str) -> Attempt | None:
 
 
 class Director(Protocol):
-    """Who hears from a directed worker, on the thread that runs it."""
+    """Who hears from a directed worker, on the thread that runs it. The build talks to the `remote` store for it."""
+
+    remote: Remote | None
 
     def hear(self, news: News) -> None: ...
     def take_member(self, position: int, attempt: Attempt) -> None: ...
-    def fetch_steps(self, keys: Sequence[str]) -> None: ...
-    def offer_step(self, key: str) -> None: ...
 
 
 class Worker:
@@ -95,17 +105,20 @@ class Worker:
 
     def _pass_on(self, line: str) -> bool:
         """Whether the line is for the director. A worker that is killed may leave half of one."""
-        if not self._director or not line.startswith((NEWS_PREFIX, MEMBER_PREFIX, FETCH_PREFIX, KEPT_PREFIX)):
+        if not self._director or not line.startswith((NEWS_PREFIX, MEMBER_PREFIX, FETCH_PREFIX, OFFER_PREFIX)):
             return line == "\n"
         if not line.endswith("\n"):
             return True
         if line.startswith(NEWS_PREFIX):
             self._director.hear(News.from_json(json.loads(line.removeprefix(NEWS_PREFIX))))
-        elif line.startswith(FETCH_PREFIX):
-            self._director.fetch_steps(line.split()[1:])
-            self._send(FETCHED)
-        elif line.startswith(KEPT_PREFIX):
-            self._director.offer_step(line.split()[1])
+        elif line.startswith((FETCH_PREFIX, OFFER_PREFIX)):
+            assert self._director.remote
+            entries = [Entry(*each) for each in json.loads(line.partition(" ")[2])]
+            if line.startswith(OFFER_PREFIX):
+                self._director.remote.offer(entries)
+            else:
+                self._director.remote.fetch(entries)
+                self._send(FETCHED)
         else:
             position, answer = json.loads(line.removeprefix(MEMBER_PREFIX))
             self._director.take_member(position, _attempt(answer))

@@ -7,13 +7,14 @@ import functools
 import queue
 import threading
 import time
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple, Protocol
 
 from kernelkiln.base.conditions import never
 from kernelkiln.base.errors import KilnError, explain
 from kernelkiln.base.pacing import Pace
+from kernelkiln.cache.action_cache import Remote
 from kernelkiln.executors.meter import CompileServer, Meter
 from kernelkiln.executors.process import Executor, Worker
 from kernelkiln.executors.process_table import resident_bytes
@@ -78,15 +79,8 @@ class Rivals(Protocol):
 
     def is_claimed(self, unit: Unit) -> bool: ...
     def release(self, unit: Unit) -> None: ...
-    def restore(self, unit: Unit, has_waited: bool) -> Collection[int]:
+    def restore(self, unit: Unit) -> Collection[int]:
         """Take the members that they have compiled meanwhile, and return their positions."""
-
-
-class RemoteStore(Protocol):
-    """Where workers' steps come from, and go to."""
-
-    def fetch_steps(self, keys: Iterable[str]) -> None: ...
-    def offer_step(self, key: str) -> None: ...
 
 
 class Preparer(_Priced, Protocol):
@@ -95,7 +89,7 @@ class Preparer(_Priced, Protocol):
     @property
     def rivals(self) -> Rivals | None: ...
     @property
-    def remote(self) -> RemoteStore | None: ...
+    def remote(self) -> Remote | None: ...
 
     def prepare(self, unit: Unit, allowance: Allowance) -> Assignment: ...
     def collect_member(self, unit: Unit, position: int, attempt: Attempt) -> None: ...
@@ -153,7 +147,7 @@ class _Director:
     """Passes on what one job's worker says."""
 
     def __init__(self, job: Job, compiler: Preparer, post: Callable[[_Report], None]) -> None:
-        self._job, self._compiler, self._post = job, compiler, post
+        self._job, self._compiler, self._post, self.remote = job, compiler, post, compiler.remote
 
     def hear(self, news: News) -> None:
         self._post((self._job, news))
@@ -161,14 +155,6 @@ class _Director:
     def take_member(self, position: int, attempt: Attempt) -> None:
         self._compiler.collect_member(self._job.unit, position, attempt)
         self._post((self._job, _Member(position, attempt)))
-
-    def fetch_steps(self, keys: Sequence[str]) -> None:
-        if self._compiler.remote:
-            self._compiler.remote.fetch_steps(keys)
-
-    def offer_step(self, key: str) -> None:
-        if self._compiler.remote:
-            self._compiler.remote.offer_step(key)
 
 
 class Runner:
@@ -299,7 +285,7 @@ class Runner:
         if (rivals := self._rivals_for(job.unit)) is None:
             return True
         is_free = rivals.claim(job.unit) or job.times_parked >= MOST_TIMES_PARKED
-        restored = rivals.restore(job.unit, has_waited=bool(job.times_parked))
+        restored = rivals.restore(job.unit)
         if restored or not is_free:
             rivals.release(job.unit)
             self._pool.hand_back(job, restored)

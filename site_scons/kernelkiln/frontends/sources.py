@@ -11,7 +11,7 @@ from kernelkiln.compilers.gcc.host import nvcc_command
 from kernelkiln.compilers.nvcc import flags
 from kernelkiln.compilers.nvcc.profiles import profile_flags
 from kernelkiln.engine.device_code import with_targets
-from kernelkiln.engine.recipes import complete
+from kernelkiln.engine.recipes import complete, nvcc_arguments
 from kernelkiln.engine.workspace import Workspace
 from kernelkiln.model.arch import Target
 from kernelkiln.model.items import Item, Kind, Recipe
@@ -48,13 +48,13 @@ def file_items(files: Sequence[FlaggedFile], workspace: Workspace, targets: Sequ
             if owned := [flag for flag in parsed if flag.name in _OWNED_FLAGS]:
                 advice = "arch= names the targets, CXX the host compiler, and SCons the files"
                 raise KilnError(f"remove {' '.join(owned[0].words)} from NVCCFLAGS: {advice}")
-            if flags.language_of(file.path, file.flags) != "cu":
+            if flags.language_of(file.path, parsed) != "cu":
                 raise KilnError(
                     f"{file.path} is no CUDA file; give it to SCons' own builders, or add -x cu to NVCCFLAGS"
                 )
-            group = os.path.basename(os.path.dirname(workspace.places.absolute(file.path)))
-            command = (*nvcc, *with_targets(workspace, targets, ["-Xcompiler", "-fPIC", *file.flags, *after]))
-            recipe = Recipe(group, f"objects/{workspace.root.name}", Kind.CUDA_FILE, tuple(targets), command, UNLIMITED)
-            recipes[identity] = complete(recipe, workspace, len(nvcc), cores)
+            group = os.path.basename(os.path.dirname(workspace.paths.absolute(file.path)))
+            words = with_targets(workspace, targets, ["-Xcompiler", "-fPIC", *file.flags, *after])
+            recipe = Recipe(group, f"objects/{workspace.root.name}", Kind.CUDA_FILE, tuple(targets), limit=UNLIMITED)
+            recipes[identity] = complete(recipe, workspace, nvcc_arguments(workspace, nvcc, words), cores)
         items.append(file_item(recipes[identity], order, file.path, f"{file.path} {file.target}"))
     return items

@@ -135,4 +135,4 @@ class LibraryBuild:
 
     def _is_outdated(self, stored: Stored) -> bool:
         receipt = stored.receipt
-        return receipt.arch in self._whole_architectures or not self._declared_names.issuperset(receipt.members)
+        return receipt.arch in self._whole_architectures or receipt.name not in self._declared_names

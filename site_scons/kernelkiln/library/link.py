@@ -11,6 +11,7 @@ from pathlib import Path
 from kernelkiln.base.errors import KilnError, ToolFailed
 from kernelkiln.base.files import digest, holds, read_state, replacing, stamp, write_if_changed, write_state
 from kernelkiln.base.tools import Notify, run_tool, tool_output
+from kernelkiln.compilers.arguments import Flag
 from kernelkiln.compilers.gcc.elf import dynamic_needs
 from kernelkiln.compilers.gcc.linking import device_link_inputs, library_candidates, parse_link_depfile, response_file
 from kernelkiln.compilers.nvcc import flags
@@ -34,7 +35,7 @@ _LINK_VARIABLES = ("LIBRARY_PATH", "LD_RUN_PATH")
 def link_entries(context: Context, variants: Iterable[Variant]) -> list[str]:
     """What the manifests' `link` keys add."""
     lists = dict.fromkeys(variant.options.link for variant in variants)
-    return [context.places.argument(entry) for entries in lists for entry in entries]
+    return [context.paths.argument(entry) for entries in lists for entry in entries]
 
 
 class Linker:
@@ -64,8 +65,8 @@ class Linker:
         own = (i for i in self._context.expansion.instances if i.source and i.variant.family.shared_library)
         return {lib.instances[0].variant.family.shared_library: lib.path for lib in libraries(self._layout, own)[1:]}
 
-    def _nvcc_flags(self, variant: Variant) -> list[str]:
-        return with_options_files(self._workspace, variant.options.flags)[0]
+    def _nvcc_flags(self, variant: Variant) -> list[Flag]:
+        return with_options_files(self._workspace, flags.parse(variant.options.flags))
 
     def _variant(self, ready: Ready) -> Variant:
         return self._context.expansion.instances[ready.item.order].variant
@@ -85,7 +86,7 @@ class Linker:
         words += [f"-L{folder}{stubs}" for stubs in ("", "/stubs") for folder in context.toolkit.library_dirs]
         if any(map(flags.is_relocatable, nvcc_flags)):
             words.append("-lcudadevrt")
-        runtimes = {flags.last_value(flags.parse(own), "-cudart") or "static" for own in nvcc_flags}
+        runtimes = {flags.last_value(own, "-cudart") or "static" for own in nvcc_flags}
         if runtimes - {"none"}:
             words.append("-lcudart" if "shared" in runtimes else "-lcudart_static")
         if "-lcuda" in words:
@@ -187,8 +188,8 @@ class Linker:
         if not relocatable:
             return paths
         targets = merge(target for variant in relocatable for target in variant.targets)
-        words = [word for variant in relocatable for word in self._nvcc_flags(variant)]
-        command, environ = device_link(self._workspace, targets, words, (context.root / output).parent)
+        parsed = [flag for variant in relocatable for flag in self._nvcc_flags(variant)]
+        command, environ = device_link(self._workspace, targets, parsed, (context.root / output).parent)
         command += ["--keep", "--keep-dir", os.path.dirname(output), "-o", output]
         command += [path for path, ready in zip(paths, objects, strict=True) if self._variant(ready) in relocatable]
         self._run(command + device_link_inputs(self._dependencies(library)), library, environ)

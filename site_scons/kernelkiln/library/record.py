@@ -116,14 +116,21 @@ def family_record(family: Family, backward: Backward | None) -> FamilyRecord:
     )
 
 
+def _portable(word: str, context: Context) -> str:
+    """With a root's name for its folder, wherever that stands. The record is for people."""
+    for name, folder in sorted(context.paths.roots.items(), key=lambda root: -len(root[1])):
+        word = word.replace(folder, name)
+    return word
+
+
 def _library_record(context: Context, layout: Layout, library: LinkedFile, objects: Sequence[Ready]) -> LibraryRecord:
     groups: dict[Recipe, GroupRecord] = {}
     for ready in objects:
         recipe = ready.item.recipe
         if recipe not in groups:
             words = recipe.command[3 if recipe.command[1] == "-ccbin" else 1 :]
-            build = f"-I{context.places.argument('@build/include')}"
-            flags = ["-I@build/include" if word == build else context.places.portable_text(word) for word in words]
+            build = f"-I{context.paths.argument('@build/include')}"
+            flags = ["-I@build/include" if word == build else _portable(word, context) for word in words]
             groups[recipe] = GroupRecord(recipe.group, list(map(str, recipe.targets)), flags, [])
         groups[recipe].instances.append(ready.item.name)
         groups[recipe].units += 1

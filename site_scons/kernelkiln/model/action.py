@@ -1,123 +1,52 @@
-"""One step of a compile, as a node of a graph."""
+"""An action, which is what tools are given, and its result. Both are plain data."""
 
-import enum
-import os
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
-from typing import NamedTuple, Protocol
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
+from kernelkiln.base.files import digest
 
-class StepFailed(Exception):
-    """A program ended with this status and output."""
-
-    def __init__(self, status: int, output: str) -> None:
-        self.status, self.output = status, output
-
-    @classmethod
-    def of(cls, program: str, status: int, output: str) -> "StepFailed":
-        """`status` is negative for a signal."""
-        last_words = f"{os.path.basename(program)} died due to signal {-status}\n" if status < 0 else ""
-        return cls(status, output + last_words)
+Inputs = Mapping[str, str]
+"""The state of each thing that a result depends on, by its name. See `cache/inputs.py`."""
 
 
-WATCH_SECONDS = 0.04
-Watch = Callable[[int], bool]
-"""It is called that often with a running program's process id, until it returns False."""
+class Action(NamedTuple):
+    """Commands that run one after another, with every path in its portable form.
 
-
-class Run(Protocol):
-    """Runs a program to its end with `given` as its input, and returns what it printed. Raises `StepFailed`."""
-
-    def __call__(self, arguments: Sequence[str], given: bytes = b"", watch: Watch | None = None) -> str: ...
-
-
-class Turn(NamedTuple):
-    """What an action has while it runs. `environ` is that of its programs. It calls `pass_on` when its load changes.
-
-    A front end passes the seconds that it took over each header to `note_headers`.
+    `inputs` has the digest of each file that is known beforehand. What else the commands read is observed while they
+    run. `platform` identifies the compilers and the machine.
     """
 
-    run: Run
-    environ: Mapping[str, str]
-    threads: int = 1
-    pass_on: Callable[[], None] = lambda: None
-    note_headers: Callable[[Mapping[str, float]], None] = lambda _: None
-
-
-Work = Callable[[Turn], str]
-"""What an action does instead of running one program. It returns its messages."""
-
-
-class Load(str, enum.Enum):
-    """What kind of work an action is. The pool predicts its time and memory from that. Light ones need no order."""
-
-    LIGHT = "light"
-    LOOK = "look for kept steps"
-    WAITING = "wait for a twin"
-    PREPROCESSOR = "preprocess"
-    SHARED_START = "parse the shared start"
-    HOST_FRONT_END = "cudafe++"
-    DEVICE_FRONT_END = "cicc's front end"
-    OPTIMISER = "cicc's optimiser"
-    ASSEMBLER = "ptxas"
-    PRECOMPILER = "precompile the shared start"
-    HOST_COMPILER = "host compile"
-    WHOLE = "whole compile"
+    commands: Sequence[Sequence[str]]
+    inputs: Inputs
+    outputs: Sequence[str]
+    environ: Mapping[str, str] = {}
+    platform: Mapping[str, str] = {}
 
     @property
-    def later(self) -> "Load":
-        """What it becomes once it has passed on."""
-        return {Load.DEVICE_FRONT_END: Load.OPTIMISER, Load.LOOK: Load.WAITING}.get(self, self)
+    def digest(self) -> str:
+        tables = (sorted(table.items()) for table in (self.inputs, self.environ, self.platform))
+        return digest(list(map(list, self.commands)), list(self.outputs), *tables)
 
 
-class EarlyOutput(NamedTuple):
-    """An output that others may read while its action still runs, as soon as it ends with these bytes."""
+class Result(NamedTuple):
+    """The blob of each output, what the commands printed, and `notes` for whoever uses the result."""
 
-    path: str
-    ending: bytes
-
-
-@dataclass(frozen=True, eq=False)
-class Action:
-    """A program with its `arguments`, or a function to `perform` instead, which returns its messages.
-
-    It waits until each of its `inputs` that is among others' `outputs` has been made. `environ` is added to the
-    compile's own. `member` is the position of the member that it serves, or None if it serves all. `arch` is
-    the architecture that it works for, if there is one.
-    """
-
-    arguments: Sequence[str] = ()
-    environ: Mapping[str, str] = field(default_factory=dict)
-    inputs: Sequence[str] = ()
-    outputs: Sequence[str] = ()
-    load: Load = Load.LIGHT
-    member: int | None = None
-    perform: Work | None = None
-    early_output: EarlyOutput | None = None
-    arch: str = ""
-
-    def after(self, *outputs: str) -> "Action":
-        return replace(self, inputs=[*self.inputs, *outputs])
+    outputs: Mapping[str, str]
+    messages: str
+    notes: Mapping[str, Any]
 
 
-@dataclass
-class Product:
-    """What a graph's actions find out about one member: the files that it read, and the places that its code names.
+class Candidate(NamedTuple):
+    """One line of a manifest: the keys of a blob of inputs, and of a result."""
 
-    For a stand-in, `headers` has what each pass's text enters, by the pass's number. The host's pass is the first.
-    Unless it `has_compiled`, it was put together from kept steps, which may have been `cut_from` so many members.
-    """
-
-    inputs: set[str] = field(default_factory=set)
-    named_places: set[str] = field(default_factory=set)
-    headers: dict[int, list[str]] = field(default_factory=dict)
-    reused_steps: int = 0
-    has_compiled: bool = False
-    cut_from: int = 1
+    inputs: str
+    result: str
 
 
-class Graph(NamedTuple):
-    """The actions of one compile, in the order of their messages, and a product for each member."""
+class Hit(NamedTuple):
+    """A result in the cache, of the action with that digest."""
 
-    actions: Sequence[Action]
-    products: Sequence[Product]
+    action: str
+    candidate: Candidate
+    inputs: Inputs
+    result: Result

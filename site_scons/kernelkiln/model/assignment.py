@@ -1,15 +1,19 @@
 """What the build asks of a worker, and what it answers. Each travels as one line of JSON."""
 
 import enum
+import os
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from kernelkiln.model.shelving import Shelving
+from kernelkiln.model.action import Inputs
+from kernelkiln.model.path_use import PathUse
 from kernelkiln.model.timing import Timed, Trace
 
 ANSWER_PREFIX = "kernelkiln-answer "
 # Before that, a directed worker answers for each member of a forked unit, as it ends.
 MEMBER_PREFIX = "kernelkiln-member "
+# A worker asks for entries of the remote store, and waits for the line `FETCHED`. It also offers its own.
+FETCH_PREFIX, OFFER_PREFIX, FETCHED = "kernelkiln-fetch ", "kernelkiln-offer ", "fetched\n"
 # A forked unit with more passes than this, for the host and each architecture, ends one before it begins the next.
 MOST_PASSES_SIDE_BY_SIDE = 3
 
@@ -20,7 +24,6 @@ class Way(str, enum.Enum):
     WHOLE = "one file, by one run of the compiler"
     ALONE = "one file, step by step"
     HOST = "one C or C++ file, in place of another tool's compiler"
-    OFFLOADING = "one CUDA or HIP file, in place of another tool's clang"
     FORKED = "files that share the parse of their headers"
     FUSED = "files that share a translation unit"
 
@@ -28,16 +31,15 @@ class Way(str, enum.Enum):
 class Source(NamedTuple):
     """One member of a unit. Generated code has its `text`, and lies at `path` when it is compiled alone.
 
-    `module_id` names its unnamed namespaces, and messages call it `place`. For clang's CUDA and HIP, `asked_as` is the
-    command that the build gave.
+    Its module id follows from `module_name`, and from where the `root` lies if it has one. Messages call it `place`.
     """
 
     label: str
     path: str
     text: str = ""
-    module_id: str = ""
+    module_name: str = ""
     place: str = ""
-    asked_as: Sequence[str] = ()
+    root: str = ""
 
 
 def member_object(scratch: str, position: int) -> str:
@@ -57,6 +59,7 @@ class StepOptions(NamedTuple):
     may_split_ptxas: bool = False
     # Whether the host compile may come before the fatbin, which is then put into its object.
     may_patch_object: bool = False
+    is_relocatable: bool = False
     # Without it, the front ends of a forked unit share nothing.
     fork_library: str = ""
     # Whether the host compiles of a forked unit share a precompiled header.
@@ -65,6 +68,26 @@ class StepOptions(NamedTuple):
     lists_system_headers: bool = True
     # Whether cicc and ptxas write time traces.
     traces: bool = False
+
+
+class Caching(NamedTuple):
+    """What a worker needs in order to observe its programs, to name their inputs and to cache its steps.
+
+    Without a `platform`, no step is cached. What was cut from a unit of more than `most_members` is not used. A compile
+    waits for a twin that holds its lock in `twin_folder`.
+    """
+
+    observer: str = ""
+    roots: Mapping[str, str] = {}
+    relocatable: Sequence[str] = ()
+    path_use: PathUse = PathUse()
+    digests_folder: str = ""
+    platform: str = ""
+    folders: Sequence[str] = ()
+    writable_folder: str = ""
+    has_remote: bool = False
+    most_members: int = 1
+    twin_folder: str = ""
 
 
 class StandIn(NamedTuple):
@@ -81,7 +104,7 @@ class Assignment(NamedTuple):
     """One compile, or with `relay` a scheduler's client that starts another worker on that text.
 
     `command` is the compiler with its flags, and `fallback` one to try if that finds an error. If it `is_directed`,
-    the pool says when each action starts. Otherwise they run in their order, on so many `cores`.
+    the pool says when each task starts. Otherwise they run in their order, on so many `cores`.
     """
 
     command: Sequence[str]
@@ -99,35 +122,39 @@ class Assignment(NamedTuple):
     cores: int = 1
     # The flag with which a whole compile makes its product.
     phase: str = "-c"
-    # Folders by their placeholders. The answer says which of the `movable` the code names, as `__FILE__` does. A step
-    # is reused wherever the `fleeting` ones lay.
-    places: Mapping[str, str] = {}
-    movable: Sequence[str] = ()
-    fleeting: Sequence[str] = ()
-    shelving: Shelving = Shelving()
+    caching: Caching = Caching()
     environ: dict[str, str] | None = None
     sample_with: Sequence[str] = ()
     relay: str = ""
     stand_in: StandIn | None = None
 
+    @property
+    def own_folders(self) -> list[str]:
+        """What lies in these is no input: the compile's own files, and generated sources, which are in their keys."""
+        return [self.scratch, *{os.path.dirname(source.path) for source in self.sources if source.text}]
+
+    def owns(self, path: str) -> bool:
+        return path.startswith(tuple(f"{folder}/" for folder in self.own_folders))
+
     @classmethod
     def from_json(cls, fields: dict[str, Any]) -> "Assignment":
         sources = [Source(*source) for source in fields["sources"]]
         steps, stand_in = StepOptions(*fields["steps"]), fields["stand_in"] and StandIn(*fields["stand_in"])
-        way, shelving = Way(fields["way"]), Shelving(*fields["shelving"])
-        return cls(**fields)._replace(way=way, sources=sources, steps=steps, shelving=shelving, stand_in=stand_in)
+        way, caching = Way(fields["way"]), Caching(*fields["caching"])
+        caching = caching._replace(path_use=PathUse.from_json(caching.path_use))
+        return cls(**fields)._replace(way=way, sources=sources, steps=steps, caching=caching, stand_in=stand_in)
 
 
 class MemberAnswer(NamedTuple):
-    """One member of a unit. `inputs` are the files that only some members read, and `log` is about it alone.
+    """One member of a unit. `inputs` are those that only some members have, and `log` is about it alone.
 
-    The seconds are those of the actions that served it alone. A stand-in also gives the `headers` for a depfile.
-    The other fields are those of its `Product`.
+    `flaw` says why its result must not be cached. The seconds are those of the tasks that served it alone.
+    A stand-in also gives the `headers` for a depfile. The other fields are those of its `Product`.
     """
 
     log: str
-    inputs: list[str]
-    named_places: list[str]
+    inputs: Inputs
+    flaw: str
     work_seconds: float
     own_seconds: float
     headers: str = ""
@@ -137,11 +164,11 @@ class MemberAnswer(NamedTuple):
 
 
 class Answer(NamedTuple):
-    """How a compile went. `began_ns` is the file system's own time just before the compiler read anything.
+    """How a compile went.
 
     `work_seconds` is what the steps would take one after another, and `own_seconds` the part of it that optimises and
-    assembles kernels, which no unit can share. All members read the `inputs`. `log` has all messages, and `shared_log`
-    those of the actions that served all. `refusal` is set if the members may not be compiled together. The times of
+    assembles kernels, which no unit can share. All members have the `inputs`. `log` has all messages, and `shared_log`
+    those of the tasks that served all. `refusal` is set if the members may not be compiled together. The times of
     the `steps` count from the compile's start.
     """
 
@@ -153,8 +180,7 @@ class Answer(NamedTuple):
     own_seconds: float
     cpu_seconds: float
     peak_bytes: int
-    inputs: list[str]
-    began_ns: int
+    inputs: Inputs
     host: str
     refusal: tuple[list[list[int]], str] | None
     members: list[MemberAnswer]

@@ -3,13 +3,13 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from kernelkiln.model.action import Load
+from kernelkiln.model.task import Load
 
 NEWS_PREFIX = "kernelkiln-news "
 
 
 class Outline(NamedTuple):
-    """An action as the pool knows it. It `needs` others, by number, to have ended, and those in `needs_parsed` less."""
+    """A task as the pool knows it. It `needs` others, by number, to have ended, and those in `needs_parsed` less."""
 
     load: Load
     member: int | None = None
@@ -20,7 +20,7 @@ class Outline(NamedTuple):
 class News(NamedTuple):
     """What has happened in a graph. It has an `outline` at first, and a new one if the compile starts again.
 
-    A `ready` action waits for its `Go`. One that has `passed` goes on with another load: cicc's front end has ended,
+    A `ready` task waits for its `Go`. One that has `passed` goes on with another load: cicc's front end has ended,
     or the wait for a twin has begun.
     """
 
@@ -36,8 +36,8 @@ class News(NamedTuple):
 
 
 class Go(NamedTuple):
-    """An action may start, with so many threads where it can use them."""
+    """A task may start, with so many threads where it can use them."""
 
-    action: int
+    task: int
     threads: int = 1
     huge_pages: bool = False

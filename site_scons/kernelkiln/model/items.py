@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from kernelkiln.base.files import digest
 from kernelkiln.model.arch import Target
+from kernelkiln.model.path_use import PathUse
 
 HOST = "host"
 MAX_LABEL_CHARACTERS = 120
@@ -43,7 +44,7 @@ class Recipe:
     kind: Kind
     targets: tuple[Target, ...]
     # The compiler and its flags in order, without the source and the output.
-    command: tuple[str, ...]
+    command: tuple[str, ...] = ()
     # The most members of a unit.
     limit: int = 1
     # A command to try if an item does not compile with the first, and what to tell the user then.
@@ -55,12 +56,12 @@ class Recipe:
     parts: Mapping[str, str] = field(default_factory=dict)
     # What some of those were made from, for telling people what changed.
     spelled_parts: Mapping[str, list[str]] = field(default_factory=dict)
-    # Where headers are looked for, in order, and those that flags include.
+    # For planning: where headers are looked for, in order, and those that flags include.
     search_folders: tuple[str, ...] = ()
     forced_includes: tuple[str, ...] = ()
-    # Other files that flags name.
-    named_files: tuple[str, ...] = ()
-    records_folders: bool = False
+    # Its flags as the key has them, and how they let paths reach its objects.
+    portable_flags: tuple[str, ...] = ()
+    path_use: PathUse = PathUse()  # noqa: RUF009
     # The flag or setting under which a unit could not be cut, if there is one, and whether that is why `limit` is 1.
     against_cutting: str = ""
     would_fuse: bool = False
@@ -72,10 +73,12 @@ class Recipe:
     phase: str = "-c"
     # Whether a host compile's depfile is that of `-MD`, and not of `-MMD`.
     lists_system_headers: bool = True
-    # A digest of all that decides a step besides its flags and input. Empty where steps are not kept.
-    step_key: str = ""
-    # Whether lines and file names reach its objects.
-    heeds_positions: bool = False
+    # A digest of the compilers, for the actions of its steps. Empty where steps are not cached.
+    step_platform: str = ""
+    # Whether the host compile may come before the fatbin, which is then put into its object.
+    may_patch_object: bool = False
+    # Its macros, if its device code is relocatable. Module ids then tell apart even files that have no code.
+    relocatable_macros: tuple[str, ...] | None = None
 
     @cached_property
     def arch(self) -> str:
@@ -89,8 +92,7 @@ class Recipe:
 class Item(NamedTuple):
     """One thing to compile: the file `source`, or generated `text`.
 
-    `key` changes with its name, its path or its text. `order` numbers the items of one build. For clang's CUDA and HIP,
-    `asked_as` is the command that the build gave.
+    `key` changes with its name, its path or its text. `order` numbers the items of one build.
     """
 
     name: str
@@ -99,11 +101,15 @@ class Item(NamedTuple):
     order: int
     source: str = ""
     text: str = ""
-    asked_as: tuple[str, ...] = ()
 
     @property
     def node(self) -> str:
         return f"{self.name}@{self.recipe.arch}"
+
+    @property
+    def argument(self) -> str:
+        """Its source, as a command names it."""
+        return f"./{self.source}" if self.source.startswith(("-", "@")) else self.source
 
     @property
     def generated_file(self) -> str:

@@ -4,6 +4,7 @@ import enum
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from kernelkiln.model.action import Inputs
 from kernelkiln.model.assignment import MemberAnswer
 from kernelkiln.model.timing import Timed, Trace
 
@@ -51,8 +52,7 @@ class Attempt:
     cpu_seconds: float = 0.0
     peak_bytes: int = 0
     measured: bool = False
-    inputs: tuple[str, ...] = ()
-    began_ns: int = 0
+    inputs: Inputs = field(default_factory=dict)
     host: str = ""
     status: int = 1
     work_seconds: float = 0.0

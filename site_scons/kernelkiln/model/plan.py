@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
+from kernelkiln.model.action import Hit
 from kernelkiln.model.items import Item, Unit
 from kernelkiln.model.receipt import Stored
 
@@ -36,11 +37,16 @@ class Reason(NamedTuple):
 
 
 class Ready(NamedTuple):
-    """An item whose object exists, in the build folder or in the cache."""
+    """An item whose object exists: in the build folder, or as a `hit` of the cache. `headers` are for a depfile."""
 
     item: Item
     stored: Stored
-    cached: bool = False
+    hit: Hit | None = None
+    headers: str = ""
+
+    @property
+    def cached(self) -> bool:
+        return self.hit is not None
 
 
 def by_unit(entries: Iterable[Ready]) -> list[list[Ready]]:

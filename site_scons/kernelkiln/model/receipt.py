@@ -6,8 +6,6 @@ from typing import Annotated, Literal
 
 import msgspec
 
-from kernelkiln.base.files import digest
-
 FORMAT: Literal[2] = 2
 Hex = Annotated[str, msgspec.Meta(pattern="^[0-9a-f]{8,64}$")]
 
@@ -15,16 +13,16 @@ Hex = Annotated[str, msgspec.Meta(pattern="^[0-9a-f]{8,64}$")]
 class Receipt(msgspec.Struct, frozen=True, kw_only=True):
     """The record of one object.
 
-    `parts` are digests of what makes up `recipe`, and `members` has its item's name and key. Format 1 could have
-    several members, and such an object is never used. `inputs` names a set of files that many objects may have read,
-    and `own_inputs` are the rest. An object that was cut from a fused unit has that `unit`'s digest and size.
+    `parts` are digests of what makes up `recipe`, and `members` has its one item's name and key. `inputs` is the key of
+    a set that many objects may share, and `own_inputs` has the source. An object that was cut from a fused unit has
+    that `unit`'s digest and size.
     """
 
-    format: Literal[1, 2]
+    format: Literal[2]
     recipe: Hex
     parts: dict[str, str]
     arch: str
-    members: dict[str, str]
+    members: Annotated[dict[str, str], msgspec.Meta(min_length=1, max_length=1)]
     inputs: Hex
     own_inputs: dict[str, str] = {}
     unit: str = ""
@@ -36,9 +34,8 @@ class Receipt(msgspec.Struct, frozen=True, kw_only=True):
     mtime_ns: int = 0
 
     @property
-    def identity(self) -> str:
-        more = [sorted(self.own_inputs.items()), self.unit] if self.format > 1 else []
-        return digest(self.recipe, sorted(self.members.items()), self.inputs, *more)
+    def name(self) -> str:
+        return next(iter(self.members))
 
 
 @dataclass(frozen=True)

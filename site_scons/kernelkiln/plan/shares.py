@@ -1,15 +1,15 @@
-"""How the cost of a compile divides among its actions."""
+"""How the cost of a compile divides among its tasks."""
 
 from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from kernelkiln.model.action import Load
+from kernelkiln.model.task import Load
 from kernelkiln.plan.costs import PARENT_SHARE, PARSE_SHARE, Cost
 
 
 class _Share(NamedTuple):
-    """One action's parts of a cost, for one architecture, as real PyTorch and CUTLASS files show them."""
+    """One task's parts of a cost, for one architecture, as real PyTorch and CUTLASS files show them."""
 
     fixed_seconds: float = 0
     own_seconds: float = 0
@@ -32,14 +32,14 @@ _SHARES = {
 
 
 class Need(NamedTuple):
-    """What one action is predicted to take while it has one load."""
+    """What one task is predicted to take while it has one load."""
 
     seconds: float
     peak_bytes: int
 
 
 def divide(cost: Cost, members: int, loads: Sequence[Load]) -> dict[Load, Need]:
-    """Each load's need, such that actions with these `loads` together take the time of a unit of so many `members`."""
+    """Each load's need, such that tasks with these `loads` together take the time of a unit of so many `members`."""
     times = Counter(loads)
     times[Load.OPTIMISER] = times[Load.DEVICE_FRONT_END]
     shares = {load: _SHARES.get(load, _Share()) for load in Load}
@@ -55,8 +55,8 @@ def divide(cost: Cost, members: int, loads: Sequence[Load]) -> dict[Load, Need]:
     return needs
 
 
-def of_shared_actions(cost: Cost) -> dict[Load, Need]:
-    """For the actions that all members of a forked unit share, from what one of them costs alone."""
+def of_shared_tasks(cost: Cost) -> dict[Load, Need]:
+    """For the tasks that all members of a forked unit share, from what one of them costs alone."""
     shares = ((load, _SHARES.get(load, _Share())) for load in Load)
     return {
         load: Need(cost.fixed_seconds * share.fixed_seconds, int(cost.fixed_bytes * share.fixed_bytes))

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from kernelkiln.base.quantities import count, parse_size, show_size, some
 from kernelkiln.compilers.gcc import elf
-from kernelkiln.compilers.nvcc.flags import is_relocatable
+from kernelkiln.compilers.nvcc.flags import is_relocatable, parse
 from kernelkiln.frontends.manifest.launchers import entry_symbol
 from kernelkiln.frontends.manifest.models import Release
 from kernelkiln.library.contents import LinkRole
@@ -48,7 +48,7 @@ class Audit:
 
 
 def _device_problems(library: LibraryRecord, path: Path, tool: Cuobjdump, rules: Release) -> Iterator[str]:
-    relocatable = any(is_relocatable(group.flags) for group in library.groups)
+    relocatable = any(is_relocatable(parse(group.flags)) for group in library.groups)
     expected: Counter[tuple[str, bool]] = Counter()
     for group in library.groups:
         for target in map(named, group.targets):

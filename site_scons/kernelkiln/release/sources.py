@@ -10,7 +10,7 @@ from hatchling.builders.sdist import SdistBuilder
 
 from kernelkiln.frontends.manifest.project import PYPROJECT, Project
 from kernelkiln.release.metadata import BACKEND, distribution_config, hatchling_errors, packages_itself
-from kernelkiln.store.learned import COMMITTED_FILE
+from kernelkiln.state.learned import COMMITTED_FILE
 
 _HEADERS = (".h", ".hh", ".hpp", ".hxx", ".cuh", ".inl", ".inc", ".ipp")
 _NEVER = ("__pycache__", "build", "dist", "venv", "node_modules")

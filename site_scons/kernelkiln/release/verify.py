@@ -10,7 +10,6 @@ from pathlib import Path
 from kernelkiln.base.errors import ToolFailed
 from kernelkiln.base.files import write_atomic
 from kernelkiln.base.tools import run_tool
-from kernelkiln.engine.compiler import prefix_maps
 from kernelkiln.engine.workspace import Workspace
 from kernelkiln.model.plan import Ready
 from kernelkiln.sharing.cuttable import cut_flags
@@ -27,7 +26,7 @@ class Verifier:
     def _compile_plainly(self, ready: Ready, output: Path) -> None:
         """The same flags, those that the cut gave the host compiler too, and none of our steps."""
         workspace, item = self._workspace, ready.item
-        source, more = item.source, prefix_maps(workspace)
+        source, more = item.source, workspace.prefix_maps
         if not source:
             write_atomic(workspace.folders.generated_source(item), item.generated_file)
             source = workspace.argument(workspace.folders.generated_source(item))

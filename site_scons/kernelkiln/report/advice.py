@@ -27,7 +27,7 @@ from kernelkiln.report.names import shortened
 from kernelkiln.report.reasons import causes
 from kernelkiln.report.what_if import WhatIf, chain_seconds
 from kernelkiln.settings import COMMAND_LINE
-from kernelkiln.store.journal import Door, JobEntry
+from kernelkiln.state.journal import EntryPoint, JobEntry
 
 MOST_CHANGES = 3
 LEAST_SAVED_SHARE = 0.05
@@ -157,7 +157,7 @@ class _Adviser:
             f"One template: {self._kernel_template(template)} took an estimated {self._took(sum(by_step.values()))}, "
             f"most in {next(iter(by_step))}."
         )
-        how = ", by usage=, only= or `kernelkiln tune`" if self._door is Door.SCONS else ""
+        how = ", by usage=, only= or `kernelkiln tune`" if self._door is EntryPoint.SCONS else ""
         saved = self._saved_without(lambda job, step: part(job, step) / 2)
         yield Change("instances", finding, f"Build half of them{how}.", saved, weight=COSTLY)
 
@@ -171,7 +171,7 @@ class _Adviser:
         names = [*self._measures.by_header, *self._templates.seconds]
         if load == ASSEMBLER and not any(re.split("[/:]", name)[0] in _NEEDS_OPTIMISING for name in names):
             return "max", "set NVCC_APPEND_FLAGS=-Ofc=max"
-        return "min", "add profile=dev" if self._door is Door.SCONS else "set NVCC_APPEND_FLAGS=-Ofc=min"
+        return "min", "add profile=dev" if self._door is EntryPoint.SCONS else "set NVCC_APPEND_FLAGS=-Ofc=min"
 
     def optimising(self) -> Iterator[Change]:
         seconds = {load: self._measures.by_step.get(load, 0) for load in (OPTIMISER, ASSEMBLER)}

@@ -2,12 +2,12 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 
-from kernelkiln.model.action import Load
 from kernelkiln.model.arch import Target, best_for, named
 from kernelkiln.model.items import HOST
+from kernelkiln.model.task import Load
 from kernelkiln.model.timing import Timed
 from kernelkiln.report.measures import Measures
-from kernelkiln.store.journal import Door, JobEntry, Journal
+from kernelkiln.state.journal import EntryPoint, JobEntry, Journal
 from kernelkiln.toolkits.gpus import gpu_numbers_asked_apart
 
 MOST_SHARE = 0.5
@@ -30,7 +30,7 @@ class ForGpus:
     def _kept_archs(self, job: JobEntry) -> set[str]:
         """With "" for the host's steps. A cubin may be made from the pass of an older architecture."""
         journal, targets = self._measures.journal, targets_of(job)
-        if journal.door is Door.SCONS and targets:
+        if journal.door is EntryPoint.SCONS and targets:
             numbers = {target.number for target in self._needed(list(map(named, journal.targets)))}
             targets = [target for target in targets if target.number in numbers]
             if not targets:

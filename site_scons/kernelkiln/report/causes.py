@@ -3,12 +3,12 @@
 from collections import defaultdict
 from collections.abc import Callable, Collection
 
-from kernelkiln.model.action import Load
+from kernelkiln.model.task import Load
 from kernelkiln.model.timing import Timed, Traced
 from kernelkiln.report.measures import Measures, Seconds, total
 from kernelkiln.report.names import template_of
 from kernelkiln.report.what_if import PARSING
-from kernelkiln.store.journal import JobEntry
+from kernelkiln.state.journal import JobEntry
 
 # After the end of its input, a front end instantiates what the headers have left: this much again of their time.
 AFTERMATH_SHARE = 0.4

@@ -5,20 +5,17 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from kernelkiln.compilers.contents import read_contents
 from kernelkiln.model.contents import TABLES
 from kernelkiln.report.measures import Measures, Seconds
 from kernelkiln.report.names import template_of
-from kernelkiln.store.folders import Folders
-from kernelkiln.store.journal import FileEntry, Journal, Outcome
-from kernelkiln.store.receipts import is_untouched, read_log
+from kernelkiln.state.journal import FileEntry
 
 
 @dataclass(frozen=True)
 class InstanceRow:
     """`seconds` are its own and a share of its unit's, in the build that compiled it. `steps` are those of this build.
 
-    Registers and spills are those of its worst kernel. They are `of_unit` if an object of format 1 has several.
+    Registers and spills are those of its worst kernel.
     """
 
     name: str
@@ -29,24 +26,9 @@ class InstanceRow:
     registers: int
     spill_bytes: int
     wgmma_serialised: bool
-    of_unit: bool
     outcome: str
     object_bytes: int
     steps: Seconds
-
-
-def files_in(folders: Folders, journal: Journal) -> list[FileEntry]:
-    """For the journal of a release that listed none. An instance that is in several objects shows its newest."""
-    entries, compiled = {}, {node for job in journal.jobs for node in job.nodes}
-    for stored in sorted(filter(is_untouched, folders.all_stored()), key=lambda stored: stored.receipt.mtime_ns):
-        receipt, contents = stored.receipt, read_contents(stored.object, read_log(stored))
-        for name in receipt.members:
-            node = f"{name}@{receipt.arch}"
-            outcome = Outcome.COMPILED if node in compiled else Outcome.CURRENT
-            entry = entries[node] = FileEntry(name, receipt.arch, outcome, node)
-            entry.output, entry.contents = str(stored.object), contents
-            entry.seconds, entry.of_unit = receipt.seconds / len(receipt.members), len(receipt.members) > 1
-    return list(entries.values())
 
 
 def instance_row(file: FileEntry, measures: Measures) -> InstanceRow:
@@ -60,7 +42,6 @@ def instance_row(file: FileEntry, measures: Measures) -> InstanceRow:
         registers=max((kernel.registers for kernel in kernels), default=0),
         spill_bytes=max((kernel.spill_bytes or 0 for kernel in kernels), default=0),
         wgmma_serialised=any(kernel.wgmma_serialised for kernel in kernels),
-        of_unit=file.of_unit,
         outcome=file.outcome.value,
         object_bytes=sum(file.contents.sizes.values()),
         steps=steps,
@@ -82,21 +63,17 @@ class TemplateSize(NamedTuple):
     repeated_bytes: int
 
 
-def _one_for_each_object(files: Sequence[FileEntry]) -> list[FileEntry]:
-    return list({file.output if file.of_unit else id(file): file for file in files}.values())
-
-
 def sizes_by_kind(files: Sequence[FileEntry]) -> dict[str, int]:
     """Of the objects, without the tables that a link replaces. The largest first."""
     sizes = Counter[str]()
-    for file in _one_for_each_object(files):
+    for file in files:
         sizes.update(file.contents.sizes)
     return {kind: size for kind, size in sizes.most_common() if kind != TABLES}
 
 
 def sizes_by_template(files: Sequence[FileEntry]) -> list[TemplateSize]:
     by_template = defaultdict(list)
-    for file in _one_for_each_object(files):
+    for file in files:
         for kernel in file.contents.kernels:
             by_template[template_of(kernel.name)].append(kernel)
     rows = []

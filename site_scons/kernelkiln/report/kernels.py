@@ -8,7 +8,7 @@ import msgspec
 from kernelkiln.base.quantities import count
 from kernelkiln.model.contents import Kernel
 from kernelkiln.report.names import demangled, shortened
-from kernelkiln.store.journal import FileEntry, KernelChange
+from kernelkiln.state.journal import FileEntry, KernelChange
 
 MOST_SHOWN = 8
 _FIGURES = {"registers": "registers", "spill_bytes": "spilled bytes", "code_bytes": "bytes of code"}

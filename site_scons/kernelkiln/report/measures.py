@@ -7,12 +7,12 @@ from functools import cached_property
 from typing import NamedTuple
 
 from kernelkiln.base.quantities import some
-from kernelkiln.model.action import Load
 from kernelkiln.model.contents import Kernel
 from kernelkiln.model.items import HOST
 from kernelkiln.model.outcome import Ending
+from kernelkiln.model.task import Load
 from kernelkiln.model.timing import Timed, Traced
-from kernelkiln.store.journal import JobEntry, Journal
+from kernelkiln.state.journal import JobEntry, Journal
 
 OWN_WORK, REFUSED, THROWN_AWAY = "fatbin and our own work", "units that were refused", "failed or stopped attempts"
 TRACING = "writing the time trace"

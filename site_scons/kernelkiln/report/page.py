@@ -7,7 +7,7 @@ from typing import NamedTuple
 import jinja2
 
 from kernelkiln.base.quantities import count, show_seconds, show_size, some
-from kernelkiln.model.action import Load
+from kernelkiln.model.task import Load
 from kernelkiln.model.timing import Timed
 from kernelkiln.report.analysis import lanes
 from kernelkiln.report.measures import OWN_WORK, REFUSED, THROWN_AWAY, TRACING, total

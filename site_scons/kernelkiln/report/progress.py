@@ -45,8 +45,7 @@ def budget_line(budget: Budget) -> str:
 
 def _is_foreign(place: str, workspace: Workspace) -> bool:
     """Whether a message is about the system's headers, or those of a library that the build itself added."""
-    places = workspace.places
-    libraries = (f"{folder}/" for folder in places.folders.values() if folder not in places.movable)
+    libraries = (f"{folder}/" for name, folder in workspace.paths.roots.items() if name in workspace.paths.relocatable)
     return place.startswith((*SYSTEM_FOLDERS, "/usr/lib/", f"{workspace.toolkit.root}/", *libraries))
 
 
@@ -68,7 +67,7 @@ class Progress:
         self._console, self._on_cluster, self._verbose, self._noun = console, bool(budget.cluster), verbose, noun
         self._followed: dict[Recipe, tuple[Workspace, Describe]] = {}
         self.total = self.compiled = self.units = self.fused = self.forked = self.restored = self.retries = 0
-        self._peak_bytes = self._reused_steps = self._put_together = 0
+        self._peak_bytes = self._reused_steps = self._rebuilt = 0
         self._running: dict[int, Started] = {}
         self._tick: Tick | None = None
         self._countdown = Countdown()
@@ -134,10 +133,10 @@ class Progress:
             self._warn(event.attempt.log, followed[0])
 
     def _with_steps(self, text: str, unit: Unit, members: Sequence[MemberAnswer]) -> str:
-        steps, put_together = sum(each.reused_steps for each in members), sum(not each.has_compiled for each in members)
-        self._reused_steps, self._put_together = self._reused_steps + steps, self._put_together + put_together
-        if put_together == len(members):
-            return f"put {unit} together from {count(steps, 'cached step')}"
+        steps, rebuilt = sum(each.reused_steps for each in members), sum(not each.has_compiled for each in members)
+        self._reused_steps, self._rebuilt = self._reused_steps + steps, self._rebuilt + rebuilt
+        if members and rebuilt == len(members):
+            return f"rebuilt {unit} from {count(steps, 'cached step')}"
         return f"{text}, with {count(steps, 'cached step')}" if steps else text
 
     def _say_compiled(self, text: str, now: float) -> None:
@@ -151,7 +150,7 @@ class Progress:
         sharing = sum(member.has_compiled for member in members)
         self.fused += sharing if event.unit.is_fused and sharing > 1 else 0
         self.forked += sharing if event.unit.is_forked else 0
-        if not members:
+        if event.stored and not members:
             return
         text = f"compiled {event.unit} in {show_seconds(attempt.seconds)} and {show_size(attempt.peak_bytes)}"
         text = self._with_steps(text + ", forked" * event.unit.is_forked, event.unit, members)
@@ -228,8 +227,9 @@ class Progress:
                 console.say(f"{count(len(nodes), self._noun)} failed with the same error: {shown}")
         parts = [f"compiled {count(self.compiled, self._noun)} in {count(self.units, 'unit')}{more}"]
         if self._reused_steps:
-            whole = f", which were all that {self._put_together} needed" if self._put_together else ""
-            parts.append(f"reused {count(self._reused_steps, 'step')}{whole}")
+            parts.append(f"reused {count(self._reused_steps, 'step')}")
+        if self._rebuilt:
+            parts.append(f"rebuilt {count(self._rebuilt, self._noun)} from cached steps")
         if self.restored:
             parts.append(f"took {self.restored} from the cache")
         if self._errors:

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from kernelkiln.base.quantities import count, some
 from kernelkiln.model.plan import Reason
-from kernelkiln.store.journal import FileEntry
+from kernelkiln.state.journal import FileEntry
 
 MOST_CAUSES_SHOWN = 6
 # Each question, by the field that answers it.

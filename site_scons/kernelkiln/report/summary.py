@@ -17,7 +17,7 @@ from kernelkiln.report.kernels import change_lines, changes_json, kernels_json, 
 from kernelkiln.report.measures import Measures, Seconds, total
 from kernelkiln.report.names import demangled, shortened
 from kernelkiln.report.reasons import reason_lines, reasons_json
-from kernelkiln.store.journal import Journal
+from kernelkiln.state.journal import Journal
 
 MOST_SHOWN = 5
 

@@ -9,7 +9,7 @@ from kernelkiln.report.kernels import by_importance, kernel_of, kernels_of, what
 from kernelkiln.report.names import demangled
 from kernelkiln.report.reasons import QUESTIONS, causes
 from kernelkiln.report.summary import Report
-from kernelkiln.store.journal import FileEntry
+from kernelkiln.state.journal import FileEntry
 
 TEXT, NUMBER, SECONDS, BYTES, STEPS = "text", "number", "seconds", "bytes", "steps"
 
@@ -25,7 +25,7 @@ class Table(NamedTuple):
 
 def _remarks(file: FileEntry) -> str:
     told = (f"{question}: {reason}" for field, question in QUESTIONS.items() if (reason := getattr(file, field)))
-    return "; ".join(told) or file.outcome.value + "; figures of its whole unit" * file.of_unit
+    return "; ".join(told) or file.outcome.value
 
 
 def _files(report: Report) -> Table:

@@ -7,7 +7,7 @@ from typing import Any
 import msgspec
 
 from kernelkiln.report.analysis import lanes
-from kernelkiln.store.journal import Journal
+from kernelkiln.state.journal import Journal
 
 
 def _microseconds(seconds: float) -> int:

@@ -7,10 +7,10 @@ to shrink as the larger of those two does.
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 
-from kernelkiln.model.action import Load
+from kernelkiln.model.task import Load
 from kernelkiln.model.timing import Timed
 from kernelkiln.report.measures import Measures
-from kernelkiln.store.journal import JobEntry
+from kernelkiln.state.journal import JobEntry
 
 Shorter = Callable[[JobEntry, Timed], float]
 """The seconds that a step would take."""

@@ -8,7 +8,7 @@ from kernelkiln.base.quantities import count, some
 from kernelkiln.report.progress import Progress
 from kernelkiln.run.verdict import Tally
 from kernelkiln.settings import Settings
-from kernelkiln.store.caches import caches_of
+from kernelkiln.state.caches import cache_of
 from kernelkiln.toolkits.home import leads_to_a_toolkit
 from kernelkiln.toolkits.toolkit import Toolkit
 
@@ -22,8 +22,8 @@ NO_COMPILE = (
 def cache_lines(settings: Settings, names_other_trees: bool) -> Iterator[str]:
     if names_other_trees:
         yield "`__FILE__` in a reused object names the folder of its first build; paths=exact forbids that"
-    if (remote := caches_of(settings).remote) and (remote.fetched or remote.uploaded):
-        yield f"the remote cache gave {count(remote.fetched, 'object')}, and took {remote.uploaded}"
+    if any(moved := cache_of(settings).remote_counts()):
+        yield f"the remote cache gave {count(moved[0], 'object')}, and took {moved[1]}"
 
 
 def unfinished_lines(tally: Tally, has_compiled: bool) -> Iterator[str]:

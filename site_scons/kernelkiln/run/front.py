@@ -9,7 +9,7 @@ from typing import NoReturn
 
 from kernelkiln.report.console import Console
 from kernelkiln.run.given import become
-from kernelkiln.run.native import Programs
+from kernelkiln.run.intercept import Programs
 from kernelkiln.run.session import Session
 from kernelkiln.run.waking import stay_awake
 

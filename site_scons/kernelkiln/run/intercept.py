@@ -7,11 +7,12 @@ import os
 import re
 import shutil
 import socket
-import tempfile
 from collections.abc import Mapping
 from pathlib import Path
+from typing import NamedTuple
 
 from kernelkiln.compilers.arguments import LAUNCHERS
+from kernelkiln.native import built
 
 SOCKET_VARIABLE = "KERNELKILN_RUN_SOCKET"
 # PyTorch puts ccache or sccache before the compilers, if one is installed, unless this is set.
@@ -19,13 +20,20 @@ NO_LAUNCHER_VARIABLE = "TORCH_NO_COMPILER_WRAPPER"
 SOCKET_NAME = "socket"
 # Compilers that do not fit wait in connect().
 BACKLOG = 4096
-# A socket's path has 107 bytes at most, and the loader splits its list of libraries at spaces and colons.
-_PLAIN_SHORT_PATH = re.compile(r"[\w/.+-]{1,50}", re.ASCII)
-_OUR_LIBRARY = re.compile(r"/kernelkiln-(?:intercept|kills)[\w-]*\.so$")
+_OUR_LIBRARY = re.compile(r"/kernelkiln-(?:intercept|kills|observe)[\w-]*\.so$")
 
 
-def temporary_folder() -> Path:
-    return Path(tempfile.gettempdir() if _PLAIN_SHORT_PATH.fullmatch(tempfile.gettempdir()) else "/tmp")
+class Programs(NamedTuple):
+    """Where a run's own are. Each source in native/ says what it does."""
+
+    intercept: Path
+    kills: Path
+    observe: Path
+    front: Path
+
+
+def find_programs(tools: Path, environ: Mapping[str, str]) -> Programs:
+    return Programs(*(built(name, tools, environ) for name in Programs._fields))
 
 
 def listen(private: Path, cores: int, kills_library: Path) -> socket.socket:

@@ -10,7 +10,7 @@ from pathlib import Path
 from kernelkiln.base.errors import KilnError, ToolFailed
 from kernelkiln.run.intercept import without_interception
 from kernelkiln.settings import Settings
-from kernelkiln.store.journal import Outcome
+from kernelkiln.state.journal import Outcome
 
 
 def rehearse(nvcc: Sequence[str], settings: Settings, environ: Mapping[str, str]) -> str:

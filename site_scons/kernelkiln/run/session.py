@@ -23,27 +23,29 @@ from kernelkiln.frontends.commands.command import is_plain_path
 from kernelkiln.frontends.commands.narrowing import Narrowing
 from kernelkiln.frontends.commands.record import RECORD_FILE, run_folder
 from kernelkiln.model.items import HOST
+from kernelkiln.native import temporary_folder
 from kernelkiln.report.architectures import lacking_gpu_lines
 from kernelkiln.report.console import Console
 from kernelkiln.report.kernels import change_lines, changes_json, kernels_of, past_the_limit
 from kernelkiln.report.progress import Progress, budget_line
 from kernelkiln.report.reasons import reason_lines, reasons_json
 from kernelkiln.run import closing, intercept
-from kernelkiln.run.account import Account
-from kernelkiln.run.endings import Endings
-from kernelkiln.run.foresight import Foresight
-from kernelkiln.run.native import Programs
+from kernelkiln.run.intercept import Programs
 from kernelkiln.run.own_gpus import OwnGpus
 from kernelkiln.run.processes import BuildProcesses
-from kernelkiln.run.service import Service
-from kernelkiln.run.serving import Serving
-from kernelkiln.run.turns import Turns
+from kernelkiln.run.service.account import Account
+from kernelkiln.run.service.endings import Endings
+from kernelkiln.run.service.in_place import InPlace
+from kernelkiln.run.service.service import Service
+from kernelkiln.run.service.serving import Serving
+from kernelkiln.run.service.turns import Turns
+from kernelkiln.run.speculation.speculation import Speculation
 from kernelkiln.run.verdict import Tally, Verdict
 from kernelkiln.schedule.events import Cause, Event, Failed, Noted, Restored
 from kernelkiln.settings import Settings
-from kernelkiln.store.caches import remove_temporary_caches
-from kernelkiln.store.folders import Folders
-from kernelkiln.store.journal import Door, Journal, Outcome, save_journal
+from kernelkiln.state.caches import remove_temporary_caches
+from kernelkiln.state.folders import Folders
+from kernelkiln.state.journal import EntryPoint, Journal, Outcome, save_journal
 from kernelkiln.toolkits.toolkit import Toolkit
 
 POLL_SECONDS = 0.2
@@ -96,7 +98,7 @@ class Session:
         if self._engine.budget.cluster:
             local = replace(settings, executor="local")
             self._local_engine = Engine(local, own_environ, True, other_build=processes)
-        self.private = private or Path(tempfile.mkdtemp(prefix="kernelkiln-", dir=intercept.temporary_folder()))
+        self.private = private or Path(tempfile.mkdtemp(prefix="kernelkiln-", dir=temporary_folder()))
         self.work = self._work_folder()
         cores = min(self._local_engine.budget.capacity.cores, self._engine.machine.cores()[0])
         self._listener = intercept.listen(self.private, cores, programs.kills)
@@ -104,10 +106,13 @@ class Session:
         self.variables |= intercept.without_pytorchs_launcher(environ)
         self._start, self._own_gpus = start, OwnGpus(start.narrowing, self._folder, start.command, top_pid)
         self.variables |= self._own_gpus.variables
-        budget, self._foresight = self._engine.budget, Foresight(self._engine, self.work, self._folder, start.narrowing)
-        self._progress = Progress(console, budget, settings.verbose, "file", lambda: self._foresight.has_read_graph)
+        budget, self._speculation = (
+            self._engine.budget,
+            Speculation(self._engine, self.work, self._folder, start.narrowing),
+        )
+        self._progress = Progress(console, budget, settings.verbose, "file", lambda: self._speculation.has_read_graph)
         self._environ, self._journal_file = own_environ, Folders(self._folder).journal
-        door = Door.RUN if start.command else Door.INSIDE
+        door = EntryPoint.RUN if start.command else EntryPoint.INSIDE
         self._account = Account(Recorder(self._engine, self._journal_file, cwd.name, door, start.command), cwd)
         self._engine.listeners += [self._show, self._account.recorder]
         if self._local_engine is not self._engine:
@@ -139,7 +144,7 @@ class Session:
                     fcntl.flock(alive, fcntl.LOCK_EX)
                     os.rename(alive.name, self.work / "alive")
                 service = asyncio.run(self._serve(line, is_over))
-            in_vain = self._foresight.compiled_in_vain()
+            in_vain = self._speculation.compiled_in_vain()
             self._account.note_in_vain(in_vain)
             journal = self._save(service)
         finally:
@@ -174,7 +179,7 @@ class Session:
             if fault := self._engine.fault or self._local_engine.fault:
                 raise fault
             if not (tally.too_late or tally.of_other_shards):
-                self._foresight.drop_ended_tools()
+                self._speculation.drop_ended_tools()
             with contextlib.suppress(asyncio.TimeoutError):
                 await asyncio.wait_for(is_readable.wait(), POLL_SECONDS)
         if line is not None and is_readable.is_set():
@@ -193,8 +198,9 @@ class Session:
         for engine in engines:
             engine.listeners.append(endings)
         turns = Turns(self._local_engine, endings, self._programs.kills)
+        in_place = InPlace(self._local_engine, turns, str(self._programs.observe), self.private, self._account)
         serving = Serving(
-            self._engine, self._foresight, endings, self.work, self._top_pid, self._account, self._progress
+            self._engine, self._speculation, in_place, endings, self.work, self._top_pid, self._account, self._progress
         )
         serving.uploads_first = line is None
         service = Service(self._engine, serving, turns, self._own_gpus, self._progress)
@@ -215,12 +221,12 @@ class Session:
 
     @property
     def _toolkits(self) -> set[Toolkit]:
-        planners = self._foresight.workspaces.planners.values()
+        planners = self._speculation.workspaces.planners.values()
         return {planner.workspace.toolkit for planner in planners if planner.workspace.toolkit.nvcc}
 
     def _save(self, service: Service) -> Journal:
-        for batch in self._foresight.batches:
-            batch.build.keep_lessons()
+        for batch in self._speculation.batches:
+            batch.build.save_costs()
         journal = self._account.recorder.finish()
         journal.cuda = ", ".join(sorted({toolkit.nvcc_version for toolkit in self._toolkits}))
         journal.targets = sorted({arch for file in journal.files for arch in file.arch.split("+")} - {HOST})
@@ -230,8 +236,8 @@ class Session:
             if service.record.compiles:
                 write_atomic(self._folder / RECORD_FILE, msgspec.json.encode(service.record))
         self._own_gpus.save(service.record.links)
-        self._foresight.workspaces.known_files.save()
-        self._engine.close_caches(self._settings, has_compiled=bool(self._progress.compiled))
+        self._speculation.workspaces.state.digests.save()
+        self._engine.close_cache(self._settings)
         return journal
 
     def _say_closing_lines(self, service: Service, journal: Journal, in_vain: int) -> None:
@@ -242,7 +248,7 @@ class Session:
             *change_lines(journal.changes, settings.verbose),
             *(self._own_gpus.lines()),
             *(() if self._start.narrowing or self._was_interrupted else lacking_gpu_lines(journal, self._environ)),
-            *closing.cache_lines(settings, bool(progress.restored) and self._foresight.workspaces.ignores_trees),
+            *closing.cache_lines(settings, bool(progress.restored) and self._speculation.workspaces.ignores_trees),
             *closing.unfinished_lines(tally, bool(progress.compiled)),
             *closing.toolkit_lines(tally, self._toolkits, self._start.toolkit_home, self._environ),
             *self._account.advice,

@@ -1,14 +1,14 @@
-"""The actions of a running job: which run, which are ready, and what each is predicted to take."""
+"""The tasks of a running job: which run, which are ready, and what each is predicted to take."""
 
 import graphlib
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
-from kernelkiln.model.action import Load
 from kernelkiln.model.directions import News, Outline
+from kernelkiln.model.task import Load
 from kernelkiln.plan.costs import PARSE_SHARE, Cost
-from kernelkiln.plan.shares import Need, divide, of_shared_actions
+from kernelkiln.plan.shares import Need, divide, of_shared_tasks
 
 # A strand's prediction counts for as much as having measured this share of it.
 PRIOR_SHARE = 0.15
@@ -24,7 +24,7 @@ def seconds_left_of(predicted_seconds: float, elapsed_seconds: float) -> float:
 
 @dataclass(eq=False)
 class Strand:
-    """Actions whose times go together: those of a job, or of one `member` of a forked unit.
+    """Tasks whose times go together: those of a job, or of one `member` of a forked unit.
 
     `needs` and the seconds before `spent_seconds` are as first predicted. `pace` corrects them.
     """
@@ -50,20 +50,20 @@ class Strand:
 
     @property
     def earlier_pace(self) -> float:
-        """By the actions that have ended."""
+        """By the tasks that have ended."""
         return self._ratio(self.spent_seconds, self.ended_seconds)
 
     def pace(self, now: float) -> float:
         return self._ratio(*self.measures(now))
 
     def seconds_left(self, now: float) -> float:
-        """One action after another."""
+        """One task after another."""
         return self.unstarted_seconds * self.pace(now) + sum(each.seconds_left(now) for each in self.running)
 
 
 @dataclass(eq=False)
 class Planned:
-    """One action. The longest chain after its end takes `after_seconds`, and after its passing on the other."""
+    """One task. The longest chain after its end takes `after_seconds`, and after its passing on the other."""
 
     number: int
     load: Load
@@ -103,11 +103,11 @@ class Planned:
 
 
 def _strands(outline: Sequence[Outline], members: int, costs: Sequence[Cost]) -> dict[int | None, Strand]:
-    """By the member that an action serves. There is a cost for each member of a forked unit, and otherwise one."""
+    """By the member that a task serves. There is a cost for each member of a forked unit, and otherwise one."""
     if len(costs) == 1:
         whole = Strand(None, divide(costs[0], members, [each.load for each in outline]))
         return dict.fromkeys([None, *range(members)], whole)
-    strands = {None: Strand(None, of_shared_actions(min(costs, key=lambda cost: cost.fixed_seconds)))}
+    strands = {None: Strand(None, of_shared_tasks(min(costs, key=lambda cost: cost.fixed_seconds)))}
     loads = defaultdict(list)
     for each in outline:
         loads[each.member].append(each.load)
@@ -121,16 +121,16 @@ class Course:
     def __init__(self, outline: Sequence[Outline], members: int, costs: Sequence[Cost]) -> None:
         by_member = _strands(outline, members, costs)
         self.strands = list(dict.fromkeys(by_member.values()))
-        self._actions = [Planned(n, each.load, each.member, by_member[each.member]) for n, each in enumerate(outline)]
-        for action in self._actions:
-            action.strand.all_seconds += action.need.seconds + action.later_seconds
-            action.strand.unstarted_seconds = action.strand.all_seconds
+        self._tasks = [Planned(n, each.load, each.member, by_member[each.member]) for n, each in enumerate(outline)]
+        for task in self._tasks:
+            task.strand.all_seconds += task.need.seconds + task.later_seconds
+            task.strand.unstarted_seconds = task.strand.all_seconds
         needs = {number: [*each.needs, *each.needs_parsed] for number, each in enumerate(outline)}
         for number in reversed(list(graphlib.TopologicalSorter(needs).static_order())):
-            chain_seconds = self._actions[number].need.seconds + self._actions[number].behind_seconds
-            for before in (self._actions[other] for other in outline[number].needs):
+            chain_seconds = self._tasks[number].need.seconds + self._tasks[number].behind_seconds
+            for before in (self._tasks[other] for other in outline[number].needs):
                 before.after_seconds = max(before.after_seconds, chain_seconds)
-            for before in (self._actions[other] for other in outline[number].needs_parsed):
+            for before in (self._tasks[other] for other in outline[number].needs_parsed):
                 before.after_passing_seconds = max(before.after_passing_seconds, chain_seconds)
         self.ready: list[Planned] = []
         self.running: list[Planned] = []
@@ -142,7 +142,7 @@ class Course:
 
     @property
     def working(self) -> list[Planned]:
-        return [action for action in self.running if action.load is not Load.WAITING]
+        return [task for task in self.running if task.load is not Load.WAITING]
 
     @property
     def only_waits(self) -> bool:
@@ -150,60 +150,60 @@ class Course:
 
     @property
     def claim_bytes(self) -> int:
-        return sum(self._parents_bytes) + sum(action.claim_bytes for action in self.running)
+        return sum(self._parents_bytes) + sum(task.claim_bytes for task in self.running)
 
     def parsing(self) -> Iterator[Planned]:
-        """The running actions whose memory climbs to the job's peak."""
-        return (action for action in self.running if action.load in _PEAKS)
+        """The running tasks whose memory climbs to the job's peak."""
+        return (task for task in self.running if task.load in _PEAKS)
 
     def seconds_left(self, now: float) -> float:
         return sum(strand.seconds_left(now) for strand in self.strands)
 
     def chain_seconds(self, now: float) -> float:
-        return max((action.chain_seconds(now) for action in (*self.running, *self.ready)), default=0)
+        return max((task.chain_seconds(now) for task in (*self.running, *self.ready)), default=0)
 
-    def start(self, action: Planned, now: float, has_huge_pages: bool) -> None:
-        self.ready.remove(action)
-        action.began, action.has_huge_pages = now, has_huge_pages
-        self._take_up(action)
-        self.running.append(action)
-        action.strand.running.append(action)
-        action.strand.has_begun |= action.load is not Load.PREPROCESSOR
-        self.has_begun_peak |= action.load in _PEAKS
+    def start(self, task: Planned, now: float, has_huge_pages: bool) -> None:
+        self.ready.remove(task)
+        task.began, task.has_huge_pages = now, has_huge_pages
+        self._take_up(task)
+        self.running.append(task)
+        task.strand.running.append(task)
+        task.strand.has_begun |= task.load is not Load.PREPROCESSOR
+        self.has_begun_peak |= task.load in _PEAKS
 
-    def _take_up(self, action: Planned) -> None:
-        action.strand.unstarted_seconds = max(action.strand.unstarted_seconds - action.need.seconds, 0)
+    def _take_up(self, task: Planned) -> None:
+        task.strand.unstarted_seconds = max(task.strand.unstarted_seconds - task.need.seconds, 0)
 
-    def _end_load(self, action: Planned, now: float) -> None:
-        if action.need.seconds:
-            action.strand.spent_seconds += now - action.began
-            action.strand.ended_seconds += action.need.seconds
-        if action.load is Load.DEVICE_FRONT_END:
+    def _end_load(self, task: Planned, now: float) -> None:
+        if task.need.seconds:
+            task.strand.spent_seconds += now - task.began
+            task.strand.ended_seconds += task.need.seconds
+        if task.load is Load.DEVICE_FRONT_END:
             self.peak_passed = now
-        elif action.load is Load.SHARED_START:
-            self._parents_bytes = [*self._parents_bytes, action.claim_bytes][-self._most_parents :]
+        elif task.load is Load.SHARED_START:
+            self._parents_bytes = [*self._parents_bytes, task.claim_bytes][-self._most_parents :]
 
-    def _end(self, action: Planned, now: float) -> None:
-        if action in self.running:
-            self._end_load(action, now)
-            self.running.remove(action)
-            action.strand.running.remove(action)
+    def _end(self, task: Planned, now: float) -> None:
+        if task in self.running:
+            self._end_load(task, now)
+            self.running.remove(task)
+            task.strand.running.remove(task)
         else:
-            self._take_up(action)
-            self.ready = [other for other in self.ready if other is not action]
-        if action.later_seconds:
-            action.load = action.load.later
-            self._take_up(action)
+            self._take_up(task)
+            self.ready = [other for other in self.ready if other is not task]
+        if task.later_seconds:
+            task.load = task.load.later
+            self._take_up(task)
 
     def hear(self, news: News, now: float) -> None:
-        for action in (self._actions[number] for number in news.passed):
-            if action in self.running:
-                self._end_load(action, now)
-                action.load, action.began, action.after_passing_seconds = action.load.later, now, 0
-                self._take_up(action)
+        for task in (self._tasks[number] for number in news.passed):
+            if task in self.running:
+                self._end_load(task, now)
+                task.load, task.began, task.after_passing_seconds = task.load.later, now, 0
+                self._take_up(task)
         for number in news.ended:
-            self._end(self._actions[number], now)
-        self.ready += (self._actions[number] for number in news.ready)
+            self._end(self._tasks[number], now)
+        self.ready += (self._tasks[number] for number in news.ready)
 
 
 def _most_side_by_side(outline: Sequence[Outline]) -> int:

@@ -1,10 +1,10 @@
-"""Which ready actions of the running jobs get a core now."""
+"""Which ready tasks of the running jobs get a core now."""
 
 from collections.abc import Collection, Iterable, Iterator
 from typing import NamedTuple
 
-from kernelkiln.model.action import Load
 from kernelkiln.model.directions import Go
+from kernelkiln.model.task import Load
 from kernelkiln.plan.costs import CHAIN_SHARE
 from kernelkiln.schedule.course import HUGE_PAGES_RATIO, Planned
 from kernelkiln.schedule.jobs import Job
@@ -46,7 +46,7 @@ class Room:
 
 class _Ready(NamedTuple):
     job: Job
-    action: Planned
+    task: Planned
 
 
 class Dispatch:
@@ -65,20 +65,20 @@ class Dispatch:
         """What somebody waits for comes first, then members that have begun, and then the longest chain."""
 
         def rank(ready: _Ready) -> tuple[bool, bool, float]:
-            job, action = ready
-            return not job.wants(action.strand.member), not action.strand.has_begun, -action.chain_seconds(self._now)
+            job, task = ready
+            return not job.wants(task.strand.member), not task.strand.has_begun, -task.chain_seconds(self._now)
 
-        return sorted((_Ready(job, action) for job in jobs if job.course for action in job.course.ready), key=rank)
+        return sorted((_Ready(job, task) for job in jobs if job.course for task in job.course.ready), key=rank)
 
     def _start(self, ready: _Ready, at_any_price: bool = False) -> bool:
-        job, action = ready
+        job, task = ready
         assert job.course
-        seconds, need_bytes = action.seconds_left(self._now), action.need.peak_bytes
+        seconds, need_bytes = task.seconds_left(self._now), task.need.peak_bytes
         if not at_any_price and not self._room.has(job.more_bytes_with(need_bytes), seconds):
             self.lacks_memory = True
             return False
         is_roomy = self._room.has(max(job.more_bytes_with(int(need_bytes * HUGE_PAGES_RATIO)), 1), seconds)
-        job.course.start(action, self._now, self._huge_pages and is_roomy)
+        job.course.start(task, self._now, self._huge_pages and is_roomy)
         self._started.append(ready)
         return True
 
@@ -89,11 +89,11 @@ class Dispatch:
             own = self._ready([job]) if job.course and not job.course.working else []
             if own and not self._start(own[0]):
                 short.append(own[0])
-                self._room.reserved_bytes += job.more_bytes_with(own[0].action.need.peak_bytes)
+                self._room.reserved_bytes += job.more_bytes_with(own[0].task.need.peak_bytes)
         if short and not any(job.is_working for job in self._running):
             self._start(short[0], at_any_price=True)
         for ready in self._extras(idle_cores):
-            strand = ready.action.strand
+            strand = ready.task.strand
             if idle_cores > 0 and strand.has_begun and not strand.running and not ready.job.is_guess:
                 idle_cores -= self._start(ready)
 
@@ -103,15 +103,15 @@ class Dispatch:
 
     def _length_seconds(self, ready: _Ready) -> float:
         """How long a waiting job would be that is as pressing."""
-        job, action = ready
-        return max(action.chain_seconds(self._now) / CHAIN_SHARE, job.seconds_left(self._now) / max(job.cores, 1))
+        job, task = ready
+        return max(task.chain_seconds(self._now) / CHAIN_SHARE, job.seconds_left(self._now) / max(job.cores, 1))
 
     def hurry(self, idle_cores: int, next_job_seconds: float) -> None:
         """A member of a forked unit competes with the next waiting job as if it were a job itself."""
         candidates = [ready for ready in self._extras(idle_cores) if not ready.job.is_guess]
         candidates.sort(key=lambda ready: -self._length_seconds(ready))
         for ready in candidates:
-            strand = ready.action.strand
+            strand = ready.task.strand
             is_new_member = strand.member is not None and not strand.has_begun and not strand.running
             is_critical = self._length_seconds(ready) >= max(self._critical_seconds, next_job_seconds)
             if idle_cores > 0 and (
@@ -126,9 +126,9 @@ class Dispatch:
                 idle_cores -= self._start(ready)
 
     def orders(self, idle_cores: int, all_cores: int) -> Iterator[tuple[Job, Go]]:
-        for job, action in self._started:
+        for job, task in self._started:
             threads = 1
-            if action.load is Load.ASSEMBLER:
-                is_critical = action.chain_seconds(self._now) >= self._critical_seconds
+            if task.load is Load.ASSEMBLER:
+                is_critical = task.chain_seconds(self._now) >= self._critical_seconds
                 threads = min(max(1 + idle_cores, CRITICAL_THREADS * is_critical), MAX_THREADS, all_cores)
-            yield job, Go(action.number, threads, action.has_huge_pages)
+            yield job, Go(task.number, threads, task.has_huge_pages)

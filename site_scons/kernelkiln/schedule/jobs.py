@@ -76,7 +76,7 @@ class Job:
     waits_as_guess: bool = False
     began: float = 0.0
     began_beside_others: bool = False
-    # Its actions, once its worker has named them. A job on a cluster, or in another tool's process, has none.
+    # Its tasks, once its worker has named them. A job on a cluster, or in another tool's process, has none.
     course: Course | None = None
     is_directed: bool = False
     has_run_side_by_side: bool = False
@@ -118,7 +118,7 @@ class Job:
 
     @property
     def cores(self) -> int:
-        """Those that it holds. It keeps one between its actions, and none while it waits for a twin."""
+        """Those that it holds. It keeps one between its tasks, and none while it waits for a twin."""
         if not self.course:
             return self.demand.cores
         return 0 if self.course.only_waits else max(self.demand.cores, len(self.course.working))
@@ -145,11 +145,11 @@ class Job:
         predicted, seen = self._predicted_bytes(), self.used_bytes if self.course else self.peak_bytes
         return predicted if seen <= predicted else int(seen * GROWTH)
 
-    def more_bytes_with(self, action_bytes: int) -> int:
-        """What one more action would add to its claim. What the last one held may not yet be seen to be free."""
+    def more_bytes_with(self, task_bytes: int) -> int:
+        """What one more task would add to its claim. What the last one held may not yet be seen to be free."""
         if self.course and not self.course.working:
-            return self._predicted_bytes(action_bytes) - self.claim_bytes
-        return self._predicted_bytes(action_bytes) - self._predicted_bytes()
+            return self._predicted_bytes(task_bytes) - self.claim_bytes
+        return self._predicted_bytes(task_bytes) - self._predicted_bytes()
 
     def seconds_to_peak(self, now: float) -> float:
         """How long its memory will go on climbing. 0 where that is not known."""
@@ -157,14 +157,14 @@ class Job:
             return 0
         if not self.course or not self.course.has_begun_peak:
             return max(self.demand.seconds * PEAK_TIME_SHARE - (now - self.began), 0)
-        return min((action.need.seconds - (now - action.began) for action in self.course.parsing()), default=0)
+        return min((task.need.seconds - (now - task.began) for task in self.course.parsing()), default=0)
 
     def seconds_spent(self, now: float) -> float:
         """Of all its cores together."""
         if not self.course:
             return now - self.began
         spent = sum(strand.spent_seconds for strand in self.course.strands)
-        return spent + sum(now - action.began for action in self.course.working)
+        return spent + sum(now - task.began for task in self.course.working)
 
     def seconds_left(self, now: float) -> float:
         """On one core."""
@@ -176,8 +176,8 @@ class Job:
 
     def slowest_part(self, now: float) -> Unit:
         """Its unit, or the member of a forked one that has the longest chain."""
-        actions = (*self.course.running, *self.course.ready) if self.course else ()
-        slowest = max(actions, key=lambda action: action.chain_seconds(now), default=None)
+        tasks = (*self.course.running, *self.course.ready) if self.course else ()
+        slowest = max(tasks, key=lambda task: task.chain_seconds(now), default=None)
         position = slowest.strand.member if slowest else None
         return self.unit if position is None else Unit((self.unit.members[position],))
 

@@ -36,7 +36,7 @@ _FINAL = {Ending.DISK_FULL: Cause.DISK, Ending.EXECUTOR_FAILED: Cause.EXECUTOR, 
 
 
 class Pool:
-    """Decides which jobs run, and in `orders` which of their actions.
+    """Decides which jobs run, and in `orders` which of their tasks.
 
     `budget_bytes` is None where only free memory counts. On a cluster, jobs are `isolated`: each has memory of its own.
     """
@@ -313,7 +313,7 @@ class Pool:
         if not self.running and self.idle_cores and self._queue.first().demand.peak_bytes > room.free_bytes:
             taken = self._force(reading)
         else:
-            # Only a job that gives its memory back action by action makes room soon enough for a head that was passed.
+            # Only a job that gives its memory back task by task makes room soon enough for a head that was passed.
             patience_seconds = self._patience_seconds(outlook) * any(job.course for job in self.running.values())
             free = self._cores_for_asked, room.free_bytes, self._releases(now)
             taken = self._waiting.started(self._queue.admit(now, *free, room.lent_for, patience_seconds))

@@ -14,8 +14,8 @@ from kernelkiln.library.record import read_record
 from kernelkiln.model.receipt import Stored
 from kernelkiln.scons import nodes
 from kernelkiln.scons.nodes import Behaviour, Node
-from kernelkiln.store.folders import OWN_FOLDERS, Folders
-from kernelkiln.store.outputs import remove_empty_folders
+from kernelkiln.state.folders import OWN_FOLDERS, Folders
+from kernelkiln.state.outputs import remove_empty_folders
 
 NOTHING = Behaviour(lambda: None, int)
 
@@ -50,7 +50,7 @@ def _instances_by_family(products: Products) -> dict[str, set[str]]:
 def _units_named(target: str, units: Sequence[Stored], families: dict[str, set[str]]) -> list[Stored]:
     name, _, arch = target.partition("@")
     names = families.get(name, {name})
-    return [s for s in units if not names.isdisjoint(s.receipt.members) and arch in ("", s.receipt.arch)]
+    return [s for s in units if s.receipt.name in names and arch in ("", s.receipt.arch)]
 
 
 def declare_cleaning(env: Any, products: Products, folders: Folders, root: Path, targets: Sequence[str]) -> list[Node]:

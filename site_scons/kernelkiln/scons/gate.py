@@ -18,7 +18,7 @@ from kernelkiln.report.plan import reasons
 from kernelkiln.scons import nodes
 from kernelkiln.scons.nodes import Behaviour, Node
 from kernelkiln.scons.process import option, process
-from kernelkiln.store.receipts import read_log
+from kernelkiln.state.receipts import read_log
 from kernelkiln.toolkits.choice import Compilers
 
 

@@ -106,7 +106,7 @@ class ObjectGraph:
         return file_items(files, self._workspace, self._compilers.targets, self._process.engine.budget.capacity.cores)
 
     def needs(self, promised: Collection[str]) -> set[str]:
-        items, absolute = self._items(), self._workspace.places.absolute
+        items, absolute = self._items(), self._workspace.paths.absolute
         named = {
             os.path.normpath(absolute(name)) for item in items for name in flags.possible_files(item.recipe.command)
         }
@@ -167,7 +167,7 @@ class ObjectGraph:
         def link(target: Sequence[Node], source: Sequence[Node], env: Any) -> int:
             def run() -> None:
                 scratch = workspace.folders.scratch / str(target[0].name)
-                command, environ = device_link(workspace, compilers.targets, first.nvcc_flags(), scratch)
+                command, environ = device_link(workspace, compilers.targets, flags.parse(first.nvcc_flags()), scratch)
                 command += [*map(str, objects), "-o", str(target[0])]
                 command += [f"-L{folder}" for folder in compilers.toolkit.library_dirs]
                 result = run_tool(command, environ, workspace.root)
@@ -181,7 +181,9 @@ class ObjectGraph:
         return node
 
     def is_relocatable(self, target: Node) -> bool:
-        return any(flags.is_relocatable(each.nvcc_flags()) for each in self._objects if each.target is target)
+        return any(
+            flags.is_relocatable(flags.parse(each.nvcc_flags())) for each in self._objects if each.target is target
+        )
 
 
 class _DeviceLink:

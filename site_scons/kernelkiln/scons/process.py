@@ -28,10 +28,10 @@ from kernelkiln.schedule.limits import Machine
 from kernelkiln.scons.interrupts import Interrupts
 from kernelkiln.scons.nodes import is_ours
 from kernelkiln.settings import COMMAND_LINE, Settings, read_settings
-from kernelkiln.store.folders import Folders
-from kernelkiln.store.journal import Door, save_journal
-from kernelkiln.store.lock import lock_folder
-from kernelkiln.store.outputs import Outputs
+from kernelkiln.state.folders import Folders
+from kernelkiln.state.journal import EntryPoint, save_journal
+from kernelkiln.state.lock import lock_folder
+from kernelkiln.state.outputs import Outputs
 from kernelkiln.toolkits.choice import Compilers
 
 
@@ -143,7 +143,7 @@ class Process:
         self._started.append(workspace)
         if self._recorder is None:
             self._recorder = Recorder(
-                self.engine, workspace.folders.journal, name, Door.SCONS, ["scons", *sys.argv[1:]]
+                self.engine, workspace.folders.journal, name, EntryPoint.SCONS, ["scons", *sys.argv[1:]]
             )
             journal = self._recorder.journal
             journal.cuda, journal.targets = compilers.toolkit.nvcc_version, list(map(str, compilers.targets))

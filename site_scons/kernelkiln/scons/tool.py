@@ -15,7 +15,8 @@ import SCons.Script
 
 from kernelkiln.base.errors import KilnError
 from kernelkiln.base.files import digest
-from kernelkiln.engine.workspace import Workspace, toolkit_place
+from kernelkiln.cache.paths import PathMap
+from kernelkiln.engine.workspace import Workspace, toolkit_root
 from kernelkiln.frontends.manifest.context import Context, resolve
 from kernelkiln.frontends.manifest.project import load_project, load_table
 from kernelkiln.frontends.manifest.select import why_absent
@@ -31,8 +32,7 @@ from kernelkiln.scons.library import LibraryGraph, in_source_tree
 from kernelkiln.scons.nodes import Node
 from kernelkiln.scons.process import option, process
 from kernelkiln.settings import COMMAND_LINE, VARIABLES, Settings
-from kernelkiln.store.folders import Folders
-from kernelkiln.store.inputs import Places
+from kernelkiln.state.folders import Folders
 from kernelkiln.toolkits.choice import Compilers, find_compilers
 
 if TYPE_CHECKING:
@@ -128,10 +128,10 @@ def _object_graph(env: Any, settings: Settings, top: Path) -> tuple["ObjectGraph
         compilers = find_compilers(settings, os.environ, {}, run.console.say)
         folders = Folders(settings.build, f"{OBJECTS_SLOT}{len(_object_graphs) or ''}")
         run.open(folders)
-        places = Places(top, {"@top": str(top), **toolkit_place(compilers.toolkit)}, movable=["@top"])
+        paths = PathMap(top, {"@top": str(top), **toolkit_root(compilers.toolkit)}, relocatable=["@cuda"])
         probes = compilers.locator.probes
         workspace = Workspace(
-            top, folders, places, settings, compilers.environ, compilers.toolkit, compilers.host, probes
+            top, folders, paths, settings, compilers.environ, compilers.toolkit, compilers.host, probes
         )
         _object_graphs[identity] = ObjectGraph(env, workspace, compilers), compilers
     return _object_graphs[identity]

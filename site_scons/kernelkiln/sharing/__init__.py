@@ -1,1 +1,1 @@
-"""From a unit to a graph of actions: alone, forked or fused. Workers run this with the standard library alone."""
+"""From a unit to a graph of tasks: alone, forked or fused. Workers run this with the standard library alone."""

@@ -1,4 +1,4 @@
-"""A front end that has parsed the common start of several files, and forks to go on with each. See forking.c."""
+"""A front end that has parsed the common start of several files, and forks for each. See native/forking.c."""
 
 import os
 import signal
@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from kernelkiln.compilers.nvcc.listing import Step
-from kernelkiln.model.action import WATCH_SECONDS, StepFailed, Turn
+from kernelkiln.model.task import WATCH_SECONDS, Observed, StepFailed, TaskContext
 from kernelkiln.sharing.common_start import best_common_start, pieces
 from kernelkiln.sharing.precompiled import files_named_in
 from kernelkiln.sharing.reading import Reading
@@ -16,14 +16,10 @@ from kernelkiln.sharing.reading import Reading
 ORDER_VARIABLE = "KERNELKILN_FORK"
 
 
-def _input_of(step: Step) -> Path:
-    return Path(next(word for word in reversed(step.command) if word.endswith(".ii")))
-
-
 def _name_own_source(step: Step) -> None:
     """cudafe++ starts its output with the first file that its input names, and the start names another member."""
     if step.program == "cudafe++":
-        with _input_of(step).open("rb") as stream:
+        with open(step.text, "rb") as stream:
             source = stream.readline().split(b" ", 2)[2]
         output = Path(step.output)
         output.write_bytes(b"# 1 " + source + output.read_bytes().partition(b"\n")[2])
@@ -47,10 +43,11 @@ class ForkingFrontEnd:
         self._statuses: dict[int, int] = {}
         self._process: subprocess.Popen[bytes] | None = None
         self._is_ready = self._has_ended = False
-        self._start_messages = ""
+        self._start_messages = self._own_folder = ""
+        self._log: Observed
 
     def _write_inputs(self, members: Sequence[int], start_file: Path) -> set[int]:
-        inputs = list(map(_input_of, self._steps))
+        inputs = [Path(step.text) for step in self._steps]
         common = best_common_start([pieces(inputs[position].read_bytes()) for position in members])
         ends = {members[number]: end for number, end in common.items()}
         for position, end in ends.items():
@@ -61,10 +58,10 @@ class ForkingFrontEnd:
                 self.shared_files = files_named_in(text[:end]) - files_named_in(text.partition(b"\n")[0])
         return set(ends)
 
-    def start(self, lacking: Sequence[int], turn: Turn) -> str:
+    def start(self, lacking: Sequence[int], context: TaskContext) -> str:
         """Parse the common start of the members that will `go_on`."""
         self._expected = set(lacking)
-        own_input = _input_of(self._steps[0])
+        own_input = Path(self._steps[0].text)
         start_file = own_input.parent.with_name("start") / own_input.name
         start_file.parent.mkdir(exist_ok=True)
         members = self._write_inputs(lacking, start_file) if self._library and lacking[1:] else set()
@@ -73,10 +70,12 @@ class ForkingFrontEnd:
         folder, (reading, writing) = os.open(start_file.parent, os.O_RDONLY), os.pipe()
         command = [word.replace(f"{own_input.parent}/", f"/proc/self/fd/{folder}/") for word in self._steps[0].command]
         environ = {
-            **turn.environ,
-            "LD_PRELOAD": ":".join(filter(None, [self._library, turn.environ.get("LD_PRELOAD")])),
-            ORDER_VARIABLE: f"{writing} {folder} {_input_of(Step(command))}",
+            **context.environ,
+            "LD_PRELOAD": ":".join(filter(None, [self._library, context.environ.get("LD_PRELOAD")])),
+            ORDER_VARIABLE: f"{writing} {folder} {Step(command).text}",
         }
+        self._log, self._own_folder = context.new_log(environ), f"/proc/self/fd/{folder}"
+        environ |= self._log.variables
         with open(f"{start_file}.log", "wb") as log:
             self._process = subprocess.Popen(
                 command, env=environ, stdin=subprocess.PIPE, stdout=log, stderr=log, pass_fds=(folder, writing)
@@ -90,7 +89,7 @@ class ForkingFrontEnd:
                 parse.sample(self._process.pid)
         if self._has_ended:
             return ""
-        turn.note_headers(parse.seconds_by_header())
+        context.note_headers(parse.seconds_by_header())
         self._start_messages = Path(f"{start_file}.log").read_text(errors="replace")
         self.forks_for = members
         return ""
@@ -119,17 +118,18 @@ class ForkingFrontEnd:
             self._changed.wait_for(lambda: position in self._statuses or self._has_ended)
         if position not in self._statuses:
             return self._process.wait() or -signal.SIGKILL, ""
-        log = Path(f"{_input_of(self._steps[position])}.log")
+        log = Path(f"{self._steps[position].text}.log")
         return self._statuses[position], self._start_messages + log.read_text(errors="replace")
 
-    def go_on(self, position: int, turn: Turn) -> str:
+    def go_on(self, position: int, context: TaskContext) -> str:
         """Do one member's step."""
         step = self._steps[position]
         if position not in self.forks_for:
-            return turn.run(step.command)
+            return context.run(step.command)
         status, said = self._fork(position)
         if status:
             raise StepFailed.of(step.program, status, said)
+        context.observed.add(self._log.read([self._own_folder]))
         _name_own_source(step)
         self.forked.append(position)
         return said

@@ -14,7 +14,7 @@ import shutil
 from collections.abc import Collection
 from pathlib import Path
 
-from kernelkiln.model.action import StepFailed, Turn
+from kernelkiln.model.task import StepFailed, TaskContext
 from kernelkiln.sharing.steps import Steps
 
 # The header of PyTorch's takes 0.7 GB.
@@ -72,7 +72,7 @@ class PrecompiledStart:
         self._header = Path(folder, "start.h")
         self._start = self._pragmas = self._module_id = b""
 
-    def make(self, steps: Steps, shared_files: Collection[bytes], turn: Turn) -> None:
+    def make(self, steps: Steps, shared_files: Collection[bytes], context: TaskContext) -> None:
         """From one member's host code, up to where it first names a file that the members do not share."""
         code = Path(steps.listing.host_front_end.output).read_bytes().partition(b"\n")[2]
         own_markers = (marker for marker in _MARKER.finditer(code) if marker[1] not in shared_files)
@@ -84,11 +84,11 @@ class PrecompiledStart:
         command = _with_files(steps, str(self._header), f"{self._header}.gch")
         command[command.index("-x") + 1] = "c++-header"
         with contextlib.suppress(StepFailed):
-            if not turn.run(command):
+            if not context.run(command):
                 self._start, self._pragmas = code[:end], pragmas
                 self._module_id = Path(steps.module_id_file).read_bytes()
 
-    def _compiles_rest(self, steps: Steps, turn: Turn) -> bool:
+    def _compiles_rest(self, steps: Steps, context: TaskContext) -> bool:
         source, output = Path(steps.listing.host_front_end.output), Path(steps.listing.host_compile.output)
         old_id, new_id = self._module_id, Path(steps.module_id_file).read_bytes()
         first_line, _, code = source.read_bytes().partition(b"\n")
@@ -103,13 +103,13 @@ class PrecompiledStart:
         rest.write_bytes(b"".join([include, aliases, first_line, b"\n", self._pragmas, own_code]))
         more = ["-iquote", str(source.parent), "-Winvalid-pch", "-Wfatal-errors"]
         with contextlib.suppress(StepFailed):
-            if not turn.run([*_with_files(steps, str(rest), str(output)), *more]):
+            if not context.run([*_with_files(steps, str(rest), str(output)), *more]):
                 output.write_bytes(output.read_bytes().replace(old_id, new_id))
                 return True
         return False
 
-    def compile(self, steps: Steps, turn: Turn) -> str:
-        return "" if self._start and self._compiles_rest(steps, turn) else turn.run(steps.host_command())
+    def compile(self, steps: Steps, context: TaskContext) -> str:
+        return "" if self._start and self._compiles_rest(steps, context) else context.run(steps.host_command())
 
 
 def _with_files(steps: Steps, source: str, output: str) -> list[str]:

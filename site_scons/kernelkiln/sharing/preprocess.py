@@ -10,12 +10,12 @@ import threading
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from kernelkiln.compilers.gcc.depfile import read_inputs
+from kernelkiln.compilers.gcc.depfile import read_depfile
 from kernelkiln.compilers.nvcc.listing import Step
-from kernelkiln.model.action import Run, StepFailed
 from kernelkiln.model.assignment import Assignment, Source
+from kernelkiln.model.observation import Observation, Seen
 from kernelkiln.model.outcome import Refusal, Refused
-from kernelkiln.sharing.folders import NamedFolders, as_latin_1
+from kernelkiln.model.task import StepFailed, TaskContext
 from kernelkiln.sharing.fusing.prologue import read_source, split_source
 
 _BOUNDARY = "#pragma kernelkiln_member\n"
@@ -35,20 +35,23 @@ _HARMLESS_DIRECTIVE = re.compile(
     r"^[ \t]*#[ \t]*(?:if|ifdef|ifndef|elif|else|endif|line|error|pragma[ \t]+unroll)\b", re.MULTILINE
 )
 _MAY_REACH_FURTHER = re.compile(r"#|%:|\?\?[=/]|__has_include|\\\s*\Z")
-_ASKS_FOR_FILE = re.compile(r"__builtin_(?:FILE|source_location)")
 _INCLUDE = re.compile(r'^(#\s*include\s*)(?:"([^"]+)"|<)', re.MULTILINE)
 
 
-class Text(NamedTuple):
+class UnitText(NamedTuple):
     """One pass's input: what the members share, and each one's own. Bytes are held as Latin-1 characters.
 
-    `inputs` are the files that each member read.
+    `observed` has what was read for each member alone.
     """
 
     shared: str
     bodies: list[str]
-    inputs: list[list[str]]
+    observed: list[Observation]
     messages: str
+
+
+def as_latin_1(text: str) -> str:
+    return os.fsencode(text).decode("latin-1")
 
 
 def read_bytes_as_text(path: str) -> str:
@@ -68,25 +71,18 @@ def write_source(path: str, text: str) -> None:
     os.replace(partial, path)
 
 
-def without_line_markers(text: str) -> str:
-    """They name this machine's folders."""
-    return re.sub(r'\n# \d+ "[^\n]*', "", "\n" + text)
-
-
-def places_named_in(text: str, code: str, assignment: Assignment) -> set[str]:
-    """`code` is the text without its line markers. Their names reach the object only if something asks for them."""
-    asks_for_names = assignment.shelving.heeds_positions or _ASKS_FOR_FILE.search(code)
-    return NamedFolders(assignment).named_in(text if asks_for_names else code)
-
-
 def preprocess(
-    step: Step, source: str, assignment: Assignment, run: Run, more: Sequence[str] = (), given: bytes = b""
-) -> tuple[str, list[str]]:
-    """Run a pass's preprocessor on `source`. Returns what it said, and the files that it read."""
+    step: Step, source: str, assignment: Assignment, context: TaskContext, more: Sequence[str] = (), given: bytes = b""
+) -> str:
+    """Run a pass's preprocessor on `source`. Returns what it said."""
     depfile = f"{step.output}.d"
     program, *flags = step.command[:-3]
     command = [program, "-MD", "-MF", depfile, *assignment.steps.host_flags, *flags, *more, source]
-    return run([*command, "-o", step.output], given), read_inputs([depfile])
+    said = context.run([*command, "-o", step.output], given)
+    context.observed.check_against(
+        (path for path in read_depfile(depfile) if not assignment.owns(path)), assignment.cwd
+    )
+    return said
 
 
 def is_inert(body: str) -> bool:
@@ -127,6 +123,15 @@ def _text_for_one_run(assignment: Assignment) -> str | None:
     return prologue + _BOUNDARY + _TRIPWIRES + "".join(f"{_BOUNDARY}{body}\n" for body in bodies)
 
 
+def _read_by_us(source: Source) -> Observation:
+    """In the short way, we read a member ourselves, and look beside it for the headers that it quotes."""
+    split = None if source.text else split_source(read_source(source.path), source.path)
+    names = (name for _, name in _INCLUDE.findall(split.prologue if split else "") if name)
+    beside = (os.path.join(os.path.dirname(source.path), name) for name in names)
+    missing = [(Seen.MISSING, path) for path in beside if not os.path.exists(path)]
+    return Observation([] if source.text else [(Seen.READ, source.path), *missing])
+
+
 class UnitPreprocessor:
     """Runs the preprocessor for the members of a fused unit."""
 
@@ -134,7 +139,7 @@ class UnitPreprocessor:
         self._assignment, self._sources = assignment, assignment.sources
         self._one_run = _text_for_one_run(assignment)
 
-    def _short_way(self, step: Step, run: Run) -> Text | None:
+    def _short_way(self, step: Step, context: TaskContext) -> UnitText | None:
         if self._one_run is None:
             return None
         main, given, is_generated = "-", self._one_run.encode(errors="surrogateescape"), bool(self._sources[0].text)
@@ -144,7 +149,7 @@ class UnitPreprocessor:
             write_source(main, self._one_run)
         more = ["-Wno-builtin-macro-redefined", "-U__BASE_FILE__", f'-D__BASE_FILE__="{_TRIPWIRE}"']
         try:
-            said, inputs = preprocess(step, main, self._assignment, run, more, given)
+            said = preprocess(step, main, self._assignment, context, more, given)
         except StepFailed as failure:
             if failure.status != 1:
                 raise
@@ -155,14 +160,14 @@ class UnitPreprocessor:
             return None
         name = _marker_name(main if is_generated else "<stdin>")
         shared = shared.replace(f" {name}", f" {_marker_name(self._sources[0].path)}")
-        headers = [path for path in inputs if path != main]
-        return Text(shared, parts[1:], [[*headers, source.path] for source in self._sources], said)
+        return UnitText(shared, parts[1:], list(map(_read_by_us, self._sources)), said)
 
-    def _alone(self, step: Step, source: Source, run: Run) -> tuple[Text, str]:
+    def _alone(self, step: Step, source: Source, context: TaskContext) -> tuple[UnitText, str]:
         """One member's text, and its headers without what names the member."""
         if source.text:
             write_source(source.path, self._assignment.preamble + source.text)
-        said, inputs = preprocess(step, source.path, self._assignment, run)
+        said, observed = preprocess(step, source.path, self._assignment, context), Observation()
+        observed.take_from(context.observed)
         text, name = read_bytes_as_text(step.output), re.escape(_marker_name(source.path))
         back = list(re.finditer(rf'\n(# \d+ (?:{name}|"<[\w -]+>")) 2\b[^\n]*\n', text))[-1]
         end, own = back.end(), f"{back[1]}\n"
@@ -171,20 +176,22 @@ class UnitPreprocessor:
             end, own = text.index(f"\n# {as_latin_1(source.text).partition(chr(10))[0].removeprefix('#line ')}") + 1, ""
         shared = text[:end]
         nameless = re.sub(r"\n\s*\n", "\n", re.sub(rf"\n# \d+ {name}[^\n]*", "", "\n" + shared))
-        return Text(shared, [own + text[end:]], [inputs], said), nameless
+        return UnitText(shared, [own + text[end:]], [observed], said), nameless
 
-    def _long_way(self, step: Step, run: Run) -> Text:
+    def _long_way(self, step: Step, context: TaskContext) -> UnitText:
         alike: dict[str, list[int]] = {}
-        whole = Text("", [], [], "")
+        whole = UnitText("", [], [], "")
         for position, source in enumerate(self._sources):
-            text, nameless = self._alone(step, source, run)
+            text, nameless = self._alone(step, source, context)
             alike.setdefault(nameless, []).append(position)
             messages = whole.messages if text.messages in whole.messages else whole.messages + text.messages
-            whole = Text(whole.shared or text.shared, whole.bodies + text.bodies, whole.inputs + text.inputs, messages)
+            whole = UnitText(
+                whole.shared or text.shared, whole.bodies + text.bodies, whole.observed + text.observed, messages
+            )
         if len(alike) > 1:
             one, other = (self._sources[part[0]].label for part in list(alike.values())[:2])
             raise Refused(Refusal(list(alike.values()), f"the headers read differently for {one} and {other}"))
         return whole
 
-    def text(self, step: Step, run: Run) -> Text:
-        return self._short_way(step, run) or self._long_way(step, run)
+    def text(self, step: Step, context: TaskContext) -> UnitText:
+        return self._short_way(step, context) or self._long_way(step, context)

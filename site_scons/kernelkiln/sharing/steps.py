@@ -1,33 +1,22 @@
-"""nvcc's steps as actions. Every way of sharing puts its graph together from these."""
+"""nvcc's steps as tasks. Every way of sharing puts its graph together from these."""
 
-import hashlib
 import os
-import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
+from kernelkiln.compilers.gcc.objects import replace_section
 from kernelkiln.compilers.nvcc.listing import Listing, Step
-from kernelkiln.compilers.nvcc.stub import END_OF_STUB
-from kernelkiln.model.action import Action, EarlyOutput, Load, Turn, Work
+from kernelkiln.compilers.nvcc.stub import END_OF_STUB, FATBIN_SECTION, RELOCATABLE_FATBIN_SECTION
 from kernelkiln.model.assignment import Assignment, Source
+from kernelkiln.model.task import EarlyOutput, Load, Task, TaskContext, Work
 from kernelkiln.sharing.reading import Reading
 
 # Below this much PTX, ptxas ends before more threads would pay.
 SPLIT_PTX_BYTES = 2**20
-# The steps' files are named after the source, and a front end takes those names before it forks.
+# The steps' files are named after the source. A front end takes those names before it forks, and actions hold them.
 ANY_SOURCE = "unit.cu"
 _CREATE, _EMBEDDED = "--create=", "--embedded-fatbin="
-
-
-def module_id_of(source: Source, *code: str) -> str:
-    """A file's id ends with digits from its code, since files of one name in two projects may meet in one program.
-
-    Generated code is in its id already.
-    """
-    if source.text:
-        return source.module_id
-    code_digest = hashlib.sha256("".join([source.module_id, *code]).encode("latin-1")).hexdigest()
-    return re.sub(r"[0-9a-f]{8}$", code_digest[:8], source.module_id)
 
 
 def has_plain_fatbin(listing: Listing) -> bool:
@@ -44,15 +33,19 @@ def for_source(join: Step, source: Source) -> Step:
     return join.replacing(f"--ident={ANY_SOURCE}", f"--ident={source.path}")
 
 
-@dataclass(frozen=True)
+@dataclass
 class Steps:
-    """The steps of one translation unit, for the `member` that they serve alone, if there is one."""
+    """The steps of one translation unit, for the `member` that they serve alone, if there is one.
+
+    Unless its host code `needs_arch_macros`, the host compiler is not told the architectures.
+    """
 
     listing: Listing
     assignment: Assignment
     member: int | None = None
+    needs_arch_macros: bool = True
 
-    def action(
+    def task(
         self,
         work: Sequence[str] | Work,
         inputs: Sequence[str],
@@ -60,10 +53,10 @@ class Steps:
         load: Load = Load.LIGHT,
         early_output: EarlyOutput | None = None,
         arch: str = "",
-    ) -> Action:
+    ) -> Task:
         arguments, perform = ((), work) if callable(work) else (work, None)
         environ = self.listing.environ | (self.assignment.steps.environ or {})
-        return Action(arguments, environ, inputs, outputs, load, self.member, perform, early_output, arch)
+        return Task(arguments, environ, inputs, outputs, load, self.member, perform, early_output, arch)
 
     def _command(self, step: Step) -> list[str]:
         if not self.assignment.steps.traces:
@@ -73,20 +66,25 @@ class Steps:
         return [*step.command, *flags_for_trace(step)]
 
     def running(self, front_end: Step) -> Work:
-        def run(turn: Turn) -> str:
-            reading = Reading(next(word for word in front_end.command if word.endswith(".ii")))
-            said = turn.run(self._command(front_end), watch=reading.sample)
-            turn.note_headers(reading.seconds_by_header())
+        def run(context: TaskContext) -> str:
+            reading = Reading(front_end.text)
+            said = context.run(self._command(front_end), watch=reading.sample)
+            context.note_headers(reading.seconds_by_header())
             return said
 
         return run
 
-    def preprocessor(self, step: Step, work: Work, outputs: Sequence[str]) -> Action:
-        return self.action(work, [], outputs, Load.PREPROCESSOR, arch=self.listing.arch_of(step))
+    def preprocessor(self, step: Step, work: Work, outputs: Sequence[str]) -> Task:
+        return self.task(work, [], outputs, Load.PREPROCESSOR, arch=self.listing.arch_of(step))
 
     @property
     def may_patch_object(self) -> bool:
         return self.assignment.steps.may_patch_object and has_plain_fatbin(self.listing)
+
+    def put_fatbin_in(self, join: Step) -> None:
+        """Into the object that was made with an empty one. Raises `UnknownObject`."""
+        section = RELOCATABLE_FATBIN_SECTION if self.assignment.steps.is_relocatable else FATBIN_SECTION
+        replace_section(self.listing.host_compile.output, section, Path(fatbin_of(join)).read_bytes())
 
     @property
     def module_id_file(self) -> str:
@@ -99,36 +97,39 @@ class Steps:
 
     @property
     def stub(self) -> str:
-        name = os.path.basename(self.listing.host_front_end.value_of("--stub_file_name"))
+        name = os.path.basename(self.listing.host_front_end.stub)
         return os.path.join(os.path.dirname(self.listing.host_front_end.output), name)
 
-    def front_end(self, step: Step, work: Work) -> Action:
+    def front_end(self, step: Step, work: Work) -> Task:
         """cudafe++, or cicc, whose front end holds the memory peak and ends by writing a stub for the host."""
-        inputs = [*(word for word in step.command if word.endswith(".ii")), self.module_id_file]
+        inputs = [step.text, self.module_id_file]
         if step is self.listing.host_front_end:
-            return self.action(work, inputs, [step.output], Load.HOST_FRONT_END)
-        stub = EarlyOutput(step.value_of("--stub_file_name"), END_OF_STUB)
-        return self.action(work, inputs, [step.output, stub.path], Load.DEVICE_FRONT_END, stub, step.arch)
+            return self.task(work, inputs, [step.output], Load.HOST_FRONT_END)
+        stub = EarlyOutput(step.stub, END_OF_STUB)
+        return self.task(work, inputs, [step.output, stub.path], Load.DEVICE_FRONT_END, stub, step.arch)
 
-    def assembler(self, step: Step, ptx: str, unless_kept: Callable[[Step, str, Work], Work]) -> Action:
-        def assemble(turn: Turn) -> str:
+    def assembler(self, step: Step, ptx: str, unless_cached: Callable[[Step, str, Work], Work]) -> Task:
+        def assemble(context: TaskContext) -> str:
             is_large = self.assignment.steps.may_split_ptxas and os.path.getsize(ptx) > SPLIT_PTX_BYTES
             may_split = is_large and not step.is_check and not any("split-compile" in word for word in step.command)
-            splits = may_split and turn.threads > 1
-            return turn.run([*self._command(step), *[f"--split-compile={turn.threads}"] * splits])
+            splits = may_split and context.threads > 1
+            return context.run([*self._command(step), *[f"--split-compile={context.threads}"] * splits])
 
-        return self.action(unless_kept(step, ptx, assemble), [ptx], [step.output], Load.ASSEMBLER, arch=step.arch)
+        return self.task(unless_cached(step, ptx, assemble), [ptx], [step.output], Load.ASSEMBLER, arch=step.arch)
 
     def host_command(self, *more: str) -> list[str]:
         compiler, *flags = self.listing.host_compile.command
+        if not self.needs_arch_macros:
+            # The headers that the stub includes ask only whether this one is defined.
+            flags = ["-D__CUDA_ARCH__", *(flag for flag in flags if not flag.startswith("-D__CUDA_ARCH"))]
         return [compiler, *self.assignment.steps.host_flags, *flags, *more]
 
-    def write_empty_fatbin(self, turn: Turn) -> None:
+    def write_empty_fatbin(self, context: TaskContext) -> None:
         """The host compiler only copies the fatbin into its object. Given an empty one, it need not wait for ptxas."""
         join = self.listing.joins[0]
         words = [word for word in join.command if not word.startswith(("--image", _CREATE))]
-        turn.run([*words, f"{_CREATE}{fatbin_of(join)}.empty"])
+        context.run([*words, f"{_CREATE}{fatbin_of(join)}.empty"])
 
-    def fatbin(self, join: Step, images: Sequence[str]) -> Action:
+    def fatbin(self, join: Step, images: Sequence[str]) -> Task:
         """The fatbin as a file alone."""
-        return self.action([word for word in join.command if not word.startswith(_EMBEDDED)], images, [fatbin_of(join)])
+        return self.task([word for word in join.command if not word.startswith(_EMBEDDED)], images, [fatbin_of(join)])

@@ -9,26 +9,17 @@ from pathlib import Path
 from typing import NamedTuple
 
 from kernelkiln.base.errors import KilnError
-from kernelkiln.base.files import digest, stamp
 from kernelkiln.base.tools import Probes, run_tool, tool_output
 from kernelkiln.compilers.gcc.host import HostCompiler, host_compiler_at
 from kernelkiln.compilers.nvcc import flags
 from kernelkiln.toolkits.toolkit import NO_TOOLKIT, Toolkit, probe
 
-MAX_SCRIPT_BYTES = 2**16
-# These only say where things are, and the compiler's dry run shows what was found there.
-_PLACES = ("PATH", "LD_LIBRARY_PATH", "PWD", "HOME", "TMPDIR")
-
 
 class Compilers(NamedTuple):
-    """`host_additions` is what the host compiler's driver, or a wrapper in its place, makes of a bare command.
-
-    `unknown_options` are those of this nvcc that our table lacks.
-    """
+    """`unknown_options` are those of this nvcc that our table lacks."""
 
     toolkit: Toolkit
     host: HostCompiler
-    host_additions: str
     unknown_options: frozenset[str]
 
 
@@ -46,25 +37,12 @@ def _host_step(nvcc: Sequence[str], cwd: str, environ: Mapping[str, str]) -> tup
     return shlex.split(step[1])[0] if step else "gcc", paths[-1]
 
 
-def _additions(host: str, cwd: str, environ: Mapping[str, str]) -> str:
-    """The commands that it would run, without its own folder, and for a script the variables that its text names."""
-    listing = run_tool([host, "-###", "-E", "-x", "c++", os.devnull], environ, Path(cwd)).stdout
-    text = "\n".join(line for line in listing.splitlines() if line.startswith(" "))
-    prefix = os.path.dirname(os.path.dirname(os.path.realpath(host)))
-    with open(host, "rb") as stream:
-        start = stream.read(MAX_SCRIPT_BYTES)
-    named = set(re.findall(r"\w+", os.fsdecode(start))) if start.startswith(b"#!") else set()
-    variables = [f"{name}={environ[name]}" for name in sorted(named) if name in environ and name not in _PLACES]
-    return "\n".join([text.replace(f"{prefix.rstrip('/')}/", "/"), *variables])
-
-
 class StartedCompilers:
     """Answers for one run. Programs are looked up anew each time, since a command may install or switch them."""
 
     def __init__(self, probes: Probes) -> None:
         self._probes = probes
         self._host_steps: dict[object, tuple[str, str]] = {}
-        self._additions: dict[object, str] = {}
 
     def _unknown_options(self, toolkit: Toolkit, environ: Mapping[str, str]) -> frozenset[str]:
         def ask() -> tuple[list[str], list[str]]:
@@ -84,18 +62,9 @@ class StartedCompilers:
         found = which(name, search_path, cwd)
         if found is None:
             raise KilnError(f"its host compiler {name} was not found")
-        host, additions = self._host(os.path.join(cwd, found), cwd, {**environ, "PATH": search_path}, start)
-        return Compilers(toolkit, host, additions, self._unknown_options(toolkit, environ))
+        host = host_compiler_at(os.path.join(cwd, found), {**environ, "PATH": search_path}, self._probes)
+        return Compilers(toolkit, host, self._unknown_options(toolkit, environ))
 
-    def _host(self, path: str, cwd: str, environ: Mapping[str, str], start: object) -> tuple[HostCompiler, str]:
-        state = (start, path, str(stamp(path)))
-        if state not in self._additions:
-            self._additions[state] = _additions(path, cwd, environ)
-        # A wrapper may lead to another compiler under another environment.
-        additions = self._additions[state]
-        return host_compiler_at(path, environ, self._probes, digest(additions.replace(cwd, ""))), additions
-
-    def of_host(self, name: str, cwd: str, environ: Mapping[str, str], environ_digest: str) -> Compilers:
+    def of_host(self, name: str, cwd: str, environ: Mapping[str, str]) -> Compilers:
         """For a C++ compiler that was started by this name."""
-        host, additions = self._host(os.path.join(cwd, name), cwd, environ, (cwd, environ_digest))
-        return Compilers(NO_TOOLKIT, host, additions, frozenset())
+        return Compilers(NO_TOOLKIT, host_compiler_at(os.path.join(cwd, name), environ, self._probes), frozenset())

@@ -12,9 +12,6 @@ def parse_depfile(text: str) -> list[str]:
     return [re.sub(r"\\([ #])", r"\1", word).replace("$$", "$") for word in _WORD.findall(prerequisites)]
 
 
-def read_inputs(depfiles: list[str]) -> list[str]:
-    inputs = set()
-    for depfile in depfiles:
-        with open(depfile, errors="surrogateescape") as stream:
-            inputs.update(parse_depfile(stream.read()))
-    return sorted(inputs)
+def read_depfile(path: str) -> list[str]:
+    with open(path, errors="surrogateescape") as stream:
+        return parse_depfile(stream.read())

@@ -86,6 +86,6 @@ def find_host_compiler(wanted: str | None, environ: Mapping[str, str], probes: P
     return host_compiler_at(os.path.abspath(path), environ, probes)
 
 
-def host_compiler_at(path: str, environ: Mapping[str, str], probes: Probes, also_depends_on: str = "") -> HostCompiler:
-    question = ("host compiler", path, [environ.get(name) for name in HEADER_PATH_VARIABLES], also_depends_on)
+def host_compiler_at(path: str, environ: Mapping[str, str], probes: Probes) -> HostCompiler:
+    question = ("host compiler", path, [environ.get(name) for name in HEADER_PATH_VARIABLES])
     return probes.recall(question, HostCompiler, lambda: _ask(path, environ))

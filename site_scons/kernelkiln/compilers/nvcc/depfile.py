@@ -42,6 +42,11 @@ def headers_in_rule(text: str) -> list[str]:
     return [f"{EITHER} {path}" for path in paths]
 
 
+def listed_headers(paths: Iterable[str]) -> list[str]:
+    """From all that a depfile of gcc or clang lists."""
+    return [f"{USER} {path}" for path in paths]
+
+
 def with_paths(headers: str, change: Callable[[str], str]) -> str:
     return "\n".join(line[:2] + change(line[2:]) for line in headers.split("\n") if line)
 

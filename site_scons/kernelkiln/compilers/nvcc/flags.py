@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from kernelkiln.base.errors import KilnError
 from kernelkiln.compilers.arguments import OPERAND, Flag, has, words_of
+from kernelkiln.compilers.gcc.flags import parse_host, with_host_paths
 
 MAX_RESPONSE_FILE_DEPTH = 15
 
@@ -199,12 +200,8 @@ def tool_words(text: str) -> list[str]:
         raise KilnError(f"the quotes in {text} do not close; close them, or put the text in `defines`") from None
 
 
-def host_flags(words: Iterable[str], is_c: bool = False) -> list[str]:
-    """What nvcc gives the host compiler for a C or C++ file, in nvcc's order."""
-    return passed_to_host(parse(words), is_c)
-
-
 def passed_to_host(flags: Sequence[Flag], is_c: bool = False) -> list[str]:
+    """What nvcc gives the host compiler for a C or C++ file, in nvcc's order."""
     result = []
     if (standard := last_value(flags, "-std")) and not is_c:
         result.append(f"-std={standard}")
@@ -234,10 +231,9 @@ def passed_to_host(flags: Sequence[Flag], is_c: bool = False) -> list[str]:
     return result + [name for name in ("-g", "-pg") if has(flags, name)]
 
 
-def link_flags(words: Sequence[str]) -> list[str]:
+def link_flags(flags: Sequence[Flag]) -> list[str]:
     """The part of nvcc's arguments that matters when the host compiler links."""
-    flags = parse(words)
-    result = list(dict.fromkeys(filter(_ALSO_WHEN_LINKING.fullmatch, host_flags(words))))
+    result = list(dict.fromkeys(filter(_ALSO_WHEN_LINKING.fullmatch, passed_to_host(flags))))
     for flag in flags:
         if flag.name == "-Xlinker":
             result += [word for part in tool_words(flag.value or "") for word in ("-Xlinker", part)]
@@ -248,26 +244,30 @@ def link_flags(words: Sequence[str]) -> list[str]:
     return result
 
 
-def device_link_flags(words: Sequence[str]) -> list[str]:
+def device_link_flags(flags: Iterable[Flag]) -> list[str]:
     """The part of nvcc's arguments that matters when it links device code."""
     names = ("-Xnvlink", "-G", "-lineinfo", "-maxrregcount", "-cudadevrt", "-compress-mode", "-Xfatbin")
-    return words_of(dict.fromkeys(flag for flag in parse(words) if flag.name in names))
+    return words_of(dict.fromkeys(flag for flag in flags if flag.name in names))
 
 
-def has_side_products(words: Sequence[str]) -> bool:
-    """Whether a flag asks nvcc itself for files or messages besides the object, so that it must run its own steps."""
-    return has(parse(words), *SIDE_PRODUCT_FLAGS)
+def with_paths(parsed: Iterable[Flag], change: Callable[[str], str]) -> list[str]:
+    """Each flag as one text, with the paths changed that only say where a file is."""
+
+    def changed(flag: Flag) -> str:
+        if flag.name in (*PATH_FLAGS, "-ccbin"):
+            inner = [change(path) for path in values([flag], flag.name)]
+            return f"{flag.name}{' ' * (len(flag.name) > 2)}{','.join(map(quoted_path, inner))}"
+        if flag.name == "-Xcompiler":
+            return " ".join([flag.name, *with_host_paths(parse_host(tool_words(flag.value or "")), change)])
+        return shlex.join(flag.words) if flag.known else with_host_paths([flag], change)[0]
+
+    return list(map(changed, parsed))
 
 
-def without_threads(words: Sequence[str]) -> list[str]:
-    """`--threads` only says how nvcc runs its steps, which a worker decides itself."""
-    return words_of(flag for flag in parse(words) if flag.name != "-t")
-
-
-def threads(words: Sequence[str], targets: int, cores: int) -> int:
+def threads(flags: Iterable[Flag], targets: int, cores: int) -> int:
     """How many cores one nvcc run keeps busy."""
     busy = 1
-    for name, value, _, _ in parse(words):
+    for name, value, _, _ in flags:
         if value and value.isdecimal() and name == "-t":
             busy = max(busy, min(int(value) or cores, targets))
         elif value and value.isdecimal() and name in ("-split-compile", "-split-compile-extended"):
@@ -275,15 +275,14 @@ def threads(words: Sequence[str], targets: int, cores: int) -> int:
     return max(min(busy, cores), 1)
 
 
-def is_relocatable(words: Sequence[str]) -> bool:
-    flags = parse(words)
+def is_relocatable(flags: Sequence[Flag]) -> bool:
     return has(flags, "-dc", *LTO_FLAGS) or last_value(flags, "-rdc") == "true"
 
 
-def language_of(path: str, words: Sequence[str]) -> str:
+def language_of(path: str, flags: Iterable[Flag]) -> str:
     """What nvcc takes a file for: "cu", "c++" or "c"."""
     by_suffix = {".cu": "cu", ".c": "c"}.get(os.path.splitext(path)[1], "c++")
-    return last_value(parse(words), "-x") or by_suffix
+    return last_value(flags, "-x") or by_suffix
 
 
 def possible_files(words: Iterable[str]) -> Iterator[str]:
@@ -293,17 +292,6 @@ def possible_files(words: Iterable[str]) -> Iterator[str]:
             yield from (piece for piece in {word, *re.split(r"[=,@ ]", word)} if piece and piece[0] != "-")
 
 
-def names_this_machine(words: Iterable[str]) -> bool:
-    """Whether a flag such as `-march=native` makes the result depend on the processor."""
-    return any(re.search(r"(?:^|=)native\b", word) for word in words)
-
-
 def least_driver(words: Sequence[str]) -> int:
     """The oldest driver that reads the fatbins, as the driver API numbers it, or 0 for any of the toolkit's."""
     return 12040 if re.search(r"compress-mode[= ](?:size|balance)", " ".join(words)) else 0
-
-
-def records_folders(words: Sequence[str], host_words: Sequence[str]) -> bool:
-    """Whether the object gets debug information, which names the folder that it was compiled in."""
-    levels = [word for word in host_words if re.match(r"-g(?!no-)|--coverage|-fprofile-|-ftest-cov", word)]
-    return has(parse(words), "-G", "-lineinfo") or levels[-1:] not in ([], ["-g0"])

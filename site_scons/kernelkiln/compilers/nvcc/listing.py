@@ -5,7 +5,7 @@ import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from kernelkiln.model.action import Run
+from kernelkiln.model.task import Run
 
 _PIECE = re.compile(r""" "((?:\\.|[^"\\])*)" | '([^']*)' | ([^\s"']+) | (\s+) | (["']) """, re.VERBOSE)
 _IN_QUOTES = re.compile(r'\\([\\"$`])|\$(\w+)|([$`])')
@@ -36,6 +36,15 @@ class Step(NamedTuple):
         if self.is_check:
             return " ".join(self.command)
         return self.value_of("--gen_c_file_name" if self.program == "cudafe++" else "-o")
+
+    @property
+    def text(self) -> str:
+        """The preprocessed file that a front end reads."""
+        return next(word for word in reversed(self.command) if word.endswith(".ii"))
+
+    @property
+    def stub(self) -> str:
+        return self.value_of("--stub_file_name")
 
     @property
     def arch(self) -> str:

@@ -4,7 +4,7 @@ import re
 import subprocess
 from collections.abc import Mapping, Sequence
 
-from kernelkiln.model.action import WATCH_SECONDS, StepFailed, Watch
+from kernelkiln.model.task import WATCH_SECONDS, StepFailed, Watch
 
 
 def _outputs(process: "subprocess.Popen[bytes]", given: bytes, watch: Watch | None) -> tuple[bytes, bytes]:

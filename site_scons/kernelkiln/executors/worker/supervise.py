@@ -1,10 +1,9 @@
 """One compile from assignment to answer. When the build's end of standard input closes, the compile ends too.
 
-Each further line on standard input lets one action start, or says that steps have been fetched.
+Each further line on standard input lets one task start, or says that entries have been fetched.
 """
 
 import contextlib
-import functools
 import json
 import os
 import re
@@ -16,19 +15,37 @@ import sys
 import threading
 import time
 from collections.abc import Iterable, Sequence
+from pathlib import Path
 
-from kernelkiln.compilers.arguments import is_stream
+from kernelkiln.cache.inputs import CHANGED_MEANWHILE, InputStates, merged
+from kernelkiln.cache.naming import named_in_object
+from kernelkiln.cache.observer import READS_STREAM, Observer
+from kernelkiln.cache.snapshot import CHANGED_FILE, Snapshot
+from kernelkiln.cache.store import Entry
 from kernelkiln.compilers.nvcc.depfile import headers_of_passes
 from kernelkiln.executors.worker.graph import Done, GraphRunner
 from kernelkiln.executors.worker.programs import run_program
-from kernelkiln.model.action import Product, StepFailed
-from kernelkiln.model.assignment import ANSWER_PREFIX, MEMBER_PREFIX, Answer, Assignment, MemberAnswer, StandIn, Way
+from kernelkiln.model.action import Inputs
+from kernelkiln.model.assignment import (
+    ANSWER_PREFIX,
+    FETCH_PREFIX,
+    FETCHED,
+    MEMBER_PREFIX,
+    OFFER_PREFIX,
+    Answer,
+    Assignment,
+    MemberAnswer,
+    StandIn,
+    Way,
+    member_object,
+)
 from kernelkiln.model.directions import NEWS_PREFIX, Go, News
+from kernelkiln.model.observation import Observation
 from kernelkiln.model.outcome import Refused
-from kernelkiln.model.shelving import FETCH_PREFIX, FETCHED, KEPT_PREFIX
+from kernelkiln.model.task import Product, StepFailed, Watch
 from kernelkiln.model.timing import Timed, Trace
 from kernelkiln.sharing.graphs import graph_of
-from kernelkiln.sharing.reuse.shelf import Shelf
+from kernelkiln.sharing.reuse.step_cache import StepCache
 
 MAX_LOG_CHARACTERS = 8 * 2**20
 RELAY_GRACE_SECONDS = 20
@@ -76,20 +93,20 @@ def _say(line: str) -> None:
             sys.stdout.flush()
 
 
-class _RemoteSteps:
+class _Remote:
     """The build talks to the remote store. Only a directed worker can hear its answers."""
 
     def __init__(self, is_directed: bool) -> None:
         self._is_directed, self._asking = is_directed, threading.Lock()
 
-    def fetch(self, keys: Sequence[str]) -> None:
+    def fetch(self, entries: Sequence[Entry]) -> None:
         if self._is_directed:
             with self._asking:
-                _say(FETCH_PREFIX + " ".join(keys))
+                _say(FETCH_PREFIX + json.dumps(entries))
                 _fetched.acquire()
 
-    def offer(self, key: str) -> None:
-        _say(KEPT_PREFIX + key)
+    def offer(self, entries: Sequence[Entry]) -> None:
+        _say(OFFER_PREFIX + json.dumps(entries))
 
 
 def _environment(assignment: Assignment) -> dict[str, str]:
@@ -98,6 +115,9 @@ def _environment(assignment: Assignment) -> dict[str, str]:
     scratch = os.path.abspath(assignment.scratch)
     plain = not set(scratch) & set('"$`,\\\n')
     environ["TMPDIR"] = scratch if assignment.launcher and plain else assignment.scratch
+    if not assignment.launcher:
+        # Under a compiler's name, ccache would hide what is read, and its own files would count as inputs.
+        environ["CCACHE_DISABLE"] = "1"
     return environ if assignment.stand_in else environ | {"LC_ALL": "C"}
 
 
@@ -116,21 +136,40 @@ def _log(done: Iterable[Done], assignment: Assignment) -> str:
 class _Compile:
     """One assignment's way through a runner, and the answers about it."""
 
-    def __init__(self, assignment: Assignment, runner: GraphRunner) -> None:
-        self._assignment, self._runner = assignment, runner
-        self._began, self._began_ns, self._sampled_bytes = time.monotonic(), 0, [0]
+    def __init__(self, assignment: Assignment, runner: GraphRunner, observer: Observer) -> None:
+        self._assignment, self._runner, self._observer = assignment, runner, observer
+        self._began, self._sampled_bytes = time.monotonic(), [0]
+        self._cache: StepCache
+        # What nvcc's dry runs have read, and the members that have had their answers.
+        self._listing_observed, self._answered = Observation(), set[int]()
         if assignment.sample_with:
             threading.Thread(target=_sample, args=(assignment, self._sampled_bytes), daemon=True).start()
 
     def _done_for(self, member: int | None) -> list[Done]:
-        return [done for done in self._runner.done if done.action.member == member]
+        return [done for done in self._runner.done if done.task.member == member]
 
-    def _member_answer(self, position: int, product: Product, read_by_all: set[str]) -> MemberAnswer:
+    def _observed(self, position: int, product: Product) -> Observation:
+        observed = Observation()
+        for each in (self._listing_observed, product.observed):
+            observed.add(each)
+        for done in (*self._done_for(None), *self._done_for(position)):
+            observed.add(done.observed)
+        return observed
+
+    def _snapshot(self, position: int, product: Product, states: InputStates) -> Snapshot:
+        if position in self._answered:
+            return Snapshot({}, "")
+        inputs, flaw = self._cache.snapshot(self._observed(position, product), self._cache.use.spelled_roots, states)
+        named = named_in_object(states, Path(member_object(self._assignment.scratch, position)).read_bytes())
+        inputs = merged(inputs, named, *product.inputs)
+        return Snapshot(inputs, flaw or CHANGED_FILE * (CHANGED_MEANWHILE in inputs.values()))
+
+    def _member_answer(self, position: int, product: Product, snapshot: Snapshot, of_all: Inputs) -> MemberAnswer:
         own = self._done_for(position)
         return MemberAnswer(
             log=_log(own, self._assignment),
-            inputs=sorted(product.inputs - read_by_all),
-            named_places=sorted(product.named_places),
+            inputs={name: state for name, state in snapshot.inputs.items() if name not in of_all},
+            flaw=snapshot.flaw,
             work_seconds=sum(done.seconds for done in own),
             own_seconds=sum(done.own_seconds for done in own),
             headers=headers_of_passes(product.headers),
@@ -141,8 +180,11 @@ class _Compile:
 
     def _answer(self, products: dict[int, Product], status: int = 0, last_words: str = "") -> Answer:
         """About these members, by their positions, or about all if there are none."""
-        read_by_all = set.intersection(*(product.inputs for product in products.values())) if products else set()
-        done = [each for each in self._runner.done if not products or each.action.member in (None, *products)]
+        states = self._cache.new_states()
+        snapshots = {position: self._snapshot(position, product, states) for position, product in products.items()}
+        each_ones = [set(snapshot.inputs.items()) for snapshot in snapshots.values()]
+        of_all = dict(set.intersection(*each_ones)) if each_ones else {}
+        done = [each for each in self._runner.done if not products or each.task.member in (None, *products)]
         usages = [resource.getrusage(who) for who in (resource.RUSAGE_CHILDREN, resource.RUSAGE_SELF)]
         return Answer(
             status=status,
@@ -153,17 +195,18 @@ class _Compile:
             own_seconds=sum(each.own_seconds for each in done),
             cpu_seconds=sum(usage.ru_utime + usage.ru_stime for usage in usages),
             peak_bytes=max(self._sampled_bytes[0], usages[0].ru_maxrss * 1024),
-            inputs=sorted(read_by_all),
-            began_ns=self._began_ns,
+            inputs=of_all,
             host=os.environ.get("SLURMD_NODENAME") or os.uname().nodename,
             refusal=None,
-            members=[self._member_answer(position, product, read_by_all) for position, product in products.items()],
+            members=[self._member_answer(at, product, snapshots[at], of_all) for at, product in products.items()],
             steps=[self._from_the_start(step) for each in done for step in each.steps],
             trace=self._trace() if products else {},
         )
 
     def _from_the_start(self, step: Timed) -> Timed:
-        return step._replace(began=round(step.began - self._began, 3), ended=round(step.ended - self._began, 3))
+        began, ended = (round(moment - self._began, 3) for moment in (step.began, step.ended))
+        headers = tuple((self._cache.paths.spelled_messages(header), seconds) for header, seconds in step.headers)
+        return step._replace(began=began, ended=ended, headers=headers)
 
     def _trace(self) -> Trace:
         if not self._assignment.steps.traces:
@@ -172,22 +215,23 @@ class _Compile:
 
         return read_traces(self._assignment.scratch)
 
+    def _ask_nvcc(self, arguments: Sequence[str], given: bytes = b"", watch: Watch | None = None) -> str:
+        with self._observer.observing(_environment(self._assignment), self._listing_observed) as environ:
+            return run_program(environ, arguments, given, watch, bool(self._assignment.stand_in))
+
     def _attempt(self, command: Sequence[str]) -> dict[int, Product]:
         assignment = self._assignment
-        run = functools.partial(run_program, _environment(assignment), stands_in=bool(assignment.stand_in))
-        shelf = Shelf(
-            assignment.shelving, _RemoteSteps(assignment.is_directed) if assignment.shelving.has_remote else None
-        )
-        graph = graph_of(assignment._replace(command=command), run, shelf)
+        graph = graph_of(assignment._replace(command=command), self._ask_nvcc, self._cache)
 
         def member_ended(position: int) -> None:
             product = graph.products[position]
-            if assignment.stand_in and any(map(is_stream, product.inputs)):
+            if assignment.stand_in and self._observed(position, product).flaw == READS_STREAM:
                 raise StepFailed(1, "it includes a file that only the caller's process can read\n")
             if assignment.is_directed and assignment.way is Way.FORKED:
                 _say(MEMBER_PREFIX + json.dumps([position, self._answer({position: product})]))
+                self._answered.add(position)
 
-        self._runner.run(graph.actions, member_ended)
+        self._runner.run(graph.tasks, member_ended)
         return dict(enumerate(graph.products))
 
     def _attempt_with_fallback(self) -> Answer:
@@ -205,10 +249,12 @@ class _Compile:
         return self._answer(products, 0, f"{assignment.sources[0].label}:1: warning: {assignment.fallback_warning}\n")
 
     def run(self) -> Answer:
-        scratch = self._assignment.scratch
+        assignment, scratch = self._assignment, self._assignment.scratch
+        remote = _Remote(assignment.is_directed) if assignment.caching.has_remote else None
+        self._cache = StepCache(assignment, remote)
         try:
             os.utime(scratch)
-            self._began_ns = os.stat(scratch).st_ctime_ns
+            self._cache.began_ns = os.stat(scratch).st_ctime_ns
             return self._attempt_with_fallback()
         except Refused as refused:
             return self._answer({})._replace(refusal=refused.refusal)
@@ -245,7 +291,10 @@ def _supervise() -> int:
     signal.signal(signal.SIGTERM, lambda *_: None if _abandoned.is_set() else os.killpg(0, signal.SIGKILL))
     relay = subprocess.Popen(assignment.command, stdin=subprocess.PIPE) if assignment.relay else None
     tell, huge_page_environ = _tell if assignment.is_directed else None, assignment.steps.huge_page_environ
-    runner = GraphRunner(_environment(assignment), assignment.cores, tell, bool(assignment.stand_in), huge_page_environ)
+    observer = Observer(assignment.caching.observer, assignment.scratch, assignment.cwd, assignment.own_folders)
+    runner = GraphRunner(
+        _environment(assignment), observer, assignment.cores, tell, bool(assignment.stand_in), huge_page_environ
+    )
     watchdog = threading.Thread(target=_watch, args=(assignment, runner, relay), daemon=True)
     watchdog.start()
     if relay and relay.stdin:
@@ -254,7 +303,7 @@ def _supervise() -> int:
             relay.stdin.flush()
         status = relay.wait()
     else:
-        _say(ANSWER_PREFIX + json.dumps(_Compile(assignment, runner).run()))
+        _say(ANSWER_PREFIX + json.dumps(_Compile(assignment, runner, observer).run()))
         status = 0
     if _abandoned.is_set():
         watchdog.join()

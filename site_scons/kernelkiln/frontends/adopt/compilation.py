@@ -103,7 +103,7 @@ class _Reader:
             elif flag.name in flags.OTHER_PRODUCT_FLAGS:
                 self.leave(f"{flag.name}, since a manifest makes only objects")
             elif flag.name == "-Xcompiler":
-                self.read_host(flags.host_flags(flag.words), from_nvcc=True)
+                self.read_host(flags.passed_to_host([flag]), from_nvcc=True)
             elif flag.name == OPERAND or (not flag.known and has(parsed, *flags.FORWARDING_FLAGS)):
                 self.forwarded += flag.words
             else:
@@ -151,6 +151,6 @@ def read_command(
         defines=tuple((name, body) for name, body in macros.items() if body is not None),
         include=tuple(dict.fromkeys(reader.include)),
         targets=merge(targets),
-        rdc="nvcc" in program and flags.is_relocatable(words[1:]),
+        rdc="nvcc" in program and flags.is_relocatable(flags.parse(words[1:])),
         torch=reader.torch,
     )

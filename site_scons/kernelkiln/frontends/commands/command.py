@@ -5,15 +5,16 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
+from kernelkiln.base.files import stamp
 from kernelkiln.compilers.arguments import CXX_SUFFIXES, OPERAND, Flag, given, has, words_of
 from kernelkiln.compilers.gcc.effects import host_flag_with_other_effects
-from kernelkiln.compilers.gcc.flags import FORCED_INCLUDE_FLAGS
 from kernelkiln.compilers.nvcc import flags
 from kernelkiln.compilers.nvcc.depfile import Depfile
 from kernelkiln.compilers.nvcc.effects import flag_with_other_effects
 from kernelkiln.frontends.commands.invocation import Invocation, NotServed
 from kernelkiln.model.items import Kind
 
+MOST_LIGHT_BYTES = 32 * 2**10
 # nvcc's other products that are served, each by its flag, which is also its suffix.
 _OTHER_PHASES = ("-ptx", "-cubin", "-fatbin")
 _PHASE_FLAGS = ("-c", "-dc", "-dw", *_OTHER_PHASES)
@@ -30,19 +31,17 @@ class CompileCommand:
 
     `flags` are all but those that name its source, product and depfile, with response files opened. `meaning` is all
     that decides the result: those, the environment's, and the kind of its product and of a host compile's depfile.
-    clang's CUDA and HIP objects depend on the very words that they were `asked_as`.
     """
 
     cwd: str
     source: str
     output: str
-    flags: tuple[str, ...]
+    flags: tuple[Flag, ...]
     meaning: tuple[Flag, ...]
     depfile: Depfile | None = None
     program: str = "nvcc"
     kind: Kind = Kind.CUDA_FILE
     phase: str = "-c"
-    asked_as: tuple[str, ...] = ()
 
     @property
     def is_cuda(self) -> bool:
@@ -60,6 +59,14 @@ class CompileCommand:
     def meaning_without_macro_values(self) -> tuple[object, ...]:
         """Equal for the commands of modules that differ only in their names."""
         return tuple((flag.value or "").partition("=")[0] if flag.name == "-D" else flag for flag in self.meaning)
+
+    @property
+    def needs_worker(self) -> bool:
+        """Otherwise it runs in its own process: it is too quick to gain from starting early, or is clang's GPU code."""
+        if self.is_cuda or self.kind is Kind.OFFLOADING_FILE:
+            return self.is_cuda
+        size_bytes = (stamp(self.source_path) or [0] * 3)[2]
+        return size_bytes > MOST_LIGHT_BYTES or names_pytorch(words_of(self.flags))
 
     def for_other_file(self, source: str, output: str) -> "CompileCommand":
         return replace(self, source=source, output=output, depfile=None)
@@ -118,7 +125,7 @@ def _depfile(parsed: Sequence[Flag], output: str) -> Depfile | None:
 
 
 def _as_nvccs(command: CompileCommand) -> CompileCommand:
-    language = flags.language_of(command.source, words_of(command.meaning))
+    language = flags.language_of(command.source, command.meaning)
     if language != "cu" and (command.phase != "-c" or not command.source.endswith((".c", *CXX_SUFFIXES))):
         raise NotServed("its file is neither CUDA, C nor C++")
     if cause := flag_with_other_effects(command.meaning):
@@ -136,12 +143,11 @@ def _as_hosts(command: CompileCommand, parsed: Sequence[Flag]) -> CompileCommand
         raise NotServed(f"{cause} may do more than change the object")
     if command.depfile and command.depfile.path == "-":
         raise NotServed("it prints its depfile")
-    forced = (os.path.join(command.cwd, path) for name in FORCED_INCLUDE_FLAGS for path in given(parsed, name))
-    if has(parsed, "-include-pch") or any(os.path.exists(path + end) for path in forced for end in (".gch", ".pch")):
-        raise NotServed("it uses a precompiled header")
-    more = [Flag("-x", language, ("-x", language)), *(flag for flag in parsed if flag.name == "-MMD")]
-    asked_as = tuple(words_of(parsed)) if _KINDS[language] is Kind.OFFLOADING_FILE else ()
-    return replace(command, kind=_KINDS[language], meaning=(*command.meaning, *more), asked_as=asked_as)
+    more = [Flag("-x", language, ("-x", language)), *(flag for flag in parsed if flag.name in ("-MD", "-MMD"))]
+    if _KINDS[language] is Kind.OFFLOADING_FILE:
+        # clang names the file's private symbols by a hash of its whole command.
+        more += [flag for flag in parsed if flag.name == "-o"]
+    return replace(command, kind=_KINDS[language], meaning=(*command.meaning, *more))
 
 
 def read_compile(invocation: Invocation, environ: Mapping[str, str]) -> CompileCommand:
@@ -155,7 +161,7 @@ def read_compile(invocation: Invocation, environ: Mapping[str, str]) -> CompileC
         raise NotServed("the name of a file has a character that nvcc's shell would change")
     if variable := next(filter(environ.get, _DEPFILE_VARIABLES), ""):
         raise NotServed(f"{variable} may do more than change the object")
-    kept, meaning = tuple(words_of(_without_files(own))), tuple(_without_files(whole))
+    kept, meaning = tuple(_without_files(own)), tuple(_without_files(whole))
     # Whatever the product, a depfile's default target is an object.
     depfile = _depfile(own, output if has(own, "-o") else _with_suffix(output, ".o"))
     command = CompileCommand(invocation.cwd, source, output, kept, meaning, depfile, invocation.words[0])

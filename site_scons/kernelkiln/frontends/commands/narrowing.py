@@ -56,8 +56,8 @@ def needed_codes(codes: Sequence[Code], gpus: Sequence[Target], is_linked_later:
 
 
 def _is_linked_later(parsed: Sequence[Flag], codes: Sequence[Code]) -> bool:
-    is_for_lto = has(parsed, *flags.LTO_FLAGS) or any(code.name.startswith("lto_") for code in codes)
-    return is_for_lto or has(parsed, "-dc", "-dlink") or flags.last_value(parsed, "-rdc") == "true"
+    is_for_lto = any(code.name.startswith("lto_") for code in codes)
+    return is_for_lto or has(parsed, "-dlink") or flags.is_relocatable(parsed)
 
 
 def _without_targets(parsed: Sequence[Flag]) -> list[str]:

@@ -37,8 +37,8 @@ def read_one_step(invocation: Invocation, environ: Mapping[str, str]) -> OneStep
     others = [name for name in flags.OTHER_PRODUCT_FLAGS if name not in _ONLY_FOR_THE_LINK]
     if not invocation.compiler.is_cuda or has(parsed, "-c", "-dc", "-dw", *others, *flags.DEPFILE_FLAGS):
         return None
-    operands, words = given(parsed, OPERAND), words_of(parsed)
-    sources = [name for name in operands if flags.language_of(name, words) == "cu"]
+    operands = given(parsed, OPERAND)
+    sources = [name for name in operands if flags.language_of(name, parsed) == "cu"]
     are_linked = (name in sources or name.endswith(_LINKED_SUFFIXES) for name in operands)
     if not sources or not all(are_linked) or len(set(sources)) < len(sources):
         return None

@@ -105,6 +105,6 @@ class RemainingCompiles:
             self._free_if_ready(path)
         alike = self._take_due(own.words[0], [listed.meaning], all_are_due=self.has_other_reason(asked))
         if not self.is_as_listed(asked):
-            return [] if asked.asked_as else [asked.for_other_file(each.source, each.output) for each in alike]
+            return [asked.for_other_file(each.source, each.output) for each in alike]
         others = self._take_due(own.words[0], self._free[own.words[0]], all_are_due=False)
         return [replace(each, program=asked.program) for each in (*alike, *others)]

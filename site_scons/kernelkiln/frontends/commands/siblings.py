@@ -79,8 +79,7 @@ class Siblings:
         """
         known = self._last_run[asked.cwd]
         is_repeated = len(known) > 1 and (asked.source, asked.meaning) in known
-        # Nothing tells in which words another file will be asked for.
-        if not is_repeated and (not by_folder or asked.asked_as):
+        if not is_repeated and not by_folder:
             return []
         candidates = self._candidates[asked.cwd, is_repeated or (os.path.dirname(asked.source), asked.meaning)]
         if not candidates.left and candidates.listing.is_due:

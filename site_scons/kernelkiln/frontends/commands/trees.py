@@ -19,7 +19,7 @@ _IN_AN_ENVIRONMENT = {
     "@packages": re.compile(r".*?/(?:site|dist)-packages(?=/|$)"),
     "@interpreter": re.compile(r".*/include/python\d\.\d+t?(?=/|$)"),
 }
-_ENVIRONMENTS = (*_IN_AN_ENVIRONMENT, "@prefix")
+_ENVIRONMENTS = (*_IN_AN_ENVIRONMENT, "@prefix", "@cuda")
 _SYSTEMS = ("/usr/", "/opt/")
 # uv unpacks what it builds into its cache.
 _UNPACKED_BY_UV = re.compile(r"/(?:sdists|builds|git|built-wheels)-v\d+/")
@@ -54,7 +54,7 @@ def _installations(paths: Iterable[str], *signs: str) -> list[str]:
 
 
 def environments(command: CompileCommand) -> dict[str, str]:
-    """Placeholders for the Python environments that it takes files from."""
+    """Roots for the Python environments that it takes files from."""
     paths, folders = [*_paths_in(command), command.source, command.program], dict[str, str]()
     for name, pattern in _IN_AN_ENVIRONMENT.items():
         folders |= _numbered(name, (found[0] for path in paths if (found := pattern.match(path))))
@@ -63,13 +63,13 @@ def environments(command: CompileCommand) -> dict[str, str]:
 
 
 def toolkit_folder(command: CompileCommand) -> dict[str, str]:
-    """The placeholder for a toolkit whose headers a host compile takes."""
+    """The root for a toolkit whose headers a host compile takes."""
     found = _installations(_paths_in(command), "include/cuda_runtime.h")
     return {"@cuda": found[0]} if found and found[0] not in ("/", "/usr") else {}
 
 
 def tree_folders(cwds: Sequence[str]) -> dict[str, str]:
-    """Placeholders for a build's tree. `cwds` are a command's own folder and then those of the processes above it."""
+    """Roots for a build's tree. `cwds` are a command's own folder and then those of the processes above it."""
     projects = (cwd for cwd in cwds if any(os.path.exists(os.path.join(cwd, name)) for name in _PROJECT_FILES))
     build = next((cwd for cwd in cwds if _cmake_source_folder(cwd)), cwds[0])
     tree = next(projects, None) or _cmake_source_folder(build) or cwds[-1]
@@ -85,8 +85,8 @@ def module_folders(command: CompileCommand, known: Iterable[str]) -> dict[str, s
     return folders | _numbered("@include", (path for path in own if not _is_within(path, [*known, *folders.values()])))
 
 
-def is_environment(placeholder: str) -> bool:
-    return placeholder.startswith(_ENVIRONMENTS)
+def is_environment(root: str) -> bool:
+    return root.startswith(_ENVIRONMENTS)
 
 
 def is_temporary(folder: str, environ: Mapping[str, str]) -> bool:

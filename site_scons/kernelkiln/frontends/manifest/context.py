@@ -9,17 +9,17 @@ from pathlib import Path
 
 from kernelkiln.base.errors import KilnError
 from kernelkiln.base.tools import Notify, Probes
+from kernelkiln.cache.paths import PathMap
 from kernelkiln.compilers.gcc.host import HostCompiler
 from kernelkiln.compilers.gcc.linking import library_candidates
-from kernelkiln.engine.workspace import Workspace, toolkit_place
+from kernelkiln.engine.workspace import Workspace, toolkit_root
 from kernelkiln.frontends.manifest.cutlass import Cutlass, find_cutlass
 from kernelkiln.frontends.manifest.expand import expand
 from kernelkiln.frontends.manifest.instances import Expansion
 from kernelkiln.frontends.manifest.project import Project
 from kernelkiln.model.arch import Target
 from kernelkiln.settings import Settings
-from kernelkiln.store.folders import Folders
-from kernelkiln.store.inputs import Places
+from kernelkiln.state.folders import Folders
 from kernelkiln.toolkits.choice import Compilers, find_compilers
 from kernelkiln.toolkits.libraries import WHEELS, CudaLibrary, find_library, header_folders
 from kernelkiln.toolkits.toolkit import Toolkit
@@ -75,15 +75,15 @@ class Context:
         return list(dict.fromkeys(folders))
 
     @cached_property
-    def places(self) -> Places:
+    def paths(self) -> PathMap:
         folders = {"@build": str(self.settings.build), "@python": sysconfig.get_path("include")}
-        folders |= toolkit_place(self.toolkit)
+        folders |= toolkit_root(self.toolkit)
         if self.cutlass:
             folders["@cutlass"] = str(self.cutlass.root)
         if self.torch:
             folders["@torch"] = self.torch.root
         folders |= {f"@nvidia{number}": str(folder) for number, folder in enumerate(self.library_headers)}
-        return Places(self.root, folders)
+        return PathMap(self.root, folders, relocatable=folders)
 
     @cached_property
     def workspace(self) -> Workspace:
@@ -91,7 +91,7 @@ class Context:
         return Workspace(
             self.root,
             folders,
-            self.places,
+            self.paths,
             self.settings,
             self.environ,
             self.toolkit,

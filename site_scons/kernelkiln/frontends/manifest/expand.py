@@ -6,7 +6,7 @@ from collections.abc import Collection, Mapping, Sequence
 from fnmatch import fnmatchcase
 
 from kernelkiln.base.errors import KilnError, Problems
-from kernelkiln.compilers.nvcc.flags import language_of
+from kernelkiln.compilers.nvcc.flags import language_of, parse
 from kernelkiln.frontends.manifest.axes import Value
 from kernelkiln.frontends.manifest.expressions import Condition
 from kernelkiln.frontends.manifest.family import Family, Rule
@@ -140,7 +140,7 @@ class _Expander:
     def add_file(self, family: Family, file: SourceFile) -> None:
         name = f"{family.name}_{file.word}"
         own_flags = [flag for rule in family.rules if _picks_file(rule, file.path) for flag in rule.options.flags]
-        kind = Kind(language_of(file.path, [*family.options.flags, *own_flags]))
+        kind = Kind(language_of(file.path, parse([*family.options.flags, *own_flags])))
         own_needs = [rule.needs for rule in family.rules if rule.needs and _picks_file(rule, file.path)]
         fitting = self.fitting(family, own_needs[-1], name) if own_needs else self.fitting(family, family.needs)
         # Host code is compiled once, and only if some target uses its family.

@@ -11,7 +11,7 @@ from kernelkiln.compilers.gcc.host import nvcc_command
 from kernelkiln.compilers.nvcc import flags
 from kernelkiln.compilers.nvcc.profiles import profile_flags
 from kernelkiln.engine.device_code import with_targets
-from kernelkiln.engine.recipes import complete, with_options_files
+from kernelkiln.engine.recipes import complete, host_arguments, nvcc_arguments, with_options_files
 from kernelkiln.engine.workspace import check_path_for_nvcc
 from kernelkiln.frontends.manifest.context import Context
 from kernelkiln.frontends.manifest.instances import Instance, Variant
@@ -67,7 +67,7 @@ class Recipes:
             implied_flags.append("--expt-relaxed-constexpr")
             if as_extension and variant.kind.is_cuda:
                 defines |= dict.fromkeys(context.torch.cuda_macros, "1")
-            own = flags.host_flags(with_options_files(context.workspace, variant.options.flags)[0])
+            own = flags.passed_to_host(with_options_files(context.workspace, flags.parse(variant.options.flags)))
             if as_extension and not any(word.startswith("-std=") for word in own):
                 implied_flags.append(f"-std={context.torch.standard}")
         if family.torch or family.module:
@@ -77,16 +77,16 @@ class Recipes:
         if variant.kind is not Kind.GENERATED:
             include.append("@build/include")
         if not variant.kind.is_cuda:
-            include += [context.places.portable(folder) for folder in context.toolkit.include_dirs]
+            include += [context.paths.portable(folder) for folder in context.toolkit.include_dirs]
         return Options(tuple(implied_flags), tuple(defines.items()), tuple(include)) + variant.options
 
     def folders(self, variant: Variant) -> list[str]:
         """The include folders as the compiler is given them. Those of the project have a twin under `variant_dir`."""
         context, include = self._context, self.options(variant).include
         for folder in include:
-            if folder.startswith("@") and folder.partition("/")[0] not in context.places.folders:
+            if folder.startswith("@") and folder.partition("/")[0] not in context.paths.roots:
                 raise KilnError(f"include: {folder} names nothing here; set `cutlass` in pyproject.toml, or correct it")
-        folders = [context.places.argument(folder) for folder in include]
+        folders = [context.paths.argument(folder) for folder in include]
         if context.variant_dir:
             own = [folder for folder in include if not folder.startswith(("@", "/"))]
             folders += [os.path.relpath(context.variant_dir / folder, context.root) for folder in own]
@@ -111,9 +111,11 @@ class Recipes:
 
     def host_flags(self, variant: Variant, as_extension: bool = True) -> list[str]:
         """What the host compiler gets of the flags, with the include folders."""
-        words, _ = with_options_files(self._context.workspace, self.flags(variant, as_extension))
-        words += [f"-I{flags.quoted_path(folder)}" for folder in self.folders(variant)]
-        return flags.host_flags(words, variant.kind is Kind.C_FILE)
+        folders = (f"-I{flags.quoted_path(folder)}" for folder in self.folders(variant))
+        parsed = with_options_files(
+            self._context.workspace, flags.parse([*self.flags(variant, as_extension), *folders])
+        )
+        return flags.passed_to_host(parsed, variant.kind is Kind.C_FILE)
 
     def _refuse_unknown_flags(self, variant: Variant) -> None:
         """C and C++ files do not pass through nvcc. It is asked, since it may be newer than our grammar."""
@@ -145,7 +147,6 @@ class Recipes:
             cost_key=f"{context.project.library}/{family.name}",
             kind=variant.kind,
             targets=variant.targets,
-            command=command,
             limit=variant.most_members,
             fallback=fallback if fallback != command else (),
             fallback_warning=WITHOUT_TORCH_FLAGS,
@@ -153,4 +154,8 @@ class Recipes:
             parts={"its family's name or parameters": digest(family.name, launchers)},
             memory_hint_bytes=family.memory_bytes if variant.kind.is_cuda else None,
         )
-        return complete(recipe, context.workspace, len(self.nvcc) if variant.kind.is_cuda else 1, self._cores)
+        if variant.kind.is_cuda:
+            arguments = nvcc_arguments(context.workspace, self.nvcc, command[len(self.nvcc) :])
+        else:
+            arguments = host_arguments(command[0], command[1:])
+        return complete(recipe, context.workspace, arguments, self._cores)

@@ -14,8 +14,8 @@ from kernelkiln.compilers.gcc import objects
 from kernelkiln.compilers.gcc.mangling import kernel_of_stub, read_name
 from kernelkiln.compilers.gcc.objects import Symbol
 from kernelkiln.compilers.nvcc.ptx import Module
-from kernelkiln.sharing.cut.claims import Claims
 from kernelkiln.sharing.cut.host import HostGraph
+from kernelkiln.sharing.cut.owners import SymbolOwners
 from kernelkiln.sharing.cut.unlaunched import with_unlaunched
 
 _START_UP_LISTS = (objects.INIT_ARRAY, objects.FINI_ARRAY, objects.PREINIT_ARRAY)
@@ -47,13 +47,13 @@ class Division:
     def __init__(
         self,
         labels: Sequence[str],
-        claims: Claims,
+        symbol_owners: SymbolOwners,
         host: HostGraph,
         modules: Sequence[Module],
         registered: Sequence[str],
         in_headers: Callable[[str], bool],
     ) -> None:
-        self._labels, self._claims, self._host, self._modules = labels, claims, host, modules
+        self._labels, self._symbol_owners, self._host, self._modules = labels, symbol_owners, host, modules
         self._registrations = dict(zip(registered, host.registrations, strict=True))
         self._symbols: dict[int, list[Symbol]] = defaultdict(list)
         for symbol in host.entities:
@@ -73,7 +73,7 @@ class Division:
 
     def _follow_anchors(self) -> None:
         for symbol in self._host.entities:
-            if anchor := self._claims.note_anchor(symbol.name):
+            if anchor := self._symbol_owners.note_anchor(symbol.name):
                 position, holds_address = anchor
                 self._anchors.add(symbol.section)
                 targets = self._host.refers[symbol.section] & self._symbols.keys() if holds_address else ()
@@ -81,7 +81,7 @@ class Division:
                     raise CannotCut(f"an instance that {self._labels[position]} defines is not found in the object")
                 for section in targets:
                     self._own(section, position)
-        if len(self._anchors) != self._claims.anchor_count:
+        if len(self._anchors) != self._symbol_owners.anchor_count:
             raise CannotCut("the host compiler dropped an anchor")
 
     def _attribute_symbols(self, in_headers: Callable[[str], bool]) -> set[int]:
@@ -91,9 +91,9 @@ class Division:
         for symbol in self._host.entities:
             if symbol.section in self._anchors or symbol.name in anchored:
                 continue
-            owner = anchored.get(kernel_of_stub(symbol.name) or "", self._claims.owner(symbol.name))
+            owner = anchored.get(kernel_of_stub(symbol.name) or "", self._symbol_owners.owner(symbol.name))
             if owner is None and symbol.binding == objects.GLOBAL:
-                definers = self._claims.definers(symbol.name)
+                definers = self._symbol_owners.definers(symbol.name)
                 if len(definers) > 1 or not (
                     definers or all(map(in_headers, filter(None, read_name(symbol.name).path)))
                 ):
@@ -174,7 +174,7 @@ class Division:
         """The kernels and variables by the member whose names they bear."""
         found: dict[int | None, set[str]] = defaultdict(set)
         for name in self._kernels.union(*(module.variables for module in self._modules)):
-            found[self._claims.owner(name)].add(name)
+            found[self._symbol_owners.owner(name)].add(name)
         return found
 
     @property

@@ -1,24 +1,33 @@
-"""nvcc's steps for one translation unit, taken from the shelf where it has them and put there where it has not.
+"""nvcc's steps for one translation unit, taken from the cache where it has them and put there where it has not.
 
-A file's result is the PTX of each architecture, and a host object with an empty fatbin. What was cut from a fused unit
-is one entry, and is used whole or not at all, so that its host code never meets PTX that was made without the cut.
+Each cicc and each ptxas is an action. So are cudafe++ and the host compile together, which give a host object with an
+empty fatbin. That result also has the PTX that the object belongs to, and is used with it or not at all: host code that
+was cut from a fused unit must never meet PTX that was made without the cut.
 """
 
+import functools
+import os
 import re
 import threading
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from kernelkiln.cache.action_cache import key_of
+from kernelkiln.cache.inputs import merged
+from kernelkiln.cache.snapshot import Snapshot
 from kernelkiln.compilers.nvcc.listing import Step
-from kernelkiln.model.action import Product, Turn, Work
-from kernelkiln.sharing.folders import NamedFolders, as_latin_1
-from kernelkiln.sharing.reuse.keys import FATBIN_INCLUDE, StepKeys
-from kernelkiln.sharing.reuse.shelf import Kept, Shelf
+from kernelkiln.model.action import Action, Result
+from kernelkiln.model.task import Product, StepFailed, TaskContext, Work
+from kernelkiln.sharing.preprocess import write_text_as_bytes
+from kernelkiln.sharing.reuse.actions import action_of, file_name
+from kernelkiln.sharing.reuse.step_cache import Cached, StepCache
+from kernelkiln.sharing.reuse.texts import Text
 from kernelkiln.sharing.steps import Steps
 
-# `_SM_` in a string of the device code, which `__PRETTY_FUNCTION__` can put there.
-_LISTING_NAME_AS_DATA = b"95, 83, 77, 95"
+_LINE_OF_MARKER = re.compile(rb"^# \d+(?= )", re.MULTILINE)
+_OWN_MARKER = re.compile(rb'^(# \d+ ")[^\n]*\.stub\.c"', re.MULTILINE)
+_OBJECT = "unit.o"
 
 
 class _Found(NamedTuple):
@@ -28,114 +37,126 @@ class _Found(NamedTuple):
     said: str
 
 
-def _with_listing_names(code: bytes, old: Mapping[str, str], new: Mapping[str, str]) -> bytes:
-    """In a mangled name, each stands behind its length."""
-    changes = {name.encode(): new[library].encode() for library, name in old.items()}
-    changes |= {b"%d%s" % (len(name), name): b"%d%s" % (len(other), other) for name, other in changes.items()}
-    return re.sub(b"|".join(changes), lambda found: changes[found[0]], code)
+class CachedSteps:
+    """It must have the `texts`, by their paths, and the `module_id` before it can `look`.
 
+    Of each step that has ended, `said` has the messages and `made_from` the inputs. A fused unit is no `member`.
+    """
 
-class KeptSteps:
-    """Its `keys` must have the texts and the module id before it can `look`. `said` has its steps' messages."""
-
-    def __init__(self, steps: Steps, shelf: Shelf, product: Product, source_name: str = "") -> None:
-        self._listing, self._shelf, self._product = steps.listing, shelf, product
-        self._folders, self.keys = NamedFolders(steps.assignment), StepKeys(steps, shelf, source_name)
+    def __init__(self, steps: Steps, cache: StepCache, product: Product, is_member: bool = True) -> None:
+        self._steps, self._listing, self._cache, self._product = steps, steps.listing, cache, product
         self._devices = [chain[0] for chain in self._listing.devices]
-        self._has_host_part = steps.may_patch_object and bool(source_name)
+        self._caches_host_part = is_member and cache.is_open and steps.may_patch_object
         self._found: dict[str, _Found] = {}
         self._stubs: dict[str, bytes] = {}
         self._lock = threading.Lock()
-        self.said: dict[str, str] = {}
+        self.module_id, self.texts = "", dict[str, Text]()
+        self.said, self.made_from = dict[str, str](), list[Snapshot]()
 
-    @property
-    def _is_open(self) -> bool:
-        return self._shelf.is_open and not any(text.reads_files for text in self.keys.texts)
+    def _text_of(self, front_end: Step) -> Text:
+        return self.texts[front_end.text]
 
-    def _renamed(self, kept: Kept, name: str) -> bytes:
-        return kept.files[name].replace(kept.notes["module"].encode(), self.keys.module_id)
+    def _is_renumbered(self, front_end: Step) -> bool:
+        """clang names a lambda by its file and line."""
+        may_be = self._cache.is_open and self._steps.assignment.steps.host_is_gcc
+        return may_be and not self._text_of(front_end).needs_lines
 
-    def _note(self, said: str, step: Step | None = None) -> list[str]:
-        """Messages name lines, so they are those of one exact text."""
-        return [self._folders.without_fleeting(as_latin_1(said)), self.keys.text_of(step).exact if step else ""]
+    def note_text(self, path: str, text: Text) -> None:
+        self.texts[path] = text
+        self._product.inputs.append(text.named_folders)
+        if path == self._listing.host_front_end.text and self._cache.is_open:
+            self._steps.needs_arch_macros = text.names_arch_macro
 
-    def _said(self, kept: Kept, note: list[str], step: Step | None = None) -> str | None:
-        """None if the step must say it anew."""
-        if note[0] and step and note[1] != self.keys.text_of(step).exact:
-            return None
-        said = self._folders.respelled(note[0]).replace(kept.notes["module"], self.keys.module_id.decode())
-        return said.encode("latin-1").decode(errors="surrogateescape")
+    def write_text(self, path: str) -> None:
+        """Where steps are cached, their tools are given the very text that their actions name."""
+        front_end = next(step for step in self._listing.front_ends if step.text == path)
+        write_text_as_bytes(path, self.texts[path].whole(self._is_renumbered(front_end)))
 
-    def _put(self, key: str, files: Mapping[str, bytes], **notes: object) -> None:
-        self._shelf.put(key, files, module=self.keys.module_id.decode(), **notes)
+    def _action(self, commands: Sequence[Sequence[str]], front_end: Step, outputs: Sequence[str]) -> Action:
+        text = self._text_of(front_end).digest(self._is_renumbered(front_end))
+        inputs = {front_end.text: text, self._steps.module_id_file: key_of(self.module_id.encode())}
+        return action_of(commands, inputs, outputs, self._steps.assignment, self._cache.paths)
+
+    def device_action(self, cicc: Step) -> Action:
+        return self._action([cicc.command], cicc, [cicc.output, cicc.stub])
+
+    def _host_action(self) -> Action:
+        front_end = self._listing.host_front_end
+        return self._action([front_end.command, self._steps.host_command()], front_end, [_OBJECT])
 
     def stub_of(self, cicc: Step) -> bytes:
-        """As cicc wrote it. A fused unit asks before it changes the file."""
+        """As cicc wrote it, but for its own path. It is asked for before the file is changed."""
         with self._lock:
             if cicc.output not in self._stubs:
-                self._stubs[cicc.output] = Path(cicc.value_of("--stub_file_name")).read_bytes()
+                self._stubs[cicc.output] = _OWN_MARKER.sub(rb'\1unit.stub.c"', Path(cicc.stub).read_bytes())
             return self._stubs[cicc.output]
 
-    def _look_for_device(self, cicc: Step) -> None:
-        kept, names = self._shelf.get(self.keys.device(cicc)), self.keys.text_of(cicc).listing_names
-        if kept is None or (said := self._said(kept, kept.notes["said"], cicc)) is None:
-            return
-        ptx, stub = self._renamed(kept, "ptx"), self._renamed(kept, "stub")
-        if kept.notes["names"] != names:
-            if _LISTING_NAME_AS_DATA in ptx:
-                return
-            ptx, stub = (_with_listing_names(code, kept.notes["names"], names) for code in (ptx, stub))
-            said = _with_listing_names(said.encode(errors="replace"), kept.notes["names"], names).decode()
-        stub = FATBIN_INCLUDE.sub(lambda _: f'#include "{cicc.value_of("--include_file_name")}"'.encode(), stub)
-        self._stubs[cicc.output] = stub
-        self._found[cicc.output] = _Found({cicc.output: ptx, cicc.value_of("--stub_file_name"): stub}, said)
+    def _stub_for_host(self, cicc: Step, is_renumbered: bool) -> bytes:
+        stub, paths = self.stub_of(cicc), self._cache.paths
+        if is_renumbered:
+            return _LINE_OF_MARKER.sub(b"# 1", stub)
+        if self._is_renumbered(cicc):
+            return paths.spelled_text(self._text_of(cicc).with_real_positions(stub.decode("latin-1")).encode("latin-1"))
+        return stub
 
-    def _host_part(self, kept: Kept) -> dict[str, _Found]:
-        """Empty if it will not do."""
-        front_end, compile_step = self._listing.host_front_end, self._listing.host_compile
-        first, second = (self._said(kept, note, front_end) for note in kept.notes["host_said"])
-        if first is None or second is None:
-            return {}
-        made = _Found({compile_step.output: self._renamed(kept, "object")}, second)
-        return {front_end.output: _Found({}, first), compile_step.output: made}
+    def stub_digests(self) -> list[str]:
+        """Of what the host compiler would be given of each architecture's stub."""
+        is_renumbered = self._is_renumbered(self._listing.host_front_end)
+        return [key_of(self._stub_for_host(cicc, is_renumbered)) for cicc in self._devices]
 
-    def _host_key(self) -> str:
-        return self.keys.host(self.keys.stub_digest(self.stub_of(self._devices[-1])))
+    def _spelled(self, front_end: Step, said: str) -> str:
+        said = self._cache.paths.spelled_messages(said)
+        return self._text_of(front_end).with_real_positions(said) if self._is_renumbered(front_end) else said
 
-    def _look_for_cut(self) -> None:
-        """Its host code holds the last architecture's stub, so it will do for any list whose last has that stub."""
-        kept = self._shelf.get(self.keys.cut())
-        if kept is None or kept.notes["members"] > self._shelf.shelving.most_members:
-            return
-        passes, keys = kept.notes["passes"], list(map(self.keys.device, self._devices))
-        if not passes.keys() >= set(keys) or passes[keys[-1]]["stub"] != kept.notes["stub"]:
-            return
-        found = self._host_part(kept)
-        for cicc, key in zip(self._devices, keys, strict=True):
-            said = self._said(kept, passes[key]["said"], cicc)
-            if not found or said is None or passes[key]["names"] != self.keys.text_of(cicc).listing_names:
-                return
-            found[cicc.output] = _Found({cicc.output: self._renamed(kept, key)}, said)
-        self._found, self._product.cut_from = found, kept.notes["members"]
+    def _portable(self, front_end: Step, said: str) -> str:
+        return self._cache.paths.portable_messages(said, self._text_of(front_end).spelled)
+
+    def _lines_of(self, front_end: Step, said: str) -> str:
+        """Messages with real line numbers are those of one text."""
+        return self._text_of(front_end).digest(is_renumbered=False) if said else ""
+
+    def _suits(self, result: Result) -> bool:
+        """Its object was made with one stub, so it will do for any list of architectures whose last has that stub."""
+        notes, keys = result.notes, [self.device_action(cicc).digest for cicc in self._devices]
+        if notes["members"] > self._steps.assignment.caching.most_members or not notes["passes"].keys() >= set(keys):
+            return False
+        said = zip(self._listing.front_ends, [notes["host"], *(notes["passes"][key] for key in keys)], strict=True)
+        are_current = all(each["lines"] == self._lines_of(step, each["lines"]) for step, each in said)
+        return are_current and notes["passes"][keys[-1]]["stub"] == notes["stub"]
 
     @property
-    def first_keys(self) -> list[str]:
-        """Those that `look` starts with."""
-        keys = list(map(self.keys.device, self._devices)) if self._is_open else []
-        return [*keys, self.keys.cut()] if keys and self._has_host_part else keys
+    def wanted(self) -> list[tuple[Action, Callable[[Result], bool]]]:
+        """What `look` asks the cache for."""
+        devices = [(self.device_action(cicc), lambda _: True) for cicc in self._devices] if self._cache.is_open else []
+        return [*devices, (self._host_action(), self._suits)] if self._caches_host_part else [*devices]
 
-    def look(self) -> None:
+    def _take_inputs(self, cached: Cached) -> None:
+        self.made_from.append(Snapshot(dict(cached.inputs), ""))
+        self._product.inputs.append(cached.inputs)
+
+    def _look_for_all(self) -> None:
+        if cached := self._cache.find(self._host_action(), self._suits):
+            listing, notes, spelled = self._listing, cached.result.notes, self._cache.paths.spelled_messages
+            self._found[listing.host_front_end.output] = _Found({}, spelled(notes["host"]["said"]))
+            made = {listing.host_compile.output: cached.outputs[_OBJECT]}
+            self._found[listing.host_compile.output] = _Found(made, spelled(cached.result.messages))
+            for cicc in self._devices:
+                key = self.device_action(cicc).digest
+                self._found[cicc.output] = _Found(
+                    {cicc.output: cached.outputs[key]}, spelled(notes["passes"][key]["said"])
+                )
+            self._product.cut_from = notes["members"]
+            self._take_inputs(cached)
+
+    def look(self, also_for_devices: bool = True) -> None:
         """It may be called again, for what has been put there since."""
-        if self.has_all or not self._is_open:
-            return
-        self._shelf.prefetch(self.first_keys)
-        for cicc in filter(self.must_run, self._devices):
-            self._look_for_device(cicc)
-        if self._has_host_part:
-            if not self.must_run(self._devices[-1]) and (kept := self._shelf.get(self._host_key())):
-                self._found |= self._host_part(kept)
-            if not self.has_all:
-                self._look_for_cut()
+        if self._caches_host_part and not self.has_all:
+            self._look_for_all()
+        for cicc in filter(self.must_run, self._devices) if self._cache.is_open and also_for_devices else ():
+            if cached := self._cache.find(self.device_action(cicc)):
+                files = {path: cached.outputs[file_name(path)] for path in (cicc.output, cicc.stub)}
+                self._found[cicc.output] = _Found(files, self._spelled(cicc, cached.result.messages))
+                self._take_inputs(cached)
 
     def must_run(self, step: Step) -> bool:
         return step.output not in self._found
@@ -143,7 +164,7 @@ class KeptSteps:
     @property
     def has_all(self) -> bool:
         """Whether only ptxas and the fatbin are left."""
-        return not any(map(self.must_run, self._listing.front_ends))
+        return not self.must_run(self._listing.host_compile)
 
     def take(self, step: Step) -> str:
         """Write what was found of it, and return its messages."""
@@ -154,58 +175,98 @@ class KeptSteps:
         self.said[step.output] = found.said
         return found.said
 
-    def unless_kept(self, step: Step, work: Work) -> Work:
-        """For a front end, or for the host compile with an empty fatbin."""
+    def _note_run(self, step: Step, front_end: Step, said: str, context: TaskContext) -> Snapshot:
+        self.said[step.output], self._product.has_compiled = said, True
+        if not self._cache.is_open:
+            return Snapshot({}, "no step is cached")
+        text = self._text_of(front_end)
+        inputs, flaw = self._cache.snapshot(context.observed, text.spelled)
+        self.made_from.append(made := Snapshot(inputs | text.named_folders, flaw))
+        return made
 
-        def perform(turn: Turn) -> str:
+    def _front_end(self, step: Step, work: Work, context: TaskContext) -> str:
+        if not self.must_run(step):
+            return self.take(step)
+        try:
+            raw = self._portable(step, work(context))
+        except StepFailed as failure:
+            raise StepFailed(failure.status, self._spelled(step, failure.output)) from None
+        made = self._note_run(step, step, self._spelled(step, raw), context)
+        if step in self._devices and not made.flaw:
+            files = {file_name(step.output): Path(step.output).read_bytes(), file_name(step.stub): self.stub_of(step)}
+            self._cache.put(self.device_action(step), made, files, raw)
+        return self.said[step.output]
+
+    def front_end(self, step: Step, work: Work) -> Work:
+        return functools.partial(self._front_end, step, work)
+
+    def _write_stub(self, is_renumbered: bool, change: Callable[[bytes], bytes]) -> None:
+        cicc = next(step for step in self._devices if step.stub == self._steps.stub)
+        stub = change(self._stub_for_host(cicc, is_renumbered))
+        # cicc may still have the old file open.
+        os.unlink(cicc.stub)
+        Path(cicc.stub).write_bytes(stub)
+
+    def _compile_host_code(self, work: Work, change_stub: Callable[[bytes], bytes], context: TaskContext) -> str:
+        """gcc quotes the real files, so code that it remarks on is compiled again with its real lines."""
+        front_end = self._listing.host_front_end
+        if self._is_renumbered(front_end):
+            self._write_stub(True, change_stub)
+            try:
+                if not work(context):
+                    return ""
+            except StepFailed as failure:
+                if failure.status != 1:
+                    raise
+            write_text_as_bytes(front_end.text, self._text_of(front_end).whole(is_renumbered=False))
+            context.run(front_end.command)
+        self._write_stub(False, change_stub)
+        return work(context)
+
+    def host_compile(self, work: Work, change_stub: Callable[[bytes], bytes] = bytes) -> Work:
+        def perform(context: TaskContext) -> str:
+            step = self._listing.host_compile
             if not self.must_run(step):
                 return self.take(step)
-            said = self.said[step.output] = work(turn)
-            self._product.has_compiled = True
-            if step in self._devices and self._is_open and self._shelf.is_writable:
-                files = {"ptx": Path(step.output).read_bytes(), "stub": self.stub_of(step)}
-                names = self.keys.text_of(step).listing_names
-                self._put(self.keys.device(step), files, said=self._note(said, step), names=names)
+            said = self._compile_host_code(work, change_stub, context)
+            self._note_run(step, self._listing.host_front_end, said, context)
             return said
 
         return perform
 
     def assembler(self, ptxas: Step, ptx: str, work: Work) -> Work:
-        def perform(turn: Turn) -> str:
-            if not self._shelf.is_open:
-                return work(turn)
-            key = self.keys.assembler(ptxas, Path(ptx).read_bytes())
-            if kept := self._shelf.get(key):
-                if not ptxas.is_check:
-                    Path(ptxas.output).write_bytes(self._renamed(kept, "cubin"))
+        def perform(context: TaskContext) -> str:
+            if not self._cache.is_open:
+                return work(context)
+            outputs, inputs = [] if ptxas.is_check else [ptxas.output], {ptx: key_of(Path(ptx).read_bytes())}
+            action = action_of([ptxas.command], inputs, outputs, self._steps.assignment, self._cache.paths)
+            if cached := self._cache.find(action):
+                for path in outputs:
+                    Path(path).write_bytes(cached.outputs[file_name(path)])
                 self._product.reused_steps += 1
-                return self._said(kept, kept.notes["said"]) or ""
-            said = work(turn)
-            self._put(key, {} if ptxas.is_check else {"cubin": Path(ptxas.output).read_bytes()}, said=self._note(said))
+                self._product.inputs.append(cached.inputs)
+                return cached.result.messages
+            said = work(context)
+            files = {file_name(path): Path(path).read_bytes() for path in outputs}
+            self._cache.put(action, self._cache.snapshot(context.observed, ()), files, said)
             return said
 
         return perform
 
-    @property
-    def _keeps_host_part(self) -> bool:
-        is_new = self.must_run(self._listing.host_compile)
-        return is_new and self._shelf.is_writable and self._has_host_part and self._is_open
-
-    def _host_notes(self) -> list[list[str]]:
-        front_end = self._listing.host_front_end
-        return [self._note(self.said[step.output], front_end) for step in (front_end, self._listing.host_compile)]
-
-    def keep_host_part(self, host_object: bytes) -> None:
-        if self._keeps_host_part:
-            self._put(self._host_key(), {"object": host_object}, host_said=self._host_notes())
-
-    def keep_cut(self, host_object: bytes, stubs: list[str], members: int) -> None:
-        """`stubs` are digests of the unit's, one for each architecture. `said` must have this member's messages."""
-        if self._keeps_host_part:
-            files, passes = {"object": host_object}, {}
-            for cicc, stub in zip(self._devices, stubs, strict=True):
-                key, names = self.keys.device(cicc), self.keys.text_of(cicc).listing_names
-                files[key] = Path(cicc.output).read_bytes()
-                passes[key] = {"stub": stub, "names": names, "said": self._note(self.said[cicc.output], cicc)}
-            notes = {"passes": passes, "stub": stubs[-1], "members": members, "host_said": self._host_notes()}
-            self._put(self.keys.cut(), files, **notes)
+    def keep_host_part(self, host_object: bytes, stubs: Callable[[], list[str]], members: int = 1) -> None:
+        """All its front ends have ended. `stubs` gives the `stub_digests` of the unit that it comes from."""
+        if not self._caches_host_part or self.has_all:
+            return
+        listing, files, passes = self._listing, {_OBJECT: host_object}, {}
+        for cicc, stub in zip(self._devices, stubs(), strict=True):
+            key, said = self.device_action(cicc).digest, self.said[cicc.output]
+            files[key] = Path(cicc.output).read_bytes()
+            passes[key] = {"stub": stub, "said": self._portable(cicc, said), "lines": self._lines_of(cicc, said)}
+        front_end = listing.host_front_end
+        first, second = (
+            self._portable(front_end, self.said[step.output]) for step in (front_end, listing.host_compile)
+        )
+        notes = {"host": {"said": first, "lines": self._lines_of(front_end, first + second)}, "passes": passes}
+        inputs = merged(*(each.inputs for each in self.made_from))
+        made = Snapshot(inputs, "".join(each.flaw for each in self.made_from))
+        self._cache.put(self._host_action(), made, files, second, stub=stub, members=members, **notes)

@@ -1,72 +1,174 @@
-"""What a step can tell of a preprocessed text."""
+"""A preprocessed text as a front end is given it. What the result cannot depend on is taken out of the text itself.
 
-import copy
+Line markers that lead no code say nothing about their neighbours' names. Where no line number can reach the object,
+the lines of code are also numbered anew, one after another, and files get their portable names. So a comment or another
+checkout leaves the text as it is, and messages are translated back.
+"""
+
+import functools
 import hashlib
 import re
+from collections.abc import Collection, Iterator
+from typing import NamedTuple
 
-from kernelkiln.sharing.folders import NamedFolders
+from kernelkiln.cache.inputs import InputStates, Naming
+from kernelkiln.cache.naming import ASKS_FOR_FILE, ASKS_FOR_POSITION, named_by_flags
+from kernelkiln.model.path_use import PathUse
 
-_MARKER = re.compile(r'\n# (\d+) ("[^\n]*")([^\n"]*)')
-_BLANK_LINE = re.compile(r"\n[ \t]*(?=\n|\Z)")
+# New line numbers start here, so that they stand out in a message.
+FIRST_LINE = 70_000_000
+_NEW_LINE = re.compile(r"(?:(?<=\()|(?<=line )|(?<=^# ))7\d{7}\b", re.MULTILINE)
+_MARKER = re.compile(r'^# (\d+) ("[^\n]*")([^\n"]*)\n', re.MULTILINE)
 _RAW_STRING = re.compile(r'R"([^\s()\\]{0,16})\(.*?\)\1"', re.DOTALL)
-_ASKS_WHERE = re.compile(r"__builtin_(?:LINE|FILE|COLUMN|source_location)")
-# With these, the assembler reads files that the text does not hold.
-_READS_FILES = (re.compile(r"incbin"), re.compile(r'\.include[\s\\"]'))
-# Thrust and CUB put the list of all architectures into the name of an inline namespace.
-_LISTING_NAME_END = re.compile(r"_SM(?:_\d+)+(?:_NS)?\b")
-_LISTING_NAME_START = re.compile(r"\b(?:THRUST|CUB)_\d+\Z")
+_UNNAMED_NAMESPACE = re.compile(r"namespace\s*(?:\{|<%|\[\[|__attribute__)")
+_ENTERS, _LEAVES = " 1", " 2"
+_UNNAMED = '"unit.cu"'
 
 
-class TextDigest:
-    """Digests of a text whose bytes are held as Latin-1 characters.
+class Piece(NamedTuple):
+    """The code behind one line marker, without empty lines at its ends. `kind` has the flags of a system header."""
 
-    `loose` covers its code, and which of that is the system's. `exact` also covers the file and line of every piece.
-    Neither covers the fleeting folders or the `listing_names`, or depends on how the text was divided for `plus`.
+    line: int
+    name: str
+    move: str
+    kind: str
+    code: str
+
+
+def _pieces(text: str) -> Iterator[Piece]:
+    parts = iter(_MARKER.split(text)[1:])
+    for line, name, flags, padded in zip(parts, parts, parts, parts, strict=True):
+        move = flags[:2] if flags[:2] in (_ENTERS, _LEAVES) else ""
+        code = padded.lstrip("\n") if padded.strip(" \t\n") else ""
+        skipped = len(padded) - len(code)
+        yield Piece(int(line) + skipped, name, move, flags.removeprefix(move), code.rstrip("\n"))
+
+
+class Form(NamedTuple):
+    """One way to write a text. `lines` has the real number of each renumbered line, and `place` its last marker's."""
+
+    text: str
+    hasher: "hashlib._Hash"
+    lines: list[int]
+    place: tuple[str, str] = ("", "")
+
+
+class Text:
+    """Bytes are held as Latin-1 characters. It starts with a line marker, and goes on from the text `before` it.
+
+    The folders of the `spelled` roots may be data in it. Any other root's can only have come from `__FILE__`.
     """
 
-    def __init__(self, folders: NamedFolders) -> None:
-        self._folders, self._is_system = folders, False
-        self._code, self._positions, self._raw_strings = hashlib.sha256(), hashlib.sha256(), hashlib.sha256()
-        self.listing_names: dict[str, str] = {}
-        self.asks_where = self.reads_files = self.names_arch_macro = False
+    def __init__(
+        self, text: str, states: InputStates, use: PathUse, spelled: Collection[str], before: "Text | None" = None
+    ) -> None:
+        self._text, self._states, self._use, self.spelled, self._before = text, states, use, spelled, before
+        self._pieces = list(_pieces(text))
+        code = "\n".join(piece.code for piece in self._pieces if piece.code)
+        # In a raw string, empty lines and what looks like a marker are data.
+        long_strings = [found[0] for found in _RAW_STRING.finditer(text) if "\n" in found[0]]
+        self._must_stay = not _MARKER.match(text) or any(map(_MARKER.search, long_strings))
+        self._needs_lines = self._must_stay or bool(long_strings or ASKS_FOR_POSITION.search(code))
+        self._asks_for_file = bool(ASKS_FOR_FILE.search(code))
+        self._has_unnamed_namespace = bool(_UNNAMED_NAMESPACE.search(code))
+        self._names_arch_macro = "__CUDA_ARCH" in code
+        self._code_hasher: hashlib._Hash = before._code_hasher.copy() if before else hashlib.sha256()
+        self._code_hasher.update(self._portable(code).translate(None, b" \t\n"))
+        self._roots_in_code = states.paths.roots_in(code.encode("latin-1"))
+        self._roots_read = states.paths.roots_in("".join({piece.name for piece in self._pieces}).encode("latin-1"))
 
-    def plus(self, text: str) -> "TextDigest":
-        """With more text, which starts with a line marker."""
-        longer = copy.copy(self)
-        longer._code, longer._positions = self._code.copy(), self._positions.copy()
-        longer._raw_strings, longer.listing_names = self._raw_strings.copy(), dict(self.listing_names)
-        longer._add(text)
-        return longer
-
-    def _without_listing_names(self, text: str) -> str:
-        def general(end: re.Match[str]) -> str:
-            start = _LISTING_NAME_START.search(text, max(end.start() - 20, 0), end.start())
-            name = start and self.listing_names.setdefault(start[0], start[0] + end[0])
-            return "\0" if start and name == start[0] + end[0] else end[0]
-
-        return _LISTING_NAME_END.sub(general, text)
-
-    def _add(self, text: str) -> None:
-        self.asks_where |= bool(_ASKS_WHERE.search(text))
-        self.reads_files |= any(directive.search(text) for directive in _READS_FILES)
-        self.names_arch_macro |= "__CUDA_ARCH" in text
-        text = self._folders.without_fleeting(self._without_listing_names(text))
-        # In these, blank lines and what looks like a marker are data.
-        self._raw_strings.update("".join(found[0] for found in _RAW_STRING.finditer(text)).encode("latin-1"))
-        pieces, code, positions = iter(["1", "", "", *_MARKER.split(f"\n{text}")]), [], []
-        for line, name, flags, piece in zip(pieces, pieces, pieces, pieces, strict=True):
-            if piece and not piece.isspace():
-                was_system, self._is_system = self._is_system, "3" in flags
-                code.append("\n\0" * (was_system != self._is_system) + piece)
-                first_line = int(line) + len(piece) - len(piece.lstrip("\n"))
-                positions.append(f"\0{name}{first_line}{self._is_system}{piece.strip(chr(10))}")
-        self._code.update(_BLANK_LINE.sub("", "".join(code)).encode("latin-1"))
-        self._positions.update("".join(positions).encode("latin-1"))
+    def plus(self, text: str) -> "Text":
+        return Text(text, self._states, self._use, self.spelled, self)
 
     @property
-    def loose(self) -> str:
-        return self._code.hexdigest() + self._raw_strings.hexdigest()
+    def _parts(self) -> list["Text"]:
+        return [*self._before._parts, self] if self._before else [self]
 
     @property
-    def exact(self) -> str:
-        return self._positions.hexdigest() + self._raw_strings.hexdigest()
+    def code_digest(self) -> str:
+        """Of its code alone, without blanks."""
+        return self._code_hasher.hexdigest()
+
+    @property
+    def has_unnamed_namespace(self) -> bool:
+        return any(part._has_unnamed_namespace for part in self._parts)
+
+    @property
+    def names_arch_macro(self) -> bool:
+        return any(part._names_arch_macro for part in self._parts)
+
+    @property
+    def needs_lines(self) -> bool:
+        return self._use.embeds_line_numbers or any(part._needs_lines for part in self._parts)
+
+    @property
+    def named_folders(self) -> dict[str, str]:
+        """As inputs. A prefix map has changed `__FILE__` already, so its strings cannot be told from others."""
+        states, parts = self._states, self._parts
+        read = {root for part in parts for root in part._roots_read}
+        literal = {root for part in parts for root in part._roots_in_code}
+        literal |= read if any(part._asks_for_file for part in parts) else set()
+        mapped = (root for root in read if states.is_mapped(root, Naming.MACRO))
+        by_text = states.naming(literal, Naming.LITERAL) | states.naming(mapped, Naming.MACRO)
+        return by_text | named_by_flags(states, self._use, read)
+
+    def _portable(self, text: str) -> bytes:
+        return self._states.paths.portable_text(text.encode("latin-1"), self.spelled)
+
+    def _form(self, text: str, before: Form | None, lines: list[int], place: tuple[str, str] = ("", "")) -> Form:
+        hasher = before.hasher.copy() if before else hashlib.sha256()
+        hasher.update(self._portable(text))
+        return Form(text, hasher, lines, place)
+
+    @functools.cached_property
+    def _with_real_lines(self) -> Form:
+        written = []
+        for line, name, move, kind, code in self._pieces:
+            written.append(f"# 1 {name if move == _ENTERS else _UNNAMED}{move}{kind}\n" if move else "")
+            written.append(f"# {line} {name}{kind}\n{code}\n" if code else "")
+        before = self._before._with_real_lines if self._before else None
+        return self._form(self._text if self._must_stay else "".join(written), before, [])
+
+    @functools.cached_property
+    def _renumbered(self) -> Form:
+        before, written = self._before._renumbered if self._before else None, []
+        lines, place = (list(before.lines), before.place) if before else ([], ("", ""))
+        portable = functools.cache(
+            lambda name: self._states.paths.portable_text(name.encode("latin-1")).decode("latin-1")
+        )
+        for first, name, move, kind, code in self._pieces:
+            if move:
+                written.append(f"# 1 {portable(name) if move == _ENTERS else _UNNAMED}{move}{kind}\n")
+                place = "", ""
+            if code and place != (name, kind):
+                written.append(f"# {FIRST_LINE + len(lines)} {portable(name)}{kind}\n")
+                place = name, kind
+            for number, line in enumerate(code.split("\n"), first):
+                if line.strip(" \t"):
+                    lines.append(number)
+                    written.append(f"{line}\n")
+        return self._form("".join(written), before, lines, place)
+
+    def _own_form(self, is_renumbered: bool) -> Form:
+        return self._renumbered if is_renumbered else self._with_real_lines
+
+    def _first_line(self, is_renumbered: bool) -> str:
+        """It names the source, for debug information."""
+        return f"# 1 {_UNNAMED if is_renumbered else self._parts[0]._pieces[0].name}\n"
+
+    def whole(self, is_renumbered: bool) -> str:
+        return self._first_line(is_renumbered) + "".join(part._own_form(is_renumbered).text for part in self._parts)
+
+    def digest(self, is_renumbered: bool) -> str:
+        """Of the `whole` in its portable form, but for the first line. It does not depend on how `plus` divided it."""
+        return self._own_form(is_renumbered).hasher.hexdigest()
+
+    def with_real_positions(self, said: str) -> str:
+        """What a front end has said or written about the renumbered text."""
+        lines = self._renumbered.lines
+
+        def real(found: re.Match[str]) -> str:
+            index = int(found[0]) - FIRST_LINE
+            return str(lines[index]) if index < len(lines) else found[0]
+
+        return _NEW_LINE.sub(real, said)

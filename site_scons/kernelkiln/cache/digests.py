@@ -1,0 +1,63 @@
+"""Digests of files. Each is read again only when its time stamps, size or inode change."""
+
+import contextlib
+import threading
+import time
+from pathlib import Path
+
+from kernelkiln.base.files import digest, file_digest, read_state, stamp, write_atomic, write_state
+
+FORMAT = 1
+# A file this young may be written again without its time stamps moving.
+SETTLE_NS = 2 * 10**9
+MOST_KNOWN_FILES = 100_000
+# Compilers and their libraries are this large.
+LARGE_BYTES = 2**22
+DIGITS = 32
+
+
+class FileDigests:
+    """They are remembered in `file`. Those of large files are also shared with all processes, through `shared`."""
+
+    def __init__(self, file: Path | None = None, shared: Path | None = None) -> None:
+        self._file, self.shared = file, shared
+        stored = read_state(file, FORMAT).get("files") if file else None
+        self._known: dict[str, object] = stored if isinstance(stored, dict) else {}
+        self._is_dirty = False
+        self._lock = threading.Lock()
+
+    def _read(self, path: str, stamps: list[int]) -> str:
+        is_large = stamps[2] >= LARGE_BYTES
+        memo = self.shared / digest(path, stamps) if self.shared and is_large else None
+        with contextlib.suppress(OSError):
+            if memo and len(content := memo.read_text()) == DIGITS:
+                return content
+        content = file_digest(path)[:DIGITS]
+        with contextlib.suppress(OSError):
+            if memo and self._has_settled(path, stamps):
+                write_atomic(memo, content)
+        return content
+
+    def _has_settled(self, path: str, stamps: list[int]) -> bool:
+        return stamp(path) == stamps and time.time_ns() - stamps[0] > SETTLE_NS
+
+    def of(self, path: str) -> str:
+        """Empty if it cannot be read."""
+        stamps = stamp(path)
+        match self._known.get(path):
+            case [known_stamps, str(content)] if known_stamps == stamps:
+                return content
+        try:
+            content = self._read(path, stamps) if stamps else ""
+        except OSError:
+            return ""
+        if stamps and self._has_settled(path, stamps):
+            with self._lock:
+                self._known[path], self._is_dirty = [stamps, content], True
+        return content
+
+    def save(self) -> None:
+        with self._lock, contextlib.suppress(OSError):
+            if self._is_dirty and self._file:
+                write_state(self._file, FORMAT, files=dict(list(self._known.items())[-MOST_KNOWN_FILES:]))
+                self._is_dirty = False

@@ -1,0 +1,182 @@
+"""The inputs of a result, and whether they still hold.
+
+| name                | its state                                                                  |
+|---------------------|----------------------------------------------------------------------------|
+| a portable path     | `ABSENT`, one of `_KINDS`, a digest of a folder's names, or one of a file  |
+| `$NAME`             | a digest of that variable, or `ABSENT`                                     |
+| `$PATH/as`          | the state of the first such file in the folders that the variable lists    |
+| `@tree:macro`       | a digest of what the object would call that root's folder; see `Naming`    |
+"""
+
+import enum
+import functools
+import os
+import re
+import stat
+from collections.abc import Iterable, Mapping, Sequence
+from typing import NamedTuple
+
+from kernelkiln.base.files import digest
+from kernelkiln.cache.digests import FileDigests
+from kernelkiln.cache.paths import PathMap
+from kernelkiln.compilers.gcc.flags import FOLDER_LIST_VARIABLES
+from kernelkiln.model.action import Inputs
+from kernelkiln.model.path_use import PrefixMap
+
+ABSENT = "absent"
+CHANGED_MEANWHILE = "changed while compiling"
+# Two steps of one object were made in different folders.
+ELSEWHERE = "elsewhere"
+LISTING = "names "
+_KINDS = ("file", "program", "folder", "device")
+# These stand for the working folder among the roots, and for the locale among the variables.
+WORKING_FOLDER, LOCALE = "@cwd", "the locale"
+_NAMING = re.compile(r"(@\w+):(\w+)")
+
+
+class Naming(str, enum.Enum):
+    """How a result has come to hold the name of a root's folder."""
+
+    # A flag's value or a file's text spells it, so it is never taken for another.
+    TEXT = "text"
+    # Through `__FILE__` or debug information, which prefix maps apply to.
+    MACRO = "macro"
+    DEBUG = "debug"
+    # In the same ways, where no prefix map applies.
+    LITERAL = "literal"
+
+
+class Change(NamedTuple):
+    """An input that is not as `recorded`. Its name is empty if the record itself is lost."""
+
+    name: str = ""
+    recorded: str = ""
+
+    @property
+    def naming(self) -> tuple[str, Naming] | None:
+        """The root that has moved, if that is the change."""
+        found = _NAMING.fullmatch(self.name)
+        return (found[1], Naming(found[2])) if found else None
+
+
+def merged(*sets: Inputs) -> dict[str, str]:
+    """Those of several steps. Where they disagree, the result matches nothing."""
+    inputs: dict[str, str] = {}
+    for name, state in (entry for each in sets for entry in each.items()):
+        known = inputs.setdefault(name, state)
+        if known in _KINDS and state != ABSENT:
+            inputs[name] = state
+        elif known != state and (state not in _KINDS or known == ABSENT):
+            inputs[name] = ELSEWHERE if _NAMING.fullmatch(name) else CHANGED_MEANWHILE
+    return inputs
+
+
+def _locale(environ: Mapping[str, str]) -> str:
+    """As far as gcc's messages show it: their language, and whether their quotes may be UTF-8."""
+    ctype, messages = (
+        next(filter(None, map(environ.get, ("LC_ALL", category, "LANG"))), "C")
+        for category in ("LC_CTYPE", "LC_MESSAGES")
+    )
+    language = environ.get("LANGUAGE") or messages.partition(".")[0]
+    is_english = language in ("C", "POSIX") or re.fullmatch(r"en\w*(?::en\w*)*", language)
+    return f"{'' if is_english else language}.{ctype.partition('.')[2].lower().replace('-', '')}"
+
+
+class InputStates:
+    """The inputs of compiles with these surroundings. Each is looked at once, so make another to look again."""
+
+    def __init__(
+        self, paths: PathMap, environ: Mapping[str, str], digests: FileDigests, prefix_maps: Sequence[PrefixMap] = ()
+    ) -> None:
+        self.paths, self.environ, self.digests, self._prefix_maps = paths, environ, digests, prefix_maps
+        self._resolved_folder = functools.cache(os.path.realpath)
+        self.kind, self.contents = functools.cache(self._kind), functools.cache(self._contents)
+        self._verdicts: dict[tuple[str, str], bool] = {}
+
+    def _kind(self, path: str) -> str:
+        try:
+            mode = os.stat(path).st_mode
+        except (OSError, ValueError):
+            return ABSENT
+        if stat.S_ISREG(mode):
+            return "program" if mode & stat.S_IXUSR else "file"
+        return "folder" if stat.S_ISDIR(mode) else "device"
+
+    def _contents(self, path: str) -> str:
+        """With where its links lead. Compilers name headers so, and find their own files from there."""
+        content, (folder, name) = self.kind(path) in ("file", "program") and self.digests.of(path), os.path.split(path)
+        if not content:
+            return self.kind(path)
+        resolved = os.path.realpath(path) if os.path.islink(path) else f"{self._resolved_folder(folder)}/{name}"
+        if resolved == path:
+            return content
+        target, plain = (self.paths.portable(each).replace("*", "", 1) for each in (resolved, os.path.normpath(path)))
+        return content if target == plain else f"{content} {target}"
+
+    def listing(self, path: str) -> str:
+        try:
+            return LISTING + digest(sorted(os.listdir(path)))
+        except OSError:
+            return ABSENT
+
+    def variable(self, name: str) -> str:
+        """It may be a secret, so only its digest is kept."""
+        text = _locale(self.environ) if name == LOCALE else self.environ.get(name)
+        if text is None:
+            return ABSENT
+        return digest(list(map(self.paths.portable, text.split(":"))) if name in FOLDER_LIST_VARIABLES else text)
+
+    def first_in(self, variable: str, name: str) -> str:
+        folders = self.environ[variable].split(":") if self.environ.get(variable) else []
+        wanted = ("program",) if variable == "PATH" else ("program", "file")
+        candidates = (self.paths.absolute(os.path.join(folder, name)) for folder in folders)
+        return next((self.contents(path) for path in candidates if self.kind(path) in wanted), ABSENT)
+
+    def _folder_of(self, root: str) -> str:
+        """gcc calls its working folder by PWD, if that leads there."""
+        if root != WORKING_FOLDER:
+            return self.paths.roots.get(root, "")
+        logical = self.environ.get("PWD", "/")
+        return logical if os.path.realpath(logical) == self.paths.cwd else self.paths.cwd
+
+    def is_mapped(self, root: str, how: Naming) -> bool:
+        return self._called(root, how) != [self._folder_of(root)]
+
+    def _called(self, root: str, how: Naming) -> list[str]:
+        """Compilers disagree on which of several prefix maps counts, so all that apply are listed."""
+        folder = self._folder_of(root)
+        # Only the working folder is named without a file in it.
+        start = folder if root == WORKING_FOLDER else f"{folder}/"
+        maps = (each for each in self._prefix_maps if how.value in each.applies_to and start.startswith(each.old))
+        return [each.new + start.removeprefix(each.old) for each in maps] or [folder]
+
+    def naming(self, roots: Iterable[str], how: Naming) -> dict[str, str]:
+        return {f"{root}:{how.value}": digest(self._called(root, how)) for root in roots}
+
+    def is_relocatable(self, root: str) -> bool:
+        roots = self.paths.roots_of([self.paths.portable(self.paths.cwd)]) if root == WORKING_FOLDER else {root}
+        return not roots.isdisjoint(self.paths.relocatable)
+
+    def state_like(self, name: str, recorded: str) -> str:
+        """Its state now, told as exactly as the `recorded` one."""
+        if name.startswith("$"):
+            variable, _, file = name[1:].partition("/")
+            return self.first_in(variable, file) if file else self.variable(variable)
+        if name.startswith("@") and (naming := Change(name).naming):
+            root, how = naming
+            return recorded if how is not Naming.TEXT and self.is_relocatable(root) else self.naming([root], how)[name]
+        path = self.paths.real(name)
+        if recorded == ABSENT or recorded in _KINDS:
+            return self.kind(path)
+        return self.listing(path) if recorded.startswith(LISTING) else self.contents(path)
+
+    def holds(self, name: str, recorded: str) -> bool:
+        if (name, recorded) not in self._verdicts:
+            self._verdicts[name, recorded] = self.state_like(name, recorded) == recorded
+        return self._verdicts[name, recorded]
+
+    def changes(self, inputs: Inputs) -> Iterable[Change]:
+        return (Change(name, recorded) for name, recorded in inputs.items() if not self.holds(name, recorded))
+
+    def all_hold(self, inputs: Inputs) -> bool:
+        return not any(self.changes(inputs))

@@ -1,0 +1,94 @@
+"""Running programs under native/observe.c, and reading its log."""
+
+import contextlib
+import itertools
+import os
+from collections.abc import Iterator, Mapping, Sequence
+
+from kernelkiln.model.observation import Observation, Seen
+
+LOG_VARIABLE = "KERNELKILN_OBSERVED"
+UNOBSERVED = "a program of its compiler cannot be observed, as a static one cannot"
+USES_CLOCK = "it uses the date or the time"
+READS_STREAM = "it reads a device or a descriptor"
+_STARTING, _NOT_STARTED, _WRITTEN, _CLOCK = b"+-WT"
+_TEMPORARY_FOLDERS = ("TMPDIR", "TMP", "TEMP")
+_OF_THE_SYSTEM = ("/dev/", "/proc/", "/sys/")
+_HARMLESS_DEVICES = ("/dev/null", "/dev/tty", "/dev/urandom", "/dev/random")
+# Every library that kernelkiln preloads has such a name.
+_OUR_LIBRARIES = "kernelkiln-"
+
+
+def _is_stream(path: str) -> bool:
+    """Other files of /proc and /sys describe the machine, as its cores and memory."""
+    if path.startswith("/dev/"):
+        return path not in _HARMLESS_DEVICES
+    return any(part in path for part in ("/fd/", "/cwd/", "/root/"))
+
+
+def parse_log(log: bytes, cwd: str, own: Sequence[str] = ()) -> Observation:
+    """The log of one program that was started in `cwd`. The files in `own`, and below them, are no inputs."""
+    observed, written, base = Observation(), set[str](), os.fsencode(cwd)
+    records = log.split(b"\0")[:-1]
+    kinds = bytes(record[0] for record in records)
+    if kinds.count(_STARTING) + 1 > kinds.count(_NOT_STARTED) + kinds.count(Seen.EXECUTED.encode()):
+        observed.flaw = UNOBSERVED
+    elif _CLOCK in kinds:
+        observed.flaw = USES_CLOCK
+    own_folders = tuple(f"{path}/" for path in own)
+    for record in dict.fromkeys(records):
+        if record[0] in (_STARTING, _NOT_STARTED, _CLOCK):
+            continue
+        folder, _, name = record[1:].partition(b"\1")
+        kind, path = chr(record[0]), os.fsdecode(name if folder in (b"", base) else os.path.join(folder, name))
+        if record[0] == _WRITTEN:
+            # A temporary file is looked for before it is written. A file that was read before is still an input.
+            written.add(path)
+            observed.seen -= {(Seen.FOUND, path), (Seen.MISSING, path)}
+        elif path in written or f"{path}/".startswith(own_folders):
+            continue
+        elif path.startswith(_OF_THE_SYSTEM) and not path.startswith("/dev/shm/"):
+            observed.flaw = READS_STREAM if kind == Seen.READ and _is_stream(path) else observed.flaw
+        elif kind != Seen.LIBRARY or not os.path.basename(path).startswith(_OUR_LIBRARIES):
+            observed.seen.add((kind, path))
+    return observed
+
+
+class Log:
+    """One program's. It is started with the `variables`."""
+
+    def __init__(self, path: str, library: str, environ: Mapping[str, str], cwd: str, own: Sequence[str]) -> None:
+        self.path, self._cwd, self._own = path, cwd, own
+        libraries = ":".join(filter(None, [environ.get("LD_PRELOAD"), library]))
+        self.variables = {"LD_PRELOAD": libraries, LOG_VARIABLE: path} if library else {}
+        self._no_inputs = {cwd, ".", "/tmp", *(environ.get(name, cwd) for name in ("PWD", *_TEMPORARY_FOLDERS))}
+        open(path, "wb").close()
+
+    def read(self, also_own: Sequence[str] = ()) -> Observation:
+        try:
+            with open(self.path, "rb") as stream:
+                observed = parse_log(stream.read(), self._cwd, [*self._own, *also_own])
+        except FileNotFoundError:
+            return Observation(flaw=UNOBSERVED)
+        observed.seen -= {(kind, path) for kind in (Seen.FOUND, Seen.LISTED) for path in self._no_inputs}
+        return observed
+
+
+class Observer:
+    """Keeps its logs in `folder`. With no `library`, nothing is observed."""
+
+    def __init__(self, library: str, folder: str, cwd: str, own: Sequence[str] = ()) -> None:
+        self._library, self._folder, self._cwd = library, os.path.join(cwd, folder), cwd
+        self._own, self._numbers = [*own, *(os.path.join(cwd, path) for path in own)], itertools.count()
+
+    def new_log(self, environ: Mapping[str, str]) -> Log:
+        return Log(f"{self._folder}/observed{next(self._numbers)}", self._library, environ, self._cwd, self._own)
+
+    @contextlib.contextmanager
+    def observing(self, environ: Mapping[str, str], observed: Observation) -> Iterator[Mapping[str, str]]:
+        """Yields the environment for one program, and adds to `observed` what that has done."""
+        log = self.new_log(environ)
+        try:
+            yield {**environ, **log.variables}
+        finally:
+            observed.add(log.read())

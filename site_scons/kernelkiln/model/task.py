@@ -1,0 +1,138 @@
+"""The graph of one compile. A task runs an action or takes its result from the cache, or is a step of our own."""
+
+import enum
+import os
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple, Protocol
+
+from kernelkiln.model.action import Inputs
+from kernelkiln.model.observation import Observation
+
+
+class StepFailed(Exception):
+    """A program ended with this status and output."""
+
+    def __init__(self, status: int, output: str) -> None:
+        self.status, self.output = status, output
+
+    @classmethod
+    def of(cls, program: str, status: int, output: str) -> "StepFailed":
+        """`status` is negative for a signal."""
+        last_words = f"{os.path.basename(program)} died due to signal {-status}\n" if status < 0 else ""
+        return cls(status, output + last_words)
+
+
+WATCH_SECONDS = 0.04
+Watch = Callable[[int], bool]
+"""It is called that often with a running program's process id, until it returns False."""
+
+
+class Run(Protocol):
+    """Runs a program to its end with `given` as its input, and returns what it printed. Raises `StepFailed`."""
+
+    def __call__(self, arguments: Sequence[str], given: bytes = b"", watch: Watch | None = None) -> str: ...
+
+
+class Observed(Protocol):
+    """The log of a program that a task starts itself, with these `variables` added to its environment."""
+
+    variables: dict[str, str]
+
+    def read(self, also_own: Sequence[str] = ()) -> Observation: ...
+
+
+class TaskContext(NamedTuple):
+    """What a task has while it runs. `environ` is that of its programs, and `observed` has what they have done.
+
+    It calls `pass_on` when its load changes. A front end passes the seconds that it took over each header to
+    `note_headers`.
+    """
+
+    run: Run
+    environ: Mapping[str, str]
+    observed: Observation
+    new_log: Callable[[Mapping[str, str]], Observed]
+    threads: int = 1
+    pass_on: Callable[[], None] = lambda: None
+    note_headers: Callable[[Mapping[str, float]], None] = lambda _: None
+
+
+Work = Callable[[TaskContext], str]
+"""What a task does instead of running one program. It returns its messages."""
+
+
+class Load(str, enum.Enum):
+    """What kind of work a task is. The pool predicts its time and memory from that. Light ones need no order."""
+
+    LIGHT = "light"
+    LOOK = "look for kept steps"
+    WAITING = "wait for a twin"
+    PREPROCESSOR = "preprocess"
+    SHARED_START = "parse the shared start"
+    HOST_FRONT_END = "cudafe++"
+    DEVICE_FRONT_END = "cicc's front end"
+    OPTIMISER = "cicc's optimiser"
+    ASSEMBLER = "ptxas"
+    PRECOMPILER = "precompile the shared start"
+    HOST_COMPILER = "host compile"
+    WHOLE = "whole compile"
+
+    @property
+    def later(self) -> "Load":
+        """What it becomes once it has passed on."""
+        return {Load.DEVICE_FRONT_END: Load.OPTIMISER, Load.LOOK: Load.WAITING}.get(self, self)
+
+
+class EarlyOutput(NamedTuple):
+    """An output that others may read while its task still runs, as soon as it ends with these bytes."""
+
+    path: str
+    ending: bytes
+
+
+@dataclass(frozen=True, eq=False)
+class Task:
+    """A program with its `arguments`, or a function to `perform` instead, which returns its messages.
+
+    It waits until each of its `inputs` that is among others' `outputs` has been made. `environ` is added to the
+    compile's own. `member` is the position of the member that it serves, or None if it serves all. `arch` is
+    the architecture that it works for, if there is one.
+    """
+
+    arguments: Sequence[str] = ()
+    environ: Mapping[str, str] = field(default_factory=dict)
+    inputs: Sequence[str] = ()
+    outputs: Sequence[str] = ()
+    load: Load = Load.LIGHT
+    member: int | None = None
+    perform: Work | None = None
+    early_output: EarlyOutput | None = None
+    arch: str = ""
+
+    def after(self, *outputs: str) -> "Task":
+        return replace(self, inputs=[*self.inputs, *outputs])
+
+
+@dataclass
+class Product:
+    """What a graph's tasks find out about one member, besides what its own tasks' programs are seen to do.
+
+    `observed` is what a shared task has read for it alone. `inputs` are those of its cached steps, and the folders that
+    it names. For a stand-in, `headers` has what each pass's text enters, by the pass's number. The host's pass is the
+    first. Unless it `has_compiled`, it was rebuilt from cached steps, which may have been `cut_from` so many members.
+    """
+
+    observed: Observation = field(default_factory=Observation)
+    inputs: list[Inputs] = field(default_factory=list)
+    headers: dict[int, list[str]] = field(default_factory=dict)
+    reused_steps: int = 0
+    has_compiled: bool = False
+    cut_from: int = 1
+
+
+class Graph(NamedTuple):
+    """The tasks of one compile, in the order of their messages, and a product for each member."""
+
+    tasks: Sequence[Task]
+    products: Sequence[Product]

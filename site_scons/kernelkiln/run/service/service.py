@@ -1,0 +1,184 @@
+"""Answering the compilers of one run. One loop does it all, and a compiler that waits costs it nothing."""
+
+import asyncio
+import contextlib
+import os
+import resource
+import socket
+from collections.abc import Callable
+
+from kernelkiln.base.errors import KilnError, explain
+from kernelkiln.compilers.arguments import words_of
+from kernelkiln.engine.engine import Engine
+from kernelkiln.frontends.commands.invocation import Invocation
+from kernelkiln.frontends.commands.record import Command, RunRecord
+from kernelkiln.frontends.commands.wrappers import only_passes_on, script_text
+from kernelkiln.report.failures import Provenance, out_of_memory
+from kernelkiln.run.own_gpus import OwnGpus
+from kernelkiln.run.service.in_place import CompilerFailed
+from kernelkiln.run.service.serving import DONE, Serving, WorkerFailed
+from kernelkiln.run.service.turns import Turns
+from kernelkiln.run.wire import Order, Request, message, receive_request
+from kernelkiln.schedule.events import Cause, Event, Failed
+
+# The pool's own descriptors: some to work with, and the pipes and files of each job.
+OWN_DESCRIPTORS, DESCRIPTORS_PER_JOB = 48, 4
+LEAST_CONNECTIONS = 4
+ACCEPT_PAUSE_SECONDS = 0.1
+LAST_ANSWERS_SECONDS = 0.1
+
+
+def _most_connections(jobs: int) -> int:
+    """Further compilers wait in the socket's queue, where they hold no descriptor of ours."""
+    limit, in_use = resource.getrlimit(resource.RLIMIT_NOFILE)[0], len(os.listdir("/proc/self/fd"))
+    free = limit - in_use - OWN_DESCRIPTORS
+    return max(free - DESCRIPTORS_PER_JOB * jobs, free // (1 + DESCRIPTORS_PER_JOB), LEAST_CONNECTIONS)
+
+
+def _is_too_late(failure: Failed | None) -> bool:
+    return failure is not None and failure.cause is Cause.DEADLINE
+
+
+def _last_words(failure: Failed | None) -> str:
+    return next(reversed(failure.log.strip().splitlines()), failure.cause.value)[:200] if failure else "it was dropped"
+
+
+def _advice(failure: Failed | None) -> str:
+    if failure is None or failure.cause is not Cause.MEMORY:
+        return ""
+    return f"kernelkiln: error: {out_of_memory(failure, Provenance(failure.culprits[0].source))}\n"
+
+
+class Service:
+    """`record` has the compiles and links that it saw. A failure goes to `tell` once the compiler has it too."""
+
+    def __init__(
+        self, engine: Engine, serving: Serving, turns: Turns, own_gpus: OwnGpus, tell: Callable[[Event], None]
+    ) -> None:
+        self._own_gpus, self._account = own_gpus, serving.account
+        self._engine, self.serving, self._turns, self._tell = engine, serving, turns, tell
+        self._answering: set[asyncio.Task[None]] = set()
+        self.record, self.tally = RunRecord(1, [], []), serving.tally
+
+    async def accept(self, listener: socket.socket) -> None:
+        """Runs until it is cancelled."""
+        loop = asyncio.get_running_loop()
+        room = asyncio.Semaphore(_most_connections(self._engine.budget.capacity.cores))
+        while await room.acquire():
+            try:
+                connection, _ = await loop.sock_accept(listener)
+            except OSError:
+                room.release()
+                await asyncio.sleep(ACCEPT_PAUSE_SECONDS)
+                continue
+            task = asyncio.create_task(self._converse(connection))
+            self._answering.add(task)
+            task.add_done_callback(self._answering.discard)
+            task.add_done_callback(lambda _: room.release())
+
+    async def hang_up(self) -> None:
+        """What has just ended is still answered and counted. Compilers that wait on go on by themselves."""
+        if self._answering:
+            await asyncio.wait(self._answering, timeout=LAST_ANSWERS_SECONDS)
+        for task in self._answering:
+            task.cancel()
+        await asyncio.gather(*self._answering, return_exceptions=True)
+
+    async def _converse(self, connection: socket.socket) -> None:
+        with connection, contextlib.suppress(ConnectionError):
+            try:
+                reply = await self._answer(await receive_request(connection), connection)
+            except ConnectionError:
+                raise
+            except Exception as fault:
+                self._engine.say_once(f"a compile goes on without kernelkiln, which failed: {fault!r}")
+                reply = message(Order.GO_ON)
+            await asyncio.get_running_loop().sock_sendall(connection, reply)
+
+    async def _answer(self, request: Request, connection: socket.socket) -> bytes:
+        invocation = Invocation(request.cwd, request.words, request.program)
+        if script_text(request.program):
+            return await self._answer_wrapper(request, invocation, connection)
+        if order := self._own_gpus.order_for(request, invocation):
+            return order
+        with contextlib.suppress(KilnError, OSError, ValueError):
+            self._remember(invocation)
+        if not (invocation.is_heavy or invocation.is_light):
+            return DONE if self.serving.passes_over_link(request, invocation) else message(Order.GO_ON)
+        self.tally.for_gpus += invocation.is_for_gpus
+        try:
+            return await self.serving.serve(request, invocation, connection)
+        except ConnectionError:
+            raise
+        except CompilerFailed as failed:
+            return self._after(failed, invocation)
+        except WorkerFailed as failed:
+            return await self._answer_after(failed, request, invocation, connection)
+        except (KilnError, OSError) as reason:
+            not_cached = explain(reason).partition("\n")[0]
+            if not invocation.compiler.is_cuda:
+                self.serving.look_past(request)
+        except Exception as fault:
+            not_cached = "kernelkiln failed"
+            self._engine.say_once(f"a compiler runs by itself, since kernelkiln failed: {fault!r}")
+        failure = None
+        if invocation.is_heavy:
+            failure = await self._turns.take(request.pid, connection, invocation)
+        if _is_too_late(failure):
+            return self._refuse_as_too_late(invocation)
+        self._account.note_own_process(invocation, not_cached, has_failed=bool(failure))
+        self.tally.turns += invocation.is_heavy
+        return self._ending(failure) if invocation.is_heavy else message(Order.GO_ON)
+
+    async def _answer_after(
+        self, failed: WorkerFailed, request: Request, invocation: Invocation, connection: socket.socket
+    ) -> bytes:
+        """What has failed in a worker gets a turn too, so that every failure is the compiler's own."""
+        before, (batch, position, _) = failed.failure, failed.slot
+        if _is_too_late(before):
+            return self._refuse_as_too_late(invocation)
+        failure = await self._turns.take(request.pid, connection, invocation)
+        if _is_too_late(failure):
+            return self._refuse_as_too_late(invocation)
+        if failure and before:
+            self._tell(before)
+            self._account.note_served(batch, position, "")
+            self._account.note_failure(batch.workspace, before.log)
+        else:
+            not_cached = f"it ran by itself, after a worker had failed: {_last_words(before)}"
+            self._account.note_own_process(invocation, not_cached, has_failed=bool(failure))
+            self.tally.turns += not before
+        return self._ending(failure)
+
+    def _after(self, failed: CompilerFailed, invocation: Invocation) -> bytes:
+        return self._refuse_as_too_late(invocation) if _is_too_late(failed.failure) else self._ending(failed.failure)
+
+    def _ending(self, failure: Failed | None) -> bytes:
+        self.tally.failed += bool(failure)
+        return message(Order.END, _advice(failure))
+
+    async def _answer_wrapper(self, request: Request, invocation: Invocation, connection: socket.socket) -> bytes:
+        is_compile = invocation.is_heavy or invocation.is_light
+        if only_passes_on(request.program) and is_compile and not self._own_gpus.would_narrow(request, invocation):
+            with contextlib.suppress(KilnError, OSError, ValueError, WorkerFailed):
+                try:
+                    reply = await self.serving.serve(request, invocation, connection)
+                except CompilerFailed as failed:
+                    reply = self._after(failed, invocation)
+                self._remember(invocation)
+                self.tally.for_gpus += invocation.is_for_gpus
+                return reply
+        return message(Order.GO_ON)
+
+    def _refuse_as_too_late(self, invocation: Invocation) -> bytes:
+        source = invocation.first_source
+        self.tally.too_late.append(source)
+        return message(Order.EXIT, f"kernelkiln: {source} is left for the next run: the deadline is too near\n", "75")
+
+    def _remember(self, invocation: Invocation) -> None:
+        """Response files may be gone when the record is read, so it has them opened."""
+        found = invocation.source_and_output()
+        if found:
+            words = [invocation.words[0], *words_of(invocation.opened)]
+            entry = Command(invocation.cwd, found[0], arguments=words, output=found[1])
+            (self.record.compiles if entry.file else self.record.links).append(entry)

@@ -1,0 +1,220 @@
+"""Standing in for one compiler: getting its object, and telling it what to write."""
+
+import asyncio
+import contextlib
+import os
+import re
+import socket
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+
+from kernelkiln.base.errors import KilnError
+from kernelkiln.base.files import PARTIAL_SUFFIX
+from kernelkiln.base.pacing import Pace
+from kernelkiln.compilers.nvcc.depfile import host_rule_text, rule_text
+from kernelkiln.engine.delivery import time_to_give_ns
+from kernelkiln.engine.engine import Engine
+from kernelkiln.engine.reuse import ExistingObjects
+from kernelkiln.engine.workspace import Workspace
+from kernelkiln.frontends.commands.command import CompileCommand, read_compile
+from kernelkiln.frontends.commands.invocation import Invocation, NotServed
+from kernelkiln.frontends.commands.one_step import read_one_step
+from kernelkiln.model.items import Kind, Unit
+from kernelkiln.model.plan import Ready
+from kernelkiln.report.kernels import kernels_of, past_the_limit
+from kernelkiln.run.processes import ancestry
+from kernelkiln.run.service.account import Account
+from kernelkiln.run.service.callers import check_files, name_started_by, stand_in_for
+from kernelkiln.run.service.endings import Endings
+from kernelkiln.run.service.in_place import InPlace
+from kernelkiln.run.service.placeholders import Placeholders
+from kernelkiln.run.service.verification import Verification
+from kernelkiln.run.speculation.batches import Batch
+from kernelkiln.run.speculation.speculation import BatchSlot, Speculation
+from kernelkiln.run.verdict import Tally
+from kernelkiln.run.wire import Delivery, Order, Request, message
+from kernelkiln.run.workspaces import Asked, Caller
+from kernelkiln.schedule.events import Event, Failed, Restored
+from kernelkiln.sharing.module_ids import shares_module_id
+from kernelkiln.state.caches import cache_of
+from kernelkiln.state.journal import FileEntry
+from kernelkiln.state.receipts import read_log
+
+LOOKING_PAST_SHARE = 0.02
+DONE = message(Order.EXIT, "", "0")
+
+
+class WorkerFailed(Exception):
+    """A worker's compile gave no object. `failure` is None if it was dropped."""
+
+    def __init__(self, failure: Failed | None, slot: BatchSlot) -> None:
+        self.failure, self.slot = failure, slot
+
+
+class Serving:
+    """A cache hit concerns the user only once a compiler asks for that file. It then goes to `tell`."""
+
+    def __init__(
+        self,
+        engine: Engine,
+        speculation: Speculation,
+        in_place: InPlace,
+        endings: Endings,
+        work: Path,
+        top_pid: int,
+        account: Account,
+        tell: Callable[[Event], None],
+    ) -> None:
+        self._engine, self._speculation, self._endings = engine, speculation, endings
+        self._in_place, self._first_objects = in_place, dict[str, str]()
+        self._top_pid, self.account, self._tell = top_pid, account, tell
+        self.verification = Verification(engine, endings, work / "plain")
+        self._looking_past = Pace(LOOKING_PAST_SHARE)
+        self.tally, self.placeholders = Tally(), Placeholders()
+        # Nothing waits for a service that a launcher has started, so its compilers wait for the uploads.
+        self.uploads_first = False
+
+    def _caller(self, request: Request) -> Caller:
+        return Caller(request.environ, stand_in_for(request), ancestry(request.pid, request.cwd, self._top_pid))
+
+    def look_past(self, request: Request, caller: Caller | None = None) -> None:
+        if self._looking_past.is_due and not self._engine.budget.cluster:
+            with self._looking_past.doing(), contextlib.suppress(KilnError, OSError):
+                self._speculation.look_past(caller or self._caller(request))
+
+    def passes_over_link(self, request: Request, link: Invocation) -> bool:
+        """Under `shard=`, what would be linked of a placeholder is one too. An archive may hold them."""
+        with contextlib.suppress(KilnError, OSError, ValueError):
+            if self.placeholders.are_read_by(link) and (name := link.linked_output):
+                output = os.path.join(link.cwd, name)
+                if link.words[0].endswith("ar"):
+                    self.placeholders.note(output)
+                    return False
+                self.placeholders.give(output, self._caller(request).around.installs and not name.endswith(".o"))
+                return True
+        return False
+
+    async def serve(self, request: Request, invocation: Invocation, connection: socket.socket) -> bytes:
+        """Its last order. Raises `NotServed`, `WorkerFailed` or `CompilerFailed`."""
+        one_step = read_one_step(invocation, request.environ)
+        commands = one_step.compiles if one_step else [read_compile(invocation, request.environ)]
+        if invocation.uses_streams(but_for="-MF"):
+            raise NotServed("it names a descriptor, a pipe or a device")
+        caller, program = self._caller(request), name_started_by(request)
+        for command in commands:
+            check_files(command, request)
+        asked = [Asked(replace(command, program=program), caller) for command in commands]
+        is_in_place = not self._speculation.goes_to_worker(commands[0]) and not invocation.uses_streams()
+        if is_in_place and (commands[0].kind is not Kind.OFFLOADING_FILE or self._speculation.is_ours(*asked[0])):
+            return await self._after_uploads(await self._serve_in_place(asked[0], request, invocation, connection))
+        if not is_in_place and commands[0].kind is Kind.OFFLOADING_FILE:
+            raise NotServed("it names a descriptor, a pipe or a device")
+        slots = [] if is_in_place else list(map(self._speculation.slot_of, asked))
+        made = [await self._made(each, slot, connection) for each, slot in zip(asked, slots, strict=False) if slot]
+        if len(made) < len(asked) or (one_step and self.placeholders.are_read_by(invocation)):
+            self.placeholders.give(commands[0].object_path, bool(one_step) and caller.around.installs)
+            self.tally.of_other_shards += len(asked) - len(made)
+            return DONE
+        if one_step:
+            # The link prints nvcc's own warnings again.
+            said = "".join(read_log(ready.stored) for _, ready in made)
+            words = one_step.link_words([str(ready.stored.object) for _, ready in made])
+            reply = message(Order.START_AS, re.sub(r"(?m)^nvcc warning.*\n", "", said), str(len(words)), *words)
+        else:
+            self._check_module_id(commands[0], made[0][1])
+            reply = message(Order.DELIVER, *self._delivery(commands[0], made[0][0].workspace, made[0][1]))
+        files = [self._count(*each, commands[0].object_path) for each in made]
+        if excess := past_the_limit(kernels_of(files), self._engine.settings.max_spills):
+            self.tally.failed += 1
+            return message(Order.EXIT, f"kernelkiln: error: {excess}\n", "1")
+        return await self._after_uploads(reply)
+
+    async def _serve_in_place(
+        self, asked: Asked, request: Request, invocation: Invocation, connection: socket.socket
+    ) -> bytes:
+        self.look_past(request, asked.caller)
+        planner = self._speculation.workspaces.planner(*asked)
+        ready = await self._in_place.serve(asked.command, planner, request, invocation, connection)
+        self.tally.delivered += 1
+        if ready is None:
+            return message(Order.END, "")
+        self._tell(Restored(Unit((ready.item,))))
+        return message(Order.DELIVER, *self._delivery(asked.command, planner.workspace, ready))
+
+    async def _after_uploads(self, reply: bytes) -> bytes:
+        if self.uploads_first and (remote := cache_of(self._engine.settings).remote):
+            await asyncio.to_thread(remote.wait_for_uploads)
+        return reply
+
+    def _check_module_id(self, command: CompileCommand, ready: Ready) -> None:
+        """nvcc gives a file that defines nothing a new id each time, so that one program can hold it twice."""
+        first = self._first_objects.setdefault(command.source_path, command.object_path)
+        is_repeat = command.is_cuda and command.phase == "-c" and first != command.object_path
+        if is_repeat and shares_module_id(ready.stored.object, Path(first)):
+            raise NotServed("it defines nothing, and was compiled twice")
+
+    def _count(self, batch: Batch, ready: Ready, output: str) -> FileEntry:
+        self.tally.delivered += 1
+        if ready.item.order in batch.build.restored:
+            self._tell(Restored(Unit((ready.item,))))
+        return self.account.note_served(batch, ready.item.order, output)
+
+    async def _made(self, asked: Asked, slot: BatchSlot, connection: socket.socket) -> tuple[Batch, Ready]:
+        ready = await self._compiled(slot, connection)
+        if slot.was_planned_earlier and self._is_outdated(slot, ready):
+            slot = self._speculation.slot_anew(asked, slot)
+            ready = await self._compiled(slot, connection)
+        batch, position, _ = slot
+        if ready is None:
+            self._speculation.forget(batch, position)
+            failure = self._endings.failures.get(batch.items[position])
+            raise WorkerFailed(failure and replace(failure, culprits=(batch.items[position],)), slot)
+        batch.delivered.add(position)
+        await self.verification.check(batch, ready)
+        return batch, ready
+
+    async def _compiled(self, slot: BatchSlot, connection: socket.socket) -> Ready | None:
+        """A compiler that waits sends nothing, so a socket that can be read has been closed."""
+        (batch, position, _), loop = slot, asyncio.get_running_loop()
+        with self._endings.of(batch.items[position]) as ending, self._speculation.waiting_for(slot):
+            if not batch.build.has_settled(position):
+                loop.add_reader(connection, ending.set)
+                try:
+                    await ending.wait()
+                finally:
+                    loop.remove_reader(connection)
+            if not batch.build.has_settled(position):
+                raise ConnectionResetError
+        found = batch.build.objects([position])
+        return found[0] if found else None
+
+    def _is_outdated(self, slot: BatchSlot, ready: Ready | None) -> bool:
+        """A step that the graph does not tie to it may have written a header since, or one that was missing."""
+        if ready:
+            # What cannot be cached is good for the first compiler that asks.
+            is_used_up = slot.position in slot.batch.build.uncached and slot.position in slot.batch.delivered
+            return is_used_up or bool(
+                ExistingObjects(slot.batch.workspace).input_change(ready.item.recipe, ready.stored.receipt)
+            )
+        failure = self._endings.failures.get(slot.batch.items[slot.position])
+        return failure is None or "No such file" in failure.log or "file not found" in failure.log
+
+    def _delivery(self, command: CompileCommand, workspace: Workspace, ready: Ready) -> Delivery:
+        depfile, rule = command.depfile, None
+        if depfile:
+            if command.is_cuda:
+                rule = rule_text(depfile, command.source, ready.headers)
+            else:
+                rule = host_rule_text(depfile, ready.headers, workspace.host.clang)
+            if rule is None:
+                raise NotServed("only the compiler can tell what its depfile lists")
+        return Delivery(
+            stored=str(ready.stored.object),
+            partial=os.path.join(os.path.dirname(command.output), f".{os.urandom(8).hex()}{PARTIAL_SUFFIX}"),
+            object=command.output,
+            depfile=depfile.path if depfile else "",
+            rule=rule or "",
+            messages=read_log(ready.stored),
+            time_ns=str(time_to_give_ns(workspace, ready) or ""),
+        )

@@ -1,0 +1,1 @@
+"""Compiling what a build is expected to ask for, before it asks."""

@@ -1,0 +1,1 @@
+"""What a build leaves besides its objects: receipts, learned costs, its journal and its history."""

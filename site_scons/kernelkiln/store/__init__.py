@@ -1,1 +1,0 @@
-"""What outlives a compile: digests, receipts, the cache, learned costs and the journal."""
