@@ -5,9 +5,9 @@ import os
 import subprocess
 
 import pytest
-from kernelkiln.executors.preloading import prompt_stub_variables
-from kernelkiln.sharing.reuse.shelf import Shelf
 
+from kernelkiln import native
+from kernelkiln.cache.observer import Observer
 from kernelkiln.compilers.gcc.objects import ObjectFile
 from kernelkiln.compilers.nvcc.listing import ask_for_listing
 from kernelkiln.executors.worker.graph import GraphRunner
@@ -15,6 +15,7 @@ from kernelkiln.executors.worker.programs import run_program
 from kernelkiln.model.assignment import Assignment, Source, StepOptions, Way
 from kernelkiln.model.task import Load
 from kernelkiln.sharing.graphs import graph_of
+from kernelkiln.sharing.reuse.step_cache import StepCache
 from support.projects import wait_until
 
 CODE = """
@@ -38,11 +39,11 @@ def build(tmp_path, toolkit):
             Source("k.cu", str(tmp_path / "k.cu"), "", "_one"),
         )
         options = StepOptions(may_patch_object=is_early)
-        assignment = Assignment(command, "", str(tmp_path), Way.ALONE, [source], steps=options)
+        assignment = Assignment(command, str(tmp_path), str(tmp_path), Way.ALONE, [source], steps=options)
         output = tmp_path / "0/unit.o"
-        tasks = graph_of(assignment, functools.partial(run_program, os.environ), Shelf(assignment.shelving)).tasks
+        tasks = graph_of(assignment, functools.partial(run_program, os.environ), StepCache(assignment)).tasks
         tasks = [each.after(str(output)) if each.load is Load.ASSEMBLER and is_early else each for each in tasks]
-        runner = GraphRunner(os.environ, 2)
+        runner = GraphRunner(os.environ, Observer("", str(tmp_path), str(tmp_path)), 2)
         runner.run(tasks)
         assert len(runner.done) == len(tasks)
         sections = ObjectFile(output.read_bytes()).sections
@@ -74,7 +75,7 @@ def test_the_stub_is_whole_before_cicc_ends(tmp_path, toolkit):
     subprocess.run(listing.preprocessors[-1].command, env=environ, check=True)
     # cicc cannot end while nobody reads its PTX.
     os.mkfifo(cicc.output)
-    environ |= prompt_stub_variables("g++", str(tmp_path / "prompt.so"), tmp_path, environ)
+    environ |= {"LD_PRELOAD": str(native.built("prompt_stub", tmp_path, environ))}
     process, stub = subprocess.Popen(cicc.command, env=environ), tmp_path / "k.cudafe1.stub.c"
     try:
         wait_until(lambda: stub.exists() and stub.read_text().rstrip().endswith("diagnostic pop"))

@@ -7,10 +7,12 @@ import shutil
 from pathlib import Path
 
 import pytest
-from kernelkiln.executors.preloading import fork_library
 
+from kernelkiln import native
+from kernelkiln.cache.observer import Observer
 from kernelkiln.compilers.nvcc.listing import Step, ask_for_listing
 from kernelkiln.executors.worker.programs import run_program
+from kernelkiln.model.observation import Observation
 from kernelkiln.model.task import TaskContext
 from kernelkiln.sharing.forking import ForkingFrontEnd
 from kernelkiln.sharing.preprocess import read_bytes_as_text
@@ -48,8 +50,8 @@ MANIFEST = {"kernels/k/kernel.toml": 'sources = ["src/*.cu"]\ninclude = ["includ
 RESULTS = [11, 22, 501]
 
 
-def turn_in(environ):
-    return TaskContext(functools.partial(run_program, environ), environ)
+def context_in(environ):
+    return TaskContext(functools.partial(run_program, environ), environ, Observation(), Observer("", ".", ".").new_log)
 
 
 @pytest.fixture
@@ -64,12 +66,12 @@ def test_a_forked_front_end_writes_and_says_what_the_whole_one_does(toolkit, tmp
     for position, name in enumerate("ab"):
         os.makedirs(f"work/{position}")
         command = [toolkit.nvcc, "-arch=sm_80", "-Iinclude", *flags, "-c", "unit.cu"]
-        listing = ask_for_listing(command, f"work/{position}", turn_in(os.environ).run)
+        listing = ask_for_listing(command, f"work/{position}", context_in(os.environ).run)
         Path(listing.host_front_end.value_of("--module_id_file_name")).write_text(f"_0000000{position}_7_unit_cu_0")
         for step in listing.preprocessors:
             run_program(os.environ, [*step.command[:-3], f"src/{name}.cu", *step.command[-2:]])
         passes.append(listing.front_ends)
-    turn = turn_in(os.environ | listing.environ)
+    context = context_in(os.environ | listing.environ)
 
     def outcome(said, step):
         made = [Path(step.output), *Path(step.output).parent.glob("*.stub.c")]
@@ -78,13 +80,13 @@ def test_a_forked_front_end_writes_and_says_what_the_whole_one_does(toolkit, tmp
             path.unlink()
         return said, texts
 
-    library = fork_library("gcc", "work/forking.so", tmp_path, os.environ)
+    library = str(native.built("forking", tmp_path, os.environ))
     for steps in zip(*passes, strict=True):
-        whole = [outcome(turn.run(step.command), step) for step in steps]
+        whole = [outcome(context.run(step.command), step) for step in steps]
         front_end = ForkingFrontEnd(steps, library)
-        front_end.start([0, 1], turn)
+        front_end.start([0, 1], context)
         assert front_end.forks_for == {0, 1}
-        assert [outcome(front_end.go_on(position, turn), step) for position, step in enumerate(steps)] == whole
+        assert [outcome(front_end.go_on(position, context), step) for position, step in enumerate(steps)] == whole
         for position in (0, 1):
             front_end.note_done(position)
     assert "unused_in_b" in whole[1][0]
@@ -93,7 +95,7 @@ def test_a_forked_front_end_writes_and_says_what_the_whole_one_does(toolkit, tmp
 @pytest.mark.slow
 def test_forking_is_not_used_with_a_toolkit_for_which_it_gives_other_results(tree, tmp_path):
     package = shutil.copytree(REPOSITORY / "site_scons/kernelkiln", tmp_path / "faulty/kernelkiln")
-    source = package / "sharing/forking.c"
+    source = package / "native/forking.c"
     fault = 'for (char* at = buffer; got > 0 && (at = memmem(at, got - (at - buffer), "<2>", 3));) at[1] = 55;'
     source.write_text(source.read_text().replace("  if (got > 0) *position", f"  {fault}\n  if (got > 0) *position"))
     tree.environ |= {"PYTHONPATH": str(package.parent), "KERNELKILN_TOOLS": str(tmp_path / "tools")}
@@ -136,10 +138,10 @@ def test_an_error_names_its_file_and_fuse_off_is_the_way_out(tree):
 def test_a_front_end_that_does_not_get_ready_is_run_whole(tmp_path, monkeypatch):
     monkeypatch.chdir(write_tree(tmp_path, {f"{n}/unit.ii": '# 1 "h"\nsame\n# 1 "s"\n' + f"own{n}\n" for n in (0, 1)}))
     steps = [Step(["cp", "-T", "--", f"./{n}/unit.ii", f"./{n}/copy"]) for n in (0, 1)]
-    front_end = ForkingFrontEnd(steps, fork_library("gcc", "./forking.so", tmp_path, os.environ))
-    front_end.start([0, 1], turn_in(os.environ))
+    front_end = ForkingFrontEnd(steps, str(native.built("forking", tmp_path, os.environ)))
+    front_end.start([0, 1], context_in(os.environ))
     for position in (0, 1):
-        front_end.go_on(position, turn_in(os.environ))
+        front_end.go_on(position, context_in(os.environ))
     assert [Path(f"{n}/copy").read_text()[-5:] for n in (0, 1)] == ["own0\n", "own1\n"]
 
 

@@ -65,8 +65,8 @@ def test_a_second_run_takes_it_from_the_cache_until_a_header_changes(tree):
     assert returned(tree.root / "a.so", "a") == [12]
 
 
-@pytest.mark.parametrize("suffix", ["cpp", "cu"])
-def test_modules_share_a_file_only_if_their_macros_leave_its_text_the_same(tree, needs, toolkit, suffix):
+@pytest.mark.parametrize(("suffix", "shared"), [("cpp", []), ("cu", ["a"])])
+def test_modules_share_a_cuda_file_only_if_their_macros_leave_its_text_the_same(tree, needs, toolkit, suffix, shared):
     needs("nvcc")
     tree.environ["LIBRARY_PATH"] = ":".join(toolkit.library_dirs)
     for name in "ab":
@@ -78,13 +78,13 @@ def test_modules_share_a_file_only_if_their_macros_leave_its_text_the_same(tree,
     done"""
     plain, ours = assert_same(tree, script)
     assert plain.stderr.count(b"unused") >= 2
-    assert re.findall(r"put (\w)\S+ \S+ together", ours.said) == ["a"]
+    assert re.findall(r"rebuilt (\w)\S+ \[", ours.said) == shared
     assert [returned(ours.folder / f"{module}.so", "a", "b") for module in (1, 2)] == [[11, 11], [11, 12]]
 
 
 NINJA_FILE = """\
 rule first
-  command = g++ -save-temps -c $in -o $out && while ! find cache -name '*.o' 2>&1 | grep -q 'o$$'; do sleep 0.1; done
+  command = g++ -save-temps -c $in -o $out && while ! find cache -name '*' 2>&1 | grep -q history; do sleep 0.1; done
 rule cu
   command = NVCC -arch=sm_80 -Xcompiler=-fPIC -DBASE=0 -c $in -o $out
 rule link

@@ -255,11 +255,11 @@ def test_the_host_compiler_gets_what_nvcc_would_give_it(empty, toolkit, text):
     always = {flag[:2] for flag in listed([])}
     theirs = [flag[:2] for flag in listed(shlex.split(text)) if flag[:2] not in always]
     assert sorted(theirs, key=str) == sorted(
-        (flag[:2] for flag in parse_host(flags.host_flags(shlex.split(text)))), key=str
+        (flag[:2] for flag in parse_host(flags.passed_to_host(flags.parse(shlex.split(text))))), key=str
     )
     assert [f for f in theirs if f[0] in ("-D", "-U", "-I", "-O1", "-O2")] == [
         flag[:2]
-        for flag in parse_host(flags.host_flags(shlex.split(text)))
+        for flag in parse_host(flags.passed_to_host(flags.parse(shlex.split(text))))
         if flag.name in ("-D", "-U", "-I", "-O1", "-O2")
     ]
 

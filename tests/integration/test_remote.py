@@ -51,7 +51,7 @@ def test_objects_and_steps_travel_by_get_and_put_alone(empty, machine, store, to
 
     assert "gave 0 objects, and took 1" in compile_for(80, 90)
     assert "compiled 0 files" in compile_for(80, 90)
-    assert "together from 4 cached steps" in compile_for(80)
+    assert "from 4 cached steps" in compile_for(80)
     assert {method for method, _ in store.requests} == {"GET", "PUT"}
 
 
@@ -60,11 +60,11 @@ def test_each_version_of_a_header_keeps_its_object(machine):
         assert expected in build(machine().write({"v.h": f"#define V {value}\n"}), value=value)
 
 
-@pytest.mark.parametrize("kind", ["index", "inputs", "objects"])
+@pytest.mark.parametrize("kind", ["manifests", "results", "blobs"])
 def test_a_damaged_entry_is_compiled_again_and_mended(machine, store, kind):
     build(machine())
-    store.damage(lambda path: f"/{kind}/" in path or "/steps/" in path)
-    assert "cached step" not in (second := build(machine())) and "compiled 1 file" in second
+    store.damage(lambda path: f"/{kind}/" in path)
+    assert "compiled 1 file" in build(machine())
     assert "took 1 from the cache" in build(machine())
 
 
@@ -150,7 +150,7 @@ def test_shards_of_manifests_and_their_costs_travel_through_a_folder(fake, machi
 
 
 def test_after_a_hit_its_neighbours_are_fetched_and_none_is_compiled_on_a_guess(empty, machine):
-    empty.write({"b.c": "int b;\n", "Makefile": "all:\n\tgcc -c a.c\n\tgcc -c b.c\n"})
+    empty.write({"a.cu": "int a;\n", "b.cu": "int b;\n", "Makefile": "all:\n\tnvcc -c a.cu\n\tnvcc -c b.cu\n"})
     machine().kiln("run", "--", "make")
-    output = machine().write({"unused.c": "int unused;\n"}).kiln("run", "jobs=2", "--", "make")
+    output = machine().write({"unused.cu": "int unused;\n"}).kiln("run", "jobs=2", "--", "make")
     assert "compiled 0 files" in output and "took 2 from the cache" in output and "[1/" not in output

@@ -61,9 +61,9 @@ def test_the_report_finds_each_instances_kernels_whatever_their_linkage(project)
     project.write({"kernels/fill/fill.cuh": header, "kernels/fill/kernel.toml": manifest([1, 2])})
     project.scons("fuse=2", "-j1")
     rows = project.json("report")["instances"]
-    assert [(row["name"], row["kernels"], row["of_unit"]) for row in rows] == [
-        ("fill_1", 3, False),
-        ("fill_2", 4, False),
+    assert [(row["name"], row["kernels"]) for row in rows] == [
+        ("fill_1", 3),
+        ("fill_2", 4),
     ]
 
 

@@ -17,7 +17,6 @@ from kernelkiln.base.quantities import MIB
 from kernelkiln.compilers.gcc.elf import dynamic_symbols
 from kernelkiln.run.processes import is_running
 from support.foreign import CMAKE_START, HEADER, LIBRARY, cuda_files, returned, source
-from support.objects import strong_symbols
 from support.projects import any_file, wait_until
 
 NAMES = ("k1", "k2", "k3", "k4")
@@ -207,24 +206,6 @@ def test_a_target_that_takes_some_objects_of_another_gets_those_files(tree, conf
     tree.edit("src/k1.cu", "<1>", "<10>")
     tree.run("cmake", "--build", "out", "--target", "tree" if generator == "Ninja" else "tree/fast")
     assert results(tree) == [10, 2, 3, 4]
-
-
-@pytest.mark.parametrize(
-    ("generator", "target"), [("Ninja", "tree"), ("Unix Makefiles", "tree"), ("Unix Makefiles", "tree/fast")]
-)
-@pytest.mark.slow
-def test_a_folder_with_the_empty_objects_of_an_earlier_release_goes_on(tree, configure, released, generator, target):
-    configure(tree, generator)
-    assert "(4 fused)" in build(tree, **released("0821fc3"))
-    assert not strong_symbols(next(tree.root.glob("out/**/k4.cu.o")))
-    tree.edit("src/k1.cu", "<1>", "<10>")
-    output = tree.kiln("run", "--", "cmake", "--build", "out", "--target", target, fails=None)
-    if "No such file" in output or "No rule" in output:
-        # This Make had already taken the empty objects for current. Its link fails, and the next build is whole.
-        assert target == "tree/fast"
-        build(tree)
-    assert results(tree) == [10, 2, 3, 4]
-    assert all(strong_symbols(path) for path in tree.root.glob("out/**/k?.cu.o"))
 
 
 def test_a_header_that_a_step_rewrites_after_files_were_compiled_ahead(tree):

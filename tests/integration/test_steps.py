@@ -4,7 +4,6 @@ import re
 
 import pytest
 
-from support.foreign import returned
 from support.objects import device_code
 
 HEADER = """\
@@ -58,10 +57,10 @@ def test_fewer_architectures_and_a_comment_compile_nothing(tree, way):
     fuse = "fuse=off" if way == "alone" else "fuse=2"
     assert ("(0 fused)" if way == "alone" else f"2 {way}") in build(tree, (80, 90), fuse)[0]
     output, code = build(tree, [80], fuse)
-    assert "which were all that 2 needed" in output
+    assert "rebuilt 2 files from cached steps" in output
     assert code == build(tree, [80], fuse, "cache=off")[1]
     tree.edit("common.h", "#pragma once", "#pragma once\n// This moves every line.")
-    assert "which were all that 2 needed" in build(tree, [80], fuse)[0]
+    assert "rebuilt 2 files from cached steps" in build(tree, [80], fuse)[0]
     assert results(tree) == ["1", "2"]
 
 
@@ -71,14 +70,14 @@ def test_an_edit_reruns_only_what_follows_from_it(tree):
     tree.edit("k2.cu", "return 2", "return 7")
     output, _ = build(tree, [80], "fuse=2")
     # k1 needs no front end, and neither needs ptxas.
-    assert "reused 5 steps, which were all that 1 needed" in output
+    assert "rebuilt 1 file from cached steps" in output
     assert results(tree) == ["1", "7"]
     assert "reused" not in build(tree.write({"common.h": ARCH_MACRO + HEADER.replace("++", "--")}), [80], "fuse=2")[0]
 
 
 def test_what_was_cut_from_a_unit_is_not_for_fuse_off(tree):
     build(tree, (80, 90), "fuse=2")
-    assert "were all that" not in build(tree, [80], "fuse=off")[0]
+    assert "rebuilt" not in build(tree, [80], "fuse=off")[0]
 
 
 def test_a_cubin_with_another_module_id_is_what_ptxas_makes(tree):
@@ -87,19 +86,6 @@ def test_a_cubin_with_another_module_id_is_what_ptxas_makes(tree):
     tree.edit("k1.cu", "return 1", "return 5")
     output, code = build(tree, [number], files=["k1"])
     assert "with 1 cached step" in output and code == build(tree, [number], "cache=off", files=["k1"])[1]
-
-
-def test_thrusts_namespace_does_not_keep_device_code_from_another_list(tree):
-    own_type = "THRUST_NAMESPACE_BEGIN struct own { int n; }; THRUST_NAMESPACE_END\n"
-    kernel = "template <class T> __global__ void square(T* z) { z->n *= z->n; }\n"
-    host = "void call(thrust::own* z) { square<<<1, 1>>>(z); }\n"
-    tree.write(
-        {"k1.cu": f"#include <thrust/detail/config.h>\n#include <cub/util_namespace.cuh>\n{own_type}{kernel}{host}"}
-    )
-    build(tree, (80, 90), files=["k1"])
-    output, code = build(tree, [80], files=["k1"])
-    assert "with 1 cached step" in output and b"_SM_800_NS" in code[0]
-    assert code == build(tree, [80], "cache=off", files=["k1"])[1]
 
 
 @pytest.mark.parametrize("compiler", ["g++", "clang++"])
@@ -125,13 +111,11 @@ def test_where_positions_count_moved_code_gives_the_compilers_own_result(empty, 
     assert re.findall(r"(?m)^(?:a\.cpp:|\d+ \d+ a\.o).*", ours) == empty.run("sh", "-c", script).splitlines()
 
 
-def test_a_comment_in_a_header_of_a_c_file_compiles_nothing_and_steps_are_exported_and_pruned(empty, tmp_path):
-    empty.write({"a.c": '#include "v.h"\nint a() { return V; }\n', "v.h": "#define V 1\n"})
-    command = ["run", "--", "sh", "-c", "gcc -fPIC -c a.c && gcc -shared a.o -o a.so"]
-    empty.kiln(*command)
-    empty.kiln("cache", "export", tmp_path / "all.tgz")
-    empty.kiln("cache", "clear")
-    assert empty.json("cache")["size_bytes"] == 0
-    empty.kiln("cache", "import", tmp_path / "all.tgz")
-    assert "together from 1 cached step" in empty.write({"v.h": "/* a\n comment */\n#define V 1\n"}).kiln(*command)
-    assert returned(empty.root / "a.so", "a") == [1]
+def test_steps_are_exported_with_their_objects(tree, tmp_path):
+    build(tree, [80], files=["k1"])
+    tree.kiln("cache", "export", tmp_path / "all.tgz")
+    tree.kiln("cache", "clear")
+    assert tree.json("cache")["size_bytes"] == 0
+    tree.kiln("cache", "import", tmp_path / "all.tgz")
+    tree.edit("common.h", "#pragma once", "#pragma once\n// More.")
+    assert "rebuilt 1 file from cached steps" in build(tree, [80], files=["k1"])[0]

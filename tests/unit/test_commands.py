@@ -8,7 +8,6 @@ import pytest
 
 from kernelkiln.base.errors import KilnError
 from kernelkiln.compilers.arguments import words_of
-from kernelkiln.compilers.gcc.lookups import read_directives, retrace
 from kernelkiln.compilers.nvcc import flags
 from kernelkiln.frontends.adopt.compilation import read_command
 from kernelkiln.frontends.commands import ninja
@@ -16,6 +15,11 @@ from kernelkiln.frontends.commands.command import read_compile
 from kernelkiln.frontends.commands.invocation import Invocation, NotServed
 from kernelkiln.frontends.commands.lookahead import simple_command
 from kernelkiln.frontends.commands.trees import environments, tree_folders
+
+
+def host_flags(words):
+    return flags.passed_to_host(flags.parse(words))
+
 
 CHARACTERS = "ab ,$`\\\"'=-é"
 
@@ -28,7 +32,7 @@ def test_any_macro_reaches_the_host_compiler_as_it_is(seed):
         [f"-D{text}"] if chance.random() < 0.5 else ["--define-macro", text] for text in map(flags.escaped, macros)
     ]
     words = [word for flag in spelled for word in flag]
-    assert flags.host_flags(words) == [f"-D{macro.rstrip()}" for macro in macros]
+    assert host_flags(words) == [f"-D{macro.rstrip()}" for macro in macros]
     assert words_of(flags.parse(words)) == words
 
 
@@ -36,7 +40,7 @@ def test_any_macro_reaches_the_host_compiler_as_it_is(seed):
 def test_init_keeps_any_word_of_a_host_command(seed):
     word = "-fodd=" + "".join(random.Random(seed).choices(CHARACTERS.replace("$", "").replace("`", ""), k=8))
     compilation = read_command(["g++", word, "-c", "a.cpp"], "a.cpp", str, print)
-    assert flags.host_flags(compilation.flags) == [word]
+    assert host_flags(compilation.flags) == [word]
 
 
 def test_init_reads_nvccs_forms():
@@ -53,7 +57,7 @@ def test_init_reads_nvccs_forms():
 
 
 def test_paths_and_options_files_have_grammars_of_their_own():
-    assert flags.host_flags([f"-I{flags.quoted_path('a,b')},c\\d", "-O0"]) == ["-Ia,b", "-Ic\\d"]
+    assert host_flags([f"-I{flags.quoted_path('a,b')},c\\d", "-O0"]) == ["-Ia,b", "-Ic\\d"]
     assert flags.split_response_file(r'-Da="x y" -Db=\\\"z\\\"') == ["-Da=x y", r"-Db=\"z\""]
     with pytest.raises(KilnError, match="stray"):
         flags.split_response_file('-Da="x')
@@ -162,12 +166,3 @@ def test_an_installers_temporary_folders_are_movable(tmp_path):
         "@interpreter0": "/opt/py/include/python3.12",
         "@prefix0": str(tmp_path),
     }
-
-
-def test_the_search_for_headers_is_retraced():
-    text = '#include "a.h"\n#include <lib/b.h>\n#include <unused.h>\n#if __has_include(<opt.h>)\n#endif\n'
-    kinds = dict.fromkeys(["src", "i", "j", "j/lib"], "folder") | dict.fromkeys(
-        ["i/a.h", "j/lib/b.h", "j/opt.h"], "file"
-    )
-    found = retrace(["i/a.h", "j/lib/b.h"], [("src", read_directives(text))], ["i", "j"], kinds.get)
-    assert found[:3] == ({"i/a.h", "j/lib/b.h"}, {"j/opt.h"}, {"src/a.h", "i/lib", "i/opt.h"})

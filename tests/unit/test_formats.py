@@ -2,29 +2,19 @@
 
 from pathlib import Path
 
-from kernelkiln.state.cache import Cache
-
 from kernelkiln.base.quantities import GIB
-from kernelkiln.frontends.manifest.project import load_project
 from kernelkiln.frontends.manifest.usage import read_usage
 from kernelkiln.library.record import read_record
-from kernelkiln.report.measures import Measures
 from kernelkiln.state.archive import import_cache
-from kernelkiln.state.journal import read_journal
 from kernelkiln.state.learned import COMMITTED_FILE, COSTS_FILE, Learned
 
 STORED = Path(__file__).with_name("data") / "format-1"
 NAMES = [f"scale_{mode}_{block}" for mode in ("plain", "relu") for block in (128, 256)]
 
 
-def test_a_cached_unit_still_belongs_to_its_manifest(tmp_path, expanded):
-    cache = Cache(tmp_path / "cache")
-    assert import_cache(cache, STORED / "cache.tgz", GIB) == 1
-    (entry,) = cache.all_entries()
-    assert entry.receipt.members == {i.name: i.key for i in expanded(load_project(STORED), "8.0").instances}
-    assert "kernels/scale/scale.cuh" in cache.input_sets.get(entry.receipt.inputs)
-    assert cache.take(entry, tmp_path / "unit.o")
-    assert Learned.read(cache.folder / COSTS_FILE) == Learned.read(STORED / COMMITTED_FILE, committed=True)
+def test_an_export_gives_its_costs_and_no_object(tmp_path):
+    assert import_cache(tmp_path, STORED / "cache.tgz", GIB) == 0
+    assert Learned.read(tmp_path / COSTS_FILE) == Learned.read(STORED / COMMITTED_FILE, committed=True)
 
 
 def test_costs():
@@ -36,7 +26,5 @@ def test_usage_logs():
     assert read_usage(STORED / "usage.log", "mylib") == {"scale_relu_256"}
 
 
-def test_a_builds_record_and_journal():
+def test_a_builds_record():
     assert read_record(STORED / "record.json").libraries[1].instances == NAMES
-    assert [job.members for job in read_journal(STORED / "journal.json").jobs] == [NAMES]
-    assert list(Measures(read_journal(STORED / "journal.json")).by_step) == ["whole compile"]
