@@ -42,11 +42,12 @@ def plain(project, toolkit, *words):
 
 
 @pytest.mark.parametrize(
-    ("door", "seed", "steps"), [pytest.param("scons", 1, 3, marks=pytest.mark.slow), ("ninja", 2, 3), ("make", 3, 3)]
+    ("entry_point", "seed", "steps"),
+    [pytest.param("scons", 1, 3, marks=pytest.mark.slow), ("ninja", 2, 3), ("make", 3, 3)],
 )
-def test_a_random_history_always_agrees_with_plain_nvcc(installed, needs, door, seed, steps):
+def test_a_random_history_always_agrees_with_plain_nvcc(installed, needs, entry_point, seed, steps):
     needs("ninja", "make")
-    assert differential.walk(door, seed, steps, installed)["compiled a fused unit"]
+    assert differential.walk(entry_point, seed, steps, installed)["compiled a fused unit"]
 
 
 @pytest.mark.parametrize(

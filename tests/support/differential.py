@@ -1,7 +1,7 @@
 """Random small projects, edited and built step by step, against plain nvcc.
 
 `python -m support.differential FIRST_SEED SEEDS STEPS`, with `tests` on PYTHONPATH, runs more of it than the tests do.
-The seeds take turns among the doors: manifests, and `kernelkiln run` with Ninja and with Make. The machines
+The seeds take turns among the entry_points: manifests, and `kernelkiln run` with Ninja and with Make. The machines
 of one walk share a remote store, whose entries are damaged now and then.
 """
 
@@ -346,22 +346,24 @@ class RunWalk(Walk):
         )
 
 
-def walk(door, seed, steps, cuda):
+def walk(entry_point, seed, steps, cuda):
     with tempfile.TemporaryDirectory() as folder:
         top = Path(folder).resolve()
-        history = ManifestWalk(top, seed, cuda) if door == "scons" else RunWalk(top, seed, cuda, door)
+        history = ManifestWalk(top, seed, cuda) if entry_point == "scons" else RunWalk(top, seed, cuda, entry_point)
         with contextlib.closing(history.store):
             for _ in range(steps):
                 history.step()
-        return history.counts + Counter({f"steps by {door}": steps})
+        return history.counts + Counter({f"steps by {entry_point}": steps})
 
 
 def main(first, seeds, steps):
-    total, doors = Counter(), ("ninja", "make", "ninja", "make", "scons")
+    total, entry_points = Counter(), ("ninja", "make", "ninja", "make", "scons")
     with tempfile.TemporaryDirectory() as folder, ProcessPoolExecutor(len(os.sched_getaffinity(0))) as processes:
         cuda = installer_layout(Path(folder, "cuda"), probe(shutil.which("nvcc"), os.environ, Probes(None)))
         numbers = range(first, first + seeds)
-        for seed, result in [(n, processes.submit(walk, doors[n % len(doors)], n, steps, cuda)) for n in numbers]:
+        for seed, result in [
+            (n, processes.submit(walk, entry_points[n % len(entry_points)], n, steps, cuda)) for n in numbers
+        ]:
             if error := result.exception():
                 total["walks with a difference or a failure"] += 1
                 print(f"seed {seed}: {error}")

@@ -13,7 +13,7 @@ from collections import Counter
 from pathlib import Path
 
 from kernelkiln.base.errors import KilnError
-from kernelkiln.compilers.arguments import OPERAND, given
+from kernelkiln.compilers.arguments import OPERAND, given, words_of
 from kernelkiln.compilers.gcc.flags import parse_host
 from kernelkiln.compilers.nvcc import flags
 from kernelkiln.frontends.commands.command import read_compile
@@ -137,14 +137,14 @@ def check(nvcc, seed, folder):
         command = read_compile(invocation, environ)
     except KilnError:
         return "left to nvcc"
-    rewritten = dry_run(nvcc, [*command.flags, "-c", command.source, "-o", command.output], folder, environ)
+    rewritten = dry_run(nvcc, [*words_of(command.flags), "-c", command.source, "-o", command.output], folder, environ)
     if steps is None:
         assert rewritten is None, f"nvcc refuses it, and takes what a worker would pass: {context}"
         return "refused"
     if rewritten is None:
         return "left to nvcc"
     host_pass = next((step for step in steps if "-E" in step and step[-1].endswith(".cpp4.ii")), None)
-    is_cuda = flags.language_of(command.source, [word for flag in command.meaning for word in flag.words]) == "cu"
+    is_cuda = flags.language_of(command.source, command.meaning) == "cu"
     assert bool(host_pass) == is_cuda, f"nvcc takes the file for another language: {context}"
     if not is_cuda:
         return "served whole"

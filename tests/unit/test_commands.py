@@ -66,14 +66,14 @@ def test_paths_and_options_files_have_grammars_of_their_own():
 @pytest.mark.parametrize(("more", "kept"), [("", ()), ("-dc", ("-rdc=true",)), ("-MD -t4 -t 4", ("-t4", "-t", "4"))])
 def test_pytorch_repeats_flags(more, kept):
     words = f"nvcc -MD -MF a.o.d -c -c a.cu -o a.o --compiler-options '-fPIC' {more}".split()
-    assert read_compile(Invocation("/b", words), {}).flags == ("--compiler-options", "'-fPIC'", *kept)
+    assert words_of(read_compile(Invocation("/b", words), {}).flags) == ["--compiler-options", "'-fPIC'", *kept]
 
 
 def test_a_compile_command_is_taken_apart():
     words = ["nvcc", "-O3", "--generate-dependencies-with-compile", "-MF", "o.d", "-dc", "a.cu", "-o", "x/a.o", "-t4"]
     found = read_compile(Invocation("/b", words), {})
-    assert (found.flags, found.object_path, found.depfile.path) == (
-        ("-O3", "-t4", "-rdc=true"),
+    assert (words_of(found.flags), found.object_path, found.depfile.path) == (
+        ["-O3", "-t4", "-rdc=true"],
         "/b/x/a.o",
         "o.d",
     )

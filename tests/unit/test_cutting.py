@@ -5,6 +5,7 @@ import threading
 
 import pytest
 
+from kernelkiln.cache.observer import Observer
 from kernelkiln.compilers.gcc.mangling import Name, kernel_of_stub, read_name
 from kernelkiln.compilers.nvcc.ptx import Module, UnknownPtx
 from kernelkiln.compilers.nvcc.stub import UnknownStub, with_separate_registrations
@@ -97,7 +98,7 @@ def test_any_graph_runs_in_order_within_its_cores(seed):
         )
 
     tasks, cores = chance.sample([task(number) for number in range(15)], 15), chance.randint(1, 4)
-    GraphRunner({}, cores).run(tasks)
+    GraphRunner({}, Observer("", ".", "."), cores).run(tasks)
     assert (len(ended), most[0] <= cores) == (15, True)
 
     ordered, told = [], []
@@ -110,7 +111,7 @@ def test_any_graph_runs_in_order_within_its_cores(seed):
             runner.go(Go(number))
 
     ended.clear()
-    runner = GraphRunner({}, tell=tell)
+    runner = GraphRunner({}, Observer("", ".", "."), tell=tell)
     runner.run(tasks)
     heavy = [number for number, each in enumerate(tasks) if each.load is not Load.LIGHT]
     assert (len(ended), sorted(ordered), set(heavy) <= set(told)) == (15, heavy, True)
@@ -131,4 +132,4 @@ def test_an_early_output_is_read_while_its_task_runs_and_a_failure_ends_all(tmp_
         Task(inputs=["ptx"], perform=lambda _: pytest.fail("its input was never made")),
     ]
     with pytest.raises(StepFailed):
-        GraphRunner({}, 2).run(tasks)
+        GraphRunner({}, Observer("", ".", "."), 2).run(tasks)

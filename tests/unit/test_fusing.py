@@ -227,7 +227,8 @@ def test_what_a_name_is_in_the_shared_text(text, role):
     ],
 )
 def test_only_known_flags_are_cut_under(words, against):
-    assert flag_against_cutting(flags.parse(words.split()), flags.host_flags(words.split())) == against
+    parsed = flags.parse(words.split())
+    assert flag_against_cutting(parsed, flags.passed_to_host(parsed)) == against
 
 
 DECLARATIONS = [

@@ -64,10 +64,10 @@ def test_builds_see_each_others_promises_while_they_live(tmp_path):
     first, second = Ledger(tmp_path), Ledger(tmp_path)
     (tmp_path / "of-a-dead-build").write_text("999 9")
     first.publish(3 * GIB, 2)
-    with second.turn() as others:
+    with second.admitting() as others:
         assert others == Others(3 * GIB, 2)
     first.close()
-    with second.turn() as others:
+    with second.admitting() as others:
         assert others == Others()
     second.close()
     assert list(tmp_path.iterdir()) == []
@@ -78,7 +78,7 @@ def test_a_build_that_is_stopped_in_its_turn_holds_nobody_up(tmp_path):
     stopped.publish(3 * GIB, 2)
     for path in tmp_path.iterdir():
         os.utime(path, (0, 0))
-    with stopped.turn(), other.turn() as others:
+    with stopped.admitting(), other.admitting() as others:
         assert others == Others()
     stopped.close()
     other.close()

@@ -6,7 +6,7 @@ import pytest
 from benchmarks import simulation
 from benchmarks.simulation import CUTLASS, made_up_groups
 from kernelkiln.base.quantities import GIB
-from kernelkiln.compilers.nvcc.flags import threads
+from kernelkiln.compilers.nvcc.flags import parse, threads
 from kernelkiln.model.items import Item, Kind, Recipe, Unit
 from kernelkiln.plan import shard
 from kernelkiln.plan.admission import Capacity
@@ -74,8 +74,8 @@ def test_costs_are_learned_as_a_fixed_part_and_a_slope():
 
 
 def test_threads_count_as_cores_and_as_memory():
-    assert threads(["--threads", "4"], targets=3, cores=16) == 3
-    assert threads(["--split-compile=0"], targets=1, cores=8) == 8
+    assert threads(parse(["--threads", "4"]), targets=3, cores=16) == 3
+    assert threads(parse(["--split-compile=0"]), targets=1, cores=8) == 8
     one, three = (first_guess(Weight.CUTLASS, [], count, None).demand(1) for count in (1, 3))
     assert (three.cores, three.peak_bytes) == (3, 3 * one.peak_bytes)
 

@@ -25,9 +25,9 @@ from kernelkiln.sharing.reading import seconds_by_header
 from kernelkiln.state.journal import EntryPoint, FileEntry, JobEntry, Journal, Moment, Outcome
 
 
-def journal_of(*files, cores=2, door=EntryPoint.RUN, archs=("sm_90",), not_fused=None):
+def journal_of(*files, cores=2, entry_point=EntryPoint.RUN, archs=("sm_90",), not_fused=None):
     """Each file has seconds of `headers`, `templates`, `optimiser` and `ptxas`, and runs its steps one by one."""
-    journal, ends = Journal(1, "tree", "13.0.88", list(archs), cores, 100 * GIB, door=door), [0.0] * cores
+    journal, ends = Journal(2, "tree", "13.0.88", list(archs), cores, 100 * GIB, entry_point=entry_point), [0.0] * cores
     for number, file in enumerate(files):
         lane, arch = ends.index(min(ends)), "+".join(archs)
         job = JobEntry(f"f{number}", "src", arch, [f"f{number}"], ends[lane], 1, 1, 0.91, ending="compiled")
@@ -78,12 +78,14 @@ def test_writing_a_trace_is_not_taken_for_the_optimiser():
 
 
 @pytest.mark.parametrize(
-    ("door", "switch"),
+    ("entry_point", "switch"),
     [(EntryPoint.RUN, " arch=native"), (EntryPoint.INSIDE, " KERNELKILN_ARCH=native")],
     ids=["run", "inside"],
 )
-def test_other_gpus_time_is_named_in_the_doors_words(door, switch):
-    first = changes(journal_of(*[{"ptxas": 10}] * 4, door=door, archs=("sm_80", "sm_90", "sm_100")), gpus=[86])[0]
+def test_other_gpus_time_is_named_in_the_entry_points_words(entry_point, switch):
+    first = changes(
+        journal_of(*[{"ptxas": 10}] * 4, entry_point=entry_point, archs=("sm_80", "sm_90", "sm_100")), gpus=[86]
+    )[0]
     assert switch in first.remedy and first.saved_seconds == pytest.approx(41, abs=1)
 
 
@@ -170,8 +172,8 @@ def test_untold_spills_are_held_to_the_limit_by_their_stack(monkeypatch):
     ("after", "said"),
     [
         ("-a -c", "-b became -c"),
-        ("-a", "-b went"),
-        ("-a -b -b", "-b came"),
+        ("-a", "-b is no longer given"),
+        ("-a -b -b", "-b is new"),
         ("-b -a", "-b stands earlier"),
         ("-a -b", ""),
     ],

@@ -20,7 +20,7 @@ from kernelkiln.settings import Settings
 from kernelkiln.state.caches import Cache, cache_of
 
 if TYPE_CHECKING:
-    from kernelkiln.executors.runner import Host, OtherBuild, Preparer, Runner
+    from kernelkiln.executors.runner import GuestCompiler, OtherBuild, Runner, WorkerCompiler
 
 # The variables that belong to the pool, and so are one for a process.
 POOL_VARIABLES = ("memory", "jobs", "executor", "partition", "account", "slots")
@@ -47,7 +47,7 @@ class Engine:
         self.machine = Machine()
         self.budget = find_budget(settings, environ, self.machine)
         self.listeners: list[Callable[[Event], None]] = []
-        self._compilers: dict[Recipe, Preparer | Host] = {}
+        self._compilers: dict[Recipe, WorkerCompiler | GuestCompiler] = {}
         self._lock = threading.Lock()
         self._emitting = threading.RLock()
         self._said: set[str] = set()
@@ -74,7 +74,7 @@ class Engine:
         cache_of(settings).close(settings.cache_size)
         self.say_trouble(cache_of(settings))
 
-    def _compiler_of(self, unit: Unit) -> "Preparer | Host":
+    def _compiler_of(self, unit: Unit) -> "WorkerCompiler | GuestCompiler":
         return self._compilers[unit.recipe]
 
     def _start(self) -> "Runner":
@@ -102,7 +102,7 @@ class Engine:
         runner.foreign_cores = self._foreign_cores
         return runner
 
-    def submit(self, compiler: "Preparer | Host", submissions: Sequence[Submission]) -> None:
+    def submit(self, compiler: "WorkerCompiler | GuestCompiler", submissions: Sequence[Submission]) -> None:
         with self._lock:
             self._compilers.update((ticket.unit.recipe, compiler) for ticket, _, _ in submissions)
             self._runner = self._runner or self._start()

@@ -17,9 +17,9 @@ from kernelkiln.compilers.messages import share_of
 from kernelkiln.compilers.nvcc.depfile import with_paths
 from kernelkiln.engine.workspace import Workspace
 from kernelkiln.model.action import Hit, Inputs
-from kernelkiln.model.assignment import MemberAnswer, member_object
+from kernelkiln.model.assignment import member_object
 from kernelkiln.model.items import Item, Unit
-from kernelkiln.model.outcome import Attempt
+from kernelkiln.model.outcome import Attempt, MemberAnswer
 from kernelkiln.model.plan import Ready
 from kernelkiln.model.receipt import FORMAT, Receipt, Stored
 from kernelkiln.state.history import Last
@@ -66,26 +66,26 @@ class Keeper:
     """
 
     def __init__(self, workspace: Workspace, say: Callable[[str], None]) -> None:
-        self._workspace, self._say = workspace, say
+        self.workspace, self._say = workspace, say
         self.ready: dict[int, Ready] = {}
         self.restored: set[int] = set()
         self.uncached: dict[int, str] = {}
 
     def _as_seen_here(self, item: Item, inputs: Inputs) -> Inputs:
         """A cluster's nodes count as having this machine's system, or no object would ever be current here."""
-        states = self._workspace.input_states(item.recipe)
+        states = self.workspace.input_states(item.recipe)
         own = (name for name, state in inputs.items() if name.startswith(_OF_THE_SYSTEM) and state != CHANGED_MEANWHILE)
         return {**inputs, **{name: states.state_like(name, inputs[name]) for name in own}}
 
     def _split(self, item: Item, inputs: Inputs) -> tuple[Inputs, Inputs]:
         """The source, which is in its action, and the other inputs."""
-        own = [self._workspace.paths.portable(item.argument)] if item.source else []
+        own = [self.workspace.paths.portable(item.argument)] if item.source else []
         others = {name: state for name, state in inputs.items() if name not in own}
         return {name: inputs.get(name, CHANGED_MEANWHILE) for name in own}, others
 
     def put_into_cache(self, item: Item, snapshot: Snapshot, data: bytes, log: str, notes: Notes) -> None:
         """Unless the snapshot has a flaw. `log` and the headers are as this build spells them."""
-        workspace, cache, paths = self._workspace, self._workspace.cache, self._workspace.paths
+        workspace, cache, paths = self.workspace, self.workspace.cache, self.workspace.paths
         (own_inputs, inputs), flaw = self._split(item, snapshot.inputs), snapshot.flaw
         if cache.store.writable and not (flaw or cache.has_failed):
             namings = filter(None, (Change(name).naming for name in inputs if name.startswith("@")))
@@ -103,7 +103,7 @@ class Keeper:
 
     def _note(self, item: Item, own_inputs: Inputs, is_new: bool) -> None:
         """A build folder's receipts say which recipe each item had, and a run has none."""
-        workspace, recipe, state = self._workspace, item.recipe, "".join(own_inputs.values())
+        workspace, recipe, state = self.workspace, item.recipe, "".join(own_inputs.values())
         workspace.state.history.note_recipe(recipe)
         if workspace.stand_in:
             last = Last(recipe.key, workspace.source_of(item), state, self.uncached.get(item.order, ""))
@@ -120,7 +120,7 @@ class Keeper:
         contents = {position: key_of(path.read_bytes()) for position, path in made.items()}
         for position, member in members.items():
             item, inputs = unit.members[position], {**attempt.inputs, **member.inputs}
-            if self._workspace.settings.executor == "slurm":
+            if self.workspace.settings.executor == "slurm":
                 inputs = dict(self._as_seen_here(item, inputs))
             # What was rebuilt from steps has its own messages, and may have been cut from an earlier unit.
             unit_size = len(unit.members) if unit.is_fused and member.has_compiled else member.cut_from
@@ -131,14 +131,14 @@ class Keeper:
             self.put_into_cache(item, Snapshot(inputs, member.flaw), data, log, notes)
             own_inputs, shared = self._split(item, inputs)
             receipt = _receipt(
-                item, self._workspace.input_sets.put_inputs(shared), own_inputs, contents[position], notes
+                item, self.workspace.input_sets.put_inputs(shared), own_inputs, contents[position], notes
             )
             self._place(item, receipt, log, member.headers, made[position])
 
     def _place(self, item: Item, receipt: Receipt, log: str, headers: str, made: Path) -> None:
         """The receipt goes first. It names the new object's time stamp, so it never vouches for the old one."""
-        path = self._workspace.folders.receipt(item)
-        if self._workspace.stand_in:
+        path = self.workspace.folders.receipt(item)
+        if self.workspace.stand_in:
             # A run may compile one file twice at once, and an earlier compile that ends later must replace nothing.
             path = path.with_stem(os.urandom(16).hex())
         stored = Stored(msgspec.structs.replace(receipt, mtime_ns=made.stat().st_mtime_ns), path)
@@ -154,7 +154,7 @@ class Keeper:
 
     def restore(self, ready: Ready) -> bool:
         """Take an object from the cache. False if it is gone or damaged."""
-        workspace, (item, stored, hit, _) = self._workspace, ready
+        workspace, (item, stored, hit, _) = self.workspace, ready
         outputs = hit and workspace.cache.outputs(hit)
         if not (hit and outputs):
             return False

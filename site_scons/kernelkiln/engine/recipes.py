@@ -61,13 +61,15 @@ def host_arguments(program: str, words: Sequence[str]) -> Arguments:
     return Arguments([program], parsed := host_flags.parse_host(words), parsed)
 
 
-def _for_the_host(workspace: Workspace, words: Sequence[str]) -> list[Flag]:
-    """The host compiler's arguments, with `@FILE` opened."""
-    opened = []
-    for word in words:
-        is_file = word.startswith("@") and os.path.isfile(workspace.root / word[1:])
-        opened += shlex.split(read_text(workspace.root / word[1:], MAX_OPTIONS_FILE_BYTES)) if is_file else [word]
-    return host_flags.parse_host(opened)
+def _for_the_host(workspace: Workspace, arguments: Arguments, is_cuda: bool) -> list[Flag]:
+    """The host compiler's arguments. One that names no file stays as it is, as in gcc."""
+
+    def read(name: str) -> str:
+        is_file = os.path.isfile(workspace.root / name)
+        return read_text(workspace.root / name, MAX_OPTIONS_FILE_BYTES) if is_file else shlex.quote(f"@{name}")
+
+    parsed = host_flags.parse_host(flags.passed_to_host(arguments.whole)) if is_cuda else arguments.whole
+    return host_flags.with_at_files(parsed, read)
 
 
 def _search_folders(workspace: Workspace, host: Sequence[Flag], kind: Kind) -> tuple[str, ...]:
@@ -99,9 +101,8 @@ def _path_use(workspace: Workspace, whole: Sequence[Flag], host: Sequence[Flag],
 def _with_key(recipe: Recipe, workspace: Workspace, arguments: Arguments, host: Sequence[Flag]) -> Recipe:
     """The compiler's files, and the variables that it asks for, are observed as it runs."""
     paths, toolkit, compiler = workspace.paths, workspace.toolkit, workspace.host
-    portable = (flags.with_paths if recipe.kind.is_cuda else host_flags.with_host_paths)(
-        arguments.whole, paths.portable
-    )
+    with_paths = flags.with_paths if recipe.kind.is_cuda else host_flags.with_host_paths
+    portable = with_paths(arguments.whole, paths.portable)
     # A compiler finds its own files beside the name that it was started by.
     nvcc = paths.portable(arguments.program[0]) if recipe.kind.is_cuda else ""
     parts = {
@@ -147,6 +148,8 @@ def _with_steps(recipe: Recipe, workspace: Workspace, arguments: Arguments, host
 
     against_cutting, is_plain = flag_against_cutting(whole, words_of(host)), has_plain_device_steps(whole)
     most_members = MOST_MEMBERS_WITH_DEBUG_INFORMATION if recipe.path_use.has_host_debug_information else recipe.limit
+    # A release's bytes must not depend on what was compiled before.
+    caches_steps = is_plain and not settings.stable
     macros = flags.with_paths((flag for flag in whole if flag.name in flags.MACRO_FLAGS), str)
     return replace(
         recipe,
@@ -154,10 +157,7 @@ def _with_steps(recipe: Recipe, workspace: Workspace, arguments: Arguments, host
         fallback=tuple(words_of(without_threads(flags.parse(recipe.fallback)))),
         limit=1 if against_cutting else min(recipe.limit, most_members),
         against_cutting=against_cutting,
-        # A release's bytes must not depend on what was compiled before.
-        step_platform=digest(list(map(recipe.parts.get, _IN_STEP_PLATFORM)))
-        if is_plain and not settings.stable
-        else "",
+        step_platform=digest(list(map(recipe.parts.get, _IN_STEP_PLATFORM))) if caches_steps else "",
         may_patch_object=is_plain and not recipe.path_use.has_other_tables,
         relocatable_macros=tuple(macros) if flags.is_relocatable(whole) else None,
         threads=flags.threads(without_threads(whole), len(recipe.targets), cores),
@@ -167,7 +167,7 @@ def _with_steps(recipe: Recipe, workspace: Workspace, arguments: Arguments, host
 def complete(recipe: Recipe, workspace: Workspace, arguments: Arguments, cores: int) -> Recipe:
     """Give it its command, and all that follows from that."""
     is_cuda = recipe.kind.is_cuda
-    host = _for_the_host(workspace, flags.passed_to_host(arguments.whole) if is_cuda else words_of(arguments.whole))
+    host = _for_the_host(workspace, arguments, is_cuda)
     recipe = replace(
         _with_key(recipe, workspace, arguments, host),
         command=(*arguments.program, *words_of(arguments.own)),
@@ -175,6 +175,6 @@ def complete(recipe: Recipe, workspace: Workspace, arguments: Arguments, cores: 
         search_folders=_search_folders(workspace, host, recipe.kind),
         forced_includes=(*host_flags.forced_includes(host), *["cuda_runtime.h"] * is_cuda),
     )
-    return (
-        _with_steps(recipe, workspace, arguments, host, cores) if is_cuda else replace(recipe, runs_whole=True, limit=1)
-    )
+    if is_cuda:
+        return _with_steps(recipe, workspace, arguments, host, cores)
+    return replace(recipe, runs_whole=True, limit=1)

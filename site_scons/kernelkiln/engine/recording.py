@@ -18,7 +18,7 @@ from kernelkiln.model.contents import Contents, Kernel
 from kernelkiln.model.items import Item, Kind
 from kernelkiln.model.outcome import Ending
 from kernelkiln.model.plan import Ready, Reason
-from kernelkiln.schedule.events import Ended, Event, Restored, Started, Tick
+from kernelkiln.schedule.events import Ended, Event, Started, Tick
 from kernelkiln.state.journal import (
     EntryPoint,
     FileEntry,
@@ -59,9 +59,9 @@ def _why_split(event: Ended) -> Reason:
 class Recorder:
     """It listens to an engine. Kernels are compared with those in the last build's journal, which is at `path`."""
 
-    def __init__(self, engine: Engine, path: Path, name: str, door: EntryPoint, command: Sequence[str]) -> None:
+    def __init__(self, engine: Engine, path: Path, name: str, entry_point: EntryPoint, command: Sequence[str]) -> None:
         budget, self._path, self._began = engine.budget, path, time.monotonic()
-        self.journal = Journal(1, name, "", [], budget.capacity.cores, budget.memory_bytes, door=door)
+        self.journal = Journal(2, name, "", [], budget.capacity.cores, budget.memory_bytes, entry_point=entry_point)
         self.journal.command = list(map(without_credentials_inside, command))
         self.journal.started = time.strftime("%Y-%m-%d %H:%M:%S")
         self.journal.variables, self.journal.usable_cores = dict(engine.settings.given), engine.machine.cores()[0]
@@ -113,8 +113,6 @@ class Recorder:
             self._job_started(event)
         elif isinstance(event, Ended):
             self._job_ended(event)
-        elif isinstance(event, Restored):
-            self.journal.restored_units += 1
         elif isinstance(event, Tick):
             self._ticked(event)
 

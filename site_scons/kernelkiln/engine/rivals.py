@@ -21,13 +21,13 @@ class CacheRivals:
     def _find_action(self, item: Item) -> str:
         return ExistingObjects(self._planner.workspace).query(item).action
 
-    def claim(self, unit: Unit) -> bool:
+    def lock(self, unit: Unit) -> bool:
         return self._locks.take(unit, set(map(self._action, unit.members)))
 
-    def is_claimed(self, unit: Unit) -> bool:
+    def is_locked(self, unit: Unit) -> bool:
         return self._locks.are_held(map(self._action, unit.members))
 
-    def release(self, unit: Unit) -> None:
+    def unlock(self, unit: Unit) -> None:
         self._locks.release(unit)
 
     def restore(self, unit: Unit) -> list[int]:

@@ -7,28 +7,17 @@ import signal
 import subprocess
 import sys
 import threading
-from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Protocol
 
 from kernelkiln.cache.action_cache import Remote
 from kernelkiln.cache.store import Entry
 from kernelkiln.compilers.endings import classify
-from kernelkiln.model.assignment import (
-    ANSWER_PREFIX,
-    FETCH_PREFIX,
-    FETCHED,
-    MEMBER_PREFIX,
-    OFFER_PREFIX,
-    Answer,
-    Assignment,
-    MemberAnswer,
-)
+from kernelkiln.model.assignment import ANSWER_PREFIX, FETCH_PREFIX, FETCHED, MEMBER_PREFIX, OFFER_PREFIX, Assignment
 from kernelkiln.model.directions import NEWS_PREFIX, Go, News
-from kernelkiln.model.outcome import Attempt, Ending, Refusal
+from kernelkiln.model.outcome import Attempt, Ending
 from kernelkiln.model.plan import Demand
-from kernelkiln.model.timing import Timed
 
 WORKER_COMMAND = (sys.executable, "-I", "-S", str(Path(__file__).with_name("worker") / "start.py"))
 
@@ -37,20 +26,10 @@ def encode(assignment: Assignment) -> str:
     return json.dumps(assignment._asdict()) + "\n"
 
 
-def _attempt(fields: Sequence[Any]) -> Attempt:
-    answer = Answer(*fields)
-    refusal = Refusal(*answer.refusal) if answer.refusal else None
-    ending = Ending.FUSION_REFUSED if refusal else classify(answer.status, answer.log)
-    whole = Attempt(ending, measured=True, **answer._asdict())
-    members = tuple(MemberAnswer(*member) for member in answer.members)
-    steps = tuple(Timed(*step) for step in answer.steps)
-    return replace(whole, refusal=refusal, members=members, steps=steps)
-
-
 def attempt_in(output: str) -> Attempt | None:
     """The attempt that a worker's output reports, or None if the worker died first."""
     try:
-        return _attempt(json.loads(output.rpartition(ANSWER_PREFIX)[2].partition("\n")[0]))
+        return Attempt.from_json(json.loads(output.rpartition(ANSWER_PREFIX)[2].partition("\n")[0]))
     except (ValueError, TypeError):
         return None
 
@@ -121,7 +100,7 @@ class Worker:
                 self._send(FETCHED)
         else:
             position, answer = json.loads(line.removeprefix(MEMBER_PREFIX))
-            self._director.take_member(position, _attempt(answer))
+            self._director.take_member(position, Attempt.from_json(answer))
         return True
 
     def _hang_up(self) -> None:

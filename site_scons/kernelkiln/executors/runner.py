@@ -8,7 +8,7 @@ import queue
 import threading
 import time
 from collections.abc import Callable, Collection, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
 from kernelkiln.base.conditions import never
@@ -74,16 +74,16 @@ class _Priced(Protocol):
 class Rivals(Protocol):
     """Other builds that may compile the same files into the same cache."""
 
-    def claim(self, unit: Unit) -> bool:
-        """False if one of them is compiling a member. Otherwise they wait for this build until its `release`."""
+    def lock(self, unit: Unit) -> bool:
+        """False if one of them is compiling a member. Otherwise they wait for this build until its `unlock`."""
 
-    def is_claimed(self, unit: Unit) -> bool: ...
-    def release(self, unit: Unit) -> None: ...
+    def is_locked(self, unit: Unit) -> bool: ...
+    def unlock(self, unit: Unit) -> None: ...
     def restore(self, unit: Unit) -> Collection[int]:
         """Take the members that they have compiled meanwhile, and return their positions."""
 
 
-class Preparer(_Priced, Protocol):
+class WorkerCompiler(_Priced, Protocol):
     """What the runner needs to know about units that workers compile."""
 
     @property
@@ -96,7 +96,7 @@ class Preparer(_Priced, Protocol):
     def collect(self, unit: Unit, attempt: Attempt) -> None: ...
 
 
-class Host(_Priced, abc.ABC):
+class GuestCompiler(_Priced, abc.ABC):
     """What it needs to know about units that guests compile."""
 
     @abc.abstractmethod
@@ -146,7 +146,7 @@ _Report = tuple[Job, Attempt | News | _Member]
 class _Director:
     """Passes on what one job's worker says."""
 
-    def __init__(self, job: Job, compiler: Preparer, post: Callable[[_Report], None]) -> None:
+    def __init__(self, job: Job, compiler: WorkerCompiler, post: Callable[[_Report], None]) -> None:
         self._job, self._compiler, self._post, self.remote = job, compiler, post, compiler.remote
 
     def hear(self, news: News) -> None:
@@ -163,7 +163,7 @@ class Runner:
     def __init__(
         self,
         pool: Pool,
-        compiler_of: Callable[[Unit], Preparer | Host],
+        compiler_of: Callable[[Unit], WorkerCompiler | GuestCompiler],
         machinery: Machinery,
         emit: Callable[[Event], None],
     ) -> None:
@@ -218,7 +218,7 @@ class Runner:
                         posted.append(self._inbox.get_nowait())
                 with self._changed:
                     reported, now = self._reported, time.monotonic() - self._began
-                    self._turn(now, list(filter(None, posted)))
+                    self._tick(now, list(filter(None, posted)))
                     pause_seconds = min(max(self._pool.calm_seconds(now), TICK_SECONDS), LONGEST_TICK_SECONDS)
                     if posted or self._pool.halted or self._reported != reported:
                         self._changed.notify_all()
@@ -229,7 +229,7 @@ class Runner:
                 self.fault = fault
                 self._changed.notify_all()
 
-    def _turn(self, now: float, reports: list[_Report]) -> None:
+    def _tick(self, now: float, reports: list[_Report]) -> None:
         pool = self._pool
         if self._machinery.interrupted() or self._closing:
             pool.halt()
@@ -247,7 +247,7 @@ class Runner:
             with self._repacking.doing():
                 pool.repack(now)
             self._learned, self._ended_at_repack = False, self._ended
-        pool.resume(job for job in pool.parked if not self._is_claimed(job.unit))
+        pool.resume(job for job in pool.parked if not self._is_locked(job.unit))
         start, stop = self._step(now) if pool.busy or pool.may_guess or reports else ([], [])
         while pool.events:
             self._emit(pool.events.popleft())
@@ -265,7 +265,7 @@ class Runner:
     def _finish(self, job: Job, attempt: Attempt, now: float, has_idle_cores: bool) -> None:
         del self._workers[job.number]
         if rivals := self._rivals_for(job.unit):
-            rivals.release(job.unit)
+            rivals.unlock(job.unit)
         self._compiler_of(job.unit).learn(job.unit, attempt)
         self._ended += 1
         has_grown = self._ended > self._ended_at_repack * (1 + REPACK_GROWTH)
@@ -274,20 +274,20 @@ class Runner:
 
     def _rivals_for(self, unit: Unit) -> Rivals | None:
         compiler = self._compiler_of(unit)
-        return None if isinstance(compiler, Host) else compiler.rivals
+        return None if isinstance(compiler, GuestCompiler) else compiler.rivals
 
-    def _is_claimed(self, unit: Unit) -> bool:
+    def _is_locked(self, unit: Unit) -> bool:
         rivals = self._rivals_for(unit)
-        return rivals is not None and rivals.is_claimed(unit)
+        return rivals is not None and rivals.is_locked(unit)
 
     def _is_still_ours(self, job: Job) -> bool:
-        """Otherwise it goes back to the pool. The cache is read after the claim, so no finished compile is missed."""
+        """Otherwise it goes back to the pool. The cache is read under the lock, so no finished compile is missed."""
         if (rivals := self._rivals_for(job.unit)) is None:
             return True
-        is_free = rivals.claim(job.unit) or job.times_parked >= MOST_TIMES_PARKED
+        is_free = rivals.lock(job.unit) or job.times_parked >= MOST_TIMES_PARKED
         restored = rivals.restore(job.unit)
         if restored or not is_free:
-            rivals.release(job.unit)
+            rivals.unlock(job.unit)
             self._pool.hand_back(job, restored)
             self._inbox.put(None)
         return is_free and not restored
@@ -299,7 +299,7 @@ class Runner:
             compiler = self._compiler_of(job.unit)
             shown = compiler.shown(job.unit)
             self._emit(Started(job.number, now, job.unit, job.demand, shown, compiler.cost(job.unit).fixed_seconds))
-            if isinstance(compiler, Host):
+            if isinstance(compiler, GuestCompiler):
                 guest = self._workers[job.number] = compiler.guest(job.unit)
                 attempt = guest.run
             else:
@@ -323,7 +323,7 @@ class Runner:
             served, predicted = machinery.server.resident_bytes(), {n: pool.running[n].demand.peak_bytes for n in used}
             used = {n: used[n] + served * predicted[n] // max(sum(predicted.values()), 1) for n in used}
         foreign_bytes = other_build.resident_bytes(sessions) if other_build else 0
-        with machinery.ledger.turn() as others:
+        with machinery.ledger.admitting() as others:
             memory = machinery.machine.memory()
             reading = Reading(
                 used_bytes=used,
@@ -339,7 +339,7 @@ class Runner:
             machinery.ledger.publish(pool.promised_bytes, len(pool.running))
         return decision
 
-    def _compile(self, compiler: Preparer, job: Job, worker: Worker, allowance: Allowance) -> Attempt:
+    def _compile(self, compiler: WorkerCompiler, job: Job, worker: Worker, allowance: Allowance) -> Attempt:
         assignment = compiler.prepare(job.unit, allowance)
         self._behind_launcher |= bool(assignment.launcher)
         ran = self._machinery.executor.run(worker, assignment, job.demand, job.resubmissions)
@@ -347,7 +347,7 @@ class Runner:
         seen = not assignment.launcher or worker.session in self._meter.compiled_in
         # Steps that ran side by side held more together than any holds alone.
         sampled = 0 if (job.has_run_side_by_side or job.unit.is_forked) and ran.peak_bytes else job.peak_bytes
-        ran = replace(ran, peak_bytes=max(ran.peak_bytes, sampled), measured=ran.measured and seen)
+        ran = ran._replace(peak_bytes=max(ran.peak_bytes, sampled), measured=ran.measured and seen)
         compiler.collect(job.unit, ran)
         return ran
 

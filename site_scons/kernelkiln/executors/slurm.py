@@ -9,7 +9,7 @@ import shutil
 import sys
 import time
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from kernelkiln.base.errors import KilnError, suggest
 from kernelkiln.base.quantities import MIB
@@ -140,5 +140,5 @@ class SlurmExecutor:
         if attempt and attempt.ending is not Ending.KILLED:
             return attempt
         if _OUT_OF_MEMORY.search(output) or (attempt and "CANCELLED" not in output):
-            return replace(attempt or Attempt(Ending.KILLED, output), ending=Ending.KILLED)
+            return attempt or Attempt(Ending.KILLED, output)
         return Attempt(Ending.EXECUTOR_FAILED if _REFUSED.search(output) else Ending.LOST, output)

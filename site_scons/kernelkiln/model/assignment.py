@@ -1,13 +1,11 @@
-"""What the build asks of a worker, and what it answers. Each travels as one line of JSON."""
+"""What the build asks of a worker. It travels as one line of JSON, and so does each answer."""
 
 import enum
 import os
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from kernelkiln.model.action import Inputs
 from kernelkiln.model.path_use import PathUse
-from kernelkiln.model.timing import Timed, Trace
 
 ANSWER_PREFIX = "kernelkiln-answer "
 # Before that, a directed worker answers for each member of a forked unit, as it ends.
@@ -143,46 +141,3 @@ class Assignment(NamedTuple):
         way, caching = Way(fields["way"]), Caching(*fields["caching"])
         caching = caching._replace(path_use=PathUse.from_json(caching.path_use))
         return cls(**fields)._replace(way=way, sources=sources, steps=steps, caching=caching, stand_in=stand_in)
-
-
-class MemberAnswer(NamedTuple):
-    """One member of a unit. `inputs` are those that only some members have, and `log` is about it alone.
-
-    `flaw` says why its result must not be cached. The seconds are those of the tasks that served it alone.
-    A stand-in also gives the `headers` for a depfile. The other fields are those of its `Product`.
-    """
-
-    log: str
-    inputs: Inputs
-    flaw: str
-    work_seconds: float
-    own_seconds: float
-    headers: str = ""
-    reused_steps: int = 0
-    has_compiled: bool = True
-    cut_from: int = 1
-
-
-class Answer(NamedTuple):
-    """How a compile went.
-
-    `work_seconds` is what the steps would take one after another, and `own_seconds` the part of it that optimises and
-    assembles kernels, which no unit can share. All members have the `inputs`. `log` has all messages, and `shared_log`
-    those of the tasks that served all. `refusal` is set if the members may not be compiled together. The times of
-    the `steps` count from the compile's start.
-    """
-
-    status: int
-    log: str
-    shared_log: str
-    seconds: float
-    work_seconds: float
-    own_seconds: float
-    cpu_seconds: float
-    peak_bytes: int
-    inputs: Inputs
-    host: str
-    refusal: tuple[list[list[int]], str] | None
-    members: list[MemberAnswer]
-    steps: list[Timed]
-    trace: Trace

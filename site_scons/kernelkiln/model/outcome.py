@@ -1,11 +1,10 @@
 """How one attempt at a compile ended."""
 
 import enum
-from dataclasses import dataclass, field
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 from kernelkiln.model.action import Inputs
-from kernelkiln.model.assignment import MemberAnswer
 from kernelkiln.model.timing import Timed, Trace
 
 
@@ -27,7 +26,7 @@ class Refused(Exception):
         return cls(Refusal([[position] for position in range(members)], reason))
 
 
-class Ending(enum.Enum):
+class Ending(str, enum.Enum):
     """The ways in which an attempt can end."""
 
     COMPILED = "compiled"
@@ -42,9 +41,31 @@ class Ending(enum.Enum):
     FUSION_REFUSED = "not fused"
 
 
-@dataclass(frozen=True)
-class Attempt:
-    """One run of a compile, with the fields of a worker's `Answer`. `measured` is false if a launcher hid the work."""
+class MemberAnswer(NamedTuple):
+    """One member of a unit. `inputs` are those that only some members have, and `log` is about it alone.
+
+    `flaw` says why its result must not be cached. The seconds are those of the tasks that served it alone.
+    A stand-in also gives the `headers` for a depfile. The other fields are those of its `Product`.
+    """
+
+    log: str
+    inputs: Inputs
+    flaw: str
+    work_seconds: float
+    own_seconds: float
+    headers: str = ""
+    reused_steps: int = 0
+    has_compiled: bool = True
+    cut_from: int = 1
+
+
+class Attempt(NamedTuple):
+    """One run of a compile. `measured` is false if a launcher hid the work.
+
+    `work_seconds` is what the steps would take one after another, and `own_seconds` the part of it that optimises and
+    assembles kernels, which no unit can share. All members have the `inputs`. `log` has all messages, and `shared_log`
+    those of the tasks that served all. The times of the `steps` count from the compile's start.
+    """
 
     ending: Ending
     log: str = ""
@@ -52,13 +73,22 @@ class Attempt:
     cpu_seconds: float = 0.0
     peak_bytes: int = 0
     measured: bool = False
-    inputs: Inputs = field(default_factory=dict)
+    inputs: Inputs = {}  # noqa: RUF012
     host: str = ""
-    status: int = 1
     work_seconds: float = 0.0
     own_seconds: float = 0.0
     shared_log: str = ""
     refusal: Refusal | None = None
-    members: tuple[MemberAnswer, ...] = ()
-    steps: tuple[Timed, ...] = ()
-    trace: Trace = field(default_factory=dict)
+    members: Sequence[MemberAnswer] = ()
+    steps: Sequence[Timed] = ()
+    trace: Trace = {}  # noqa: RUF012
+
+    @classmethod
+    def from_json(cls, fields: Sequence[Any]) -> "Attempt":
+        plain = cls(*fields)
+        return plain._replace(
+            ending=Ending(plain.ending),
+            refusal=plain.refusal and Refusal(*plain.refusal),
+            members=[MemberAnswer(*member) for member in plain.members],
+            steps=[Timed(*step) for step in plain.steps],
+        )

@@ -1,4 +1,4 @@
-"""Running the project's SCons build from another front door."""
+"""Running the project's SCons build from another entry point."""
 
 import subprocess
 import sys

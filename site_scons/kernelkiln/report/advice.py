@@ -1,4 +1,4 @@
-"""The changes that would save most, in the words of the door that the build came through."""
+"""The changes that would save most, in the words of the entry point that the build came through."""
 
 import functools
 import re
@@ -66,7 +66,7 @@ class Change:
 class _Adviser:
     def __init__(self, measures: Measures, found: analysis.Analysis, gpus: Sequence[int]) -> None:
         self._measures, self._analysis, self._gpus = measures, found, gpus
-        self._journal, self._door = measures.journal, measures.journal.door
+        self._journal, self._entry_point = measures.journal, measures.journal.entry_point
         self._what_if, self._templates = WhatIf(measures), KernelTemplates(measures)
         self._of_headers, self._of_templates = due_to_headers(measures), due_to_templates(measures)
 
@@ -94,9 +94,13 @@ class _Adviser:
         saved = self._what_if.saved(narrowed.shorter)
         if self._gpus:
             finding = f"Architectures that this machine lacks took {took}."
-            yield Change("architectures", finding, f"Leave them out with {self._door.switch('arch', 'native')}.", saved)
+            yield Change(
+                "architectures", finding, f"Leave them out with {self._entry_point.switch('arch', 'native')}.", saved
+            )
         else:
-            remedy = f"If the build is for one GPU, name it, as with {self._door.switch('arch', f'sm_{example}')}."
+            remedy = (
+                f"If the build is for one GPU, name it, as with {self._entry_point.switch('arch', f'sm_{example}')}."
+            )
             finding = f"Architectures besides sm_{example} took {took}."
             yield Change("architectures", finding, remedy, saved, weight=COSTLY)
 
@@ -141,7 +145,7 @@ class _Adviser:
             f"Templates and the files' own code took an estimated {self._took(sum(by_job.values()))} to instantiate, "
             f"most in {next(iter(by_job))}."
         )
-        remedy = f"Build with {self._door.switch('time_trace', 1)} to see which template, and make it cheaper."
+        remedy = f"Build with {self._entry_point.switch('time_trace', 1)} to see which template, and make it cheaper."
         yield Change("templates", finding, remedy, self._saved_without(self._of_templates), True, COSTLY)
 
     def instances(self) -> Iterator[Change]:
@@ -157,7 +161,7 @@ class _Adviser:
             f"One template: {self._kernel_template(template)} took an estimated {self._took(sum(by_step.values()))}, "
             f"most in {next(iter(by_step))}."
         )
-        how = ", by usage=, only= or `kernelkiln tune`" if self._door is EntryPoint.SCONS else ""
+        how = ", by usage=, only= or `kernelkiln tune`" if self._entry_point is EntryPoint.SCONS else ""
         saved = self._saved_without(lambda job, step: part(job, step) / 2)
         yield Change("instances", finding, f"Build half of them{how}.", saved, weight=COSTLY)
 
@@ -171,7 +175,7 @@ class _Adviser:
         names = [*self._measures.by_header, *self._templates.seconds]
         if load == ASSEMBLER and not any(re.split("[/:]", name)[0] in _NEEDS_OPTIMISING for name in names):
             return "max", "set NVCC_APPEND_FLAGS=-Ofc=max"
-        return "min", "add profile=dev" if self._door is EntryPoint.SCONS else "set NVCC_APPEND_FLAGS=-Ofc=min"
+        return "min", "add profile=dev" if self._entry_point is EntryPoint.SCONS else "set NVCC_APPEND_FLAGS=-Ofc=min"
 
     def optimising(self) -> Iterator[Change]:
         seconds = {load: self._measures.by_step.get(load, 0) for load in (OPTIMISER, ASSEMBLER)}
@@ -231,7 +235,7 @@ class _Adviser:
     def fusing(self) -> Iterator[Change]:
         for cause in causes(self._journal.files, "not_fused"):
             if cause.cause == "fuse=off":
-                remedy = f"Let them share that work with {self._door.switch('fuse', 'auto')}."
+                remedy = f"Let them share that work with {self._entry_point.switch('fuse', 'auto')}."
             elif "refused" in cause.cause or "cut under" in cause.cause:
                 remedy = "Without that cause, they could share that work."
             else:
@@ -243,7 +247,7 @@ class _Adviser:
 
     def retries(self) -> Iterator[Change]:
         if self._analysis.retries and (lost := self._measures.by_step.get(THROWN_AWAY, 0)):
-            remedy = f"If a hidden limit killed them, state it with {self._door.switch('memory', 'SIZE')}."
+            remedy = f"If a hidden limit killed them, state it with {self._entry_point.switch('memory', 'SIZE')}."
             saved = self._saved_without(lambda _, step: step.seconds * (step.load == THROWN_AWAY))
             yield Change("retries", f"Attempts that were thrown away took {self._took(lost)}.", remedy, saved, True)
 
@@ -251,13 +255,13 @@ class _Adviser:
         journal, found = self._journal, self._analysis
         if found.limit == analysis.MEMORY:
             wanted = show_size(max(found.peak_bytes / max(found.busy_share, 0.05), journal.memory_bytes * 1.25))
-            switch = self._door.switch("memory", wanted.replace(" ", ""))
+            switch = self._entry_point.switch("memory", wanted.replace(" ", ""))
             remedy = f"Raise the budget with {switch}." if "memory" in journal.variables else f"Free about {wanted}."
             finding = f"Memory: compiles waited for it, and the cores were {found.busy_share:.0%} busy."
             yield Change("memory", finding, remedy, self._measures.busy_seconds - self._what_if.least_seconds, True)
 
     def cores(self) -> Iterator[Change]:
-        journal, door = self._journal, self._door
+        journal, entry_point = self._journal, self._entry_point
         if self._analysis.limit != analysis.CORES:
             return
         if journal.cores < journal.usable_cores:
@@ -267,7 +271,7 @@ class _Adviser:
             yield Change("jobs", finding, "Drop it, or raise it.", self._what_if.saved(cores=journal.usable_cores))
         else:
             finding = f"The cores were {self._analysis.busy_share:.0%} busy."
-            remedy = f"Use twice as many, on a larger machine or with {door.switch('executor', 'slurm')}."
+            remedy = f"Use twice as many, on a larger machine or with {entry_point.switch('executor', 'slurm')}."
             yield Change("cores", finding, remedy, self._what_if.saved(cores=2 * journal.cores), weight=NEEDS_HARDWARE)
 
 

@@ -30,7 +30,7 @@ class ForGpus:
     def _kept_archs(self, job: JobEntry) -> set[str]:
         """With "" for the host's steps. A cubin may be made from the pass of an older architecture."""
         journal, targets = self._measures.journal, targets_of(job)
-        if journal.door is EntryPoint.SCONS and targets:
+        if journal.entry_point is EntryPoint.SCONS and targets:
             numbers = {target.number for target in self._needed(list(map(named, journal.targets)))}
             targets = [target for target in targets if target.number in numbers]
             if not targets:
@@ -59,5 +59,5 @@ def lacking_gpu_lines(journal: Journal, environ: Mapping[str, str]) -> Iterator[
     """A machine with no GPU builds for others, and gets no line."""
     if has_several_architectures(journal) and (gpus := gpu_numbers_asked_apart(environ)):  # noqa: SIM102
         if (share := ForGpus(Measures(journal), gpus).spare_share) > MOST_SHARE:
-            switch = journal.door.switch("arch", "native")
+            switch = journal.entry_point.switch("arch", "native")
             yield f"{share:.0%} of the compile time went to GPUs that this machine lacks; {switch} leaves those out"

@@ -10,9 +10,8 @@ from kernelkiln.base.quantities import count, show_seconds, show_size, some
 from kernelkiln.compilers.gcc.lookups import SYSTEM_FOLDERS
 from kernelkiln.engine.budget import Budget
 from kernelkiln.engine.workspace import Workspace
-from kernelkiln.model.assignment import MemberAnswer
 from kernelkiln.model.items import Kind, Recipe, Unit
-from kernelkiln.model.outcome import Ending
+from kernelkiln.model.outcome import Ending, MemberAnswer
 from kernelkiln.model.plan import Plan
 from kernelkiln.report.condense import messages
 from kernelkiln.report.console import Console

@@ -66,7 +66,7 @@ def _costs(report: Report) -> dict[str, Table]:
         "In cicc, from nvcc's time trace." if report.is_traced else "In cudafe++ and cicc, from how far each had read."
     )
     if not report.is_traced:
-        how += f" {report.journal.door.switch('time_trace', 1)} adds templates and kernels."
+        how += f" {report.journal.entry_point.switch('time_trace', 1)} adds templates and kernels."
     kernels = [
         (name, report.optimised.get(name, 0), report.assembled.get(name, 0))
         for name in report.optimised | report.assembled

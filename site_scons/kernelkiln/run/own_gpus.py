@@ -86,39 +86,40 @@ class OwnGpus:
             removed = count(len(objects), "object")
             yield f"removed {removed} that this command had compiled only for {min(objects.values())}"
 
-    def _narrowed(self, request: Request, invocation: Invocation) -> Narrowed | None:
+    def _narrowed(self, request: Request) -> Narrowed | None:
         assert self.narrowing
+        invocation = request.invocation
         narrowed = self.narrowing.of(invocation, request.environ)
         if narrowed is None:
             return None
-        around = ancestry(request.pid, request.cwd, self._top_pid)
+        around = ancestry(request.pid, invocation.cwd, self._top_pid)
         if around.launcher and (around.launcher != "ccache" or not _FOR_CCACHE.items() <= request.environ.items()):
             raise KilnError(f"{around.launcher} would keep the object as one for all targets; build without it")
         self._makes_wheel |= around.makes_wheel
         self.narrowed_files += invocation.is_heavy
         if found := invocation.source_and_output():
             source, output = found
-            path = os.path.normpath(os.path.join(request.cwd, output or f"{Path(source).stem}.o"))
+            path = os.path.normpath(os.path.join(invocation.cwd, output or f"{Path(source).stem}.o"))
             self._made[path] = _Product(self._gpus, None, self._command if source and around.tool else ())
         return narrowed
 
-    def would_narrow(self, request: Request, invocation: Invocation) -> bool:
+    def would_narrow(self, request: Request) -> bool:
         with contextlib.suppress(NoneFits, KilnError, OSError, ValueError):
-            return bool(self.narrowing and self.narrowing.of(invocation, request.environ))
+            return bool(self.narrowing and self.narrowing.of(request.invocation, request.environ))
         return False
 
-    def order_for(self, request: Request, invocation: Invocation) -> bytes | None:
+    def order_for(self, request: Request) -> bytes | None:
         """The order to ask again with fewer targets. None if the command stays as it is."""
         if self.narrowing is None or request.pid in self._asking_again:
             self._asking_again.discard(request.pid)
             return None
         try:
-            narrowed = self._narrowed(request, invocation)
+            narrowed = self._narrowed(request)
         except NoneFits as targets:
-            self._note_own(invocation, f"none of {', '.join(targets.names)} runs on {self._gpus}")
+            self._note_own(request.invocation, f"none of {', '.join(targets.names)} runs on {self._gpus}")
             return None
         except (KilnError, OSError) as error:
-            self._note_own(invocation, explain(error).partition("\n")[0])
+            self._note_own(request.invocation, explain(error).partition("\n")[0])
             return None
         if narrowed is None:
             return None

@@ -112,8 +112,8 @@ class Session:
         )
         self._progress = Progress(console, budget, settings.verbose, "file", lambda: self._speculation.has_read_graph)
         self._environ, self._journal_file = own_environ, Folders(self._folder).journal
-        door = EntryPoint.RUN if start.command else EntryPoint.INSIDE
-        self._account = Account(Recorder(self._engine, self._journal_file, cwd.name, door, start.command), cwd)
+        entry_point = EntryPoint.RUN if start.command else EntryPoint.INSIDE
+        self._account = Account(Recorder(self._engine, self._journal_file, cwd.name, entry_point, start.command), cwd)
         self._engine.listeners += [self._show, self._account.recorder]
         if self._local_engine is not self._engine:
             self._local_engine.listeners.append(lambda event: self._show(event) if isinstance(event, Noted) else None)

@@ -10,6 +10,7 @@ import socket
 import struct
 from typing import NamedTuple
 
+from kernelkiln.frontends.commands.invocation import Invocation
 from kernelkiln.run.intercept import without_interception
 
 _SIZE = struct.Struct("I")
@@ -40,13 +41,12 @@ class Order(str, enum.Enum):
 
 
 class Request(NamedTuple):
-    """A compiler that waits to be told what to do. `program` is the file that runs, and `words` are as it got them."""
+    """A compiler that waits on its `connection` to be told what to do."""
 
+    connection: socket.socket
     pid: int
     user: tuple[int, int]
-    cwd: str
-    program: str
-    words: tuple[str, ...]
+    invocation: Invocation
     environ: dict[str, str]
 
 
@@ -96,7 +96,7 @@ async def receive_request(connection: socket.socket) -> Request:
     # Of two variables of one name, programs see the first.
     variables = (variable.split("=", 1) for variable in reversed(rest[int(count) :]) if "=" in variable)
     environ = without_interception(dict(variables))
-    return Request(pid, (user[0], user[1]), cwd, program, tuple(rest[: int(count)]), environ)
+    return Request(connection, pid, (user[0], user[1]), Invocation(cwd, rest[: int(count)], program), environ)
 
 
 def receive_report(connection: socket.socket) -> Report | None:

@@ -11,8 +11,8 @@ from pathlib import Path
 
 # A build that has jobs writes its file at least twice a second. One that has been silent this long is stopped.
 SILENT_SECONDS = 5.0
-# A turn takes milliseconds, unless its build was stopped in the middle of it.
-TURN_PATIENCE_SECONDS = 0.25
+# Admitting jobs takes milliseconds, unless its build was stopped in the middle of it.
+PATIENCE_SECONDS = 0.25
 RETRY_SECONDS = 0.002
 
 
@@ -44,7 +44,7 @@ class Ledger:
         self._folder = folder
         self._path = folder / f"{os.getpid()}-{os.urandom(4).hex()}"
         self._own: int | None = None
-        self._patience_seconds = TURN_PATIENCE_SECONDS
+        self._patience_seconds = PATIENCE_SECONDS
         with contextlib.suppress(OSError):
             folder.mkdir(mode=0o700, exist_ok=True)
             if folder.lstat().st_uid == os.getuid():
@@ -62,7 +62,7 @@ class Ledger:
         try:
             while not (is_locked := _try_lock(descriptor, fcntl.LOCK_EX)) and time.monotonic() < deadline:
                 time.sleep(RETRY_SECONDS)
-            self._patience_seconds = TURN_PATIENCE_SECONDS if is_locked else 0
+            self._patience_seconds = PATIENCE_SECONDS if is_locked else 0
             yield
         finally:
             os.close(descriptor)
@@ -79,7 +79,7 @@ class Ledger:
         return Others(promised, jobs)
 
     @contextlib.contextmanager
-    def turn(self) -> Iterator[Others]:
+    def admitting(self) -> Iterator[Others]:
         """Builds admit jobs one at a time, so that two never count on the same free memory."""
         with contextlib.ExitStack() as stack:
             others = Others()

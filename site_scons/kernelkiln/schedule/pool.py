@@ -415,7 +415,7 @@ class Pool:
             self._enqueue(job)
         else:
             failure, next_step = self._after_shortage(job, attempt, now)
-        attempt = replace(attempt, peak_bytes=job.peak_bytes)
+        attempt = attempt._replace(peak_bytes=job.peak_bytes)
         self.events.append(Ended(job.number, now, whole, attempt, next_step, stored))
         if failure:
             job.ticket.ended.update(member.order for member in failure.culprits)

@@ -104,16 +104,15 @@ class Moment(msgspec.Struct, array_like=True):
 class Journal(msgspec.Struct):
     """One build. Times count from its start. `earlier` are the objects of earlier builds that are still there."""
 
-    format: Literal[1]
+    format: Literal[2]
     library: str
     cuda: str
     targets: list[str]
     cores: int
     memory_bytes: int
-    restored_units: int = 0
     jobs: list[JobEntry] = []
     moments: list[Moment] = []
-    door: EntryPoint = EntryPoint.SCONS
+    entry_point: EntryPoint = EntryPoint.SCONS
     command: list[str] = []
     started: str = ""
     seconds: float = 0.0

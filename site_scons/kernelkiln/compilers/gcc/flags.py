@@ -4,7 +4,7 @@ import re
 import shlex
 from collections.abc import Callable, Iterable, Sequence
 
-from kernelkiln.compilers.arguments import OPERAND, Flag
+from kernelkiln.compilers.arguments import OPERAND, Flag, given, words_of
 from kernelkiln.model.path_use import PrefixMap
 
 _HOST_JOINED = ("-isystem", "-iquote", "-idirafter", "-I", "-D", "-U", "-L", "-l", "-x", "-MF", "-MT", "-MQ", "-o")
@@ -40,6 +40,14 @@ def parse_host(words: Iterable[str]) -> list[Flag]:
         else:
             flags.append(Flag(word, None, (word,)))
     return flags
+
+
+def with_at_files(parsed: Sequence[Flag], read: Callable[[str], str]) -> list[Flag]:
+    """The arguments, with what each `@FILE` holds in its place."""
+    if not any(name.startswith("@") for name in given(parsed, OPERAND)):
+        return list(parsed)
+    texts = (shlex.split(read(word[1:])) if word.startswith("@") else [word] for word in words_of(parsed))
+    return parse_host(word for words in texts for word in words)
 
 
 def forced_includes(parsed: Iterable[Flag]) -> list[str]:

@@ -22,6 +22,7 @@ from kernelkiln.cache.naming import named_in_object
 from kernelkiln.cache.observer import READS_STREAM, Observer
 from kernelkiln.cache.snapshot import CHANGED_FILE, Snapshot
 from kernelkiln.cache.store import Entry
+from kernelkiln.compilers.endings import classify
 from kernelkiln.compilers.nvcc.depfile import headers_of_passes
 from kernelkiln.executors.worker.graph import Done, GraphRunner
 from kernelkiln.executors.worker.programs import run_program
@@ -32,16 +33,14 @@ from kernelkiln.model.assignment import (
     FETCHED,
     MEMBER_PREFIX,
     OFFER_PREFIX,
-    Answer,
     Assignment,
-    MemberAnswer,
     StandIn,
     Way,
     member_object,
 )
 from kernelkiln.model.directions import NEWS_PREFIX, Go, News
 from kernelkiln.model.observation import Observation
-from kernelkiln.model.outcome import Refused
+from kernelkiln.model.outcome import Attempt, Ending, MemberAnswer, Refused
 from kernelkiln.model.task import Product, StepFailed, Watch
 from kernelkiln.model.timing import Timed, Trace
 from kernelkiln.sharing.graphs import graph_of
@@ -178,7 +177,7 @@ class _Compile:
             cut_from=product.cut_from,
         )
 
-    def _answer(self, products: dict[int, Product], status: int = 0, last_words: str = "") -> Answer:
+    def _answer(self, products: dict[int, Product], status: int = 0, last_words: str = "") -> Attempt:
         """About these members, by their positions, or about all if there are none."""
         states = self._cache.new_states()
         snapshots = {position: self._snapshot(position, product, states) for position, product in products.items()}
@@ -186,9 +185,11 @@ class _Compile:
         of_all = dict(set.intersection(*each_ones)) if each_ones else {}
         done = [each for each in self._runner.done if not products or each.task.member in (None, *products)]
         usages = [resource.getrusage(who) for who in (resource.RUSAGE_CHILDREN, resource.RUSAGE_SELF)]
-        return Answer(
-            status=status,
-            log=_cut(_log(done, self._assignment) + last_words),
+        log = _cut(_log(done, self._assignment) + last_words)
+        return Attempt(
+            ending=classify(status, log),
+            log=log,
+            measured=True,
             shared_log=_cut(_log(self._done_for(None), self._assignment) + last_words),
             seconds=time.monotonic() - self._began,
             work_seconds=sum(each.seconds for each in done),
@@ -197,7 +198,6 @@ class _Compile:
             peak_bytes=max(self._sampled_bytes[0], usages[0].ru_maxrss * 1024),
             inputs=of_all,
             host=os.environ.get("SLURMD_NODENAME") or os.uname().nodename,
-            refusal=None,
             members=[self._member_answer(at, product, snapshots[at], of_all) for at, product in products.items()],
             steps=[self._from_the_start(step) for each in done for step in each.steps],
             trace=self._trace() if products else {},
@@ -234,7 +234,7 @@ class _Compile:
         self._runner.run(graph.tasks, member_ended)
         return dict(enumerate(graph.products))
 
-    def _attempt_with_fallback(self) -> Answer:
+    def _attempt_with_fallback(self) -> Attempt:
         assignment = self._assignment
         try:
             return self._answer(self._attempt(assignment.command))
@@ -248,7 +248,7 @@ class _Compile:
                 raise failure from None
         return self._answer(products, 0, f"{assignment.sources[0].label}:1: warning: {assignment.fallback_warning}\n")
 
-    def run(self) -> Answer:
+    def run(self) -> Attempt:
         assignment, scratch = self._assignment, self._assignment.scratch
         remote = _Remote(assignment.is_directed) if assignment.caching.has_remote else None
         self._cache = StepCache(assignment, remote)
@@ -257,7 +257,7 @@ class _Compile:
             self._cache.began_ns = os.stat(scratch).st_ctime_ns
             return self._attempt_with_fallback()
         except Refused as refused:
-            return self._answer({})._replace(refusal=refused.refusal)
+            return self._answer({})._replace(ending=Ending.FUSION_REFUSED, refusal=refused.refusal)
         except StepFailed as failure:
             return self._answer({}, failure.status, failure.output)
         except OSError as error:

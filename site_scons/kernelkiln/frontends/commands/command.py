@@ -152,7 +152,7 @@ def _as_hosts(command: CompileCommand, parsed: Sequence[Flag]) -> CompileCommand
 
 def read_compile(invocation: Invocation, environ: Mapping[str, str]) -> CompileCommand:
     """Raises `NotServed` unless it is understood in full."""
-    own, is_cuda = invocation.opened, invocation.compiler.is_cuda
+    own, is_cuda = invocation.opened, invocation.is_nvcc
     whole = invocation.with_variables(environ) if is_cuda else own
     _check_form(own, whole, is_cuda)
     (source,), phase = given(own, OPERAND), next((flag.name for flag in own if flag.name in _OTHER_PHASES), "-c")

@@ -9,13 +9,14 @@ from pathlib import Path
 
 from kernelkiln.base.errors import KilnError
 from kernelkiln.compilers.arguments import CXX_SUFFIXES, GPU_SUFFIXES, OPERAND, Flag, given, has, is_stream, words_of
+from kernelkiln.compilers.gcc.flags import parse_host, with_at_files
 from kernelkiln.compilers.gcc.host import NVCC_FLAG_VARIABLES
 from kernelkiln.compilers.nvcc import flags
-from kernelkiln.compilers.protocol import compiler_named
 from kernelkiln.engine.recipes import MAX_OPTIONS_FILE_BYTES
 from kernelkiln.frontends.commands.wrappers import only_passes_on, script_text
 
 _SOURCE_SUFFIXES = (".c", *GPU_SUFFIXES, *CXX_SUFFIXES)
+_HEAVY_SUFFIXES = (*CXX_SUFFIXES, *GPU_SUFFIXES, ".cppm", ".ixx")
 # CMake and autoconf try compilers out in these.
 _PROBE = re.compile(r"CMakeScratch|CMakeTmp|CompilerId|\bconftest\.|meson-private")
 # Other programs have such words in their names too, as clang-format and c++filt.
@@ -59,9 +60,9 @@ class Invocation:
     ) -> None:
         self.cwd, self.words, self._future_files = cwd, tuple(words), future_files or {}
         self.program = program or words[0]
-        self.compiler = compiler_named(self.program)
+        self.is_nvcc = os.path.basename(self.program) == "nvcc"
         self._is_driver = bool(_DRIVER.fullmatch(os.path.basename(self.program)))
-        self.parsed = self.compiler.parse(words[1:])
+        self.parsed = (flags.parse if self.is_nvcc else parse_host)(words[1:])
 
     def with_words(self, words: Sequence[str]) -> "Invocation":
         return Invocation(self.cwd, words, self.program, self._future_files)
@@ -90,7 +91,7 @@ class Invocation:
 
     def open(self, parsed: Sequence[Flag]) -> list[Flag]:
         """These arguments, with what each response file holds in its place."""
-        return self.compiler.opened(parsed, self._read)
+        return (flags.with_options_files if self.is_nvcc else with_at_files)(parsed, self._read)
 
     def with_variables(self, environ: Mapping[str, str]) -> list[Flag]:
         """All that nvcc takes for its arguments."""
@@ -99,19 +100,21 @@ class Invocation:
         )
         return [*before, *self.opened, *after]
 
-    @property
+    @cached_property
     def is_probe(self) -> bool:
         """Whether it only asks the compiler something, or tries it out."""
         parsed = self._as_far_as_readable
         return has(parsed, *_COMPILES_NOTHING) or bool(_PROBE.search(" ".join([self.cwd, *given(parsed, OPERAND)])))
 
-    @property
+    @cached_property
     def is_heavy(self) -> bool:
         """Whether it compiles CUDA, HIP or C++, and is no probe. A program that `-run` starts may never end."""
         parsed = self._as_far_as_readable
-        return self._is_driver and not self.is_probe and not has(parsed, "-run") and self.compiler.is_heavy(parsed)
+        is_named = any(name.endswith(_HEAVY_SUFFIXES) for name in given(parsed, OPERAND))
+        is_stated = any(self.is_nvcc or name.startswith(("c++", "cuda", "hip")) for name in given(parsed, "-x"))
+        return self._is_driver and (is_named or is_stated) and not self.is_probe and not has(parsed, "-run")
 
-    @property
+    @cached_property
     def is_light(self) -> bool:
         """Whether it compiles C or assembly. That is served if it can be, and needs no turn."""
         parsed = self._as_far_as_readable

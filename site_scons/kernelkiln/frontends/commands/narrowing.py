@@ -117,7 +117,7 @@ class Narrowing:
         """None if there is nothing to leave out. Raises `NoneFits`, or `KilnError` if its targets cannot be told."""
         if invocation.is_probe:
             return None
-        if invocation.compiler.is_cuda:
+        if invocation.is_nvcc:
             return None if "native" in flags.values(invocation.opened, "-arch") else self._of_nvcc(invocation, environ)
         is_clang = "clang" in os.path.basename(invocation.program)
         return self._of_clang(invocation) if is_clang and invocation.is_for_gpus else None

@@ -35,7 +35,7 @@ def read_one_step(invocation: Invocation, environ: Mapping[str, str]) -> OneStep
     """None unless it is such a command, with no other sources than CUDA files. Raises `NotServed` as they would."""
     parsed = invocation.opened
     others = [name for name in flags.OTHER_PRODUCT_FLAGS if name not in _ONLY_FOR_THE_LINK]
-    if not invocation.compiler.is_cuda or has(parsed, "-c", "-dc", "-dw", *others, *flags.DEPFILE_FLAGS):
+    if not invocation.is_nvcc or has(parsed, "-c", "-dc", "-dw", *others, *flags.DEPFILE_FLAGS):
         return None
     operands = given(parsed, OPERAND)
     sources = [name for name in operands if flags.language_of(name, parsed) == "cu"]

@@ -71,7 +71,7 @@ class Account:
         source, output, arch = invocation.first_source, "", HOST
         with contextlib.suppress(KilnError, OSError, ValueError):
             output = (invocation.source_and_output() or ("", ""))[1] or f"{Path(source).stem}.o"
-            arch = arch_name(targets_in_flags(invocation.opened)) if invocation.compiler.is_cuda else arch
+            arch = arch_name(targets_in_flags(invocation.opened)) if invocation.is_nvcc else arch
         name = self._name(os.path.normpath(os.path.join(invocation.cwd, source)))
         entry = FileEntry(name, arch, Outcome.FAILED, f"{source}@{HOST}", why=IN_OWN_PROCESS)
         entry.not_cached = Reason(not_cached)

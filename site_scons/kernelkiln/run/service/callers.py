@@ -40,7 +40,7 @@ def _sees_what_we_see(pid: int) -> bool:
 def stand_in_for(request: Request) -> StandIn:
     """A wider limit is no obstacle: what fails in a worker is left to the compiler's own process."""
     pid = request.pid
-    if request.user != (os.geteuid(), os.getegid()) or not request.cwd or not _sees_what_we_see(pid):
+    if request.user != (os.geteuid(), os.getegid()) or not request.invocation.cwd or not _sees_what_we_see(pid):
         raise NotServed("it has another user, or sees other files")
     if _has_limits_of_its_own(pid):
         raise NotServed("it has limits of its own")
@@ -53,8 +53,8 @@ def stand_in_for(request: Request) -> StandIn:
 
 def name_started_by(request: Request) -> str:
     """nvcc looks for its toolkit beside its first word, which it looks up on PATH if it has no slash."""
-    name = which(request.words[0], request.environ.get("PATH", ""), request.cwd)
-    if name is None or not os.path.samefile(os.path.join(request.cwd, name), request.program):
+    name = which(request.invocation.words[0], request.environ.get("PATH", ""), request.invocation.cwd)
+    if name is None or not os.path.samefile(os.path.join(request.invocation.cwd, name), request.invocation.program):
         raise NotServed("it was started under another program's name")
     return name
 

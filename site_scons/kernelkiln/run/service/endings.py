@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
 from kernelkiln.engine.engine import Engine
-from kernelkiln.executors.runner import Host, Preparer
+from kernelkiln.executors.runner import GuestCompiler, WorkerCompiler
 from kernelkiln.model.items import Item, Unit
 from kernelkiln.model.outcome import Ending
 from kernelkiln.schedule.events import Ended, Event, Failed, MemberCompiled, Restored
@@ -46,7 +46,7 @@ class Endings:
         finally:
             self._waiting.get(item, set()).discard(ending)
 
-    async def run_early(self, engine: Engine, compiler: Preparer | Host, item: Item) -> None:
+    async def run_early(self, engine: Engine, compiler: WorkerCompiler | GuestCompiler, item: Item) -> None:
         """Put one item into the pool, and return when it has ended. A build tool waits for it, so it goes early."""
         ticket = Ticket(Unit((item,)))
         with self.of(item) as ending:

@@ -6,7 +6,6 @@ import functools
 import itertools
 import os
 import re
-import socket
 import subprocess
 import time
 from pathlib import Path
@@ -25,8 +24,6 @@ from kernelkiln.engine.reasons import DAMAGED, Reasons
 from kernelkiln.engine.reuse import ExistingObjects
 from kernelkiln.engine.workspace import Workspace
 from kernelkiln.frontends.commands.command import CompileCommand
-from kernelkiln.frontends.commands.invocation import Invocation
-from kernelkiln.model.action import Inputs
 from kernelkiln.model.items import Item, Kind, Recipe
 from kernelkiln.model.plan import Ready, Reason
 from kernelkiln.run.service.account import Account
@@ -51,8 +48,8 @@ class CompilerFailed(Exception):
 class _Try:
     """The files of one compile that is observed, which lie beside `stem`."""
 
-    def __init__(self, stem: Path, observer: str, command: CompileCommand, request: Request) -> None:
-        self._stem, self._observer, self._command, self._request = stem, observer, command, request
+    def __init__(self, stem: Path, observer: str, request: Request, command: CompileCommand, item: Item) -> None:
+        self._stem, self._observer, self.request, self.command, self.item = stem, observer, request, command, item
         self._asked_ns, self.messages_file = time.time_ns(), stem.with_suffix(".messages")
         self.log: Log
         self.began_ns = 0
@@ -61,9 +58,9 @@ class _Try:
 
     def begin(self) -> tuple[str, str, str]:
         """The file system's clock moves in ticks. A file from before the request must not seem newer than this."""
-        command, depfile = self._command, self._command.depfile
+        command, depfile = self.command, self.command.depfile
         own = [command.output, *([depfile.path] if depfile else [])]
-        self.log = Log(str(self._stem), self._observer, self._request.environ, command.cwd, own)
+        self.log = Log(str(self._stem), self._observer, self.request.environ, command.cwd, own)
         for _ in range(MOST_CLOCK_POLLS):
             self.messages_file.write_bytes(b"")
             self.began_ns = self.messages_file.stat().st_ctime_ns
@@ -74,6 +71,26 @@ class _Try:
 
     def note_success(self, report: Report) -> None:
         self.report = report
+
+    def _snapshot(self, states: InputStates, listed: list[str], data: bytes) -> Snapshot:
+        observed, item, use = self.log.read(), self.item, self.item.recipe.path_use
+        observed.check_against(listed, self.command.cwd)
+        observed.has_messages = bool(self.messages_file.stat().st_size)
+        inputs, flaw = take_snapshot(states, observed, self.began_ns, use.spelled_roots)
+        if item.recipe.kind is Kind.OFFLOADING_FILE and (root := states.paths.within_outermost_root(item.source)[0]):
+            # clang names the file's private symbols by a hash of its path.
+            inputs |= states.naming([root], Naming.MACRO)
+        return Snapshot(inputs | named_by_whole_compile(states, use, observed) | named_in_object(states, data), flaw)
+
+    def keep(self, keeper: Keeper) -> None:
+        if self.report is None:
+            return
+        command, data = self.command, Path(self.command.cwd, self.command.output).read_bytes()
+        listed = read_depfile(os.path.join(command.cwd, command.depfile.path)) if command.depfile else []
+        snapshot = self._snapshot(keeper.workspace.input_states(self.item.recipe), listed, data)
+        seconds = round((time.time_ns() - self.began_ns) / 10**9, 2)
+        notes = Notes(seconds, self.report.peak_bytes, len(data), "\n".join(listed_headers(listed)))
+        keeper.put_into_cache(self.item, snapshot, data, os.fsdecode(self.messages_file.read_bytes()), notes)
 
     def remove(self) -> None:
         for path in (self._stem, self.messages_file):
@@ -96,13 +113,8 @@ class InPlace:
     """One run's. Its files lie in `folder`."""
 
     def __init__(self, engine: Engine, turns: Turns, observer: str, folder: Path, account: Account) -> None:
-        self._engine, self._turns, self._observer, self._folder, self._account = (
-            engine,
-            turns,
-            observer,
-            folder,
-            account,
-        )
+        self._engine, self._turns, self._account = engine, turns, account
+        self._observer, self._folder = observer, folder
         self._recipes: dict[object, Recipe] = {}
         self._numbers = itertools.count()
 
@@ -126,67 +138,19 @@ class InPlace:
             found = ExistingObjects(workspace, unnamed_roots=unnamed).in_cache([item], only_local=True)
         return found[0] if found else Reasons(workspace, existing).of(item)
 
-    def _inputs(
-        self, command: CompileCommand, item: Item, states: InputStates, attempt: _Try, listed: list[str]
-    ) -> Snapshot:
-        observed, use = attempt.log.read(), item.recipe.path_use
-        observed.check_against(listed, command.cwd)
-        observed.has_messages = bool(attempt.messages_file.stat().st_size)
-        inputs, flaw = take_snapshot(states, observed, attempt.began_ns, use.spelled_roots)
-        named: Inputs = named_by_whole_compile(states, use, observed)
-        if item.recipe.kind is Kind.OFFLOADING_FILE and (root := states.paths.within_outermost_root(item.source)[0]):
-            # clang names the file's private symbols by a hash of its path.
-            inputs |= states.naming([root], Naming.MACRO)
-        return Snapshot({**inputs, **named}, flaw)
-
-    def _keep(self, command: CompileCommand, item: Item, workspace: Workspace, attempt: _Try, keeper: Keeper) -> None:
-        if attempt.report is None:
-            return
-        states, data = workspace.input_states(item.recipe), Path(command.cwd, command.output).read_bytes()
-        listed = read_depfile(os.path.join(command.cwd, command.depfile.path)) if command.depfile else []
-        inputs, flaw = self._inputs(command, item, states, attempt, listed)
-        seconds = round((time.time_ns() - attempt.began_ns) / 10**9, 2)
-        notes = Notes(seconds, attempt.report.peak_bytes, len(data), "\n".join(listed_headers(listed)))
-        messages = os.fsdecode(attempt.messages_file.read_bytes())
-        keeper.put_into_cache(item, Snapshot(inputs | named_in_object(states, data), flaw), data, messages, notes)
-
-    async def _compile(
-        self,
-        command: CompileCommand,
-        item: Item,
-        workspace: Workspace,
-        request: Request,
-        invocation: Invocation,
-        connection: socket.socket,
-        entry: FileEntry,
-    ) -> None:
-        attempt, keeper = (
-            _Try(self._folder / str(item.order), self._observer, command, request),
-            Keeper(workspace, self._engine.say_once),
-        )
+    async def _compile(self, attempt: _Try, keeper: Keeper, entry: FileEntry) -> None:
         self._engine.emit(Queued(1))
         try:
-            failure = await self._turns.take(request.pid, connection, invocation, item, attempt)
-            if failure and failure.cause is not Cause.DEADLINE:
-                self._account.recorder.journal.files.append(entry)
-            if failure:
+            if failure := await self._turns.take(attempt.request, attempt.item, attempt):
+                self._account.recorder.journal.files += [] if failure.cause is Cause.DEADLINE else [entry]
                 raise CompilerFailed(failure)
             with contextlib.suppress(OSError):
-                self._keep(command, item, workspace, attempt, keeper)
-                entry.contents = read_contents(Path(command.object_path))
+                attempt.keep(keeper)
+                entry.contents = read_contents(Path(attempt.command.object_path))
         finally:
             attempt.remove()
-        entry.outcome, entry.output = Outcome.COMPILED, command.object_path
-        entry.not_cached = Reason(why) if (why := keeper.uncached.get(item.order)) else None
 
-    async def serve(
-        self,
-        command: CompileCommand,
-        planner: Planner,
-        request: Request,
-        invocation: Invocation,
-        connection: socket.socket,
-    ) -> Ready | None:
+    async def serve(self, command: CompileCommand, planner: Planner, request: Request) -> Ready | None:
         """Its object from the cache, or None once the compiler has made it. Raises `CompilerFailed`."""
         item, workspace, locks = self._item(command, planner), planner.workspace, planner.workspace.cache.locks
         entry = FileEntry(self._account.name_of(command, workspace), item.recipe.arch, Outcome.FAILED, item.node)
@@ -197,14 +161,16 @@ class InPlace:
             found = await self._look_up(command, item, workspace)
             self._engine.say_trouble(workspace.cache)
             if isinstance(found, Ready) and keeper.restore(found):
-                ready = keeper.ready[item.order]
-                self._account.recorder.describe(entry, ready, command.object_path)
+                self._account.recorder.describe(entry, keeper.ready[item.order], command.object_path)
                 entry.outcome = Outcome.CACHED
             else:
-                ready, entry.why = None, found if isinstance(found, Reason) else DAMAGED
-                await self._compile(command, item, workspace, request, invocation, connection, entry)
+                entry.why = found if isinstance(found, Reason) else DAMAGED
+                attempt = _Try(self._folder / str(item.order), self._observer, request, command, item)
+                await self._compile(attempt, keeper, entry)
+                entry.outcome, entry.output = Outcome.COMPILED, command.object_path
+                entry.not_cached = Reason(why) if (why := keeper.uncached.get(item.order)) else None
         finally:
             if locks:
                 locks.release(item)
         self._account.recorder.journal.files.append(entry)
-        return ready
+        return keeper.ready.get(item.order)

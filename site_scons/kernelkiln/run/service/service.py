@@ -87,7 +87,7 @@ class Service:
     async def _converse(self, connection: socket.socket) -> None:
         with connection, contextlib.suppress(ConnectionError):
             try:
-                reply = await self._answer(await receive_request(connection), connection)
+                reply = await self._answer(await receive_request(connection))
             except ConnectionError:
                 raise
             except Exception as fault:
@@ -95,49 +95,48 @@ class Service:
                 reply = message(Order.GO_ON)
             await asyncio.get_running_loop().sock_sendall(connection, reply)
 
-    async def _answer(self, request: Request, connection: socket.socket) -> bytes:
-        invocation = Invocation(request.cwd, request.words, request.program)
-        if script_text(request.program):
-            return await self._answer_wrapper(request, invocation, connection)
-        if order := self._own_gpus.order_for(request, invocation):
+    async def _answer(self, request: Request) -> bytes:
+        invocation = request.invocation
+        if script_text(invocation.program):
+            return await self._answer_wrapper(request)
+        if order := self._own_gpus.order_for(request):
             return order
         with contextlib.suppress(KilnError, OSError, ValueError):
             self._remember(invocation)
         if not (invocation.is_heavy or invocation.is_light):
-            return DONE if self.serving.passes_over_link(request, invocation) else message(Order.GO_ON)
+            return DONE if self.serving.passes_over_link(request) else message(Order.GO_ON)
         self.tally.for_gpus += invocation.is_for_gpus
         try:
-            return await self.serving.serve(request, invocation, connection)
+            return await self.serving.serve(request)
         except ConnectionError:
             raise
         except CompilerFailed as failed:
             return self._after(failed, invocation)
         except WorkerFailed as failed:
-            return await self._answer_after(failed, request, invocation, connection)
+            return await self._answer_after(failed, request)
         except (KilnError, OSError) as reason:
             not_cached = explain(reason).partition("\n")[0]
-            if not invocation.compiler.is_cuda:
+            if not invocation.is_nvcc:
                 self.serving.look_past(request)
         except Exception as fault:
             not_cached = "kernelkiln failed"
             self._engine.say_once(f"a compiler runs by itself, since kernelkiln failed: {fault!r}")
         failure = None
         if invocation.is_heavy:
-            failure = await self._turns.take(request.pid, connection, invocation)
+            failure = await self._turns.take(request)
         if _is_too_late(failure):
             return self._refuse_as_too_late(invocation)
         self._account.note_own_process(invocation, not_cached, has_failed=bool(failure))
         self.tally.turns += invocation.is_heavy
         return self._ending(failure) if invocation.is_heavy else message(Order.GO_ON)
 
-    async def _answer_after(
-        self, failed: WorkerFailed, request: Request, invocation: Invocation, connection: socket.socket
-    ) -> bytes:
+    async def _answer_after(self, failed: WorkerFailed, request: Request) -> bytes:
         """What has failed in a worker gets a turn too, so that every failure is the compiler's own."""
+        invocation = request.invocation
         before, (batch, position, _) = failed.failure, failed.slot
         if _is_too_late(before):
             return self._refuse_as_too_late(invocation)
-        failure = await self._turns.take(request.pid, connection, invocation)
+        failure = await self._turns.take(request)
         if _is_too_late(failure):
             return self._refuse_as_too_late(invocation)
         if failure and before:
@@ -157,12 +156,13 @@ class Service:
         self.tally.failed += bool(failure)
         return message(Order.END, _advice(failure))
 
-    async def _answer_wrapper(self, request: Request, invocation: Invocation, connection: socket.socket) -> bytes:
+    async def _answer_wrapper(self, request: Request) -> bytes:
+        invocation = request.invocation
         is_compile = invocation.is_heavy or invocation.is_light
-        if only_passes_on(request.program) and is_compile and not self._own_gpus.would_narrow(request, invocation):
+        if only_passes_on(invocation.program) and is_compile and not self._own_gpus.would_narrow(request):
             with contextlib.suppress(KilnError, OSError, ValueError, WorkerFailed):
                 try:
-                    reply = await self.serving.serve(request, invocation, connection)
+                    reply = await self.serving.serve(request)
                 except CompilerFailed as failed:
                     reply = self._after(failed, invocation)
                 self._remember(invocation)

@@ -18,7 +18,7 @@ from kernelkiln.engine.engine import Engine
 from kernelkiln.engine.reuse import ExistingObjects
 from kernelkiln.engine.workspace import Workspace
 from kernelkiln.frontends.commands.command import CompileCommand, read_compile
-from kernelkiln.frontends.commands.invocation import Invocation, NotServed
+from kernelkiln.frontends.commands.invocation import NotServed
 from kernelkiln.frontends.commands.one_step import read_one_step
 from kernelkiln.model.items import Kind, Unit
 from kernelkiln.model.plan import Ready
@@ -76,15 +76,18 @@ class Serving:
         self.uploads_first = False
 
     def _caller(self, request: Request) -> Caller:
-        return Caller(request.environ, stand_in_for(request), ancestry(request.pid, request.cwd, self._top_pid))
+        return Caller(
+            request.environ, stand_in_for(request), ancestry(request.pid, request.invocation.cwd, self._top_pid)
+        )
 
     def look_past(self, request: Request, caller: Caller | None = None) -> None:
         if self._looking_past.is_due and not self._engine.budget.cluster:
             with self._looking_past.doing(), contextlib.suppress(KilnError, OSError):
                 self._speculation.look_past(caller or self._caller(request))
 
-    def passes_over_link(self, request: Request, link: Invocation) -> bool:
+    def passes_over_link(self, request: Request) -> bool:
         """Under `shard=`, what would be linked of a placeholder is one too. An archive may hold them."""
+        link = request.invocation
         with contextlib.suppress(KilnError, OSError, ValueError):
             if self.placeholders.are_read_by(link) and (name := link.linked_output):
                 output = os.path.join(link.cwd, name)
@@ -95,8 +98,9 @@ class Serving:
                 return True
         return False
 
-    async def serve(self, request: Request, invocation: Invocation, connection: socket.socket) -> bytes:
+    async def serve(self, request: Request) -> bytes:
         """Its last order. Raises `NotServed`, `WorkerFailed` or `CompilerFailed`."""
+        invocation, connection = request.invocation, request.connection
         one_step = read_one_step(invocation, request.environ)
         commands = one_step.compiles if one_step else [read_compile(invocation, request.environ)]
         if invocation.uses_streams(but_for="-MF"):
@@ -107,7 +111,7 @@ class Serving:
         asked = [Asked(replace(command, program=program), caller) for command in commands]
         is_in_place = not self._speculation.goes_to_worker(commands[0]) and not invocation.uses_streams()
         if is_in_place and (commands[0].kind is not Kind.OFFLOADING_FILE or self._speculation.is_ours(*asked[0])):
-            return await self._after_uploads(await self._serve_in_place(asked[0], request, invocation, connection))
+            return await self._after_uploads(await self._serve_in_place(asked[0], request))
         if not is_in_place and commands[0].kind is Kind.OFFLOADING_FILE:
             raise NotServed("it names a descriptor, a pipe or a device")
         slots = [] if is_in_place else list(map(self._speculation.slot_of, asked))
@@ -130,12 +134,10 @@ class Serving:
             return message(Order.EXIT, f"kernelkiln: error: {excess}\n", "1")
         return await self._after_uploads(reply)
 
-    async def _serve_in_place(
-        self, asked: Asked, request: Request, invocation: Invocation, connection: socket.socket
-    ) -> bytes:
+    async def _serve_in_place(self, asked: Asked, request: Request) -> bytes:
         self.look_past(request, asked.caller)
         planner = self._speculation.workspaces.planner(*asked)
-        ready = await self._in_place.serve(asked.command, planner, request, invocation, connection)
+        ready = await self._in_place.serve(asked.command, planner, request)
         self.tally.delivered += 1
         if ready is None:
             return message(Order.END, "")

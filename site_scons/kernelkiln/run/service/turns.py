@@ -15,14 +15,14 @@ from kernelkiln.compilers.endings import classify
 from kernelkiln.compilers.nvcc import flags
 from kernelkiln.engine.engine import Engine
 from kernelkiln.executors.process_table import ProcessTable, status_of
-from kernelkiln.executors.runner import Host
+from kernelkiln.executors.runner import GuestCompiler
 from kernelkiln.frontends.commands.command import names_pytorch
 from kernelkiln.frontends.commands.invocation import Invocation
 from kernelkiln.model.items import Item, Kind, Recipe, Unit
 from kernelkiln.model.outcome import Attempt, Ending
 from kernelkiln.plan.costs import Cost, Sample, Weight, fit, remember
 from kernelkiln.run.service.endings import Endings
-from kernelkiln.run.wire import Order, Report, message, receive_report
+from kernelkiln.run.wire import Order, Report, Request, message, receive_report
 from kernelkiln.schedule.events import Failed
 
 POLL_SECONDS = 0.1
@@ -54,11 +54,11 @@ class _Compiler:
 
 def _weight(invocation: Invocation) -> Weight:
     text = " ".join(invocation.words)
-    if invocation.compiler.is_cuda and "cutlass" in text:
+    if invocation.is_nvcc and "cutlass" in text:
         return Weight.CUTLASS
     if names_pytorch(invocation.words):
-        return Weight.TORCH if invocation.compiler.is_cuda else Weight.HOST_TORCH
-    return Weight.CCCL if invocation.compiler.is_cuda or invocation.is_for_gpus else Weight.HOST
+        return Weight.TORCH if invocation.is_nvcc else Weight.HOST_TORCH
+    return Weight.CCCL if invocation.is_nvcc or invocation.is_for_gpus else Weight.HOST
 
 
 class _Turn:
@@ -124,10 +124,10 @@ class _Turn:
         ending = Ending.STOPPED if report.status and report.was_stopped else classify(report.status, "")
         if ending in (Ending.STOPPED, Ending.KILLED):
             self._kill_its_steps()
-        return Attempt(ending, seconds=seconds, peak_bytes=report.peak_bytes, measured=True, status=report.status)
+        return Attempt(ending, seconds=seconds, peak_bytes=report.peak_bytes, measured=True)
 
 
-class Turns(Host):
+class Turns(GuestCompiler):
     """Each compile is priced like the earlier ones of this run that name the same libraries."""
 
     def __init__(self, engine: Engine, endings: Endings, kills_library: Path) -> None:
@@ -139,21 +139,17 @@ class Turns(Host):
         self.is_closing = False
 
     async def take(
-        self,
-        pid: int,
-        connection: socket.socket,
-        invocation: Invocation,
-        item: Item | None = None,
-        observing: Observing | None = None,
+        self, request: Request, item: Item | None = None, observing: Observing | None = None
     ) -> Failed | None:
         """Returns when the compiler has had its last turn. It has an `item` if its result is going to be cached."""
+        invocation = request.invocation
         cores, source, words = self._engine.budget.capacity.cores, invocation.first_source, invocation.words
         uses_streams = item is None and invocation.uses_streams()
         if item is None:
-            threads = flags.threads(invocation.parsed, cores, cores) if invocation.compiler.is_cuda else 1
+            threads = flags.threads(invocation.parsed, cores, cores) if invocation.is_nvcc else 1
             recipe = Recipe(os.path.basename(words[0]), "", Kind.COMMAND, (), words, threads=threads)
             item = Item(os.path.basename(source), recipe, "", next(self._numbers), source)
-        self._compilers[item] = _Compiler(pid, connection, _weight(invocation), uses_streams, observing)
+        self._compilers[item] = _Compiler(request.pid, request.connection, _weight(invocation), uses_streams, observing)
         await self._endings.run_early(self._engine, self, item)
         del self._compilers[item]
         return self._endings.failures.pop(item, None)

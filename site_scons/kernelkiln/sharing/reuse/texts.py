@@ -25,7 +25,7 @@ _ENTERS, _LEAVES = " 1", " 2"
 _UNNAMED = '"unit.cu"'
 
 
-class Piece(NamedTuple):
+class Chunk(NamedTuple):
     """The code behind one line marker, without empty lines at its ends. `kind` has the flags of a system header."""
 
     line: int
@@ -35,13 +35,13 @@ class Piece(NamedTuple):
     code: str
 
 
-def _pieces(text: str) -> Iterator[Piece]:
+def _chunks(text: str) -> Iterator[Chunk]:
     parts = iter(_MARKER.split(text)[1:])
     for line, name, flags, padded in zip(parts, parts, parts, parts, strict=True):
         move = flags[:2] if flags[:2] in (_ENTERS, _LEAVES) else ""
         code = padded.lstrip("\n") if padded.strip(" \t\n") else ""
         skipped = len(padded) - len(code)
-        yield Piece(int(line) + skipped, name, move, flags.removeprefix(move), code.rstrip("\n"))
+        yield Chunk(int(line) + skipped, name, move, flags.removeprefix(move), code.rstrip("\n"))
 
 
 class Form(NamedTuple):
@@ -63,8 +63,8 @@ class Text:
         self, text: str, states: InputStates, use: PathUse, spelled: Collection[str], before: "Text | None" = None
     ) -> None:
         self._text, self._states, self._use, self.spelled, self._before = text, states, use, spelled, before
-        self._pieces = list(_pieces(text))
-        code = "\n".join(piece.code for piece in self._pieces if piece.code)
+        self._chunks = list(_chunks(text))
+        code = "\n".join(chunk.code for chunk in self._chunks if chunk.code)
         # In a raw string, empty lines and what looks like a marker are data.
         long_strings = [found[0] for found in _RAW_STRING.finditer(text) if "\n" in found[0]]
         self._must_stay = not _MARKER.match(text) or any(map(_MARKER.search, long_strings))
@@ -75,7 +75,7 @@ class Text:
         self._code_hasher: hashlib._Hash = before._code_hasher.copy() if before else hashlib.sha256()
         self._code_hasher.update(self._portable(code).translate(None, b" \t\n"))
         self._roots_in_code = states.paths.roots_in(code.encode("latin-1"))
-        self._roots_read = states.paths.roots_in("".join({piece.name for piece in self._pieces}).encode("latin-1"))
+        self._roots_read = states.paths.roots_in("".join({chunk.name for chunk in self._chunks}).encode("latin-1"))
 
     def plus(self, text: str) -> "Text":
         return Text(text, self._states, self._use, self.spelled, self)
@@ -123,7 +123,7 @@ class Text:
     @functools.cached_property
     def _with_real_lines(self) -> Form:
         written = []
-        for line, name, move, kind, code in self._pieces:
+        for line, name, move, kind, code in self._chunks:
             written.append(f"# 1 {name if move == _ENTERS else _UNNAMED}{move}{kind}\n" if move else "")
             written.append(f"# {line} {name}{kind}\n{code}\n" if code else "")
         before = self._before._with_real_lines if self._before else None
@@ -136,7 +136,7 @@ class Text:
         portable = functools.cache(
             lambda name: self._states.paths.portable_text(name.encode("latin-1")).decode("latin-1")
         )
-        for first, name, move, kind, code in self._pieces:
+        for first, name, move, kind, code in self._chunks:
             if move:
                 written.append(f"# 1 {portable(name) if move == _ENTERS else _UNNAMED}{move}{kind}\n")
                 place = "", ""
@@ -154,7 +154,7 @@ class Text:
 
     def _first_line(self, is_renumbered: bool) -> str:
         """It names the source, for debug information."""
-        return f"# 1 {_UNNAMED if is_renumbered else self._parts[0]._pieces[0].name}\n"
+        return f"# 1 {_UNNAMED if is_renumbered else self._parts[0]._chunks[0].name}\n"
 
     def whole(self, is_renumbered: bool) -> str:
         return self._first_line(is_renumbered) + "".join(part._own_form(is_renumbered).text for part in self._parts)
