@@ -58,7 +58,7 @@ def test_a_stable_unit_is_taken_whole_or_not_at_all(fake):
 def test_a_header_edited_between_two_units_reaches_the_second(project, tmp_path):
     compiler = tmp_path / "g++"
     edit = "sed -i 's/return N;/return -N;/' kernels/fill/fill.cuh"
-    compiler.write_text(f'#!/bin/sh\ncase "$*" in *fill_1.cudafe1.cpp*) {edit};; esac\nexec g++ "$@"\n')
+    compiler.write_text(f'#!/bin/sh\ncase "$*" in *.cudafe1.cpp*) {edit};; esac\nexec g++ "$@"\n')
     compiler.chmod(0o755)
     project.write({"kernels/fill/kernel.toml": manifest([1, 2])}).scons("fuse=off", "-j1", f"cxx={compiler}")
     assert project.results() == {"fill_1": 1, "fill_2": -2}

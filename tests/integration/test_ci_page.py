@@ -86,5 +86,5 @@ def test_cibuildwheels_variables_have_uploaded_all_when_cmake_ends(machine, need
     )
     tree.write({"CMakeLists.txt": project, "a.cpp": "int a;\n"}).run("cmake", "-GNinja", "-Bbuild")
     tree.run("cmake", "--build", "build")
-    assert any("/index/" in path for path in list(store.entries))
+    assert any("/manifests/" in path for path in list(store.entries))
     store.close()

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 
+from kernelkiln.cache.store import BLOBS, Entry, Store
 from support.projects import manifest, wait_until
 
 MANIFEST, HEADER = "kernels/fill/kernel.toml", "kernels/fill/fill.cuh"
@@ -44,7 +45,7 @@ def test_the_build_says_why(fake, tmp_path):
     wrapper.chmod(0o755)
     fake.environ["CXX"] = str(wrapper)
     fake.scons()
-    assert "environment variables changed" in fake.scons("-n", NVCC_APPEND_FLAGS="-G")
+    assert "NVCC_APPEND_FLAGS is now set to -G" in fake.scons("-n", NVCC_APPEND_FLAGS="-G")
     assert "its flags changed" in fake.write({MANIFEST: manifest(more="defines.A = 1")}).scons()
     for path, what in ((wrapper, "host compiler"), (Path(fake.environ["KERNELKILN_CUDA"], "bin/ptxas"), "toolkit")):
         path.write_text(path.read_text() + "# upgraded\n")
@@ -66,9 +67,11 @@ def test_a_header_edited_during_a_compile_is_not_missed(fake):
 def test_damage_is_noticed_in_the_cache_and_in_the_build(fake):
     fake.scons("fuse=2")
     good = fake.results()
-    for folder in (fake.root / "build/obj", Path(fake.environ["KERNELKILN_CACHE"])):
-        for path in folder.rglob("*.o"):
-            path.write_bytes(path.read_bytes()[:-1] + b"!")
+    store = Store.at(fake.environ["KERNELKILN_CACHE"])
+    blobs = (Entry(BLOBS, path.name) for path in Path(store.writable).glob(Entry(BLOBS, "*").path))
+    objects = [Path(store.writable, blob.path) for blob in blobs if store.read(blob).startswith(b"\x7fELF")]
+    for path in (*fake.root.glob("build/obj/**/*.o"), *objects):
+        path.write_bytes(path.read_bytes()[:-2] + b"!!")
     fake.library().write_bytes(b"half")
     output = fake.scons()
     assert ("is damaged or gone" in output, output.compiled, fake.results()) == (True, 4, good)

@@ -212,7 +212,7 @@ def test_damaged_state_is_made_again(tree, damage):
     assert returned(tree.library(""), "f") == [1]
 
 
-@pytest.mark.parametrize("commit", ["96cea59", "0821fc3"])
+@pytest.mark.parametrize("commit", ["96cea59", "0821fc3", "0079f73"])
 @pytest.mark.slow
 def test_all_that_an_earlier_release_made_still_works(project, released, fake_gpus, commit):
     released, gpu = released(commit), fake_gpus("80")
@@ -229,11 +229,14 @@ def test_all_that_an_earlier_release_made_still_works(project, released, fake_gp
         project.kiln(*words, **released)
 
     assert project.json("audit", "build", *project.root.glob("dist/*.whl"))["passed"]
-    assert project.json("report", "old.html")["jobs"]
-    assert project.json("cache", "import", "old.tgz", "cache=new")["imported"]
+    project.kiln("cache", "import", "old.tgz", "cache=new")
+    costs = (project.root / "kernelkiln-costs.json").rename(project.root / "aside.json")
+    for cache in ("new", project.environ["KERNELKILN_CACHE"]):
+        assert "first guess" not in project.kiln("plan", "build=fresh", f"cache={cache}")
+    costs.rename(project.root / "kernelkiln-costs.json")
     assert "first guess" not in project.kiln("plan", "build=fresh", "cache=off")
     assert [each["name"] for each in project.json("plan", "usage=used.log")["instances"]] == ["fill_3"]
-    # Its objects hold whole units, or say nothing of the headers that were not found.
+    # Nobody has observed what its objects were made from.
     assert project.scons().compiled == 2
     assert project.run("./use", **gpu) == "3"
     assert project.python("-c", script, PYTHONPATH="build/python", **gpu) == "sm_80 2\n"

@@ -3,15 +3,18 @@
 import contextlib
 import itertools
 import os
+import shutil
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 
 from kernelkiln.model.observation import Observation, Seen
 
 LOG_VARIABLE = "KERNELKILN_OBSERVED"
-UNOBSERVED = "a program of its compiler cannot be observed, as a static one cannot"
+UNOBSERVED = "its compiler cannot be observed: a program of it is static, or it is behind ccache or sccache"
 USES_CLOCK = "it uses the date or the time"
 READS_STREAM = "it reads a device or a descriptor"
 _STARTING, _NOT_STARTED, _WRITTEN, _CLOCK = b"+-WT"
+_ENDS_A_START = b"-XS"
 _TEMPORARY_FOLDERS = ("TMPDIR", "TMP", "TEMP")
 _OF_THE_SYSTEM = ("/dev/", "/proc/", "/sys/")
 _HARMLESS_DEVICES = ("/dev/null", "/dev/tty", "/dev/urandom", "/dev/random")
@@ -26,14 +29,22 @@ def _is_stream(path: str) -> bool:
     return any(part in path for part in ("/fd/", "/cwd/", "/root/"))
 
 
+def _has_unseen_program(records: Sequence[bytes]) -> bool:
+    """Each that loads the observer tells the name that it was started by. A static one does not, whatever it starts."""
+    started, told = (
+        Counter(record.partition(b"\1")[2] for record in records if record[0] in kinds)
+        for kinds in ([_STARTING], _ENDS_A_START)
+    )
+    return not told or bool(started - told)
+
+
 def parse_log(log: bytes, cwd: str, own: Sequence[str] = ()) -> Observation:
     """The log of one program that was started in `cwd`. The files in `own`, and below them, are no inputs."""
     observed, written, base = Observation(), set[str](), os.fsencode(cwd)
     records = log.split(b"\0")[:-1]
-    kinds = bytes(record[0] for record in records)
-    if kinds.count(_STARTING) + 1 > kinds.count(_NOT_STARTED) + kinds.count(Seen.EXECUTED.encode()):
+    if _has_unseen_program(records):
         observed.flaw = UNOBSERVED
-    elif _CLOCK in kinds:
+    elif any(record[0] == _CLOCK for record in records):
         observed.flaw = USES_CLOCK
     own_folders = tuple(f"{path}/" for path in own)
     for record in dict.fromkeys(records):
@@ -85,9 +96,11 @@ class Observer:
         return Log(f"{self._folder}/observed{next(self._numbers)}", self._library, environ, self._cwd, self._own)
 
     @contextlib.contextmanager
-    def observing(self, environ: Mapping[str, str], observed: Observation) -> Iterator[Mapping[str, str]]:
+    def observing(self, program: str, environ: Mapping[str, str], observed: Observation) -> Iterator[Mapping[str, str]]:
         """Yields the environment for one program, and adds to `observed` what that has done."""
         log = self.new_log(environ)
+        with open(log.path, "wb") as stream:
+            stream.write(b"%c\1%s\0" % (_STARTING, os.fsencode(shutil.which(program, path=environ.get("PATH")) or "")))
         try:
             yield {**environ, **log.variables}
         finally:

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from kernelkiln.base.files import digest, write_atomic, write_if_changed
 from kernelkiln.base.quantities import MIB
+from kernelkiln.compilers.arguments import LAUNCHERS
 from kernelkiln.engine.keeping import Keeper
 from kernelkiln.engine.planner import Planner
 from kernelkiln.engine.preloads import Preloads
@@ -93,9 +94,10 @@ class UnitCompiler:
         workspace, store = self._workspace, self._workspace.cache.store
         twin_folder = str(workspace.folders.scratch / "twins") if workspace.stand_in else ""
         writable = store.writable or twin_folder
+        # Such a launcher may not run the compiler here, and its own files are no inputs.
+        has_cache_of_its_own = any(os.path.basename(word) in LAUNCHERS for word in self._launcher)
         return Caching(
-            # A launcher may have the compile done elsewhere, and its own files are no inputs.
-            observer="" if self._launcher else self._preloads.observer(),
+            observer="" if has_cache_of_its_own else self._preloads.observer(),
             roots=workspace.paths.roots,
             relocatable=workspace.paths.relocatable,
             path_use=recipe.path_use,

@@ -19,7 +19,7 @@
 #include <sys/uio.h>
 #include <unistd.h>
 
-/* As in cache/observation.py. A program that is `STARTING` and never `EXECUTED` or `NOT_STARTED` was not observed. */
+/* As in cache/observer.py. A program that is `STARTING` was not observed, unless its name comes again. */
 enum kind {
   READ = 'R', WRITTEN = 'W', FOUND = 'F', MISSING = 'M', LISTED = 'D', VARIABLE = 'V', CLOCK = 'T',
   STARTING = '+', NOT_STARTED = '-', EXECUTED = 'X', SCRIPT = 'S', LIBRARY = 'L'
@@ -137,34 +137,42 @@ HOOK(int, isatty, (int file)) {
   return (file == STDERR_FILENO && variable("KERNELKILN_TERMINAL")) || !syscall(SYS_ioctl, file, TCGETS, settings);
 }
 
-/* The C library searches PATH with functions of its own. */
-static void note_search(const char* name) {
-  char path[PATH_MAX];
+/* The C library searches PATH with functions of its own. Returns the name that it will start the program by. */
+static const char* searched(const char* name, char path[PATH_MAX]) {
   for (const char *folder = variable("PATH"), *end; folder && !strchr(name, '/'); folder = *end ? end + 1 : 0) {
     end = strchrnul(folder, ':');
-    if (end - folder + strlen(name) + 2 > sizeof path) continue;
+    if (end - folder + strlen(name) + 2 > PATH_MAX) continue;
     strcpy(end == folder ? path : stpcpy(mempcpy(path, folder, end - folder), "/"), name);
-    if (!hook_access(path, X_OK)) return;
+    if (!hook_access(path, X_OK)) return path;
   }
+  return name;
 }
 
-#define START(type, name, parameters, searched, has_failed, ...) \
+static void note_not_started(const char* path) {
+  int given_errno = errno;
+  note(NOT_STARTED, -1, path);
+  hook_access(path, F_OK);
+  errno = given_errno;
+}
+
+#define START(type, name, parameters, program, has_failed, ...) \
   HOOK(type, name, parameters) { \
-    note_search(searched); \
-    note(STARTING, -1, ""); \
+    char found[PATH_MAX]; \
+    const char* started = program; \
+    note(STARTING, -1, started); \
     type result = NEXT(name)(__VA_ARGS__); \
-    if (has_failed) note(NOT_STARTED, -1, ""); \
+    if (has_failed) note_not_started(started); \
     return result; \
   }
-#define EXEC(name, searched) \
-  START(int, name, (const char* path, void* words, void* variables), searched, 1, path, words, variables)
-#define SPAWN(name, searched) \
-  START(int, name, (void* pid, const char* path, void* files, void* options, void* words, void* variables), searched, \
+#define EXEC(name, program) \
+  START(int, name, (const char* path, void* words, void* variables), program, 1, path, words, variables)
+#define SPAWN(name, program) \
+  START(int, name, (void* pid, const char* path, void* files, void* options, void* words, void* variables), program, \
         result, pid, path, files, options, words, variables)
-EXEC(execve, "/") EXEC(execv, "/") EXEC(execvp, path) EXEC(execvpe, path)
-SPAWN(posix_spawn, "/") SPAWN(posix_spawnp, path)
-START(int, system, (const char* line), "/", result < 0, line)
-START(void*, popen, (const char* line, const char* mode), "/", !result, line, mode)
+EXEC(execve, path) EXEC(execv, path) EXEC(execvp, searched(path, found)) EXEC(execvpe, searched(path, found))
+SPAWN(posix_spawn, path) SPAWN(posix_spawnp, searched(path, found))
+START(int, system, (const char* line), "/bin/sh", result < 0, line)
+START(void*, popen, (const char* line, const char* mode), "/bin/sh", !result, line, mode)
 
 #define EXEC_LIST(name, with_array, variables) \
   HOOK(int, name, (const char* path, const char* first, ...)) { \

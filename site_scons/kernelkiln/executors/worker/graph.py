@@ -169,7 +169,7 @@ class GraphRunner:
 
         def run(arguments: Sequence[str], given: bytes = b"", watch: Watch | None = None) -> str:
             began = time.monotonic()
-            with self._observer.observing(environ, observed) as observed_environ:
+            with self._observer.observing(arguments[0], environ, observed) as observed_environ:
                 said = run_program(observed_environ, arguments, given, watch, self._stands_in)
                 programs.append((began, time.monotonic()))
             observed.has_messages |= bool(said) and self._stands_in and task.load in _RUN_GCC

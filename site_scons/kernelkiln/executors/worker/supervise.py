@@ -216,7 +216,7 @@ class _Compile:
         return read_traces(self._assignment.scratch)
 
     def _ask_nvcc(self, arguments: Sequence[str], given: bytes = b"", watch: Watch | None = None) -> str:
-        with self._observer.observing(_environment(self._assignment), self._listing_observed) as environ:
+        with self._observer.observing(arguments[0], _environment(self._assignment), self._listing_observed) as environ:
             return run_program(environ, arguments, given, watch, bool(self._assignment.stand_in))
 
     def _attempt(self, command: Sequence[str]) -> dict[int, Product]:
