@@ -51,8 +51,8 @@ def test_a_miss_names_what_differed(tree):
     assert report["jobs"] == [] and [(row["name"], row["kernels"]) for row in report["instances"]] == [("a.cu", 2)]
     tree.write({"size.h": "constexpr int N = 2; // edited\n"})
     assert why(tree, "--", *NVCC) == "size.h changed"
-    assert why(tree, "--", *NVCC, "-DONE=1") == "its flags changed: -DONE=1 came"
-    assert why(tree, "--", *NVCC, "-DONE=1", CPATH="/more").endswith("variables changed: CPATH=/more came")
+    assert why(tree, "--", *NVCC, "-DONE=1") == "its flags changed: -DONE=1 is new"
+    assert why(tree, "--", *NVCC, "-DONE=1", CPATH="/more") == "CPATH changed"
     assert why(tree, "cache=off", "--", *NVCC) == "the cache is off"
 
 
@@ -102,7 +102,7 @@ def test_the_same_for_manifests_also_when_nothing_is_compiled(project):
     project.edit("kernels/fill/fill.cuh", "1024, 2", "128, 1")
     assert re.search(r"in fill_64: registers 32 -> \d+, spilled bytes \d+ -> 0", project.scons("max_spills=0"))
     project.write({"kernels/fill/kernel.toml": manifest([64], "defines.A = 1")})
-    assert "its flags changed: -DA=1 came" in project.scons("-n")
+    assert "its flags changed: -DA=1 is new" in project.scons("-n")
 
 
 @pytest.mark.parametrize("more", [["-compress-mode=size", "-lineinfo"], ["-rdc=true"]], ids=["compressed", "rdc"])

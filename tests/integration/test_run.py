@@ -223,7 +223,7 @@ def test_a_signal_leaves_no_process_and_the_socket_is_private(tree, configure, n
     configure(tree.write({"src/k4.cu": "#include <regex>\n" + source("k4", 4)}))
     with tempfile.TemporaryDirectory() as temporary:
         process = tree.start(sys.executable, "-m", "kernelkiln", "run", "--", "ninja", "-C", "out", TMPDIR=temporary)
-        wait_until(lambda: any_file(tree.environ["KERNELKILN_TOOLS"], "runs/**/k4*.ii"))
+        wait_until(lambda: any_file(tree.environ["KERNELKILN_TOOLS"], "runs/**/*.ii"))
         family = psutil.Process(process.pid).children(recursive=True)
         (socket,) = Path(temporary).glob("*/socket")
         assert stat.S_IMODE(socket.parent.stat().st_mode) == 0o700

@@ -23,11 +23,12 @@ from pathlib import Path
 import psutil
 
 from kernelkiln.base.tools import Probes
+from kernelkiln.frontends.commands.command import MOST_LIGHT_BYTES
 from kernelkiln.toolkits.binary import without_file_ids
 from kernelkiln.toolkits.toolkit import probe
 from support import hazards
 from support.objects import device_code, strong_symbols
-from support.projects import Project, clean_environment, wait_until
+from support.projects import Project, clean_environment, wait_until, write_tree
 from support.stores import HttpStore
 from support.toolkits import installer_layout
 
@@ -48,6 +49,33 @@ __global__ void stamp@(unsigned* out) {
   *out = 0x5AC30000 + __CUDA_ARCH__ * 16 + VALUE;
 #endif
 }
+"""
+# What a host file returns of the things that no depfile lists. Each has its own change in `RunWalk.change_own`.
+UNLISTED = """\
+#include "config.h"
+#include <installed.h>
+#if __has_include(<optional.h>)
+#define OPTIONAL 1
+#else
+#define OPTIONAL 0
+#endif
+#ifndef SPECS
+#define SPECS 0
+#endif
+#pragma pack(push, PACK)
+struct packed { char c; double d; };
+#pragma pack(pop)
+__asm__(".data\\n@_bytes: .byte ASSEMBLER\\n.inc" "bin \\"far/embedded\\"\\n.text");
+extern __attribute__((visibility("hidden"))) char @_bytes[];
+#define UNLISTED (OPTIONAL + SPECS + sizeof(struct packed) + @_bytes[0] + 3 * @_bytes[1] + sizeof DATADIR)
+"""
+UNLISTED_CHANGES = ("assembler", "specs", "embedded", "sysroot", "environment", "pack")
+# Two folders hold this. Each has its own count, so the sum is 2.
+EQUAL_FILE = """\
+template <class T> struct Count { static int n; };
+template <class T> int Count<T>::n;
+extern "C" { extern int sum; }
+namespace { struct Tag {}; int start = sum += ++Count<Tag>::n; }
 """
 HOST_FILES = {"src/h.cpp": 'extern "C" int h()', "src/c.c": "int c(void)"}
 LAUNCHER_BODIES = ["return N + CONFIG;", "return N * 2;", "if (!configured) configured = N; return configured;"]
@@ -141,7 +169,7 @@ class Walk:
                 self.clean()
                 self.project.environ["KERNELKILN_CACHE"] = str(self.top / f"cache{len(self.history) + 1}-own")
             self.store.damage(lambda _: kind == "damage" and chance.random() < 0.3)
-        elif kind in ("targets", "host file"):
+        elif kind in ("targets", "host file", *UNLISTED_CHANGES):
             self.change_own(kind, value)
         else:
             if kind == "import" and self.history:
@@ -182,8 +210,8 @@ class Walk:
         self.counts["compiled a forked unit"] += ", forked" in output
         self.counts["refused a unit"] += "is not fused" in output
         self.counts["reused steps"] += "cached step" in output
-        self.counts["put a CUDA file together"] += bool(re.search(r"put .*\[sm_.* together", output))
-        self.counts["put a host file together"] += "[host] together" in output
+        self.counts["rebuilt a file from steps"] += "rebuilt" in output
+        self.counts["took objects from the cache"] += bool(re.search(r"took [1-9]\d* from the cache", output))
         self.counts["fetched objects"] += bool(re.search(r"remote cache gave [1-9]", output))
 
 
@@ -228,7 +256,7 @@ def _contents(path):
 class RunWalk(Walk):
     """`kernelkiln run` before Ninja or Make, with kills, plain builds, archives and any order of the link."""
 
-    changes = (*Walk.changes, *["targets"] * 4, *["host file"] * 2)
+    changes = (*Walk.changes, *["targets"] * 4, *["host file"] * 2, *UNLISTED_CHANGES * 2)
     commented = (*Walk.commented, "src/h.cpp", "src/c.c")
 
     def __init__(self, top, seed, cuda, tool):
@@ -237,46 +265,86 @@ class RunWalk(Walk):
         del self.project.environ["KERNELKILN_CUDA"]
         self.other_flags = ["-Xcompiler=-fPIC", "-Xfatbin=-compress=false", f"-I{cuda}/include"]
         self.other_flags += self.chance.choice([[], ["-O2"], ["-O3", "-lineinfo"], ["-O1", "-g"]])
-        compilers = self.chance.choice([("g++", "gcc"), *[("clang++", "clang")] * bool(shutil.which("clang"))])
-        flags = self.chance.choice(["-O2", "-O1 -g", "-Wall"])
-        self.host_commands = {
-            source: f"{compiler} {flags} -fPIC -Inear -Ifar"
-            for source, compiler in zip(HOST_FILES, compilers, strict=True)
-        }
-        for kind in ("targets", "host file"):
+        self.compilers = [("g++", "gcc"), ("clang++", "clang")][seed // 5 % 2 if shutil.which("clang") else 0]
+        self.host_flags = self.chance.choice(["-O2", "-O1 -g", "-Wall"]).split()
+        self.targets, self.environment, self.pack = [], "", 1
+        self.project.write({"root/usr/include/.keep": "", "outer.specs": "%include <./inner.specs>\n"})
+        self.project.write({"one/e.cu": EQUAL_FILE, "two/e.cu": EQUAL_FILE})
+        for kind in ("targets", "host file", *UNLISTED_CHANGES):
             self.change_own(kind, 1)
 
     def stamp(self, number):
-        return STAMP.replace("@", str(number)).replace("VALUE", self.chance.choice(["1", "2", "__LINE__", "CONFIG"]))
+        value = self.chance.choice(["1", "2", "__LINE__", "CONFIG", "sizeof DATADIR"])
+        return STAMP.replace("@", str(number)).replace("VALUE", value)
+
+    @property
+    def environment_flags(self):
+        return ["-isystem", f"{self.environment}/include", f'-DDATADIR="{self.environment}/share"']
+
+    @property
+    def flags(self):
+        return [*self.targets, *self.other_flags, *self.environment_flags]
+
+    @property
+    def host_commands(self):
+        own = ["-fno-integrated-as"] if "clang" in self.compilers else ["-specs=outer.specs"]
+        flags = [*self.host_flags, *own, *self.environment_flags, f"-DPACK={self.pack}"]
+        flags += ["-fPIC", "-Inear", "-Ifar", "-Btools/", "--sysroot=root"]
+        return {source: shlex.join([name, *flags]) for source, name in zip(HOST_FILES, self.compilers, strict=True)}
+
+    def write_host_file(self, source, value):
+        chance, name = self.chance, Path(source).stem
+        uses = [str(value), "CONFIG", "__LINE__", "__builtin_LINE()", "sizeof __FILE__", "__TIMESTAMP__[18]"]
+        body = f"  {chance.choice(['', '', 'int unused;'])}\n  return {chance.choice(uses)} + 100 * UNLISTED + sum;"
+        start = UNLISTED.replace("@", name) + ("int sum;" if name == "c" else 'extern "C" int sum;')
+        # A long file goes to a worker.
+        padding = "\n" * chance.choice([0, 0, MOST_LIGHT_BYTES])
+        self.project.write({source: f"{start}\n{HOST_FILES[source]} {{\n{body}\n}}\n{padding}"})
 
     def change_own(self, kind, value):
+        chance, project = self.chance, self.project
         if kind == "targets":
-            numbers = self.chance.choice([[80], [80], [90], [80, 90], [80, 86]])
-            targets = [f"-gencode=arch=compute_{n},code=[sm_{n},compute_{n}]" for n in numbers]
-            self.flags = [*targets, *self.other_flags]
-            return
-        for source, start in HOST_FILES.items():
-            used = self.chance.choice([str(value), "CONFIG", "__LINE__", "__builtin_LINE()", "sizeof __FILE__"])
-            unused = self.chance.choice(["", "", "int unused;"])
-            self.project.write({source: f'#include "config.h"\n{start} {{\n  {unused}\n  return {used};\n}}\n'})
+            numbers = chance.choice([[80], [80], [90], [80, 90], [80, 86]])
+            self.targets = [f"-gencode=arch=compute_{n},code=[sm_{n},compute_{n}]" for n in numbers]
+        elif kind == "host file":
+            for source in HOST_FILES:
+                self.write_host_file(source, value)
+        elif kind == "assembler":
+            project.write({"tools/as": f'#!/bin/sh\nexec {shutil.which("as")} --defsym ASSEMBLER={value} "$@"\n'})
+            (project.root / "tools/as").chmod(0o755)
+        elif kind == "specs":
+            project.write({"inner.specs": f"*cc1:\n+ -DSPECS={value}\n\n"})
+        elif kind == "embedded":
+            project.write({"far/embedded": bytes([value])})
+        elif kind == "sysroot":
+            self.toggle("root/usr/include/optional.h", "")
+        elif kind == "pack":
+            self.pack = chance.choice([1, 2, 4, 8])
+        else:
+            self.environment = self.top / ("e" * chance.randint(1, 3))
+            write_tree(self.environment, {"conda-meta/history": "", "include/installed.h": ""})
 
     def plain_host_objects(self):
         """They are small, so they are made anew each time."""
         for source, command in self.host_commands.items():
-            self.project.run(*command.split(), "-c", source, "-o", self.top / f"{Path(source).stem}.o")
+            self.project.run(*shlex.split(command), "-c", source, "-o", self.top / f"{Path(source).stem}.o")
         return [self.top / f"{Path(source).stem}.o" for source in self.host_commands]
 
     def write_graph(self, order, link):
         compile_one = f"{self.cuda}/bin/nvcc {shlex.join(self.flags)} -Inear -Ifar -MD -MP -MF OUT.d -c IN -o OUT"
         objects = " ".join(f"build/s{number}.o" for number in order)
         hosts = {f"build/{Path(source).stem}.o": source for source in self.host_commands}
-        link = f"ar rcs build/all.a {objects} && g++ -shared {' '.join([*link, *hosts, *self.runtime])} -o build/all.so"
-        objects += "".join(f" {name}" for name in hosts)
+        equals = {f"build/{folder}.o": folder for folder in ("one", "two")}
+        link = f"ar rcs build/all.a {objects} && g++ -shared {' '.join([*link, *hosts, *equals, *self.runtime])}"
+        link, objects = f"{link} -o build/all.so", " ".join([objects, *hosts, *equals])
+        compile_equal = f"cd IN && {self.cuda}/bin/nvcc -Xcompiler=-fPIC -c e.cu -o ../OUT"
         if self.tool == "ninja":
             command = compile_one.replace("OUT", "$out").replace("IN", "$in")
             lines = ["builddir = build", "rule cu", f"  command = {command}", "  depfile = $out.d", "  deps = gcc"]
             lines += ["rule link", f"  command = {link}", f"build build/all.so: link {objects}"]
             lines += [f"build build/s{number}.o: cu src/s{number}.cu" for number in order]
+            lines += ["rule equal", f"  command = {compile_equal.replace('OUT', '$out').replace('IN', '$folder')}"]
+            lines += [f"build {name}: equal {folder}/e.cu\n  folder = {folder}" for name, folder in equals.items()]
             for name, source in hosts.items():
                 lines += [
                     f"rule {source[4]}",
@@ -286,6 +354,8 @@ class RunWalk(Walk):
         else:
             lines = [f"build/all.so: {objects}", f"\t{link}", "build/%.o: src/%.cu"]
             lines += ["\t" + compile_one.replace("OUT", "$@").replace("IN", "$<"), "-include build/*.d"]
+            for name, folder in equals.items():
+                lines += [f"{name}: {folder}/e.cu", "\t" + compile_equal.replace("OUT", name).replace("IN", folder)]
             for name, source in hosts.items():
                 lines += [f"{name}: {source}", f"\t{self.host_commands[source]} -MMD -MP -c $< -o $@"]
         self.project.write(
@@ -316,9 +386,10 @@ class RunWalk(Walk):
 
     def build_and_compare(self):
         chance, project = self.chance, self.project
-        if self.history[-1] in ("shadow", "probe", "targets"):
-            # No build tool notices a header that has appeared, and Make notices no flag.
+        if self.history[-1] in ("shadow", "probe", "targets", *UNLISTED_CHANGES):
+            # No build tool notices these, or a header that has appeared, and Make notices no flag.
             self.clean()
+        self.counts["changed what no depfile lists"] += self.history[-1] in UNLISTED_CHANGES
         order, is_archive = chance.sample(self.numbers, FILES), chance.random() < 0.3
         functions = [f"f{number}" for number in (order[1:] if is_archive else order)]
         wanted = [f"-Wl,-u,{name}" for name in functions]
@@ -331,12 +402,13 @@ class RunWalk(Walk):
         self.history[-1] += f" {' '.join(run)} {order} {is_archive=} {is_killed=} {is_plain=}"
         output = self.kill_a_run(run) if is_killed else ""
         output += project.run(*tool) if is_plain else project.kiln(*run)
-        self.counts.update({"built plainly": is_plain, "linked an archive": is_archive})
+        self.counts.update({"built plainly": is_plain, "linked an archive": is_archive, f"with {self.compilers[1]}": 1})
 
         objects = [self.plain_object(f"src/s{number}.cu", ["near", "far"], self.flags) for number in order]
         (self.top / "plain.a").unlink(missing_ok=True)
         project.run("ar", "rcs", self.top / "plain.a", *objects)
         functions, hosts = [*functions, "h", "c"], self.plain_host_objects()
+        hosts += [self.plain_object(f"{folder}/e.cu", [], ["-Xcompiler=-fPIC"]) for folder in ("one", "two")]
         results = self.plain_results(functions, [*([*wanted, self.top / "plain.a"] if is_archive else objects), *hosts])
         ours = [_contents(project.root / f"build/s{number}.o") for number in order]
         return (

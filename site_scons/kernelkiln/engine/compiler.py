@@ -10,6 +10,7 @@ from pathlib import Path
 
 from kernelkiln.base.files import digest, write_atomic, write_if_changed
 from kernelkiln.base.quantities import MIB
+from kernelkiln.cache.store import Store
 from kernelkiln.compilers.arguments import LAUNCHERS
 from kernelkiln.engine.keeping import Keeper
 from kernelkiln.engine.planner import Planner
@@ -90,9 +91,10 @@ class UnitCompiler:
         return Source(item.source or item.name, path, item.text, name, item.place, root)
 
     def _caching(self, recipe: Recipe) -> Caching:
-        """With no cache to write to, the twins of a run still share their steps."""
-        workspace, store = self._workspace, self._workspace.cache.store
-        twin_folder = str(workspace.folders.scratch / "twins") if workspace.stand_in else ""
+        """With no cache to write to, the twins of a run still share their steps. A trace needs every step to run."""
+        workspace, is_traced = self._workspace, self._planner.traces(recipe)
+        store = Store() if is_traced else workspace.cache.store
+        twin_folder = str(workspace.folders.scratch / "twins") if workspace.stand_in and not is_traced else ""
         writable = store.writable or twin_folder
         # Such a launcher may not run the compiler here, and its own files are no inputs.
         has_cache_of_its_own = any(os.path.basename(word) in LAUNCHERS for word in self._launcher)
@@ -102,10 +104,10 @@ class UnitCompiler:
             relocatable=workspace.paths.relocatable,
             path_use=recipe.path_use,
             digests_folder=str(workspace.state.digests.shared),
-            platform="" if self._planner.traces(recipe) else recipe.step_platform,
+            platform=recipe.step_platform,
             folders=list(dict.fromkeys(filter(None, [writable, *store.folders]))),
             writable_folder=writable,
-            has_remote=bool(self.remote),
+            has_remote=bool(self.remote) and not is_traced,
             most_members=min(workspace.settings.most_members, recipe.limit),
             twin_folder=twin_folder,
         )

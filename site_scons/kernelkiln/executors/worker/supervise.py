@@ -213,7 +213,8 @@ class _Compile:
             return {}
         from kernelkiln.compilers.nvcc.time_trace import read_traces
 
-        return read_traces(self._assignment.scratch)
+        tables, spelled = read_traces(self._assignment.scratch), self._cache.paths.spelled_messages
+        return {kind: {spelled(name): seconds for name, seconds in table.items()} for kind, table in tables.items()}
 
     def _ask_nvcc(self, arguments: Sequence[str], given: bytes = b"", watch: Watch | None = None) -> str:
         with self._observer.observing(arguments[0], _environment(self._assignment), self._listing_observed) as environ:

@@ -37,7 +37,7 @@ class StepCache:
     def __init__(self, assignment: Assignment, remote: Remote | None = None) -> None:
         self._assignment, self.began_ns, caching = assignment, 0, assignment.caching
         self.paths = PathMap(assignment.cwd, caching.roots, caching.relocatable)
-        self.use, self.is_open = caching.path_use, bool(caching.platform and caching.folders)
+        self.use, self.is_open = caching.path_use, bool(caching.platform)
         self._digests = FileDigests(shared=Path(caching.digests_folder) if caching.digests_folder else None)
         self._actions = ActionCache(Store(caching.folders, caching.writable_folder), remote)
         self._twins = ActionLocks(caching.twin_folder) if caching.twin_folder else None
