@@ -161,7 +161,10 @@ OWN_STATE = """
 
 
 def test_a_precompiled_start_leaves_each_member_its_own_names_state_and_messages(empty, toolkit, needs):
-    """The last two cannot use it: one adds to the header's unnamed namespace, and gcc warns of the other."""
+    """The last two cannot use it: one adds to the header's unnamed namespace, and gcc warns of the other.
+
+    That one is compiled once more, with its real lines.
+    """
     needs("nvcc", "ninja")
     more = {5: "namespace lib { namespace { int added; } }", 6: "int compares(int a, unsigned b) { return a < b; }"}
     sources = {f"src/f{n}.cu": OWN_STATE.replace("NUMBER", str(n)).replace("MORE", more.get(n, "")) for n in range(7)}
@@ -176,7 +179,7 @@ def test_a_precompiled_start_leaves_each_member_its_own_names_state_and_messages
     output = empty.kiln("run", "jobs=1", "--", "sh", "-c", "ninja && nvcc -shared f?.o -o all.so")
     assert "7 forked" in output and output.count("-Wsign-compare]") == 1
     compiles = [line for line in (empty.root / "compiles").read_text().splitlines() if "trial" not in line]
-    assert (sum("/rest/" in line for line in compiles), len(compiles)) == (7, 9)
+    assert (sum("/rest/" in line for line in compiles), len(compiles)) == (7, 10)
     assert returned(empty.root / "all.so", *(f"f{n}" for n in range(7))) == [n * 10 + 2 for n in range(7)]
     ids = [set(re.findall(rb"_\w{8}_7_unit_cu_\w{8}", (empty.root / f"f{n}.o").read_bytes())) for n in range(7)]
     assert [len(own) for own in ids] == [1] * 7 and len(set.union(*ids)) == 7

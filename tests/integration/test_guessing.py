@@ -102,15 +102,16 @@ def test_verify_is_not_ignored_in_silence(tree, project):
     assert "verify=2 (from the command line) is not used" in project.scons("-n", "verify=2")
 
 
-def test_modules_that_differ_only_in_their_names_get_files_that_were_compiled_ahead_for_another(empty, needs):
+def test_modules_that_differ_only_in_their_names_get_files_that_were_compiled_ahead_for_another(empty, needs, toolkit):
     """The script waits until the second file has been compiled under the first module's name."""
-    needs("g++")
+    needs("nvcc")
+    empty.environ["LIBRARY_PATH"] = ":".join(toolkit.library_dirs)
     script = """
-        compile() { g++ -Isite/torch/include -fPIC -DMODULE_NAME=m$1 -c src/f$1.cpp -o f$1.o; }
-        compile 1; until [ "$(find cache -name '*.o' | wc -l)" = 2 ]; do sleep 0.1; done; compile 2
-        g++ -shared f1.o f2.o -o all.so
+        compile() { nvcc -Xcompiler=-fPIC -DMODULE_NAME=m$1 -c src/f$1.cu -o f$1.o; }
+        compile 1; until kernelkiln cache cache=cache --json | grep -q '"instances": 2'; do sleep 0.3; done; compile 2
+        nvcc -shared f1.o f2.o -o all.so
     """
-    empty.write({"build.sh": script} | {f"src/f{n}.cpp": f'extern "C" int f{n}() {{ return {n}; }}\n' for n in (1, 2)})
+    empty.write({"build.sh": script} | {f"src/f{n}.cu": f'extern "C" int f{n}() {{ return {n}; }}\n' for n in (1, 2)})
     output = empty.kiln("run", "jobs=2", "cache=cache", "--", "timeout", "60", "bash", "build.sh")
-    assert re.findall(r"put (\w+)", output) == ["f2"] and "did not ask" not in output
+    assert re.findall(r"rebuilt (f\d)", output) == ["f2"] and "did not ask" not in output
     assert returned(empty.root / "all.so", "f1", "f2") == [1, 2]

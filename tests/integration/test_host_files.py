@@ -47,13 +47,13 @@ def test_objects_messages_and_depfiles_are_those_of_gcc(tree):
     assert "compiled 3 files" in ours.said and "by itself" not in ours.said
 
 
-def test_what_a_worker_cannot_stand_in_for_has_a_turn(tree):
+def test_what_writes_more_than_an_object_has_a_turn_and_a_precompiled_header_is_an_input(tree):
     script = f"""
         {COMPILE} -c src/a.cpp -gsplit-dwarf -g; ls a.dwo
         {COMPILE} -x c++-header site/torch/include/torch/all.h -w; {COMPILE} -c src/a.cpp -MD -o pch.o; cat pch.d
     """
     _, ours = assert_same(tree, script)
-    assert "compiled 1 file" not in ours.said and "it uses a precompiled header" in ours.said
+    assert "compiled 1 file in 1 unit (0 fused), ran 2 other compiles" in ours.said
 
 
 def test_a_second_run_takes_it_from_the_cache_until_a_header_changes(tree):

@@ -75,7 +75,7 @@ def test_only_a_path_that_locates_a_file_leaves_a_key(word, only_locates):
 
 
 def log_of(*records):
-    return b"".join(f"{record[0]}/cwd\1{record[1:]}\0".encode() for record in ("X/bin/cc", *records))
+    return b"".join(f"{record[0]}\1{record[1:]}\0".encode() for record in ("X/bin/cc", *records))
 
 
 def test_a_compiles_own_files_are_no_inputs():

@@ -52,7 +52,7 @@ def test_any_damaged_entry_is_a_miss_until_it_is_written_again(cache, tmp_path, 
     damaged = entries_of(cache.put(ACTION, {"a.h": "1"}, {"object": b"code"}))[position]
     (tmp_path / damaged.path).write_bytes((tmp_path / damaged.path).read_bytes()[:-1])
     assert object_for(cache, "1") is None
-    cache.put(ACTION, {"a.h": "1"}, {"object": b"code"})
+    ActionCache(cache.store).put(ACTION, {"a.h": "1"}, {"object": b"code"})
     assert object_for(ActionCache(cache.store), "1") == b"code"
 
 

@@ -96,13 +96,16 @@ def file_digest(path: str | Path) -> str:
     return hasher.hexdigest()
 
 
+def stamp_of(status: os.stat_result) -> list[int]:
+    return [status.st_ctime_ns, status.st_mtime_ns, status.st_size, status.st_ino]
+
+
 def stamp(path: str | Path) -> list[int] | None:
     """What changes whenever the file does, even if its modification time is put back. None if it is missing."""
     try:
-        status = os.stat(path)
+        return stamp_of(os.stat(path))
     except (OSError, ValueError):
         return None
-    return [status.st_ctime_ns, status.st_mtime_ns, status.st_size, status.st_ino]
 
 
 def mtime_ns(path: str) -> int | None:

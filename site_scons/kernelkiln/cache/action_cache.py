@@ -64,11 +64,13 @@ class ActionCache:
     def __init__(self, store: Store, remote: Remote | None = None) -> None:
         self.store, self.remote = store, remote
         self._inputs: dict[str, Inputs] = {}
+        self._added: set[Entry] = set()
 
     def _add(self, kind: str, data: bytes) -> str:
         entry = Entry(kind, key_of(data))
-        if self.store.read(entry) is None:
+        if not (entry in self._added and self.store.has(entry)) and self.store.read(entry) is None:
             self.store.write(entry, data)
+        self._added.add(entry)
         return entry.key
 
     def put_inputs(self, inputs: Inputs) -> str:

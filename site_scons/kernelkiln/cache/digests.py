@@ -1,11 +1,12 @@
 """Digests of files. Each is read again only when its time stamps, size or inode change."""
 
 import contextlib
+import os
 import threading
 import time
 from pathlib import Path
 
-from kernelkiln.base.files import digest, file_digest, read_state, stamp, write_atomic, write_state
+from kernelkiln.base.files import digest, file_digest, read_state, stamp, stamp_of, write_atomic, write_state
 
 FORMAT = 1
 # A file this young may be written again without its time stamps moving.
@@ -41,9 +42,9 @@ class FileDigests:
     def _has_settled(self, path: str, stamps: list[int]) -> bool:
         return stamp(path) == stamps and time.time_ns() - stamps[0] > SETTLE_NS
 
-    def of(self, path: str) -> str:
-        """Empty if it cannot be read."""
-        stamps = stamp(path)
+    def of(self, path: str, status: os.stat_result | None = None) -> str:
+        """Empty if it cannot be read. The caller may have its `status` already."""
+        stamps = stamp_of(status) if status else stamp(path)
         match self._known.get(path):
             case [known_stamps, str(content)] if known_stamps == stamps:
                 return content

@@ -82,6 +82,13 @@ def _locale(environ: Mapping[str, str]) -> str:
     return f"{'' if is_english else language}.{ctype.partition('.')[2].lower().replace('-', '')}"
 
 
+def _link_status(path: str) -> os.stat_result | None:
+    try:
+        return os.lstat(path)
+    except (OSError, ValueError):
+        return None
+
+
 class InputStates:
     """The inputs of compiles with these surroundings. Each is looked at once, so make another to look again."""
 
@@ -89,25 +96,35 @@ class InputStates:
         self, paths: PathMap, environ: Mapping[str, str], digests: FileDigests, prefix_maps: Sequence[PrefixMap] = ()
     ) -> None:
         self.paths, self.environ, self.digests, self._prefix_maps = paths, environ, digests, prefix_maps
-        self._resolved_folder = functools.cache(os.path.realpath)
+        self.link_status, self._resolved = functools.cache(_link_status), functools.cache(self._resolve)
         self.kind, self.contents = functools.cache(self._kind), functools.cache(self._contents)
         self._verdicts: dict[tuple[str, str], bool] = {}
 
+    def _resolve(self, path: str) -> str:
+        """As `os.path.realpath`, which would look at the same folders again for each of their files."""
+        folder, _, name = path.rpartition("/")
+        if name in ("", ".", "..") or ((status := self.link_status(path)) and stat.S_ISLNK(status.st_mode)):
+            return os.path.realpath(path or "/").rstrip("/")
+        return f"{self._resolved(folder)}/{name}"
+
     def _kind(self, path: str) -> str:
-        try:
-            mode = os.stat(path).st_mode
-        except (OSError, ValueError):
+        status = self.link_status(path)
+        if status and stat.S_ISLNK(status.st_mode):
+            status = self.link_status(self._resolved(path) or "/")
+        if status is None or stat.S_ISLNK(status.st_mode):
             return ABSENT
+        mode = status.st_mode
         if stat.S_ISREG(mode):
             return "program" if mode & stat.S_IXUSR else "file"
         return "folder" if stat.S_ISDIR(mode) else "device"
 
     def _contents(self, path: str) -> str:
         """With where its links lead. Compilers name headers so, and find their own files from there."""
-        content, (folder, name) = self.kind(path) in ("file", "program") and self.digests.of(path), os.path.split(path)
-        if not content:
+        if self.kind(path) not in ("file", "program"):
             return self.kind(path)
-        resolved = os.path.realpath(path) if os.path.islink(path) else f"{self._resolved_folder(folder)}/{name}"
+        resolved = self._resolved(path)
+        if not (content := self.digests.of(resolved, self.link_status(resolved))):
+            return self.kind(path)
         if resolved == path:
             return content
         target, plain = (self.paths.portable(each).replace("*", "", 1) for each in (resolved, os.path.normpath(path)))

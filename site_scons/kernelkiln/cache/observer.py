@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import os
+import re
 import shutil
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
@@ -14,7 +15,7 @@ UNOBSERVED = "its compiler cannot be observed: a program of it is static, or it 
 USES_CLOCK = "it uses the date or the time"
 READS_STREAM = "it reads a device or a descriptor"
 _STARTING, _NOT_STARTED, _WRITTEN, _CLOCK = b"+-WT"
-_ENDS_A_START = b"-XS"
+_STARTED, _TOLD = re.compile(rb"\0\+\x01([^\0]*)"), re.compile(rb"\0[-XS][^\x01]*\x01([^\0]*)")
 _TEMPORARY_FOLDERS = ("TMPDIR", "TMP", "TEMP")
 _OF_THE_SYSTEM = ("/dev/", "/proc/", "/sys/")
 _HARMLESS_DEVICES = ("/dev/null", "/dev/tty", "/dev/urandom", "/dev/random")
@@ -29,25 +30,21 @@ def _is_stream(path: str) -> bool:
     return any(part in path for part in ("/fd/", "/cwd/", "/root/"))
 
 
-def _has_unseen_program(records: Sequence[bytes]) -> bool:
+def _has_unseen_program(log: bytes) -> bool:
     """Each that loads the observer tells the name that it was started by. A static one does not, whatever it starts."""
-    started, told = (
-        Counter(record.partition(b"\1")[2] for record in records if record[0] in kinds)
-        for kinds in ([_STARTING], _ENDS_A_START)
-    )
+    started, told = (Counter(pattern.findall(b"\0" + log)) for pattern in (_STARTED, _TOLD))
     return not told or bool(started - told)
 
 
 def parse_log(log: bytes, cwd: str, own: Sequence[str] = ()) -> Observation:
     """The log of one program that was started in `cwd`. The files in `own`, and below them, are no inputs."""
     observed, written, base = Observation(), set[str](), os.fsencode(cwd)
-    records = log.split(b"\0")[:-1]
-    if _has_unseen_program(records):
+    if _has_unseen_program(log):
         observed.flaw = UNOBSERVED
-    elif any(record[0] == _CLOCK for record in records):
+    elif b"\0T" in log:
         observed.flaw = USES_CLOCK
     own_folders = tuple(f"{path}/" for path in own)
-    for record in dict.fromkeys(records):
+    for record in dict.fromkeys(log.split(b"\0")[:-1]):
         if record[0] in (_STARTING, _NOT_STARTED, _CLOCK):
             continue
         folder, _, name = record[1:].partition(b"\1")

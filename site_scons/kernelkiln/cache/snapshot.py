@@ -42,24 +42,25 @@ def _is_since(changed_ns: int, began_ns: int) -> bool:
 
 
 @functools.lru_cache(1)
-def _change_watcher(_states: InputStates, began_ns: int) -> Callable[[str], bool]:
+def _change_watcher(states: InputStates, began_ns: int) -> Callable[[str], bool]:
     """Tells whether a file, or a link or a folder on the way to it, was put there since `began_ns`."""
 
     @functools.cache
     def has_changed(path: str, depth: int = 0) -> bool:
-        parent = os.path.dirname(path)
-        if parent == path or depth > MAX_LINK_DEPTH:
+        parent, status = path.rpartition("/")[0], states.link_status(path)
+        if not path.strip("/") or depth > MAX_LINK_DEPTH:
             return False
-        try:
-            status = os.lstat(path)
-            is_new = _is_since(status.st_ctime_ns, began_ns)
-            if stat.S_ISLNK(status.st_mode):
-                is_new = is_new or has_changed(os.path.join(parent, os.readlink(path)), depth + 1)
-            elif stat.S_ISDIR(status.st_mode):
-                # New entries move both of a folder's times. Renaming it moves only one.
-                is_new = is_new and status.st_ctime_ns > status.st_mtime_ns
-        except OSError:
+        if status is None:
             return True
+        is_new = _is_since(status.st_ctime_ns, began_ns)
+        if stat.S_ISLNK(status.st_mode):
+            try:
+                is_new = is_new or has_changed(os.path.join(f"{parent}/", os.readlink(path)), depth + 1)
+            except OSError:
+                return True
+        elif stat.S_ISDIR(status.st_mode):
+            # New entries move both of a folder's times. Renaming it moves only one.
+            is_new = is_new and status.st_ctime_ns > status.st_mtime_ns
         return is_new or has_changed(parent, depth)
 
     return has_changed
@@ -84,7 +85,7 @@ def _outermost_missing(states: InputStates, paths: Iterable[str]) -> set[str]:
 
     @functools.cache
     def outermost(path: str) -> str:
-        parent = os.path.dirname(path)
+        parent = path.rpartition("/")[0]
         is_missing = parent.strip("/") and states.kind(states.paths.absolute(parent)) == ABSENT
         return outermost(parent) if is_missing else path
 
@@ -102,8 +103,8 @@ def _files(states: InputStates, observed: Observation, began_ns: int) -> Iterato
         is_current = listing == ABSENT or not _is_since(os.stat(absolute(path)).st_ctime_ns, began_ns)
         yield path, listing if is_current else CHANGED_MEANWHILE
     for path in observed.names(Seen.READ, Seen.EXECUTED, Seen.LIBRARY):
-        contents = states.contents(absolute(path))
-        yield path, CHANGED_MEANWHILE if contents == "device" or has_changed(absolute(path)) else contents
+        contents = states.contents(real := absolute(path))
+        yield path, CHANGED_MEANWHILE if contents == "device" or has_changed(real) else contents
     for path in _outermost_missing(states, observed.names(Seen.MISSING)):
         yield path, ABSENT if states.kind(absolute(path)) == ABSENT else CHANGED_MEANWHILE
 

@@ -184,13 +184,16 @@ START(void*, popen, (const char* line, const char* mode), "/bin/sh", !result, li
   }
 EXEC_LIST(execl, execv, 0) EXEC_LIST(execlp, execvp, 0) EXEC_LIST(execle, execve, va_arg(rest, void*))
 
-static int note_library(struct dl_phdr_info* library, size_t size, void* unused) {
+static int note_library(struct dl_phdr_info* library, size_t size, void* has_begun) {
+  static unsigned long long loads_noted;
+  if (library->dlpi_adds == loads_noted && !*(int*)has_begun) return 1;
+  loads_noted = library->dlpi_adds, *(int*)has_begun = 1;
   if (strchr(library->dlpi_name, '/')) note(LIBRARY, AT_FDCWD, library->dlpi_name);
   return 0;
 }
 
 /* By its end, a program may have loaded more. */
-__attribute__((destructor)) static void note_libraries(void) { dl_iterate_phdr(note_library, 0); }
+__attribute__((destructor)) static void note_libraries(void) { dl_iterate_phdr(note_library, &(int){0}); }
 
 __attribute__((constructor)) static void note_program(void) {
   const char* started_as = (const char*)getauxval(AT_EXECFN);

@@ -1,6 +1,7 @@
 """What the processes around a compiler say about it."""
 
 import contextlib
+import functools
 import os
 import re
 from collections.abc import Collection, Iterator
@@ -13,6 +14,7 @@ from kernelkiln.base.pacing import Pace
 from kernelkiln.compilers.arguments import LAUNCHERS
 from kernelkiln.executors.process_table import ProcessTable, resident_bytes, status_of
 
+KNOWN_PARENTS = 64
 SAMPLE_SECONDS = 1.0
 SAMPLE_SHARE = 0.005
 # The hook that installers call for a wheel, and setuptools' own command. An editable install has others.
@@ -74,8 +76,16 @@ def _loads_kernels(pid: int) -> bool:
 
 def ancestry(pid: int, cwd: str, top_pid: int) -> Ancestry:
     """`top_pid` is the front above the command, or the build tool, or this process if it is the build."""
+    parent = next(_parents(pid), None)
+    status = parent and status_of(parent.pid)
+    return _ancestry_from(parent, status and status.name, cwd, top_pid)
+
+
+@functools.lru_cache(KNOWN_PARENTS)
+def _ancestry_from(parent: psutil.Process | None, _name: object, cwd: str, top_pid: int) -> Ancestry:
+    """One process starts many compilers. It has another name if it has become another program."""
     cwds, tool, is_direct, launcher, may_compile_more = [cwd], None, True, "", False
-    parents, starter = list(_parents(pid)), None
+    parents, starter = [parent, *_parents(parent.pid)] if parent else [], None
     with contextlib.suppress(psutil.Error):
         # What the command has left in the background is process 1's by now.
         for process in (process for process in parents if process.pid != 1 or top_pid == 1):

@@ -81,7 +81,8 @@ class Serving:
         )
 
     def look_past(self, request: Request, caller: Caller | None = None) -> None:
-        if self._looking_past.is_due and not self._engine.budget.cluster:
+        """A shard must know the graph before its first compile."""
+        if (self._looking_past.is_due or self._engine.settings.shard) and not self._engine.budget.cluster:
             with self._looking_past.doing(), contextlib.suppress(KilnError, OSError):
                 self._speculation.look_past(caller or self._caller(request))
 
@@ -110,9 +111,11 @@ class Serving:
             check_files(command, request)
         asked = [Asked(replace(command, program=program), caller) for command in commands]
         is_in_place = not self._speculation.goes_to_worker(commands[0]) and not invocation.uses_streams()
-        if is_in_place and (commands[0].kind is not Kind.OFFLOADING_FILE or self._speculation.is_ours(*asked[0])):
-            return await self._after_uploads(await self._serve_in_place(asked[0], request))
-        if not is_in_place and commands[0].kind is Kind.OFFLOADING_FILE:
+        if is_in_place:
+            self.look_past(request, caller)
+            if self._speculation.is_ours(*asked[0]):
+                return await self._after_uploads(await self._serve_in_place(asked[0], request))
+        elif commands[0].kind is Kind.OFFLOADING_FILE:
             raise NotServed("it names a descriptor, a pipe or a device")
         slots = [] if is_in_place else list(map(self._speculation.slot_of, asked))
         made = [await self._made(each, slot, connection) for each, slot in zip(asked, slots, strict=False) if slot]
@@ -135,11 +138,12 @@ class Serving:
         return await self._after_uploads(reply)
 
     async def _serve_in_place(self, asked: Asked, request: Request) -> bytes:
-        self.look_past(request, asked.caller)
         planner = self._speculation.workspaces.planner(*asked)
         ready = await self._in_place.serve(asked.command, planner, request)
         self.tally.delivered += 1
         if ready is None:
+            # The progress lines follow the cluster's pool alone.
+            self.tally.turns += bool(self._engine.budget.cluster)
             return message(Order.END, "")
         self._tell(Restored(Unit((ready.item,))))
         return message(Order.DELIVER, *self._delivery(asked.command, planner.workspace, ready))
