@@ -80,8 +80,9 @@ def test_what_was_cut_from_a_unit_is_not_for_fuse_off(tree):
     assert "rebuilt" not in build(tree, [80], "fuse=off")[0]
 
 
-def test_a_cubin_with_another_module_id_is_what_ptxas_makes(tree):
+def test_an_edit_of_host_code_keeps_the_cubin(tree):
     number = "100a"
+    tree.edit("common.h", "namespace {", "inline namespace named {")
     build(tree, [number], files=["k1"])
     tree.edit("k1.cu", "return 1", "return 5")
     output, code = build(tree, [number], files=["k1"])
