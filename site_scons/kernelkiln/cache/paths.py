@@ -8,7 +8,7 @@ from collections.abc import Collection, Iterable, Mapping
 _RESOLVED = "*"
 _ROOT_IN_TEXT = re.compile(rb"/@(@\w+\*?)(?=/)")
 # Messages may have a colour's escape sequence just before a path.
-_STARTS_A_PATH = rb"(?:(?<![\w./-])|(?<=\x1b\[K)|(?<=\x1b\[\dm))"
+_STARTS_A_PATH = re.compile(rb"(?<![\w./-])|(?<=\x1b\[K)|(?<=\x1b\[\dm)")
 
 
 class PathMap:
@@ -75,7 +75,7 @@ class PathMap:
 
         def marked(found: re.Match[bytes]) -> bytes:
             name = self._names[os.fsdecode(found[0])]
-            starts_a_path = re.compile(_STARTS_A_PATH).match(text, found.start())
+            starts_a_path = _STARTS_A_PATH.match(text, found.start())
             return b"/@" + name.encode() if starts_a_path and name.rstrip(_RESOLVED) not in but_for else found[0]
 
         return re.sub(rb"(?:%s)(?=/)" % b"|".join(map(re.escape, folders)), marked, text) if folders else text

@@ -18,7 +18,7 @@ from kernelkiln.model.path_use import PathUse
 # New line numbers start here, so that they stand out in a message.
 FIRST_LINE = 70_000_000
 _NEW_LINE = re.compile(r"(?:(?<=\()|(?<=line )|(?<=^# ))7\d{7}\b", re.MULTILINE)
-_MARKER = re.compile(r'^# (\d+) ("[^\n]*")([^\n"]*)\n', re.MULTILINE)
+_MARKER = re.compile(r'\n# (\d+) ("[^\n]*")([^\n"]*)(?=\n)')
 _RAW_STRING = re.compile(r'R"([^\s()\\]{0,16})\(.*?\)\1"', re.DOTALL)
 _UNNAMED_NAMESPACE = re.compile(r"namespace\s*(?:\{|<%|\[\[|__attribute__)")
 _ENTERS, _LEAVES = " 1", " 2"
@@ -36,11 +36,11 @@ class Chunk(NamedTuple):
 
 
 def _chunks(text: str) -> Iterator[Chunk]:
-    parts = iter(_MARKER.split(text)[1:])
+    parts = iter(_MARKER.split(f"\n{text}")[1:])
     for line, name, flags, padded in zip(parts, parts, parts, parts, strict=True):
         move = flags[:2] if flags[:2] in (_ENTERS, _LEAVES) else ""
         code = padded.lstrip("\n") if padded.strip(" \t\n") else ""
-        skipped = len(padded) - len(code)
+        skipped = len(padded) - len(code) - 1
         yield Chunk(int(line) + skipped, name, move, flags.removeprefix(move), code.rstrip("\n"))
 
 
@@ -67,7 +67,7 @@ class Text:
         code = "\n".join(chunk.code for chunk in self._chunks if chunk.code)
         # In a raw string, empty lines and what looks like a marker are data.
         long_strings = [found[0] for found in _RAW_STRING.finditer(text) if "\n" in found[0]]
-        self._must_stay = not _MARKER.match(text) or any(map(_MARKER.search, long_strings))
+        self._must_stay = not _MARKER.match(f"\n{text}") or any(map(_MARKER.search, long_strings))
         self._needs_lines = self._must_stay or bool(long_strings or ASKS_FOR_POSITION.search(code))
         self._asks_for_file = bool(ASKS_FOR_FILE.search(code))
         self._has_unnamed_namespace = bool(_UNNAMED_NAMESPACE.search(code))
