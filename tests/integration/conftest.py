@@ -106,7 +106,7 @@ def use_package(fake_gpus):
 
 class FakeProject(Project):
     def behave(self, **behaviour):
-        self.environ["FAKE_NVCC"] = json.dumps(
+        self.environ["fake_nvcc"] = json.dumps(
             {"log": str(self.root / "compiles"), "gate": str(self.root / "gate"), **behaviour}
         )
         return self

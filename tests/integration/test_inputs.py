@@ -53,6 +53,25 @@ STORIES = {
             value gcc -I$PWD/$e/include
         done
     """,
+    "a link to an include folder": r"""
+        printf '#include <v.h>\nint main() { return V; }' > m.c; mkdir 1 2 3
+        for v in 1 2; do echo "#define V $v" > $v/v.h; done
+        for to in 1 3; do ln -sfn $to current; value gcc -I1 -I2 -isystem current; done
+    """,
+    "whether equal headers are one file": r"""
+        printf '#pragma once\n+1\n' | tee a.h > b.h; touch -d 2020-01-01 a.h b.h
+        printf 'int main() { return 0\n#include "a.h"\n#include "b.h"\n; }' > m.c
+        value gcc; touch b.h; value gcc
+    """,
+    "a file that is newer than the source": r"""
+        printf '#pragma GCC dependency "g.y"\nint m;' > m.c
+        for year in 2001 2090; do touch -d $year-01-01 g.y; $RUN gcc -Werror -c m.c 2> /dev/null; echo $?; done
+    """,
+    "a variable that a wrapper's other file reads": r"""
+        echo '__asm__(".data\nv: .byte V\n.text"); extern char v; int main() { return v; }' > m.c; mkdir bin
+        printf '#!/bin/sh\n. ./flags\nexec %s $flags "$@"\n' $(command -v as) > bin/as; chmod +x bin/as
+        echo 'flags="--defsym V=$site"' > flags; for v in 1 2; do site=$v value gcc -Bbin/; done
+    """,
     "the date of the file": r"""
         echo 'int main() { return __TIMESTAMP__[23]; }' > m.c
         for year in 2020 2021; do touch -d $year-06-01 m.c; value gcc; done
@@ -77,6 +96,50 @@ STORIES = {
             grep -ao './site-packages/data' m.o
         done
     """,
+    "a string that is put together from an environment's prefix": r"""
+        printf '#define S(x) #x\n#define T(x) S(x)\nconst char* data = T(PREFIX/site-packages/data);' > m.cu
+        for e in a b; do
+            mkdir -p $e/site-packages/x; $RUN nvcc -I$PWD/$e/site-packages/x -DPREFIX=$PWD/$e -c m.cu 2> /dev/null
+            grep -ao './site-packages/data' m.o
+        done
+    """,
+    "the lines of warnings and remarks": r"""
+        echo '__device__ int f(int x) { int idle = int(70000001); return x; }' > m.cu
+        echo '__device__ int g() { return 1; } __global__ void k(int* p) { int unused; *p = g(); }' >> m.cu
+        for _ in 1 2; do
+            $RUN nvcc -c m.cu 2>&1 | grep -A1 'm.cu(' | tr -d '\n'; echo
+            $RUN nvcc -opt-info inline -c m.cu 2>&1 | grep -o 'm.cu:[0-9]*'; sed -i '1i // More.' m.cu
+        done
+    """,
+    "a warning of an unused name": r"""
+        echo 'static const int idle = 2;' > m.cu
+        for _ in 1 2; do $RUN nvcc -c m.cu 2>&1 | grep 'm.cu('; sed -i '1i // More.' m.cu; done
+    """,
+    "the lines of a wrapper's debug information": r"""
+        printf '#!/bin/sh\nexec %s -g "$@"\n' $(command -v g++) > g++; chmod +x g++; echo 'int main() {}' > m.cu
+        for _ in 1 2; do
+            $RUN nvcc -ccbin $PWD/g++ -c m.cu 2> /dev/null; nm -l m.o | grep -o 'main.*'; sed -i '1i // More.' m.cu
+        done
+    """,
+}
+# The second compile of each could be a hit.
+REPEATS = {
+    "standard output": r"""echo '__asm__(".print \"three rows\"");' > m.c; $RUN gcc -c m.c""",
+    "another file": r"""
+        printf '*cc1:\n+ -fstack-usage\n\n' > specs; echo 'void f() {}' > m.c; $RUN gcc -specs=specs -c m.c; rm -v m.su
+    """,
+    "another file of a worker's": r"""
+        printf '*cc1:\n+ -fstack-usage\n\n' > specs; echo 'void f() {}' > m.c
+        $RUN gcc -Ix/torch/include -specs=specs -c m.c; rm -v m.su
+    """,
+    "phony targets": r"""
+        echo 'fun:g' > ignored; touch h.h; echo '#include "h.h"' > m.c
+        $RUN clang -fsanitize=undefined -fsanitize-blacklist=ignored -MMD -MP -c m.c; cat m.d
+    """,
+    "a path in a message": r"""
+        mkdir $turn; cd $turn; echo '#pragma message DATA' > m.c
+        $RUN gcc -DDATA=\"${PWD%/*}/1/data\" -c m.c 2>&1 | grep -o './data'; cd ..
+    """,
 }
 
 
@@ -87,6 +150,13 @@ def test_a_change_reaches_the_next_compile(empty, needs, story):
     lines = plain.stdout.splitlines()
     assert len(set(lines)) == len(lines) > 1
     assert ours.stdout == plain.stdout
+
+
+@pytest.mark.parametrize("story", REPEATS)
+def test_a_second_compile_does_all_that_the_first_did(empty, needs, story):
+    needs(*["clang"] * (" clang " in REPEATS[story]))
+    plain, ours = both_ways(empty, f"for turn in 1 2; do {REPEATS[story]}\ndone", wraps_script=False)
+    assert ours.stdout == plain.stdout != b""
 
 
 def outcome(project, *words, **environ):
@@ -146,8 +216,11 @@ def test_a_comment_fewer_architectures_and_another_environment_run_no_compiler(e
     assert "rebuilt 1 file from cached steps" in compile_with("a", "", 80)
 
 
-@pytest.mark.parametrize("flag", ["-c", "-dc"])
-def test_equal_files_in_two_folders_stay_two_modules(empty, toolkit, flag):
+@pytest.mark.parametrize(
+    "command",
+    ["cd @ && NVCC -c m.cu", "cd @ && NVCC -Xcompiler=-ffile-prefix-map=$PWD=. -dc m.cu", "NVCC -c a/m.cu -o @/m.o"],
+)
+def test_equal_files_stay_two_modules(empty, toolkit, command):
     code = """
         template <class T> struct Count { static int n; }; template <class T> int Count<T>::n;
         extern int sum; namespace { struct Tag {}; int start = sum += ++Count<Tag>::n; }
@@ -155,7 +228,7 @@ def test_equal_files_in_two_folders_stay_two_modules(empty, toolkit, flag):
     empty.write({"a/m.cu": code, "b/m.cu": code, "sum.cpp": 'int sum; extern "C" int f() { return sum; }'})
     empty.environ["LIBRARY_PATH"] = ":".join(toolkit.library_dirs)
     for folder in "ab":
-        empty.kiln("run", "--", "sh", "-c", f"cd {folder} && nvcc -Xcompiler=-fPIC {flag} m.cu")
+        empty.kiln("run", "--", "sh", "-c", command.replace("@", folder).replace("NVCC", "nvcc -Xcompiler=-fPIC"))
     empty.run("nvcc", "-shared", "-Xcompiler=-fPIC", "a/m.o", "b/m.o", "sum.cpp", "-o", "m.so")
     assert returned(empty.root / "m.so", "f") == [2]
 

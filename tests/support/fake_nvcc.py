@@ -1,8 +1,9 @@
 """A stand-in for nvcc and its programs. Each launcher it makes returns a hash of its call and its headers.
 
-FAKE_NVCC holds JSON that says how a compile behaves: `seconds`, `fixed_mib`, `each_mib`, the chances of being `killed`
-or finding the disk `full` (with a `seed`), an instance that `crashes` it, and a `gate` file that holds back the
-instances in `gated` until it exists. Each compile appends a line to `log`, and its start and end to `steps`.
+The variable `fake_nvcc` holds JSON that says how a compile behaves: `seconds`, `fixed_mib`, `each_mib`, the chances of
+being `killed` or finding the disk `full` (with a `seed`), an instance that `crashes` it, and a `gate` file that holds
+back the instances in `gated` until it exists. Each compile appends a line to `log`, and its start and end to `steps`.
+A name in capitals would make the variable an input of each compile.
 """
 
 import json
@@ -14,7 +15,8 @@ import sys
 import time
 import zlib
 
-name, words, told = os.path.basename(sys.argv[0]), sys.argv[1:], json.loads(os.environ.get("FAKE_NVCC", "{}"))
+name, words = os.path.basename(sys.argv[0]), sys.argv[1:]
+told = json.loads(os.environ.get("fake_nvcc", "{}"))  # noqa: SIM112
 STUB = """
 asm(".section .nv_fatbin, \\"a\\"\\n.quad 0\\n.text");
 static void __nv_cudaEntityRegisterCallback(void **handle) {}

@@ -161,9 +161,9 @@ def test_a_named_folder_may_move_only_if_it_is_relocatable_or_mapped(how):
 
 
 def text_of(first, *more, use=PathUse(), folder="/t", spelled=()):  # noqa: B008
-    text = Text(first, states_in(folder), use, spelled)
+    text = Text(first, f"{folder}/a.cu", states_in(folder), use, spelled, None)
     for part in more:
-        text = text.plus(part)
+        text = text.plus(part, f"{folder}/a.cu")
     return text
 
 

@@ -5,6 +5,7 @@
 | a portable path     | `ABSENT`, one of `_KINDS`, a digest of a folder's names, or one of a file  |
 | `$NAME`             | a digest of that variable, or `ABSENT`                                     |
 | `$PATH/as`          | the state of the first such file in the folders that the variable lists    |
+| `=a.h`, NUL, `b.h`  | which of these equal files have one date, and which one inode              |
 | `@tree:macro`       | a digest of what the object would call that root's folder; see `Naming`    |
 """
 
@@ -29,6 +30,7 @@ CHANGED_MEANWHILE = "changed while compiling"
 ELSEWHERE = "elsewhere"
 LISTING = "names "
 _KINDS = ("file", "program", "folder", "device")
+EQUAL_FILES = "="
 # These stand for the working folder among the roots, and for the locale among the variables.
 WORKING_FOLDER, LOCALE = "@cwd", "the locale"
 _NAMING = re.compile(r"(@\w+):(\w+)")
@@ -64,9 +66,9 @@ def merged(*sets: Inputs) -> dict[str, str]:
     inputs: dict[str, str] = {}
     for name, state in (entry for each in sets for entry in each.items()):
         known = inputs.setdefault(name, state)
-        if known in _KINDS and state != ABSENT:
+        if known.partition(" ")[0] in _KINDS and state != ABSENT:
             inputs[name] = state
-        elif known != state and (state not in _KINDS or known == ABSENT):
+        elif known != state and (state.partition(" ")[0] not in _KINDS or known == ABSENT):
             inputs[name] = ELSEWHERE if _NAMING.fullmatch(name) else CHANGED_MEANWHILE
     return inputs
 
@@ -119,13 +121,12 @@ class InputStates:
         return "folder" if stat.S_ISDIR(mode) else "device"
 
     def _contents(self, path: str) -> str:
-        """With where its links lead. Compilers name headers so, and find their own files from there."""
-        if self.kind(path) not in ("file", "program"):
-            return self.kind(path)
-        resolved = self._resolved(path)
-        if not (content := self.digests.of(resolved, self.link_status(resolved))):
-            return self.kind(path)
-        if resolved == path:
+        """With where its links lead. Compilers name headers so, find their own files, and tell folders apart."""
+        kind, resolved = self.kind(path), self._resolved(path)
+        if kind in (ABSENT, "device"):
+            return kind
+        content = kind if kind == "folder" else self.digests.of(resolved, self.link_status(resolved)) or kind
+        if resolved in (path, ""):
             return content
         target, plain = (self.paths.portable(each).replace("*", "", 1) for each in (resolved, os.path.normpath(path)))
         return content if target == plain else f"{content} {target}"
@@ -135,6 +136,12 @@ class InputStates:
             return LISTING + digest(sorted(os.listdir(path)))
         except OSError:
             return ABSENT
+
+    def sameness(self, paths: Sequence[str]) -> str:
+        """For `#pragma once`, gcc takes equal files of one date for one file, and clang those of one inode."""
+        statuses = [self.link_status(self._resolved(path)) for path in paths]
+        dates, inodes = ([each and each[field] for each in statuses] for field in (stat.ST_MTIME, stat.ST_INO))
+        return digest(list(map(dates.index, dates)), list(map(inodes.index, inodes)))
 
     def variable(self, name: str) -> str:
         """It may be a secret, so only its digest is kept."""
@@ -182,8 +189,10 @@ class InputStates:
         if name.startswith("@") and (naming := Change(name).naming):
             root, how = naming
             return recorded if how is not Naming.TEXT and self.is_relocatable(root) else self.naming([root], how)[name]
+        if name.startswith(EQUAL_FILES):
+            return self.sameness(list(map(self.paths.real, name[1:].split("\0"))))
         path = self.paths.real(name)
-        if recorded == ABSENT or recorded in _KINDS:
+        if recorded in (ABSENT, "file", "program", "device"):
             return self.kind(path)
         return self.listing(path) if recorded.startswith(LISTING) else self.contents(path)
 

@@ -13,8 +13,9 @@ from kernelkiln.model.observation import Observation, Seen
 LOG_VARIABLE = "KERNELKILN_OBSERVED"
 UNOBSERVED = "its compiler cannot be observed: a program of it is static, or it is behind ccache or sccache"
 USES_CLOCK = "it uses the date or the time"
+HAS_OTHER_OUTPUT = "it writes another file, or prints to standard output"
 READS_STREAM = "it reads a device or a descriptor"
-_STARTING, _NOT_STARTED, _WRITTEN, _CLOCK = b"+-WT"
+_STARTING, _NOT_STARTED, _WRITTEN, _APPENDED, _CLOCK = b"+-WAT"
 _STARTED, _TOLD = re.compile(rb"\0\+\x01([^\0]*)"), re.compile(rb"\0[-XS][^\x01]*\x01([^\0]*)")
 _TEMPORARY_FOLDERS = ("TMPDIR", "TMP", "TEMP")
 _OF_THE_SYSTEM = ("/dev/", "/proc/", "/sys/")
@@ -38,7 +39,7 @@ def _has_unseen_program(log: bytes) -> bool:
 
 def parse_log(log: bytes, cwd: str, own: Sequence[str] = ()) -> Observation:
     """The log of one program that was started in `cwd`. The files in `own`, and below them, are no inputs."""
-    observed, written, base = Observation(), set[str](), os.fsencode(cwd)
+    observed, written, base = Observation(), dict[str, int](), os.fsencode(cwd)
     if _has_unseen_program(log):
         observed.flaw = UNOBSERVED
     elif b"\0T" in log:
@@ -49,9 +50,9 @@ def parse_log(log: bytes, cwd: str, own: Sequence[str] = ()) -> Observation:
             continue
         folder, _, name = record[1:].partition(b"\1")
         kind, path = chr(record[0]), os.fsdecode(name if folder in (b"", base) else os.path.join(folder, name))
-        if record[0] == _WRITTEN:
+        if record[0] in (_WRITTEN, _APPENDED):
             # A temporary file is looked for before it is written. A file that was read before is still an input.
-            written.add(path)
+            written[path] = written.get(path, record[0])
             observed.seen -= {(Seen.FOUND, path), (Seen.MISSING, path)}
         elif path in written or f"{path}/".startswith(own_folders):
             continue
@@ -59,6 +60,10 @@ def parse_log(log: bytes, cwd: str, own: Sequence[str] = ()) -> Observation:
             observed.flaw = READS_STREAM if kind == Seen.READ and _is_stream(path) else observed.flaw
         elif kind != Seen.LIBRARY or not os.path.basename(path).startswith(_OUR_LIBRARIES):
             observed.seen.add((kind, path))
+    # What is only appended to is a log, such as a wrapper's.
+    others = (path for path, how in written.items() if how == _WRITTEN and not f"{path}/".startswith(own_folders))
+    if any(not path.startswith(_OF_THE_SYSTEM) and os.path.isfile(os.path.join(cwd, path)) for path in others):
+        observed.flaw = observed.flaw or HAS_OTHER_OUTPUT
     return observed
 
 

@@ -32,7 +32,7 @@ class PathMap:
             for folder, name in self._names.items():
                 if path.startswith(folder) and path[len(folder) : len(folder) + 1] in ("", "/"):
                     return name + path[len(folder) :]
-        return f"@/{path}" if path.startswith(("@", "$")) else path
+        return f"@/{path}" if path.startswith(("@", "$", "=")) else path
 
     def spelled(self, portable: str) -> str:
         if not portable.startswith("@"):

@@ -5,11 +5,12 @@ import os
 import re
 import stat
 import time
+from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from kernelkiln.cache.inputs import ABSENT, CHANGED_MEANWHILE, LOCALE, InputStates, Naming
+from kernelkiln.cache.inputs import ABSENT, CHANGED_MEANWHILE, EQUAL_FILES, LOCALE, InputStates, Naming
 from kernelkiln.cache.paths import PathMap
 from kernelkiln.compilers.gcc.flags import TERMINAL_VARIABLE
 from kernelkiln.model.observation import Observation, Seen
@@ -24,8 +25,9 @@ _IGNORED_VARIABLE = re.compile(
     r"PATH|LD_LIBRARY_PATH|NVCC_(?:PRE|AP)PEND_FLAGS|SOURCE_DATE_EPOCH"
     r"|PWD|TE?MP(?:DIR)?|MAKEFLAGS|MALLOC_CONF|TERM|LANG(?:UAGE)?|LC_\w+|KERNELKILN_\w+"
 )
-# A shell takes its variables without asking for each.
-_VARIABLE_IN_SCRIPT = re.compile(rb"\$\{?([A-Za-z_]\w*)")
+# An interpreter takes its variables without asking for each.
+_VARIABLE_IN_SCRIPT = re.compile(rb"(?<=\$)[A-Za-z_]\w*|(?<=\$\{)\w+|\b[A-Z][A-Z0-9_]+\b")
+COMPARES_DATES = "it compares the dates of files"
 
 
 class Snapshot(NamedTuple):
@@ -66,18 +68,43 @@ def _change_watcher(states: InputStates, began_ns: int) -> Callable[[str], bool]
     return has_changed
 
 
+class _Scan(NamedTuple):
+    """What a file's text holds: the folders of these roots, `#pragma once`, and `#pragma GCC dependency`."""
+
+    roots: set[str]
+    has_once: bool
+    has_dependency: bool
+
+
 @functools.lru_cache(2**14)
-def _roots_in_file(paths: PathMap, path: str, _content: str) -> set[str]:
+def _scan(paths: PathMap, path: str, _content: str) -> _Scan:
     try:
-        return paths.roots_in(Path(path).read_bytes())
+        text = Path(path).read_bytes()
     except OSError:
-        return set()
+        text = b""
+    return _Scan(paths.roots_in(text), b"once" in text, bool(re.search(rb"GCC\s+dependency\s*[<\"\\]", text)))
+
+
+def _scans(states: InputStates, observed: Observation) -> dict[str, _Scan]:
+    files = ((path, states.paths.absolute(path)) for path in observed.names(Seen.READ))
+    return {
+        path: _scan(states.paths, real, states.contents(real)) for path, real in files if states.kind(real) != "device"
+    }
 
 
 def spelled_roots(states: InputStates, observed: Observation) -> set[str]:
     """The roots whose folders are in the text of a file that was read."""
-    files = (path for path in map(states.paths.absolute, observed.names(Seen.READ)) if states.kind(path) != "device")
-    return set().union(*(_roots_in_file(states.paths, path, states.contents(path)) for path in files))
+    return set().union(*(scan.roots for scan in _scans(states, observed).values()))
+
+
+def _equal_files(states: InputStates, headers: Iterable[str]) -> dict[str, str]:
+    """Those of an environment are left out: an installer gives its files any dates."""
+    paths, by_content = states.paths, defaultdict(list)
+    for path in headers:
+        by_content[states.contents(paths.absolute(path)).partition(" ")[0]].append(paths.portable(path))
+    groups = (sorted(names) for names in by_content.values() if names[1:])
+    own = (names for names in groups if not paths.roots_of(names).intersection(paths.relocatable))
+    return {EQUAL_FILES + "\0".join(names): states.sameness(list(map(paths.real, names))) for names in own}
 
 
 def _outermost_missing(states: InputStates, paths: Iterable[str]) -> set[str]:
@@ -97,6 +124,7 @@ def _files(states: InputStates, observed: Observation, began_ns: int) -> Iterato
     absolute, has_changed = states.paths.absolute, _change_watcher(states, began_ns)
     for path in observed.names(Seen.FOUND):
         kind = states.kind(absolute(path))
+        kind = states.contents(absolute(path)) if kind == "folder" else kind
         yield path, kind if kind != ABSENT or os.path.islink(absolute(path)) else CHANGED_MEANWHILE
     for path in observed.names(Seen.LISTED):
         listing = states.listing(absolute(path))
@@ -136,7 +164,10 @@ def take_snapshot(states: InputStates, observed: Observation, began_ns: int, spe
     """
     paths = states.paths
     inputs = {paths.portable(path): state for path, state in _files(states, observed, began_ns)}
-    if roots := paths.roots_of(inputs):
-        inputs |= states.naming(roots & {*spelled, *spelled_roots(states, observed)}, Naming.TEXT)
+    scans = _scans(states, observed)
+    spelled = set(spelled).union(*(scan.roots for scan in scans.values()))
+    inputs |= states.naming(paths.roots_of(inputs) & spelled, Naming.TEXT)
+    inputs |= _equal_files(states, (path for path, scan in scans.items() if scan.has_once))
     inputs |= _searches(states, observed) | _variables(states, observed)
-    return Snapshot(inputs, observed.flaw or CHANGED_FILE * (CHANGED_MEANWHILE in inputs.values()))
+    flaw = observed.flaw or COMPARES_DATES * any(scan.has_dependency for scan in scans.values())
+    return Snapshot(inputs, flaw or CHANGED_FILE * (CHANGED_MEANWHILE in inputs.values()))

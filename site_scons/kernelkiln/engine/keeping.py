@@ -89,7 +89,9 @@ class Keeper:
         (own_inputs, inputs), flaw = self._split(item, snapshot.inputs), snapshot.flaw
         if cache.store.writable and not (flaw or cache.has_failed):
             namings = filter(None, (Change(name).naming for name in inputs if name.startswith("@")))
-            messages = paths.portable_messages(log, but_for=[root for root, how in namings if how is Naming.TEXT])
+            # Only a folder that files were read by, and that nothing spells, can be in a message as a file's place.
+            moving = paths.roots_of(snapshot.inputs) - {root for root, how in namings if how is Naming.TEXT}
+            messages = paths.portable_messages(log, but_for=paths.roots.keys() - moving)
             portable = notes._replace(headers=with_paths(notes.headers, paths.portable))._asdict()
             try:
                 action = workspace.action_of(item, own_inputs)

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 
 from kernelkiln.base.quantities import some
-from kernelkiln.cache.inputs import ABSENT, CHANGED_MEANWHILE, Change, Naming
+from kernelkiln.cache.inputs import ABSENT, CHANGED_MEANWHILE, EQUAL_FILES, Change, Naming
 from kernelkiln.compilers.gcc.host import NVCC_FLAG_VARIABLES
 from kernelkiln.engine.recipes import FLAGS_PART
 from kernelkiln.engine.reuse import ExistingObjects
@@ -79,6 +79,8 @@ class Reasons:
             return Reason("its record of headers is lost")
         if change.naming:
             return self._of_moved_folder(*change.naming)
+        if name.startswith(EQUAL_FILES):
+            return Reason("the dates of equal headers changed")
         if name.startswith("$"):
             variable, _, file = name[1:].partition("/")
             detail = f"{variable} leads to another {file}" if file else f"{variable} changed"

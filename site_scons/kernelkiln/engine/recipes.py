@@ -93,7 +93,7 @@ def _path_use(workspace: Workspace, whole: Sequence[Flag], host: Sequence[Flag],
         prefix_maps=host_flags.prefix_maps([*host_flags.parse_host(workspace.prefix_maps), *host]),
         spelled_roots=sorted(workspace.paths.roots_in(os.fsencode(" ".join(portable)))),
         has_host_debug_information=host_flags.has_debug_information(host),
-        has_device_debug_information=has(whole, "-G", "-lineinfo"),
+        has_device_debug_information=has(whole, "-G", "-lineinfo", "-opt-info", "-sanitize", "-fdevice-sanitize"),
         has_other_tables=not all(map(CHANGES_ONLY_CODE.fullmatch, words_of(host))),
     )
 

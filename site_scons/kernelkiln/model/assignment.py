@@ -39,6 +39,11 @@ class Source(NamedTuple):
     place: str = ""
     root: str = ""
 
+    @property
+    def main_file(self) -> str:
+        """What the front ends are told that they compile. Generated code does not depend on the build's folder."""
+        return "unit.cu" if self.text else self.path
+
 
 def member_object(scratch: str, position: int) -> str:
     """Where a compile leaves one member's object."""

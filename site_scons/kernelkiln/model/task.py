@@ -129,6 +129,8 @@ class Product:
     reused_steps: int = 0
     has_compiled: bool = False
     cut_from: int = 1
+    # The root whose folder its module id depends on, if there is one.
+    module_root: str = ""
 
 
 class Graph(NamedTuple):

@@ -37,7 +37,8 @@ static void go_on_alone(int file, char** arguments) {
   struct attempt attempt;
   for (int tries = 0; cores > 0; ++tries) {
     take_cores(file, cores, tries);
-    if (tries == TRIES_ALONE || !try_as_child(&attempt, -1, arguments, (struct trial){kills_library + 1, "", "", ""})) return;
+    if (tries == TRIES_ALONE || !try_as_child(&attempt, -1, arguments, (struct trial){kills_library + 1, "", "", "", ""}))
+      return;
     if (!attempt.may_try_again) end_as(attempt.status);
   }
 }

@@ -98,7 +98,7 @@ static struct message try_for(int service, char** arguments, struct message orde
   struct attempt attempt;
   struct trial trial;
   trial.kills_library = next_text(&order), trial.observer = next_text(&order);
-  trial.log = next_text(&order), trial.messages = next_text(&order);
+  trial.log = next_text(&order), trial.messages = next_text(&order), trial.printed = next_text(&order);
   if (!try_as_child(&attempt, service, arguments, trial)) return (struct message){GO_ON};
   char status[16], peak_kib[24];
   snprintf(status, sizeof status, "%d", attempt.status);

@@ -21,8 +21,8 @@
 
 /* As in cache/observer.py. A program that is `STARTING` was not observed, unless its name comes again. */
 enum kind {
-  READ = 'R', WRITTEN = 'W', FOUND = 'F', MISSING = 'M', LISTED = 'D', VARIABLE = 'V', CLOCK = 'T',
-  STARTING = '+', NOT_STARTED = '-', EXECUTED = 'X', SCRIPT = 'S', LIBRARY = 'L'
+  READ = 'R', WRITTEN = 'W', APPENDED = 'A', FOUND = 'F', MISSING = 'M', LISTED = 'D', VARIABLE = 'V',
+  CLOCK = 'T', STARTING = '+', NOT_STARTED = '-', EXECUTED = 'X', SCRIPT = 'S', LIBRARY = 'L'
 };
 
 /* The headers rename and inline several of these, so each is defined under a name of its own. */
@@ -31,7 +31,7 @@ enum kind {
   type hook_##name parameters
 #define NEXT(name) ((__typeof__(&hook_##name))dlsym(RTLD_NEXT, #name))
 
-static int is_interpreter;
+static int is_interpreter, is_shell;
 
 static char* variable(const char* name) {
   size_t length = strlen(name);
@@ -66,13 +66,15 @@ static void note(char kind, int folder, const char* name) {
 }
 
 static void note_outcome(char kind, int folder, const char* path, int has_failed) {
-  if (has_failed && kind != WRITTEN) kind = errno == ENOENT || errno == ENOTDIR ? MISSING : FOUND;
+  if (is_shell && kind == READ && !has_failed) note(SCRIPT, folder, path);
+  if (has_failed && kind != WRITTEN && kind != APPENDED) kind = errno == ENOENT || errno == ENOTDIR ? MISSING : FOUND;
   if (path && *path) note(kind, folder, path);
 }
 
 static int open_at(int folder, const char* path, int flags, int mode) {
   int file = syscall(SYS_openat, folder, path, flags, mode);
-  char kind = flags & (O_WRONLY | O_RDWR | O_CREAT) ? WRITTEN : flags & O_PATH ? FOUND : READ;
+  char kind = flags & O_PATH ? FOUND : READ;
+  if (flags & (O_WRONLY | O_RDWR | O_CREAT)) kind = flags & O_APPEND ? APPENDED : WRITTEN;
   note_outcome(kind == READ && flags & O_DIRECTORY ? LISTED : kind, folder, path, file < 0);
   return file;
 }
@@ -90,7 +92,7 @@ OPEN_AT(openat) OPEN_AT(openat64) OPEN_AT(__openat_2) OPEN_AT(__openat64_2)
 #define FOPEN(name) \
   HOOK(void*, name, (const char* path, const char* mode, void* old)) { \
     void* stream = NEXT(name)(path, mode, old); \
-    note_outcome(strpbrk(mode, "wa+") ? WRITTEN : READ, AT_FDCWD, path, !stream); \
+    note_outcome(*mode == 'a' ? APPENDED : strpbrk(mode, "w+") ? WRITTEN : READ, AT_FDCWD, path, !stream); \
     return stream; \
   }
 FOPEN(fopen) FOPEN(fopen64) FOPEN(freopen) FOPEN(freopen64)
@@ -202,6 +204,7 @@ __attribute__((constructor)) static void note_program(void) {
   syscall(SYS_readlinkat, AT_FDCWD, "/proc/self/exe", program, sizeof program - 1);
   is_interpreter = !syscall(SYS_newfstatat, AT_FDCWD, started_as, &named, 0) &&
                    !syscall(SYS_newfstatat, AT_FDCWD, program, &running, 0) && named.st_ino != running.st_ino;
+  is_shell = strlen(program) > 2 && !strcmp(program + strlen(program) - 2, "sh");
   if (is_interpreter) note(SCRIPT, AT_FDCWD, started_as);
   note(EXECUTED, AT_FDCWD, is_interpreter ? program : started_as);
   note_libraries();

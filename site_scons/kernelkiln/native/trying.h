@@ -2,9 +2,9 @@
 #include <sys/auxv.h>
 #include <sys/signalfd.h>
 
-/* How to try a compiler. With an `observer`, that writes to `log`, and the compiler's messages go through a file. */
+/* How to try a compiler. With an `observer`, that writes to `log`, and what the compiler prints goes through two files. */
 struct trial {
-  const char *kills_library, *observer, *log, *messages;
+  const char *kills_library, *observer, *log, *messages, *printed;
 };
 
 /* The compiler again, with the trial's libraries preloaded too. If that fails, this process is still the compiler. */
@@ -17,6 +17,7 @@ static void start_again(char** arguments, struct trial trial) {
     if (isatty(STDERR_FILENO)) setenv(TERMINAL_VARIABLE, getenv("TERM") ?: "", 1);
     if (setenv("KERNELKILN_OBSERVED", trial.log, 1)) return;
     if (dup2(open(trial.messages, O_WRONLY | O_APPEND | O_CLOEXEC), STDERR_FILENO) < 0) return;
+    if (dup2(open(trial.printed, O_WRONLY | O_APPEND | O_CLOEXEC), STDOUT_FILENO) < 0) return;
   }
   unsetenv(SOCKET_VARIABLE);
   if (asprintf(&libraries, "%s:%s:%s", others ?: "", trial.kills_library, trial.observer) > 0 &&
@@ -24,9 +25,9 @@ static void start_again(char** arguments, struct trial trial) {
     execv(name, arguments);
 }
 
-static void pass_on_messages(int file) {
+static void pass_on(int file, int stream) {
   char block[1 << 14];
-  for (ssize_t got; (got = RETRIED(read(file, block, sizeof block))) > 0;) write_all(STDERR_FILENO, block, got, 0);
+  for (ssize_t got; (got = RETRIED(read(file, block, sizeof block))) > 0;) write_all(stream, block, got, 0);
   close(file);
 }
 
@@ -64,10 +65,12 @@ static int try_as_child(struct attempt* attempt, int service, char** arguments, 
   int signals = signalfd(-1, &held, SFD_NONBLOCK | SFD_CLOEXEC);
   pid_t compiler = signals < 0 ? -1 : fork_tied(SIGTERM);
   if (compiler > 0) {
-    /* The file goes with the service, so it is opened now. */
+    /* The files go with the service, so they are opened now. */
     int messages = *trial.messages ? open(trial.messages, O_RDONLY | O_CLOEXEC) : -1;
+    int printed = *trial.printed ? open(trial.printed, O_RDONLY | O_CLOEXEC) : -1;
     *attempt = wait_for(compiler, signals, service);
-    if (messages >= 0) pass_on_messages(messages);
+    if (printed >= 0) pass_on(printed, STDOUT_FILENO);
+    if (messages >= 0) pass_on(messages, STDERR_FILENO);
     if (attempt->status && attempt->was_signalled) end_as(attempt->status);
     attempt->may_try_again = attempt->status && (attempt->was_stopped || was_killed(attempt->status));
   }

@@ -25,8 +25,8 @@ class Order(str, enum.Enum):
     DELIVER = "D"
     # Go on, and keep the socket open until the end.
     RUN_HERE = "O"
-    # Run as a child, with this library preloaded, and send a `Report`. Three more texts are empty, or name the
-    # observer, its log, and a file that keeps the messages.
+    # Run as a child, with this library preloaded, and send a `Report`. Four more texts are empty, or name the
+    # observer, its log, and the files that keep standard error and standard output.
     TRY = "T"
     # End that child.
     STOP = "S"

@@ -39,7 +39,7 @@ class OwnUnit:
         written = read_bytes_as_text(step.output)
         if assignment.stand_in:
             self.product.headers[self._listing.preprocessors.index(step)] = headers_in(written)
-        self.cached.note_text(step.output, text := self._cache.text(written, context.observed))
+        self.cached.note_text(step.output, text := self._cache.text(written, self._source.main_file, context.observed))
         if self._cache.is_open:
             self.cached.write_text(step.output)
         if is_host_pass:

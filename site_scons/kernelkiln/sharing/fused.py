@@ -108,7 +108,7 @@ class _FusedUnit:
 
     def _preprocess(self, step: Step, context: TaskContext) -> str:
         text = self._texts[step.output] = self._preprocessor.text(step, context)
-        self._shared[step.output] = self._cache.text(text.shared, context.observed, *text.observed)
+        self._shared[step.output] = self._cache.text(text.shared, "", context.observed, *text.observed)
         return text.messages
 
     def _note_what_members_read(self, path: str, text: UnitText, pass_number: int) -> None:
@@ -116,7 +116,7 @@ class _FusedUnit:
         headers = headers_in(text.shared) if assignment.stand_in else []
         messages = share_of(text.messages, [source.place for source in assignment.sources])
         for member, body, observed, said in zip(self.members, text.bodies, text.observed, messages, strict=True):
-            whole, product = self._shared[path].plus(body), member.product
+            whole, product = self._shared[path].plus(body, member.source.main_file), member.product
             product.observed.add(observed)
             product.headers[pass_number] = headers
             member.preprocessor_messages += self._listing.warnings * (not pass_number) + said
@@ -154,7 +154,7 @@ class _FusedUnit:
         self._judge(list(texts.values()))
         for number, (path, text) in enumerate(texts.items()):
             own = "".join([*text.bodies, "" if number else self._owners.anchors])
-            self._cached.note_text(path, self._shared[path].plus(own))
+            self._cached.note_text(path, self._shared[path].plus(own, self._fused[0].source.main_file))
             if self._cache.is_open:
                 self._cached.write_text(path)
             else:
@@ -219,7 +219,7 @@ class _FusedUnit:
             for path, module, names in zip(member.ptx_files, modules, share.devices, strict=True):
                 write_text_as_bytes(path, module.part(names).replace(self._cached.module_id, member.cached.module_id))
             member.product.has_compiled, member.product.reused_steps = True, self._own_product.reused_steps
-            member.cached.made_from = self._cached.made_from
+            member.cached.made_from, member.cached.has_real_lines = self._cached.made_from, self._cached.has_real_lines
             member.product.inputs += (each.inputs for each in self._cached.made_from)
         places = [member.source.place for member in self._fused]
         for number, step in enumerate([*self._listing.front_ends, self._listing.host_compile]):

@@ -102,7 +102,7 @@ def _prologue_from_cwd(prologue: str, folder: str) -> str | None:
     return _INCLUDE.sub(lambda m: f'{m[1]}"{os.path.join(folder, m[2])}"' if m[2] in beside else m[0], prologue)
 
 
-def _marker_name(path: str) -> str:
+def marker_name(path: str) -> str:
     return '"' + as_latin_1(path).replace("\\", "\\\\").replace('"', '\\"') + '"'
 
 
@@ -158,8 +158,8 @@ class UnitPreprocessor:
         shared, *parts = text.split(_BOUNDARY)
         if _TRIPWIRE in text or len(parts) != len(self._sources) + 1:
             return None
-        name = _marker_name(main if is_generated else "<stdin>")
-        shared = shared.replace(f" {name}", f" {_marker_name(self._sources[0].path)}")
+        name = marker_name(main if is_generated else "<stdin>")
+        shared = shared.replace(f" {name}", f" {marker_name(self._sources[0].path)}")
         return UnitText(shared, parts[1:], list(map(_read_by_us, self._sources)), said)
 
     def _alone(self, step: Step, source: Source, context: TaskContext) -> tuple[UnitText, str]:
@@ -168,7 +168,7 @@ class UnitPreprocessor:
             write_source(source.path, self._assignment.preamble + source.text)
         said, observed = preprocess(step, source.path, self._assignment, context), Observation()
         observed.take_from(context.observed)
-        text, name = read_bytes_as_text(step.output), re.escape(_marker_name(source.path))
+        text, name = read_bytes_as_text(step.output), re.escape(marker_name(source.path))
         back = list(re.finditer(rf'\n(# \d+ (?:{name}|"<[\w -]+>")) 2\b[^\n]*\n', text))[-1]
         end, own = back.end(), f"{back[1]}\n"
         if source.text:

@@ -3,29 +3,30 @@
 import os
 from pathlib import Path
 
-from kernelkiln.cache.inputs import Naming
 from kernelkiln.cache.naming import named_by_whole_compile
 from kernelkiln.compilers.gcc.depfile import parse_depfile
 from kernelkiln.compilers.nvcc.depfile import headers_in_rule, listed_headers
 from kernelkiln.model.assignment import Assignment, Way, member_object
-from kernelkiln.model.task import Graph, Load, Product, Task, TaskContext
+from kernelkiln.model.task import Graph, Load, Product, StepFailed, Task, TaskContext
 from kernelkiln.sharing.reuse.step_cache import StepCache
 
 
 def whole_graph(assignment: Assignment, cache: StepCache) -> Graph:
     product, source = Product(has_compiled=True), assignment.sources[0]
+    output = member_object(assignment.scratch, 0)
     depfile, kind = f"{assignment.scratch}/unit.d", "-MD" if assignment.steps.lists_system_headers else "-MMD"
 
     def compile_whole(context: TaskContext) -> str:
-        files = [assignment.phase, source.path, "-o", member_object(assignment.scratch, 0), kind, "-MF", depfile]
+        files = [assignment.phase, source.path, "-o", output, kind, "-MF", depfile]
         said = context.run([*assignment.launcher, *assignment.command, *files])
         rule = os.fsdecode(Path(depfile).read_bytes())
         listed = parse_depfile(rule)
         context.observed.check_against((path for path in listed if not assignment.owns(path)), assignment.cwd)
         product.inputs.append(named_by_whole_compile(cache.states, cache.use, context.observed))
-        if source.root and assignment.phase == "-c":
-            # nvcc has derived the module id from the source's path.
-            product.inputs.append(cache.states.naming([source.root], Naming.MACRO))
+        # nvcc has derived the module id from the source's path.
+        product.module_root = source.root if assignment.phase == "-c" else ""
+        if assignment.way is Way.HOST and len(os.listdir(os.path.dirname(output))) > 1:
+            raise StepFailed(1, "it writes another file beside its object\n")
         if assignment.stand_in:
             product.headers[0] = listed_headers(listed) if assignment.way is Way.HOST else headers_in_rule(rule)
         return said

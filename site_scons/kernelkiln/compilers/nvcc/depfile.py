@@ -61,11 +61,11 @@ def rule_text(depfile: Depfile, source: str, headers: str) -> str | None:
     return rule + "".join(f"\n{path}:\n" for path in others) if depfile.has_phony_targets else rule
 
 
-def host_rule_text(depfile: Depfile, listed: str, clang_version: int | None) -> str | None:
+def host_rule_text(depfile: Depfile, source: str, listed: str, clang_version: int | None) -> str | None:
     """The same as gcc or clang writes it, from all that its own depfile has `listed`. Both break lines alike."""
     paths = [line[2:] for line in listed.split("\n") if line]
     target = depfile.target if clang_version else re.sub(r"\A(?:\./+)+", "", depfile.target)
-    if re.search(r"[\\$#:\t]", "".join([target, *paths])) or " " in target:
+    if re.search(r"[\\$#:\t]", "".join([target, *paths])) or " " in target or not paths:
         return None
     names, lines = [path.replace(" ", "\\ ") for path in paths], [f"{target}:"]
     for name in names:
@@ -80,4 +80,6 @@ def host_rule_text(depfile: Depfile, listed: str, clang_version: int | None) -> 
         else:
             lines[-1] += f" {name}"
     gap = "\n" * (0 < (clang_version or 0) < CLANG_WITHOUT_EMPTY_LINES)
-    return " \\\n".join(lines) + "\n" + "".join(f"{gap}{name}:\n" for name in names[1:] if depfile.has_phony_targets)
+    # clang lists a sanitiser's files before the source.
+    del names[next((at for at, path in enumerate(paths) if os.path.normpath(path) == os.path.normpath(source)), 0)]
+    return " \\\n".join(lines) + "\n" + "".join(f"{gap}{name}:\n" for name in names if depfile.has_phony_targets)

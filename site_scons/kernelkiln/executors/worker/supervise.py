@@ -44,6 +44,7 @@ from kernelkiln.model.outcome import Attempt, Ending, MemberAnswer, Refused
 from kernelkiln.model.task import Product, StepFailed, Watch
 from kernelkiln.model.timing import Timed, Trace
 from kernelkiln.sharing.graphs import graph_of
+from kernelkiln.sharing.module_ids import named_by_module_id
 from kernelkiln.sharing.reuse.step_cache import StepCache
 
 MAX_LOG_CHARACTERS = 8 * 2**20
@@ -159,8 +160,9 @@ class _Compile:
         if position in self._answered:
             return Snapshot({}, "")
         inputs, flaw = self._cache.snapshot(self._observed(position, product), self._cache.use.spelled_roots, states)
-        named = named_in_object(states, Path(member_object(self._assignment.scratch, position)).read_bytes())
-        inputs = merged(inputs, named, *product.inputs)
+        made = Path(member_object(self._assignment.scratch, position))
+        named = named_in_object(states, made.read_bytes()), named_by_module_id(states, product.module_root, made)
+        inputs = merged(inputs, *named, *product.inputs)
         return Snapshot(inputs, flaw or CHANGED_FILE * (CHANGED_MEANWHILE in inputs.values()))
 
     def _member_answer(self, position: int, product: Product, snapshot: Snapshot, of_all: Inputs) -> MemberAnswer:

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from kernelkiln.cache.inputs import InputStates, Naming
 from kernelkiln.cache.naming import ASKS_FOR_FILE, named_by_whole_compile, named_in_object
-from kernelkiln.cache.observer import Log
+from kernelkiln.cache.observer import HAS_OTHER_OUTPUT, Log
 from kernelkiln.cache.snapshot import Snapshot, take_snapshot
 from kernelkiln.compilers.contents import read_contents
 from kernelkiln.compilers.gcc.depfile import read_depfile
@@ -51,23 +51,25 @@ class _Try:
     def __init__(self, stem: Path, observer: str, request: Request, command: CompileCommand, item: Item) -> None:
         self._stem, self._observer, self.request, self.command, self.item = stem, observer, request, command, item
         self._asked_ns, self.messages_file = time.time_ns(), stem.with_suffix(".messages")
+        self._printed_file = stem.with_suffix(".printed")
         self.log: Log
         self.began_ns = 0
         # A compiler that is stopped loses its turn, and goes on later with no report.
         self.report: Report | None = None
 
-    def begin(self) -> tuple[str, str, str]:
+    def begin(self) -> list[str]:
         """The file system's clock moves in ticks. A file from before the request must not seem newer than this."""
         command, depfile = self.command, self.command.depfile
         own = [command.output, *([depfile.path] if depfile else [])]
         self.log = Log(str(self._stem), self._observer, self.request.environ, command.cwd, own)
+        self._printed_file.write_bytes(b"")
         for _ in range(MOST_CLOCK_POLLS):
             self.messages_file.write_bytes(b"")
             self.began_ns = self.messages_file.stat().st_ctime_ns
             if self.began_ns > self._asked_ns:
                 break
             time.sleep(CLOCK_POLL_SECONDS)
-        return self._observer, self.log.path, str(self.messages_file)
+        return [self._observer, self.log.path, str(self.messages_file), str(self._printed_file)]
 
     def note_success(self, report: Report) -> None:
         self.report = report
@@ -76,6 +78,7 @@ class _Try:
         observed, item, use = self.log.read(), self.item, self.item.recipe.path_use
         observed.check_against(listed, self.command.cwd)
         observed.has_messages = bool(self.messages_file.stat().st_size)
+        observed.flaw = HAS_OTHER_OUTPUT if self._printed_file.stat().st_size else observed.flaw
         inputs, flaw = take_snapshot(states, observed, self.began_ns, use.spelled_roots)
         if item.recipe.kind is Kind.OFFLOADING_FILE and (root := states.paths.within_outermost_root(item.source)[0]):
             # clang names the file's private symbols by a hash of its path.
@@ -93,7 +96,7 @@ class _Try:
         keeper.put_into_cache(self.item, snapshot, data, os.fsdecode(self.messages_file.read_bytes()), notes)
 
     def remove(self) -> None:
-        for path in (self._stem, self.messages_file):
+        for path in (self._stem, self.messages_file, self._printed_file):
             path.unlink(missing_ok=True)
 
 

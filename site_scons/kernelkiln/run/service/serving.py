@@ -10,7 +10,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from kernelkiln.base.errors import KilnError
-from kernelkiln.base.files import PARTIAL_SUFFIX
+from kernelkiln.base.files import PARTIAL_SUFFIX, read_state, write_state
 from kernelkiln.base.pacing import Pace
 from kernelkiln.compilers.nvcc.depfile import host_rule_text, rule_text
 from kernelkiln.engine.delivery import time_to_give_ns
@@ -36,7 +36,7 @@ from kernelkiln.run.verdict import Tally
 from kernelkiln.run.wire import Delivery, Order, Request, message
 from kernelkiln.run.workspaces import Asked, Caller
 from kernelkiln.schedule.events import Event, Failed, Restored
-from kernelkiln.sharing.module_ids import shares_module_id
+from kernelkiln.sharing.module_ids import clashing_symbol
 from kernelkiln.state.caches import cache_of
 from kernelkiln.state.journal import FileEntry
 from kernelkiln.state.receipts import read_log
@@ -67,7 +67,7 @@ class Serving:
         tell: Callable[[Event], None],
     ) -> None:
         self._engine, self._speculation, self._endings = engine, speculation, endings
-        self._in_place, self._first_objects = in_place, dict[str, str]()
+        self._in_place, self._first_objects = in_place, work.parent / "first-objects.json"
         self._top_pid, self.account, self._tell = top_pid, account, tell
         self.verification = Verification(engine, endings, work / "plain")
         self._looking_past = Pace(LOOKING_PAST_SHARE)
@@ -155,10 +155,15 @@ class Serving:
 
     def _check_module_id(self, command: CompileCommand, ready: Ready) -> None:
         """nvcc gives a file that defines nothing a new id each time, so that one program can hold it twice."""
-        first = self._first_objects.setdefault(command.source_path, command.object_path)
-        is_repeat = command.is_cuda and command.phase == "-c" and first != command.object_path
-        if is_repeat and shares_module_id(ready.stored.object, Path(first)):
+        if not (symbol := command.is_cuda and command.phase == "-c" and clashing_symbol(ready.stored.object)):
+            return
+        firsts = read_state(self._first_objects, 1).get("objects", {})
+        first = firsts.get(symbol, command.object_path)
+        if first != command.object_path and clashing_symbol(Path(first)) == symbol:
             raise NotServed("it defines nothing, and was compiled twice")
+        others = {other: path for other, path in firsts.items() if path != command.object_path}
+        with contextlib.suppress(OSError):
+            write_state(self._first_objects, 1, objects=others | {symbol: command.object_path})
 
     def _count(self, batch: Batch, ready: Ready, output: str) -> FileEntry:
         self.tally.delivered += 1
@@ -212,7 +217,7 @@ class Serving:
             if command.is_cuda:
                 rule = rule_text(depfile, command.source, ready.headers)
             else:
-                rule = host_rule_text(depfile, ready.headers, workspace.host.clang)
+                rule = host_rule_text(depfile, command.source, ready.headers, workspace.host.clang)
             if rule is None:
                 raise NotServed("only the compiler can tell what its depfile lists")
         return Delivery(

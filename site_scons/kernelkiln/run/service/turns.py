@@ -7,6 +7,7 @@ import select
 import signal
 import socket
 import time
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Protocol
@@ -35,8 +36,8 @@ STOP_SECONDS = 1.0
 class Observing(Protocol):
     """Who wants a compile observed."""
 
-    def begin(self) -> tuple[str, str, str]:
-        """Before each try: the observer, its log, and the file for the messages."""
+    def begin(self) -> Sequence[str]:
+        """Before each try: the observer, its log, and the files for standard error and standard output."""
 
     def note_success(self, report: Report) -> None: ...
 
@@ -109,7 +110,7 @@ class _Turn:
         order = (
             message(Order.RUN_HERE)
             if uses_streams
-            else message(Order.TRY, str(self._turns.kills_library), *(observing.begin() if observing else [""] * 3))
+            else message(Order.TRY, str(self._turns.kills_library), *(observing.begin() if observing else [""] * 4))
         )
         try:
             self._compiler.connection.sendall(order)

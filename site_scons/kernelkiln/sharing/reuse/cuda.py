@@ -27,6 +27,8 @@ from kernelkiln.sharing.steps import Steps
 
 _LINE_OF_MARKER = re.compile(rb"^# \d+(?= )", re.MULTILINE)
 _OWN_MARKER = re.compile(rb'^(# \d+ ")[^\n]*\.stub\.c"', re.MULTILINE)
+# Debug information and the tables of sanitisers and of coverage, which a wrapper or a specs file may have asked for.
+_HAS_POSITIONS = re.compile(rb"\.z?debug_line\0|__[a-z]+san_|__gcov_|\.gnu\.lto_")
 _OBJECT = "unit.o"
 
 
@@ -50,6 +52,8 @@ class CachedSteps:
         self._found: dict[str, _Found] = {}
         self._stubs: dict[str, bytes] = {}
         self._lock = threading.Lock()
+        # Whether the host code was compiled again, with its real lines.
+        self.has_real_lines = False
         self.module_id, self.texts = "", dict[str, Text]()
         self.said, self.made_from = dict[str, str](), list[Snapshot]()
 
@@ -111,9 +115,9 @@ class CachedSteps:
     def _portable(self, front_end: Step, said: str) -> str:
         return self._cache.paths.portable_messages(said, self._text_of(front_end).spelled)
 
-    def _lines_of(self, front_end: Step, said: str) -> str:
-        """Messages with real line numbers are those of one text."""
-        return self._text_of(front_end).digest(is_renumbered=False) if said else ""
+    def _lines_of(self, front_end: Step, has_lines: object) -> str:
+        """Messages and objects with real line numbers are those of one text."""
+        return self._text_of(front_end).digest(is_renumbered=False) if has_lines else ""
 
     def _suits(self, result: Result) -> bool:
         """Its object was made with one stub, so it will do for any list of architectures whose last has that stub."""
@@ -208,16 +212,19 @@ class CachedSteps:
         Path(cicc.stub).write_bytes(stub)
 
     def _compile_host_code(self, work: Work, change_stub: Callable[[bytes], bytes], context: TaskContext) -> str:
-        """gcc quotes the real files, so code that it remarks on is compiled again with its real lines."""
+        """Code is compiled again with its real lines if gcc remarks on it, or turns out to record them."""
         front_end = self._listing.host_front_end
         if self._is_renumbered(front_end):
             self._write_stub(True, change_stub)
             try:
-                if not work(context):
+                if not work(context) and not _HAS_POSITIONS.search(
+                    Path(self._listing.host_compile.output).read_bytes()
+                ):
                     return ""
             except StepFailed as failure:
                 if failure.status != 1:
                     raise
+            self.has_real_lines = True
             write_text_as_bytes(front_end.text, self._text_of(front_end).whole(is_renumbered=False))
             context.run(front_end.command)
         self._write_stub(False, change_stub)
@@ -266,7 +273,10 @@ class CachedSteps:
         first, second = (
             self._portable(front_end, self.said[step.output]) for step in (front_end, listing.host_compile)
         )
-        notes = {"host": {"said": first, "lines": self._lines_of(front_end, first + second)}, "passes": passes}
+        notes = {
+            "host": {"said": first, "lines": self._lines_of(front_end, first or second or self.has_real_lines)},
+            "passes": passes,
+        }
         inputs = merged(*(each.inputs for each in self.made_from))
         made = Snapshot(inputs, "".join(each.flaw for each in self.made_from))
         self._cache.put(self._host_action(), made, files, second, stub=stub, members=members, **notes)

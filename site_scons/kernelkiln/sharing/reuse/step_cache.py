@@ -51,10 +51,10 @@ class StepCache:
     def snapshot(self, observed: Observation, spelled: Collection[str], states: InputStates | None = None) -> Snapshot:
         return take_snapshot(states or self.new_states(), observed, self.began_ns, spelled)
 
-    def text(self, text: str, *observed: Observation) -> Text:
+    def text(self, text: str, source: str, *observed: Observation) -> Text:
         """A pass's, from a preprocessor that was seen to read those files."""
         spelled = set(self.use.spelled_roots).union(*(spelled_roots(self.states, each) for each in observed))
-        return Text(text, self.states, self.use, spelled)
+        return Text(text, source, self.states, self.use, spelled, None)
 
     def _query(self, action: Action, suits: Callable[[Result], bool] = lambda _: True) -> Query:
         return Query(action.digest, lambda _, inputs: self.states.all_hold(inputs), suits)

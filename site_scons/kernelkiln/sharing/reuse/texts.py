@@ -11,13 +11,17 @@ import re
 from collections.abc import Collection, Iterator
 from typing import NamedTuple
 
+from kernelkiln.base.files import digest
 from kernelkiln.cache.inputs import InputStates, Naming
 from kernelkiln.cache.naming import ASKS_FOR_FILE, ASKS_FOR_POSITION, named_by_flags
 from kernelkiln.model.path_use import PathUse
+from kernelkiln.sharing.preprocess import marker_name
 
 # New line numbers start here, so that they stand out in a message.
 FIRST_LINE = 70_000_000
-_NEW_LINE = re.compile(r"(?:(?<=\()|(?<=line )|(?<=^# ))7\d{7}\b", re.MULTILINE)
+_NEW_LINE = re.compile(r"(?:(?<=\S[(:])|(?<=line )|(?<=^# ))7\d{7}\b", re.MULTILINE)
+_LIKE_A_NEW_LINE = re.compile(r"\(70\d{6}\b|:70\d{6}\b")
+_PATH_IN_QUOTES = re.compile(r'"/[^"\n]*"')
 _MARKER = re.compile(r'\n# (\d+) ("[^\n]*")([^\n"]*)(?=\n)')
 _RAW_STRING = re.compile(r'R"([^\s()\\]{0,16})\(.*?\)\1"', re.DOTALL)
 _UNNAMED_NAMESPACE = re.compile(r"namespace\s*(?:\{|<%|\[\[|__attribute__)")
@@ -56,19 +60,24 @@ class Form(NamedTuple):
 class Text:
     """Bytes are held as Latin-1 characters. It starts with a line marker, and goes on from the text `before` it.
 
-    The folders of the `spelled` roots may be data in it. Any other root's can only have come from `__FILE__`.
+    A string that names one of its own files is taken for `__FILE__`, unless a flag or a file has `spelled` that root.
+    The front ends warn of unused names only in the file that the first line names, which is the `source`.
     """
 
     def __init__(
-        self, text: str, states: InputStates, use: PathUse, spelled: Collection[str], before: "Text | None" = None
+        self, text: str, source: str, states: InputStates, use: PathUse, spelled: Collection[str], before: "Text | None"
     ) -> None:
         self._text, self._states, self._use, self.spelled, self._before = text, states, use, spelled, before
+        self._source = marker_name(source)
         self._chunks = list(_chunks(text))
+        self._names: set[str] = {chunk.name for chunk in self._chunks} | (before._names if before else set())
         code = "\n".join(chunk.code for chunk in self._chunks if chunk.code)
         # In a raw string, empty lines and what looks like a marker are data.
         long_strings = [found[0] for found in _RAW_STRING.finditer(text) if "\n" in found[0]]
         self._must_stay = not _MARKER.match(f"\n{text}") or any(map(_MARKER.search, long_strings))
-        self._needs_lines = self._must_stay or bool(long_strings or ASKS_FOR_POSITION.search(code))
+        self._needs_lines = self._must_stay or bool(
+            long_strings or ASKS_FOR_POSITION.search(code) or _LIKE_A_NEW_LINE.search(code)
+        )
         self._asks_for_file = bool(ASKS_FOR_FILE.search(code))
         self._has_unnamed_namespace = bool(_UNNAMED_NAMESPACE.search(code))
         self._names_arch_macro = "__CUDA_ARCH" in code
@@ -77,8 +86,8 @@ class Text:
         self._roots_in_code = states.paths.roots_in(code.encode("latin-1"))
         self._roots_read = states.paths.roots_in("".join({chunk.name for chunk in self._chunks}).encode("latin-1"))
 
-    def plus(self, text: str) -> "Text":
-        return Text(text, self._states, self._use, self.spelled, self)
+    def plus(self, text: str, source: str) -> "Text":
+        return Text(text, source, self._states, self._use, self.spelled, self)
 
     @property
     def _parts(self) -> list["Text"]:
@@ -113,7 +122,11 @@ class Text:
         return by_text | named_by_flags(states, self._use, read)
 
     def _portable(self, text: str) -> bytes:
-        return self._states.paths.portable_text(text.encode("latin-1"), self.spelled)
+        names = {name: self._portable_name(name, self.spelled) for name in self._names}
+        return _PATH_IN_QUOTES.sub(lambda found: names.get(found[0], found[0]), text).encode("latin-1")
+
+    def _portable_name(self, name: str, but_for: Collection[str] = ()) -> str:
+        return self._states.paths.portable_text(name.encode("latin-1"), but_for).decode("latin-1")
 
     def _form(self, text: str, before: Form | None, lines: list[int], place: tuple[str, str] = ("", "")) -> Form:
         hasher = before.hasher.copy() if before else hashlib.sha256()
@@ -133,9 +146,7 @@ class Text:
     def _renumbered(self) -> Form:
         before, written = self._before._renumbered if self._before else None, []
         lines, place = (list(before.lines), before.place) if before else ([], ("", ""))
-        portable = functools.cache(
-            lambda name: self._states.paths.portable_text(name.encode("latin-1")).decode("latin-1")
-        )
+        portable = functools.cache(self._portable_name)
         for first, name, move, kind, code in self._chunks:
             if move:
                 written.append(f"# 1 {portable(name) if move == _ENTERS else _UNNAMED}{move}{kind}\n")
@@ -153,15 +164,17 @@ class Text:
         return self._renumbered if is_renumbered else self._with_real_lines
 
     def _first_line(self, is_renumbered: bool) -> str:
-        """It names the source, for debug information."""
-        return f"# 1 {_UNNAMED if is_renumbered else self._parts[0]._chunks[0].name}\n"
+        return f"# 1 {self._portable_name(self._source) if is_renumbered else self._source}\n"
 
     def whole(self, is_renumbered: bool) -> str:
         return self._first_line(is_renumbered) + "".join(part._own_form(is_renumbered).text for part in self._parts)
 
     def digest(self, is_renumbered: bool) -> str:
-        """Of the `whole` in its portable form, but for the first line. It does not depend on how `plus` divided it."""
-        return self._own_form(is_renumbered).hasher.hexdigest()
+        """Of the `whole` in its portable form. It does not depend on how `plus` divided it."""
+        return digest(
+            self._portable_name(self._source, () if is_renumbered else self.spelled),
+            self._own_form(is_renumbered).hasher.hexdigest(),
+        )
 
     def with_real_positions(self, said: str) -> str:
         """What a front end has said or written about the renumbered text."""
