@@ -7,13 +7,13 @@ from pathlib import Path
 from kernelkiln.compilers.gcc.objects import UnknownObject
 from kernelkiln.compilers.nvcc.depfile import headers_in
 from kernelkiln.compilers.nvcc.listing import Step, ask_for_listing
-from kernelkiln.model.assignment import Assignment, member_object
+from kernelkiln.model.assignment import Assignment, Way, member_object
 from kernelkiln.model.task import Graph, Load, Product, Run, Task, TaskContext, Work
 from kernelkiln.sharing.module_ids import name_module
 from kernelkiln.sharing.preprocess import preprocess, read_bytes_as_text, write_text_as_bytes
 from kernelkiln.sharing.reuse.cuda import CachedSteps
 from kernelkiln.sharing.reuse.step_cache import StepCache
-from kernelkiln.sharing.steps import ANY_SOURCE, Steps, fatbin_of, for_source
+from kernelkiln.sharing.steps import ANY_SOURCE, HOST_CODE_SUFFIX, Steps, fatbin_of, for_source
 from kernelkiln.sharing.whole import whole_graph
 
 
@@ -31,6 +31,10 @@ class OwnUnit:
         """Its steps' files are named after `name`. None if only nvcc can be trusted with them."""
         output = member_object(assignment.scratch, position)
         listing = ask_for_listing([*assignment.command, "-c", name, "-o", output], os.path.dirname(output), run)
+        if listing and assignment.way is Way.ALONE:
+            # A wrapper around the host compiler may go by this name, and the object has it.
+            stem = Path(assignment.sources[position].path).stem
+            listing = listing.replacing(f"/{Path(ANY_SOURCE).stem}{HOST_CODE_SUFFIX}", f"/{stem}{HOST_CODE_SUFFIX}")
         return cls(Steps(listing, assignment, position), position, cache) if listing else None
 
     def _preprocess(self, step: Step, context: TaskContext) -> str:

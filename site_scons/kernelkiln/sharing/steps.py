@@ -16,6 +16,7 @@ from kernelkiln.sharing.reading import Reading
 SPLIT_PTX_BYTES = 2**20
 # The steps' files are named after the source. A front end takes those names before it forks, and actions hold them.
 ANY_SOURCE = "unit.cu"
+HOST_CODE_SUFFIX = ".cudafe1.cpp"
 _CREATE, _EMBEDDED = "--create=", "--embedded-fatbin="
 
 

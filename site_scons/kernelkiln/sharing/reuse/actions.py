@@ -8,13 +8,16 @@ from kernelkiln.cache.paths import PathMap
 from kernelkiln.compilers.gcc.flags import parse_host, with_host_paths
 from kernelkiln.model.action import Action
 from kernelkiln.model.assignment import Assignment
+from kernelkiln.sharing.steps import HOST_CODE_SUFFIX
 
 # With several architectures, nvcc puts each one's name into those of its files.
 _ARCH_IN_NAME = re.compile(r"\.(?:compute|sm)_\w+(?=\.)")
 
 
 def file_name(path: str) -> str:
-    """What a step's file is called in an action, wherever the compile keeps it."""
+    """What a step's file is called in an action, wherever the compile keeps it. The text names the source."""
+    if path.endswith(HOST_CODE_SUFFIX):
+        return HOST_CODE_SUFFIX
     return _ARCH_IN_NAME.sub("", os.path.basename(path))
 
 
