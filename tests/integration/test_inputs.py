@@ -132,6 +132,9 @@ REPEATS = {
         printf '*cc1:\n+ -fstack-usage\n\n' > specs; echo 'void f() {}' > m.c
         $RUN gcc -Ix/torch/include -specs=specs -c m.c; rm -v m.su
     """,
+    "an object that the build changes at once": r"""
+        echo 'int m;' > m.c; $RUN sh -c 'gcc -c m.c && echo more >> m.o'; cksum < m.o
+    """,
     "phony targets": r"""
         echo 'fun:g' > ignored; touch h.h; echo '#include "h.h"' > m.c
         $RUN clang -fsanitize=undefined -fsanitize-blacklist=ignored -MMD -MP -c m.c; cat m.d

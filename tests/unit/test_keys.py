@@ -6,8 +6,8 @@ import time
 
 import pytest
 
-from kernelkiln.cache.digests import FileDigests
-from kernelkiln.cache.inputs import ABSENT, CHANGED_MEANWHILE, InputStates, Naming, merged
+from kernelkiln.cache.digests import CHANGED_MEANWHILE, FileDigests
+from kernelkiln.cache.inputs import ABSENT, InputStates, Naming, merged
 from kernelkiln.cache.observer import READS_STREAM, UNOBSERVED, USES_CLOCK, parse_log
 from kernelkiln.cache.paths import PathMap
 from kernelkiln.cache.snapshot import CHANGED_FILE, take_snapshot
@@ -141,6 +141,13 @@ def test_a_file_that_is_newer_than_its_compile_is_a_flaw(tmp_path):
     began_ns = time.time_ns() - 10**9
     write_tree(tmp_path, {"a.h": ""})
     assert take_snapshot(states_in(tmp_path), Observation([(Seen.READ, "a.h")]), began_ns).flaw == CHANGED_FILE
+
+
+def test_a_file_that_changes_between_its_status_and_its_digest_is_a_flaw(tmp_path):
+    states = states_in(write_tree(tmp_path, {"a.h": "old"}))
+    states.kind(f"{tmp_path}/a.h")
+    write_tree(tmp_path, {"a.h": "newer"})
+    assert take_snapshot(states, Observation([(Seen.READ, "a.h")]), LATER_NS).flaw == CHANGED_FILE
 
 
 def test_steps_that_disagree_on_an_input_match_nothing():

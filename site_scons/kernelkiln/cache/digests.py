@@ -15,6 +15,7 @@ MOST_KNOWN_FILES = 100_000
 # Compilers and their libraries are this large.
 LARGE_BYTES = 2**22
 DIGITS = 32
+CHANGED_MEANWHILE = "changed while compiling"
 
 
 class FileDigests:
@@ -43,7 +44,7 @@ class FileDigests:
         return stamp(path) == stamps and time.time_ns() - stamps[0] > SETTLE_NS
 
     def of(self, path: str, status: os.stat_result | None = None) -> str:
-        """Empty if it cannot be read. The caller may have its `status` already."""
+        """Empty if it cannot be read, and no digest if it is being changed. The caller may have its `status` already."""
         stamps = stamp_of(status) if status else stamp(path)
         match self._known.get(path):
             case [known_stamps, str(content)] if known_stamps == stamps:
@@ -52,6 +53,8 @@ class FileDigests:
             content = self._read(path, stamps) if stamps else ""
         except OSError:
             return ""
+        if stamp(path) != stamps:
+            return CHANGED_MEANWHILE
         if stamps and self._has_settled(path, stamps):
             with self._lock:
                 self._known[path], self._is_dirty = [stamps, content], True

@@ -18,14 +18,13 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from kernelkiln.base.files import digest
-from kernelkiln.cache.digests import FileDigests
+from kernelkiln.cache.digests import CHANGED_MEANWHILE, FileDigests
 from kernelkiln.cache.paths import PathMap
 from kernelkiln.compilers.gcc.flags import FOLDER_LIST_VARIABLES
 from kernelkiln.model.action import Inputs
 from kernelkiln.model.path_use import PrefixMap
 
 ABSENT = "absent"
-CHANGED_MEANWHILE = "changed while compiling"
 # Two steps of one object were made in different folders.
 ELSEWHERE = "elsewhere"
 LISTING = "names "
@@ -126,7 +125,7 @@ class InputStates:
         if kind in (ABSENT, "device"):
             return kind
         content = kind if kind == "folder" else self.digests.of(resolved, self.link_status(resolved)) or kind
-        if resolved in (path, ""):
+        if resolved in (path, "") or content == CHANGED_MEANWHILE:
             return content
         target, plain = (self.paths.portable(each).replace("*", "", 1) for each in (resolved, os.path.normpath(path)))
         return content if target == plain else f"{content} {target}"
@@ -198,7 +197,7 @@ class InputStates:
 
     def holds(self, name: str, recorded: str) -> bool:
         if (name, recorded) not in self._verdicts:
-            self._verdicts[name, recorded] = self.state_like(name, recorded) == recorded
+            self._verdicts[name, recorded] = self.state_like(name, recorded) == recorded != CHANGED_MEANWHILE
         return self._verdicts[name, recorded]
 
     def changes(self, inputs: Inputs) -> Iterable[Change]:

@@ -10,7 +10,8 @@ from collections.abc import Callable, Collection, Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from kernelkiln.cache.inputs import ABSENT, CHANGED_MEANWHILE, EQUAL_FILES, LOCALE, InputStates, Naming
+from kernelkiln.cache.digests import CHANGED_MEANWHILE
+from kernelkiln.cache.inputs import ABSENT, EQUAL_FILES, LOCALE, InputStates, Naming
 from kernelkiln.cache.paths import PathMap
 from kernelkiln.compilers.gcc.flags import TERMINAL_VARIABLE
 from kernelkiln.model.observation import Observation, Seen

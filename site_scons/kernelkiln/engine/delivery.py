@@ -5,7 +5,7 @@ import shutil
 from pathlib import Path
 
 from kernelkiln.base.files import mtime_ns, replacing
-from kernelkiln.cache.inputs import CHANGED_MEANWHILE
+from kernelkiln.cache.digests import CHANGED_MEANWHILE
 from kernelkiln.engine.workspace import Workspace
 from kernelkiln.model.plan import Ready
 

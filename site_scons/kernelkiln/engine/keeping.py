@@ -11,7 +11,8 @@ import msgspec
 from kernelkiln.base.errors import KilnError, explain
 from kernelkiln.base.files import digest, replacing, write_atomic
 from kernelkiln.cache.action_cache import entries_of, key_of
-from kernelkiln.cache.inputs import CHANGED_MEANWHILE, Change, Naming
+from kernelkiln.cache.digests import CHANGED_MEANWHILE
+from kernelkiln.cache.inputs import Change, Naming
 from kernelkiln.cache.snapshot import Snapshot
 from kernelkiln.compilers.messages import share_of
 from kernelkiln.compilers.nvcc.depfile import with_paths

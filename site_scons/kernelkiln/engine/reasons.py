@@ -5,7 +5,8 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 
 from kernelkiln.base.quantities import some
-from kernelkiln.cache.inputs import ABSENT, CHANGED_MEANWHILE, EQUAL_FILES, Change, Naming
+from kernelkiln.cache.digests import CHANGED_MEANWHILE
+from kernelkiln.cache.inputs import ABSENT, EQUAL_FILES, Change, Naming
 from kernelkiln.compilers.gcc.host import NVCC_FLAG_VARIABLES
 from kernelkiln.engine.recipes import FLAGS_PART
 from kernelkiln.engine.reuse import ExistingObjects

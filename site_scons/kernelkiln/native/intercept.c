@@ -105,11 +105,12 @@ static struct message try_for(int service, char** arguments, struct message orde
   snprintf(peak_kib, sizeof peak_kib, "%ld", attempt.usage.ru_maxrss);
   const char* report[] = {status, peak_kib, attempt.was_stopped ? "stopped" : ""};
   if (attempt.has_service) send_texts(service, report, 3);
-  if (!attempt.may_try_again) end_as(attempt.status);
+  /* The service reads an observed compile's object, so the build must not go on and change it before then. */
+  if (!attempt.may_try_again && (attempt.status || !*trial.observer)) end_as(attempt.status);
   struct message next = {0};
   while (attempt.has_service && (next = receive(service)).order == STOP) continue;
-  if (next.order != END) return next;
-  say_next(&next);
+  if (next.order != END && attempt.may_try_again) return next;
+  if (next.order == END) say_next(&next);
   end_as(attempt.status);
 }
 

@@ -17,7 +17,8 @@ import time
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from kernelkiln.cache.inputs import CHANGED_MEANWHILE, InputStates, merged
+from kernelkiln.cache.digests import CHANGED_MEANWHILE
+from kernelkiln.cache.inputs import InputStates, merged
 from kernelkiln.cache.naming import named_in_object
 from kernelkiln.cache.observer import READS_STREAM, Observer
 from kernelkiln.cache.snapshot import CHANGED_FILE, Snapshot
