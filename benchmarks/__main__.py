@@ -9,6 +9,7 @@ from benchmarks import (
     caches,
     compare,
     launch,
+    overhead,
     own_build,
     plot,
     scale,
@@ -28,7 +29,7 @@ parser.add_argument(
     default="gemm24",
     choices=[
         *(*WORKLOADS, *trees.TREES, *caches.WORKLOADS),
-        *("own", "advice", "shards", "scale", "service", "unit", "simulate", "tuning", "launch", "plot"),
+        *("own", "advice", "shards", "scale", "service", "overhead", "unit", "simulate", "tuning", "launch", "plot"),
     ],
 )
 parser.add_argument("--contenders", nargs="+", default=[compare.OURS, "ninja"], choices=compare.CONTENDERS)
@@ -45,7 +46,7 @@ parser.add_argument("--cores", type=int, default=0, help="for a real tree: the c
 parser.add_argument(
     "--inside", default="", help="for own and shards: the folder within the tree in which its command runs"
 )
-parser.add_argument("--rounds", type=int, default=3, help="for advice: how often each build is timed")
+parser.add_argument("--rounds", type=int, default=3, help="for advice and overhead: how often each build is timed")
 parser.add_argument(
     "--variables", nargs="+", default=[], help="for own and advice: those of `kernelkiln run`, such as arch=sm_90"
 )
@@ -75,6 +76,8 @@ elif options.workload == "plot":
     plot.plot(compare.read_rows(options.results), options.results.with_suffix(".png"))
 elif options.workload == "service":
     service.main()
+elif options.workload == "overhead":
+    overhead.main(options.rounds)
 elif options.workload == "launch":
     launch.main(options.build)
 else:

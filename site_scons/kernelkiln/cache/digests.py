@@ -44,7 +44,7 @@ class FileDigests:
         return stamp(path) == stamps and time.time_ns() - stamps[0] > SETTLE_NS
 
     def of(self, path: str, status: os.stat_result | None = None) -> str:
-        """Empty if it cannot be read, and no digest if it is being changed. The caller may have its `status` already."""
+        """Empty if it cannot be read, and no digest if it is being changed. The caller may have its `status`."""
         stamps = stamp_of(status) if status else stamp(path)
         match self._known.get(path):
             case [known_stamps, str(content)] if known_stamps == stamps:
