@@ -72,6 +72,13 @@ STORIES = {
         printf '#!/bin/sh\n. ./flags\nexec %s $flags "$@"\n' $(command -v as) > bin/as; chmod +x bin/as
         echo 'flags="--defsym V=$site"' > flags; for v in 1 2; do site=$v value gcc -Bbin/; done
     """,
+    "a module of a wrapper, and a variable that it reads": r"""
+        echo '__asm__(".data\nv: .byte V\n.text"); extern char v; int main() { return v; }' > m.c; mkdir bin
+        printf '#!/usr/bin/python3\nimport os, sys, own\nos.execvp("as", ["as", own.flag, *sys.argv[1:]])' > bin/as
+        echo 'import os; flag = "--defsym=V=" + os.environ["SITE"]' > bin/own.py; chmod +x bin/as
+        /usr/bin/python3 -m compileall -q bin; for v in 1 2; do SITE=$v value gcc -Bbin/; done
+        echo 'flag += "1"' >> bin/own.py; SITE=2 value gcc -Bbin/
+    """,
     "the date of the file": r"""
         echo 'int main() { return __TIMESTAMP__[23]; }' > m.c
         for year in 2020 2021; do touch -d $year-06-01 m.c; value gcc; done
@@ -132,6 +139,10 @@ REPEATS = {
         printf '*cc1:\n+ -fstack-usage\n\n' > specs; echo 'void f() {}' > m.c
         $RUN gcc -Ix/torch/include -specs=specs -c m.c; rm -v m.su
     """,
+    "another file of nvcc's host compiler": r"""
+        printf '#!/bin/sh\nexec %s -fstack-usage "$@"\n' $(command -v g++) > g++; chmod +x g++
+        echo 'void f() {}' > m.cu; $RUN nvcc -ccbin $PWD/g++ -c m.cu 2> /dev/null; rm -v m.su
+    """,
     "an object that the build changes at once": r"""
         echo 'int m;' > m.c; $RUN sh -c 'gcc -c m.c && echo more >> m.o'; cksum < m.o
     """,
@@ -157,7 +168,7 @@ def test_a_change_reaches_the_next_compile(empty, needs, story):
 
 @pytest.mark.parametrize("story", REPEATS)
 def test_a_second_compile_does_all_that_the_first_did(empty, needs, story):
-    needs(*["clang"] * (" clang " in REPEATS[story]))
+    needs(*(name for name in ("clang", "nvcc") if f" {name} " in REPEATS[story]))
     plain, ours = both_ways(empty, f"for turn in 1 2; do {REPEATS[story]}\ndone", wraps_script=False)
     assert ours.stdout == plain.stdout != b""
 

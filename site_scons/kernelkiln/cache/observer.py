@@ -22,6 +22,8 @@ _OF_THE_SYSTEM = ("/dev/", "/proc/", "/sys/")
 _HARMLESS_DEVICES = ("/dev/null", "/dev/tty", "/dev/urandom", "/dev/random")
 # Every library that kernelkiln preloads has such a name.
 _OUR_LIBRARIES = "kernelkiln-"
+# A module of a wrapper is part of its script. Python only looks at one that it has compiled before.
+_MODULE_SUFFIXES, _OF_PYTHON = (".py", ".pl", ".pm"), re.compile(r"/python3[^/]*/(?!(?:site|dist)-packages/)")
 
 
 def _is_stream(path: str) -> bool:
@@ -58,12 +60,16 @@ def parse_log(log: bytes, cwd: str, own: Sequence[str] = ()) -> Observation:
             continue
         elif path.startswith(_OF_THE_SYSTEM) and not path.startswith("/dev/shm/"):
             observed.flaw = READS_STREAM if kind == Seen.READ and _is_stream(path) else observed.flaw
+        elif kind in (Seen.FOUND, Seen.READ) and path.endswith(_MODULE_SUFFIXES) and not _OF_PYTHON.search(path):
+            observed.seen |= {(Seen.READ, path), (Seen.SCRIPT, path)}
         elif kind != Seen.LIBRARY or not os.path.basename(path).startswith(_OUR_LIBRARIES):
             observed.seen.add((kind, path))
     # What is only appended to is a log, such as a wrapper's.
-    others = (path for path, how in written.items() if how == _WRITTEN and not f"{path}/".startswith(own_folders))
-    if any(not path.startswith(_OF_THE_SYSTEM) and os.path.isfile(os.path.join(cwd, path)) for path in others):
-        observed.flaw = observed.flaw or HAS_OTHER_OUTPUT
+    for path in (path for path, how in written.items() if how == _WRITTEN and os.path.isfile(os.path.join(cwd, path))):
+        if f"{path}/".startswith(own_folders):
+            observed.written.add(path)
+        elif not path.startswith(_OF_THE_SYSTEM):
+            observed.flaw = observed.flaw or HAS_OTHER_OUTPUT
     return observed
 
 

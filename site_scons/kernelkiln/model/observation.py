@@ -21,9 +21,12 @@ class Observation:
         self.seen, self.flaw = set(seen), flaw
         # Whether gcc has printed something, in the words and colours that its environment asks for.
         self.has_messages = False
+        # The files that were left in the compile's own folders.
+        self.written: set[str] = set()
 
     def add(self, other: "Observation") -> None:
         self.seen |= other.seen
+        self.written |= other.written
         self.flaw, self.has_messages = self.flaw or other.flaw, self.has_messages or other.has_messages
 
     def take_from(self, other: "Observation") -> None:
@@ -32,6 +35,11 @@ class Observation:
 
     def names(self, *kinds: str) -> list[str]:
         return [name for kind, name in self.seen if kind in kinds]
+
+    def has_side_files(self, words: Iterable[str]) -> bool:
+        """Whether a file was left that no word of the commands names, as when a wrapper adds `-gsplit-dwarf`."""
+        named = {os.path.basename(word) for word in words}
+        return any(os.path.basename(path) not in named for path in self.written)
 
     def check_against(self, depfile: Iterable[str], cwd: str) -> None:
         """The compiler's own list of what it read shows whether the observer has missed a file."""

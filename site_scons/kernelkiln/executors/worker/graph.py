@@ -14,7 +14,7 @@ from kernelkiln.cache.observer import Observer
 from kernelkiln.executors.worker.programs import run_program
 from kernelkiln.model.directions import Go, News, Outline
 from kernelkiln.model.observation import Observation
-from kernelkiln.model.task import EarlyOutput, Load, Task, TaskContext, Watch
+from kernelkiln.model.task import EarlyOutput, Load, StepFailed, Task, TaskContext, Watch
 from kernelkiln.model.timing import OTHER_HEADERS, Timed
 
 POLL_SECONDS = 0.1
@@ -165,13 +165,16 @@ class GraphRunner:
 
     def _perform(self, task: Task, order: Go) -> None:
         environ = {**self._environ, **task.environ, **(self._huge_page_environ if order.huge_pages else {})}
-        programs, header_seconds, observed = [], dict[str, float](), Observation()
+        programs, words, header_seconds, observed = [], list[str](), dict[str, float](), Observation()
 
         def run(arguments: Sequence[str], given: bytes = b"", watch: Watch | None = None) -> str:
             began = time.monotonic()
+            words.extend(arguments)
             with self._observer.observing(arguments[0], environ, observed) as observed_environ:
                 said = run_program(observed_environ, arguments, given, watch, self._stands_in)
                 programs.append((began, time.monotonic()))
+            if self._stands_in and task.load is Load.HOST_COMPILER and observed.has_side_files(words):
+                raise StepFailed(1, "it writes another file beside its object\n")
             observed.has_messages |= bool(said) and self._stands_in and task.load in _RUN_GCC
             return said
 
