@@ -1,6 +1,7 @@
 """A result depends on all that its compiler was seen to read, look for and run. Each story has a cache that is warm."""
 
 import json
+import re
 import shutil
 
 import pytest
@@ -245,6 +246,12 @@ def test_equal_files_stay_two_modules(empty, toolkit, command):
         empty.kiln("run", "--", "sh", "-c", command.replace("@", folder).replace("NVCC", "nvcc -Xcompiler=-fPIC"))
     empty.run("nvcc", "-shared", "-Xcompiler=-fPIC", "a/m.o", "b/m.o", "sum.cpp", "-o", "m.so")
     assert returned(empty.root / "m.so", "f") == [2]
+
+
+def test_a_copy_in_another_folder_says_why_it_is_compiled(empty):
+    empty.write({"one/m.c": "int m;", "two/m.c": "int m;"})
+    said = empty.kiln("run", "--", "sh", "-c", "for folder in one two; do (cd $folder; gcc -c m.c); done")
+    assert re.search(r"its path changed: \S*/one/m.c became \S*/two/m.c", said)
 
 
 def test_a_light_file_needs_no_worker(empty):

@@ -43,7 +43,7 @@ def plain(project, toolkit, *words):
 
 @pytest.mark.parametrize(
     ("entry_point", "seed", "steps"),
-    [pytest.param("scons", 1, 3, marks=pytest.mark.slow), ("ninja", 2, 3), ("make", 3, 3)],
+    [pytest.param("scons", 1, 3, marks=pytest.mark.slow), ("ninja", 2, 3), ("make", 15, 3)],
 )
 def test_a_random_history_always_agrees_with_plain_nvcc(installed, needs, entry_point, seed, steps):
     needs("ninja", "make")

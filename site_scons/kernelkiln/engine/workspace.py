@@ -1,6 +1,5 @@
 """Where, and with which compilers, a set of items is built."""
 
-import os
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -80,8 +79,8 @@ class Workspace:
         return [f"-ffile-prefix-map={self.root}=.", *sorted(maps, key=len)] if self.maps_paths else []
 
     def source_of(self, item: Item) -> str:
-        """Its portable path, wherever its compiler runs."""
-        return self.paths.portable(os.path.normpath(self.paths.absolute(item.source)))
+        """Its path within its tree, wherever its compiler runs."""
+        return "".join(self.paths.within_outermost_root(item.source))
 
     def own_inputs(self, item: Item, states: InputStates) -> dict[str, str]:
         """Its source. Generated code is in the item's key."""
