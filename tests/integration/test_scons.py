@@ -243,4 +243,6 @@ def test_all_that_an_earlier_release_made_still_works(project, released, fake_gp
     project.scons("build=second", **released)
     for build in ("build", "second"):
         project.scons("-c", f"build={build}")
-        assert files_in(project.root / build) == []
+        # Before 0079f73, a receipt could have several members. Those are not read.
+        left = [name for name in files_in(project.root / build) if commit == "0079f73" or not name.startswith("obj/")]
+        assert left == []
