@@ -222,3 +222,25 @@ def test_a_folder_in_code_is_an_input_and_part_of_the_text_if_something_spells_i
     assert in_folder("/one").named_folders != in_folder("/two").named_folders
     assert in_folder("/one", ["@tree"]).digest(True) != in_folder("/two", ["@tree"]).digest(True)
     assert not text_of('# 1 "/t/a.cu"\nint a;\n').named_folders
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_an_input_is_the_file_that_the_kernel_would_open(tmp_path, seed):
+    chance, top = random.Random(seed), tmp_path.resolve() / "1/2/3/4"
+
+    def any_path():
+        words = chance.choices(["a", "b", "f", "l", "m", ".", ".."], k=chance.randint(1, 3))
+        return chance.choice(["", f"{top}/"]) + "/".join(words)
+
+    for folder in (top, top / "a", top / "b", top / "a/b"):
+        folder.mkdir(parents=True)
+        (folder / "f").write_text(str(folder))
+        for name in "lm":
+            (folder / name).symlink_to(chance.choice([any_path(), "f", ".."]))
+    states = InputStates(PathMap(top, {}), {}, FileDigests())
+    for path in (os.path.join(top, any_path()) for _ in range(300)):
+        assert states.kind(path) == ("file" if os.path.isfile(path) else "folder" if os.path.isdir(path) else "absent")
+        if os.path.exists(path):
+            content, _, target = states.contents(path).partition(" ")
+            assert content == states.contents(os.path.realpath(path))
+            assert (target or os.path.normpath(path)) == os.path.realpath(path)

@@ -9,6 +9,7 @@
 | `@tree:macro`       | a digest of what the object would call that root's folder; see `Naming`    |
 """
 
+import contextlib
 import enum
 import functools
 import os
@@ -103,10 +104,15 @@ class InputStates:
 
     def _resolve(self, path: str) -> str:
         """As `os.path.realpath`, which would look at the same folders again for each of their files."""
-        folder, _, name = path.rpartition("/")
-        if name in ("", ".", "..") or ((status := self.link_status(path)) and stat.S_ISLNK(status.st_mode)):
-            return os.path.realpath(path or "/").rstrip("/")
-        return f"{self._resolved(folder)}/{name}"
+        parent, _, name = path.rpartition("/")
+        folder = self._resolved(parent) if parent else ""
+        if name in ("", ".", ".."):
+            return folder.rpartition("/")[0] if name == ".." else folder
+        # A link that leads nowhere, or in a circle, stays as it is.
+        if (status := self.link_status(path)) and stat.S_ISLNK(status.st_mode) and os.path.exists(path):
+            with contextlib.suppress(OSError):
+                return self._resolved(os.path.join(f"{folder}/", os.readlink(path)))
+        return f"{folder}/{name}"
 
     def _kind(self, path: str) -> str:
         status = self.link_status(path)

@@ -1,6 +1,7 @@
 """Running programs under native/observe.c, and reading its log."""
 
 import contextlib
+import functools
 import itertools
 import os
 import re
@@ -39,6 +40,13 @@ def _has_unseen_program(log: bytes) -> bool:
     return not told or bool(started - told)
 
 
+@functools.lru_cache(2**14)
+def _kind_and_path(record: bytes, cwd: bytes) -> tuple[str, str]:
+    """Most records come again in every compile."""
+    folder, _, name = record[1:].partition(b"\1")
+    return chr(record[0]), os.fsdecode(name if folder in (b"", cwd) else os.path.join(folder, name))
+
+
 def parse_log(log: bytes, cwd: str, own: Sequence[str] = ()) -> Observation:
     """The log of one program that was started in `cwd`. The files in `own`, and below them, are no inputs."""
     observed, written, base = Observation(), dict[str, int](), os.fsencode(cwd)
@@ -50,8 +58,7 @@ def parse_log(log: bytes, cwd: str, own: Sequence[str] = ()) -> Observation:
     for record in dict.fromkeys(log.split(b"\0")[:-1]):
         if record[0] in (_STARTING, _NOT_STARTED, _CLOCK):
             continue
-        folder, _, name = record[1:].partition(b"\1")
-        kind, path = chr(record[0]), os.fsdecode(name if folder in (b"", base) else os.path.join(folder, name))
+        kind, path = _kind_and_path(record, base)
         if record[0] in (_WRITTEN, _APPENDED):
             # A temporary file is looked for before it is written. A file that was read before is still an input.
             written[path] = written.get(path, record[0])

@@ -48,7 +48,7 @@ class SizeCounter:
         self._file = Path(folder, LAYOUT, "size")
 
     def add(self, size_bytes: int) -> None:
-        with self._file.open("ab") as stream:
+        with self._file.open("ab", buffering=0) as stream:
             stream.write(b"%d\n" % size_bytes)
 
     def set(self, size_bytes: int) -> None:

@@ -11,11 +11,13 @@ from kernelkiln.base.quantities import GIB, MIB
 
 PROCESSES_PER_JOB = 8
 _UNLIMITED = 2**60
+_MEMORY_LIMITS = ("memory.max", "memory.high", "memory.limit_in_bytes")
 
 
 def _read(path: Path) -> str:
     try:
-        return path.read_text(errors="replace")
+        with open(path, "rb", buffering=0) as stream:
+            return stream.read().decode(errors="replace")
     except OSError:
         return ""
 
@@ -52,7 +54,10 @@ class Machine:
 
     def __init__(self, root: Path = Path("/")) -> None:
         self._root = root
-        self._memory_groups = self._groups("memory")
+        self._limit_files = {
+            folder: [folder / name for name in _MEMORY_LIMITS if os.path.exists(folder / name)]
+            for folder in self._groups("memory")
+        }
 
     def _groups(self, controller: str) -> list[Path]:
         """This process's cgroup and its ancestors, in version 1 and version 2."""
@@ -78,9 +83,8 @@ class Machine:
         info = _table(self._root / "proc/meminfo")
         free_kib = info.get("MemAvailable", info.get("MemFree", 0) + info.get("Cached", 0))
         levels = [Memory(info.get("MemTotal", 0) * 1024, free_kib * 1024, "free memory")]
-        for folder in self._memory_groups:
-            limits = [_number(folder / name) for name in ("memory.max", "memory.high", "memory.limit_in_bytes")]
-            limit = min(filter(None, limits), default=None)
+        for folder, files in self._limit_files.items():
+            limit = min(filter(None, map(_number, files)), default=None)
             if limit is None:
                 continue
             used = _number(folder / "memory.current") or _number(folder / "memory.usage_in_bytes") or 0

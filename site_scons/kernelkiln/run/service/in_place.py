@@ -34,6 +34,8 @@ from kernelkiln.schedule.events import Cause, Failed, Queued
 from kernelkiln.state.journal import FileEntry, Outcome
 
 LOCK_POLL_SECONDS = 0.05
+# The clock that Linux dates files by.
+CLOCK_REALTIME_COARSE = 5
 CLOCK_POLL_SECONDS = 0.001
 MOST_CLOCK_POLLS = 20
 
@@ -62,10 +64,10 @@ class _Try:
         command, depfile = self.command, self.command.depfile
         own = [command.output, *([depfile.path] if depfile else [])]
         self.log = Log(str(self._stem), self._observer, self.request.environ, command.cwd, own)
-        self._printed_file.write_bytes(b"")
+        for path in (self.messages_file, self._printed_file):
+            open(path, "wb", buffering=0).close()
         for _ in range(MOST_CLOCK_POLLS):
-            self.messages_file.write_bytes(b"")
-            self.began_ns = self.messages_file.stat().st_ctime_ns
+            self.began_ns = time.clock_gettime_ns(CLOCK_REALTIME_COARSE)
             if self.began_ns > self._asked_ns:
                 break
             time.sleep(CLOCK_POLL_SECONDS)
