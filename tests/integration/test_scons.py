@@ -244,5 +244,6 @@ def test_all_that_an_earlier_release_made_still_works(project, released, fake_gp
     for build in ("build", "second"):
         project.scons("-c", f"build={build}")
         # Before 0079f73, a receipt could have several members. Those are not read.
-        left = [name for name in files_in(project.root / build) if commit == "0079f73" or not name.startswith("obj/")]
-        assert left == []
+        has_unread_receipts = build == "second" and commit != "0079f73"
+        left = files_in(project.root / build)
+        assert [name for name in left if not (has_unread_receipts and name.startswith("obj/"))] == []

@@ -1,7 +1,7 @@
 """Random small projects, edited and built step by step, against plain nvcc.
 
 `python -m support.differential FIRST_SEED SEEDS STEPS`, with `tests` on PYTHONPATH, runs more of it than the tests do.
-The seeds take turns among the entry_points: manifests, and `kernelkiln run` with Ninja and with Make. The machines
+The seeds take turns among the entry points: manifests, and `kernelkiln run` with Ninja and with Make. The machines
 of one walk share a remote store, whose entries are damaged now and then.
 """
 

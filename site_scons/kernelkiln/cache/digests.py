@@ -18,6 +18,10 @@ DIGITS = 32
 CHANGED_MEANWHILE = "changed while compiling"
 
 
+def _has_settled(stamps: list[int]) -> bool:
+    return time.time_ns() - stamps[0] > SETTLE_NS
+
+
 class FileDigests:
     """They are remembered in `file`. Those of large files are also shared with all processes, through `shared`."""
 
@@ -36,12 +40,9 @@ class FileDigests:
                 return content
         content = file_digest(path)[:DIGITS]
         with contextlib.suppress(OSError):
-            if memo and self._has_settled(path, stamps):
+            if memo and stamp(path) == stamps and _has_settled(stamps):
                 write_atomic(memo, content)
         return content
-
-    def _has_settled(self, path: str, stamps: list[int]) -> bool:
-        return stamp(path) == stamps and time.time_ns() - stamps[0] > SETTLE_NS
 
     def of(self, path: str, status: os.stat_result | None = None) -> str:
         """Empty if it cannot be read, and no digest if it is being changed. The caller may have its `status`."""
@@ -55,7 +56,7 @@ class FileDigests:
             return ""
         if stamp(path) != stamps:
             return CHANGED_MEANWHILE
-        if stamps and self._has_settled(path, stamps):
+        if stamps and _has_settled(stamps):
             with self._lock:
                 self._known[path], self._is_dirty = [stamps, content], True
         return content

@@ -61,7 +61,7 @@ def parse_log(log: bytes, cwd: str, own: Sequence[str] = ()) -> Observation:
         kind, path = _kind_and_path(record, base)
         if record[0] in (_WRITTEN, _APPENDED):
             # A temporary file is looked for before it is written. A file that was read before is still an input.
-            written[path] = written.get(path, record[0])
+            written.setdefault(path, record[0])
             observed.seen -= {(Seen.FOUND, path), (Seen.MISSING, path)}
         elif path in written or f"{path}/".startswith(own_folders):
             continue
