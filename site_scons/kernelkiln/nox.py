@@ -2,7 +2,6 @@
 
 import atexit
 import importlib.util
-import logging
 import os
 import sys
 import time
@@ -179,8 +178,6 @@ def _add(
 
 def register(root: str | os.PathLike[str] = ".") -> None:
     """Add `build`, a `test-<group>` for each group of targets, `tune` and `release`. `root` holds pyproject.toml."""
-    # nox shows every library's debug messages.
-    logging.getLogger("charset_normalizer").setLevel(logging.WARNING)
     folder = Path(root).resolve()
     try:
         table = load_table(folder).table.matrix

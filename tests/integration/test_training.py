@@ -48,6 +48,7 @@ def test_outputs_are_allocated_in_the_callers_framework_on_its_device(built, use
 def test_pytorch_gets_results_and_gradients(built, use_package):
     names = "both_forms_give_the_same", "gradients_are_those_of_finite_differences"
     more = "a_gradient_is_never_dropped_in_silence", "a_write_is_noticed_and_keeps_no_old_history"
+    more += "lazy_bits_count", "no_transform_gives_the_launcher_a_wrapper"
     run_checks(use_package, built, *names, *more, "the_package_can_be_imported_again")
 
 

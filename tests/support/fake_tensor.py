@@ -12,8 +12,8 @@ CUDA = 2
 
 
 class OnGpu:
-    def __init__(self, array, device=0):
-        self.array, self.device = array, device
+    def __init__(self, array, device=0, has_memory=True):
+        self.array, self.device, self.has_memory = array, device, has_memory
 
     def __dlpack_device__(self):
         return CUDA, self.device
@@ -22,6 +22,8 @@ class OnGpu:
         capsule = self.array.__dlpack__()
         place = (ctypes.c_int32 * 2).from_address(_pointer_in(capsule, b"dltensor") + 8)
         place[:] = self.__dlpack_device__()
+        if not self.has_memory:
+            ctypes.c_void_p.from_address(_pointer_in(capsule, b"dltensor")).value = None
         return capsule
 
 

@@ -4,6 +4,11 @@ from support.projects import REPOSITORY
 
 HEADER = """
     #pragma once
+    #include <complex>
+    inline int copy(const std::complex<double>* x, std::complex<double>* y, int n) {
+      for (int i = 0; i < n; ++i) y[i] = x[i];
+      return 0;
+    }
     inline int gemm(const double* a, const double* b, double* d, int m, int n, int k) {
       if (k % 8) return 1;
       for (int i = 0; i < m * n; ++i) {
@@ -74,6 +79,13 @@ FILES = {
         operator.tensors.out = { shape = ["n", 2], strides = [1, "column"], written = true }
         operator.tensors.counts = { shape = [2], written = true, zeroed = true }
         operator.tensors.x = { shape = ["2*n"] }
+    """,
+    "kernels/copy/kernel.toml": _START
+    + """
+        params = ["const std::complex<double>* x", "std::complex<double>* y", "int n"]
+        call = "copy"
+        operator.tensors.x = { shape = ["n"] }
+        operator.tensors.y = { shape = ["n"], written = true }
     """,
     "kernels/add_to/kernel.toml": _START
     + """

@@ -8,9 +8,9 @@ import tiny
 import torch
 from torch.fx.experimental.proxy_tensor import make_fx
 
-from support.fake_tensor import launch_on_cpu
+from support.fake_tensor import OnGpu, launch_on_cpu
 
-launch_on_cpu(tiny.gemm, tiny.scale, tiny.clamp, tiny.pairs, tiny.add_to)
+launch_on_cpu(tiny.gemm, tiny.scale, tiny.clamp, tiny.pairs, tiny.add_to, tiny.copy)
 torch.set_default_dtype(torch.float64)
 torch.manual_seed(0)
 ops = torch.ops.tiny
@@ -37,6 +37,40 @@ def both_forms_give_the_same():
         assert counts.dtype == torch.int32 and counts.tolist() == (out > 0).sum(0).tolist()
     assert torch.equal(make_fx(lambda x: tiny.scale(x))(x)(x + 1), 2 * (x + 1))
     assert tiny.gemm(a.to("meta"), b.to("meta")).shape == (3, 5)
+
+
+def lazy_bits_count():
+    x, negated = torch.randn(6), torch._neg_view
+    for scale, add_to in ((tiny.scale, tiny.add_to), (ops.scale, ops.add_to)):
+        y = torch.zeros(6)
+        scale(negated(x), y)
+        assert torch.equal(y, -2 * x) and torch.equal(scale(negated(x)), -2 * x)
+        scale(x, negated(y))
+        assert torch.equal(y, -2 * x)
+        add_to(negated(y), negated(x))
+        assert torch.equal(y, -x)
+        scale(torch._efficientzerotensor(1), y[:1])
+        assert y[0] == 0
+    z, out = torch.tensor([1 + 2j, 3 - 4j]), torch.zeros(2, dtype=torch.complex128)
+    tiny.copy(z.conj(), out)
+    assert out.tolist() == [1 - 2j, 3 + 4j]
+    tiny.copy(z, out.zero_().conj())
+    assert out.tolist() == [1 - 2j, 3 + 4j]
+    with pytest.raises(ValueError, match="x is conjugated or negated lazily"):
+        tiny.copy.select()(z.conj(), out, 2)
+
+
+def no_transform_gives_the_launcher_a_wrapper():
+    x, y = torch.randn(6), torch.zeros(6)
+    assert torch.equal(torch.func.functionalize(tiny.scale)(x), 2 * x)
+    assert torch.equal(torch.func.functionalize(lambda _: tiny.scale(x))(y), 2 * x)
+    assert torch.equal(torch.vmap(tiny.scale)(x.view(2, 3)), 2 * x.view(2, 3))
+    for transform, given in ((torch.func.functionalize, x), (torch.vmap, x.expand(2, 6))):
+        with pytest.raises(RuntimeError, match="tiny::scale"):
+            transform(lambda x: tiny.scale(x, torch.zeros_like(x)))(given)
+    clamp, wrapper = tiny.clamp.select(), OnGpu(x.numpy(), has_memory=False)
+    with pytest.raises(ValueError, match="x has no memory of its own"):
+        clamp(wrapper, OnGpu(y.numpy()), 6, 0, 1, 2**64 - 1, True)
 
 
 def defaults_that_a_schema_cannot_write_still_apply():

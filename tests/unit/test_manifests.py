@@ -8,6 +8,7 @@ import jsonschema
 import pytest
 
 from kernelkiln.base.errors import KilnError
+from kernelkiln.base.files import decode
 from kernelkiln.base.quantities import GIB, parse_size
 from kernelkiln.frontends.manifest import models
 from kernelkiln.frontends.manifest.checking import read_toml
@@ -49,6 +50,15 @@ def test_files_as_people_save_them(tmp_path, expanded, save):
         for r in (root, DEMO)
     )
     assert saved == clean
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_text_comes_back_as_it_was_saved(seed):
+    chance = random.Random(seed)
+    for _ in range(200):
+        text = "a = " + "".join(chance.choices("M2 x\n×²éß€—“ÃÂ→行\ud7ff\U0001f600", k=chance.randint(0, 6)))
+        assert [decode(text.encode(encoding)) for encoding in ("utf-8", "utf-8-sig", "utf-16")] == [text] * 3
+    assert decode("why = 'M×N — größe'\r\n".encode("cp1252")) == "why = 'M×N — größe'\n"
 
 
 def test_every_mistake_comes_at_once(load):

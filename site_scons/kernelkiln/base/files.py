@@ -16,12 +16,13 @@ PARTIAL_SUFFIX = ".partial"
 
 def decode(data: bytes) -> str:
     """The text of a file as people save it: UTF-8, UTF-16 or Windows-1252, with any line ends."""
-    from charset_normalizer import from_bytes
+    from ftfy import guess_bytes
 
-    best = from_bytes(data, cp_isolation=["utf_8", "utf_16", "cp1252"], threshold=float("inf")).best()
-    if best is None:
-        raise KilnError("it is not text in UTF-8, UTF-16 or Windows-1252; save it as UTF-8")
-    return str(best).removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
+    try:
+        text, _ = guess_bytes(data)
+    except UnicodeDecodeError:
+        raise KilnError("it is not text in UTF-8, UTF-16 or Windows-1252; save it as UTF-8") from None
+    return text.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
 
 
 def read_text(path: Path, limit_bytes: int) -> str:

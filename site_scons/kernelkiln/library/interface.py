@@ -20,7 +20,18 @@ from kernelkiln.runtime._signature import backward_module
 
 RUNTIME_MODULES = tuple(
     f"_{name}.py"
-    for name in ("demand", "errors", "family", "gradients", "library", "operator", "outputs", "signature", "torch")
+    for name in (
+        "demand",
+        "errors",
+        "family",
+        "gradients",
+        "lazy_bits",
+        "library",
+        "operator",
+        "outputs",
+        "signature",
+        "torch",
+    )
 )
 
 

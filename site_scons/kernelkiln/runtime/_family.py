@@ -9,6 +9,7 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple, Union
 
 from ._errors import LaunchError
+from ._lazy_bits import refuse_lazy_bits
 from ._signature import label_text
 
 if TYPE_CHECKING:
@@ -68,6 +69,7 @@ class Kernel:
             if set(named) != set(rest):
                 raise TypeError(f"{self.name} takes {', '.join(self._params)}, each once")
             arguments += tuple(named[name] for name in rest)
+        refuse_lazy_bits(self.name, self._params, arguments)
         if self._uint64:
             arguments = tuple(as_uint64(value) if n in self._uint64 else value for n, value in enumerate(arguments))
         status = self._launch(*arguments)

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from ._errors import LaunchError
 from ._family import MISS, Family, as_uint64
+from ._lazy_bits import refuse_lazy_bits
 from ._outputs import Outputs
 from ._signature import Signature, backward_module, label_text
 
@@ -37,7 +38,7 @@ class Operator(Family):
         self._count_that_only_returns = count if self._writing.bind((None,) * count, {}) is None else None
         self._given_axes = [(n, axis) for n, axis in enumerate(self._writing.names) if axis in self.axes]
         self._uint64 = [n for n, wide in enumerate(self._writing.names) if wide in record["uint64"]]
-        self._write: Callable[[tuple[object, ...]], Any] = self._run
+        self._write: Callable[[tuple[object, ...]], Any] = self._run_without_torch
         self._return: Callable[[tuple[object, ...]], Any] = self._run_into_new
         self._advice = "".join(f"; it cannot allocate its results, since {why}" for why in record["obstacles"][:1])
         if self._returning.results:
@@ -112,6 +113,11 @@ class Operator(Family):
         if framework.has_own_stream:
             self._library.wait(int(outputs[0].__dlpack_device__()[1]))
         return _one_or_all(outputs)
+
+    def _run_without_torch(self, arguments: tuple[object, ...]) -> None:
+        """A PyTorch that is too old to register with can still have made the tensors."""
+        refuse_lazy_bits(self.name, self._writing.names, arguments)
+        self._run(arguments)
 
     def _run(self, arguments: tuple[object, ...]) -> None:
         if self._given_axes or self._uint64:

@@ -7,6 +7,7 @@ import sys
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
+from ._lazy_bits import has_lazy_bits, resolved
 from ._signature import Signature, is_tensor
 
 
@@ -42,8 +43,8 @@ def _in_layout(tensor: Any, layout: str) -> Any:
     """A PyTorch tensor, or a copy of it whose strides the launcher takes."""
     if not hasattr(tensor, "is_neg"):
         return tensor
-    if tensor.is_neg() or tensor.is_conj():
-        tensor = tensor.resolve_conj().resolve_neg()
+    if has_lazy_bits(tensor):
+        tensor = resolved(tensor)
     if layout == "dense" or (layout == "rows" and tensor.dim() and tensor.stride(-1) != 1):
         return tensor.contiguous()
     if layout == "columns" and tensor.dim() and tensor.stride(0) != 1:

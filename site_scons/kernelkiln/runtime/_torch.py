@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -10,6 +12,7 @@ from torch.autograd import forward_ad  # type: ignore[import-not-found, unused-i
 
 from ._errors import NoGradient
 from ._gradients import Backward, KernelCall, run_without_gradient, wants_gradient
+from ._lazy_bits import has_lazy_bits, resolved
 from ._signature import KEYWORDS, Signature
 
 Run = Callable[[tuple[Any, ...]], Any]
@@ -17,7 +20,13 @@ Run = Callable[[tuple[Any, ...]], Any]
 _Tensor, _increment_version = torch.Tensor, torch.autograd.graph.increment_version
 _is_compiling, _is_jit_tracing = torch.compiler.is_compiling, torch._C._is_tracing
 _count_dispatch_modes = torch._C._len_torch_dispatch_stack
+_is_transforming, _keys_of = torch._C._are_functorch_transforms_active, torch._C._dispatch_keys
 _PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
+# A tensor with any other dispatch key may not hold its values in memory of its own, as a view or a wrapper does.
+_PLAIN_KEYS = ("CPU", "CUDA", "ADInplaceOrView", "AutogradCPU", "AutogradCUDA", "AutocastCPU", "AutocastCUDA")
+_PLAIN_BITS = functools.reduce(
+    operator.or_, (torch._C.DispatchKeySet(getattr(torch._C.DispatchKey, key)).raw_repr() for key in _PLAIN_KEYS)
+)
 _EVERY_DEVICE = "CompositeExplicitAutograd"
 
 
@@ -63,10 +72,13 @@ class TorchForm:
         self._operator = namespace.define(
             name,
             form.schema(),
-            lambda *given: self._run(form.from_torch(given)),
+            lambda *given: self._run_on_values(form.from_torch(given)),
             lambda *given: fake(form.from_torch(given)),
         )
         namespace.library.impl(name, torch._disable_dynamo(lambda *given: self._at_autograd(given)), "Autograd")
+        # PyTorch's own handling of these bits takes a written tensor to be returned too.
+        for key in ("Conjugate", "Negative"):
+            namespace.library.impl(name, torch.library.fallthrough_kernel, key)
 
     def _run(self, arguments: tuple[Any, ...]) -> Any:
         result = self._launch(arguments)
@@ -74,6 +86,15 @@ class TorchForm:
             # A backward that has kept the old contents then raises an error.
             if isinstance(tensor := arguments[index], _Tensor) and not tensor.is_inference():
                 _increment_version(tensor)
+        return result
+
+    def _run_on_values(self, arguments: tuple[Any, ...]) -> Any:
+        """A tensor with lazy bits is copied for the launcher, and back again if that writes it."""
+        copies = {id(each): resolved(each) for each in arguments if isinstance(each, _Tensor) and has_lazy_bits(each)}
+        result = self._run(tuple(copies.get(id(value), value) for value in arguments))
+        for written in (arguments[index] for index in self._form.written):
+            if id(written) in copies:
+                written.copy_(copies[id(written)])
         return result
 
     def _below_autograd(self, arguments: tuple[Any, ...]) -> Any:
@@ -98,9 +119,9 @@ class TorchForm:
         for value in arguments:
             if isinstance(value, _Tensor):
                 has_tensors = True
-                is_special = is_special or type(value) not in _PLAIN_TYPES or value.is_meta
+                is_special = is_special or type(value) not in _PLAIN_TYPES or _keys_of(value).raw_repr() & ~_PLAIN_BITS
                 requires_grad = requires_grad or value.requires_grad
-        if has_tensors and (is_special or _count_dispatch_modes() or _is_jit_tracing()):
+        if has_tensors and (is_special or _count_dispatch_modes() or _is_jit_tracing() or _is_transforming()):
             return self._operator(*self._form.to_torch(arguments))
         if requires_grad or forward_ad._current_level >= 0:
             return self._differentiate(self._run, arguments)

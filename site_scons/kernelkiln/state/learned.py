@@ -48,8 +48,8 @@ class Learned:
         if not path.exists():
             return cls()
         try:
-            return cls.decode(read_text(path, 64 * MIB))
-        except KilnError as error:
+            return cls.decode(read_text(path, 64 * MIB) if committed else path.read_bytes())
+        except (KilnError, OSError) as error:
             if committed:
                 raise KilnError(f"{path}: {error}. Delete it, or write it again with `kernelkiln costs`") from None
             return cls()

@@ -49,6 +49,11 @@ static int kiln_take_place(const char* callee, const char* name, const kiln_tens
     return KILN_RAISE("ValueError", "%s: %s is on GPU %d, and the tensors before it on GPU %d", callee, name,
                       tensor->device_id, *device);
   }
+  int is_empty = 0;
+  for (int i = 0; i < tensor->ndim; ++i) is_empty |= !tensor->shape[i];
+  if (!tensor->data && !is_empty) {
+    return KILN_RAISE("ValueError", "%s: %s has no memory of its own, as inside a transform; pass a plain tensor", callee, name);
+  }
   *device = tensor->device_id;
   value->pointer = tensor->data + tensor->byte_offset;
   return 0;
