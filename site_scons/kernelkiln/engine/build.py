@@ -18,6 +18,7 @@ from kernelkiln.schedule.events import Noted, Queued, Restored
 from kernelkiln.schedule.jobs import Ticket
 from kernelkiln.schedule.priority import Priority
 from kernelkiln.settings import UNLIMITED
+from kernelkiln.sharing.cuttable import why_not_cut
 from kernelkiln.state.receipts import remove_stored
 
 # A first unit of an untried group goes ahead of the long ones if it costs less than this share of the build.
@@ -69,7 +70,7 @@ class Build:
         items = Counter(member.recipe for unit in self.plan.units for member in unit.members)
         for recipe, number in items.items() if self._workspace.settings.most_members > 1 else ():
             if number > 1 and recipe.would_fuse and recipe.against_cutting:
-                why = "such a unit could not be cut into an object for each file"
+                why = why_not_cut(recipe.against_cutting)
                 self._engine.say_once(f"nothing is fused under {recipe.against_cutting}: {why}")
 
     def _say_what_is_not_traced(self) -> None:

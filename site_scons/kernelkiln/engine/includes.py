@@ -101,7 +101,7 @@ class Includes:
     def pytorch_start(self, item: Item) -> tuple[str, ...]:
         """The libraries' headers that a CUDA file includes, in order, up to PyTorch's. Empty if it has none of those.
 
-        Files that agree in this begin with much the same text. Other libraries cost too little to parse to be shared.
+        Files that agree in this begin with much the same text.
         """
         if item.recipe.kind is not Kind.CUDA_FILE or item.recipe.runs_whole:
             return ()

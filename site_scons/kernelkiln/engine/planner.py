@@ -49,7 +49,15 @@ class Planner:
     def may_fork(self, item: Item) -> bool:
         settings = self.workspace.settings
         is_allowed = settings.most_members > 1 and not settings.stable and not settings.time_trace
-        return is_allowed and bool(self.includes.pytorch_start(item))
+        return is_allowed and item.recipe.kind.is_cuda and not item.recipe.runs_whole
+
+    def _start(self, item: Item) -> object:
+        """Equal for items that begin alike. None if forking gains too little.
+
+        Other libraries than PyTorch cost little to parse, so their files fork only in place of fusing.
+        """
+        may_not_fuse = item.recipe.would_fuse and (item.recipe.against_cutting or self.pricing.cohort(item))
+        return self.includes.pytorch_start(item) or (self.includes.survey(item).weight if may_not_fuse else None)
 
     def traces(self, recipe: Recipe) -> bool:
         """Whether its items are compiled anew, with nvcc's time trace."""
@@ -82,8 +90,8 @@ class Planner:
         for group in groups:
             first = group.members[0]
             is_long = group.cost.instance_seconds > group.cost.fixed_seconds * LONG_OWN_RATIO
-            if len(group.members) == 1 and not is_long and self.may_fork(first):
-                alike[first.recipe, self.includes.pytorch_start(first)].append(first)
+            if len(group.members) == 1 and not is_long and self.may_fork(first) and (start := self._start(first)):
+                alike[first.recipe, start].append(first)
             else:
                 others.append(group)
         wholes = (Unit(tuple(members), forks=len(members) > 1) for members in alike.values())

@@ -28,7 +28,7 @@ from kernelkiln.toolkits.dry_runs import targets_of_nvcc
 from kernelkiln.toolkits.spelling import has_keyword_for_targets
 
 # Objects that an earlier way of compiling or checking made are not reused, so any change of that raises this.
-REVISION = 4
+REVISION = 5
 MAX_OPTIONS_FILE_BYTES = 16 * MIB
 FLAGS_PART = "its flags"
 _GPUS_PART = "the GPUs that its flags stand for"

@@ -1,5 +1,6 @@
 """The flags under which a unit's result can be cut, and those that the cut adds."""
 
+import re
 from collections.abc import Sequence
 
 from kernelkiln.compilers.arguments import Flag
@@ -11,19 +12,50 @@ _NVCC_FLAGS_AGAINST = (
     *("-G", "-dlto", "-lto", "-gen-opt-lto", "-ewp", "-e", "-keep-device-functions", "-astoolspatch", "-reloc-ptx"),
     *("-sanitize", "-fdevice-sanitize", "-hls", "-aug-hls", "-r", "-enable-tile", "-tile-only", "-tile-preview"),
 )
+# A unit has these warnings wherever one of its files has them. Others depend on what else is used or inlined.
+_ALWAYS_GIVEN = (
+    r"(?:format-security|return-type|non-virtual-dtor|range-loop-construct|bool-operation|missing-field-initializers"
+    r"|implicit-function-declaration|reorder|switch|vla|narrowing|sign-compare|deprecated-declarations"
+    r"|cross-execution-space-call|default-stream-launch|missing-launch-bounds|ext-lambda-captures-this)"
+)
+_PROMOTING_HOST_FLAG = re.compile(rf"-Werror(?!={_ALWAYS_GIVEN}$)")
+_PROMOTING_PRAGMA = re.compile(rf'#pragma +(?:\w+ +diagnostic +error +(?!"-W{_ALWAYS_GIVEN}")|(?:nv_)?diag_error\b).*')
+PROMOTING_FRONT_END_FLAG = re.compile(r"diag_error|promote_warnings")
 # Each object has the debug information of its whole unit, which stays within this many times a file's.
 MOST_MEMBERS_WITH_DEBUG_INFORMATION = 8
+
+
+def promoting_pragma(text: str) -> str:
+    """The first in a preprocessed text that makes an error of a warning which a unit may lack, or ""."""
+    found = _PROMOTING_PRAGMA.search(text)
+    return found[0].strip()[:80] if found else ""
+
+
+def _promotes_warnings(flag: Flag) -> bool:
+    value = flag.value or ""
+    if flag.name == "-Werror":
+        return not all(re.fullmatch(_ALWAYS_GIVEN, kind) for kind in value.split(","))
+    is_for_front_end = flag.name in ("-Xcudafe", "-Xcicc")
+    return flag.name == "-diag-error" or (is_for_front_end and bool(PROMOTING_FRONT_END_FLAG.search(value)))
+
+
+def why_not_cut(flag: str) -> str:
+    """For a result of `flag_against_cutting`."""
+    if "error" in flag or PROMOTING_FRONT_END_FLAG.search(flag):
+        return "a unit may lack a warning that one of its files has"
+    return "such a unit could not be cut into an object for each file"
 
 
 def flag_against_cutting(parsed: Sequence[Flag], host_words: Sequence[str]) -> str:
     """The first flag under which a unit could not be cut, or "". `host_words` are what the host compiler gets."""
     for flag in parsed:
         is_for_link = flag.name == "-dc" or (flag.name in flags.TARGET_FLAGS and "lto_" in (flag.value or ""))
-        if is_for_link or flag.name in _NVCC_FLAGS_AGAINST:
+        if is_for_link or flag.name in _NVCC_FLAGS_AGAINST or _promotes_warnings(flag):
             return " ".join(flag.words)
     if flags.last_value(parsed, "-rdc") == "true":
         return "-rdc=true"
-    return next((word for word in host_words if not CHANGES_ONLY_CODE.fullmatch(word)), "")
+    against = (word for word in host_words if not CHANGES_ONLY_CODE.fullmatch(word) or _PROMOTING_HOST_FLAG.match(word))
+    return next(against, "")
 
 
 def has_plain_device_steps(parsed: Sequence[Flag]) -> bool:
@@ -43,8 +75,8 @@ def cut_flags(gcc_version: int | None) -> list[str]:
         "-fmerge-constants",
         # Two members' functions stay two, even where their code is the same.
         "-fno-ipa-icf",
-        # A variable that start-up code only writes stays, and so shows whose that code is.
-        *(["-fno-ipa-reference-addressable"] if gcc_version >= 9 else []),
+        # Every variable stays, even an empty one, and so shows whose the start-up code is.
+        "-fno-toplevel-reorder",
         # The labels in the pool of constants tell its entries apart.
         "-Wa,-L",
     ]

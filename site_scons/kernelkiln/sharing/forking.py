@@ -4,16 +4,19 @@ import os
 import signal
 import subprocess
 import threading
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from kernelkiln.compilers.nvcc.listing import Step
 from kernelkiln.model.task import WATCH_SECONDS, Observed, StepFailed, TaskContext
 from kernelkiln.sharing.common_start import best_common_start, pieces
+from kernelkiln.sharing.cuttable import PROMOTING_FRONT_END_FLAG, promoting_pragma
 from kernelkiln.sharing.precompiled import files_named_in
 from kernelkiln.sharing.reading import Reading
 
 ORDER_VARIABLE = "KERNELKILN_FORK"
+# A member's position is sent as one byte.
+LAST_POSITION = 255
 
 
 def _name_own_source(step: Step) -> None:
@@ -23,6 +26,12 @@ def _name_own_source(step: Step) -> None:
             source = stream.readline().split(b" ", 2)[2]
         output = Path(step.output)
         output.write_bytes(b"# 1 " + source + output.read_bytes().partition(b"\n")[2])
+
+
+def _may_fail_on_unused_names(step: Step, text: bytes) -> bool:
+    """cicc warns of those only in the file that its input names first, and the start names another member."""
+    is_promoted = any(map(PROMOTING_FRONT_END_FLAG.search, step.command)) or promoting_pragma(text.decode("latin-1"))
+    return step.program == "cicc" and bool(is_promoted)
 
 
 class ForkingFrontEnd:
@@ -46,26 +55,33 @@ class ForkingFrontEnd:
         self._start_messages = self._own_folder = ""
         self._log: Observed
 
-    def _write_inputs(self, members: Sequence[int], start_file: Path) -> set[int]:
-        inputs = [Path(step.text) for step in self._steps]
-        common = best_common_start([pieces(inputs[position].read_bytes()) for position in members])
-        ends = {members[number]: end for number, end in common.items()}
+    def _common_start(self, lacking: Sequence[int]) -> dict[int, int]:
+        texts = {}
+        for position in lacking:
+            step = self._steps[position]
+            if not _may_fail_on_unused_names(step, text := Path(step.text).read_bytes()):
+                texts[position] = pieces(text)
+        members = list(texts)
+        return {members[number]: end for number, end in best_common_start(list(texts.values())).items()}
+
+    def _write_inputs(self, ends: Mapping[int, int], start_file: Path) -> set[int]:
         for position, end in ends.items():
-            text = inputs[position].read_bytes()
-            Path(f"{inputs[position]}.rest").write_bytes(text[end:])
+            text = Path(self._steps[position].text).read_bytes()
+            Path(f"{self._steps[position].text}.rest").write_bytes(text[end:])
             if position == min(ends):
                 start_file.write_bytes(text[:end])
                 self.shared_files = files_named_in(text[:end]) - files_named_in(text.partition(b"\n")[0])
         return set(ends)
 
-    def start(self, lacking: Sequence[int], context: TaskContext) -> str:
-        """Parse the common start of the members that will `go_on`."""
+    def start(self, lacking: Sequence[int], context: TaskContext, start_bytes: int = 0) -> str:
+        """Parse the common start of the members that will `go_on`. It is looked for, unless its length is given."""
         self._expected = set(lacking)
         own_input = Path(self._steps[0].text)
         start_file = own_input.parent.with_name("start") / own_input.name
         start_file.parent.mkdir(exist_ok=True)
-        members = self._write_inputs(lacking, start_file) if self._library and lacking[1:] else set()
-        if not members:
+        able = [position for position in lacking if position <= LAST_POSITION] if self._library and lacking[1:] else []
+        ends = dict.fromkeys(able, start_bytes) if start_bytes else self._common_start(able)
+        if not (members := self._write_inputs(ends, start_file)):
             return ""
         folder, (reading, writing) = os.open(start_file.parent, os.O_RDONLY), os.pipe()
         command = [word.replace(f"{own_input.parent}/", f"/proc/self/fd/{folder}/") for word in self._steps[0].command]

@@ -1,8 +1,9 @@
 """A fused unit: its members share one translation unit, whose result is cut into an object for each."""
 
 import functools
+import itertools
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from kernelkiln.compilers.gcc.objects import ObjectFile, UnknownObject
@@ -14,9 +15,14 @@ from kernelkiln.compilers.nvcc.stub import UnknownStub, with_separate_registrati
 from kernelkiln.model.assignment import Assignment, member_object
 from kernelkiln.model.outcome import Refusal, Refused
 from kernelkiln.model.task import Graph, Load, Product, Run, StepFailed, Task, TaskContext, Work
-from kernelkiln.sharing.cut.division import CannotCut, Division, Share
+from kernelkiln.sharing.cut.account import CannotCut
+from kernelkiln.sharing.cut.arithmetic import is_loose
+from kernelkiln.sharing.cut.division import Compiled, Division, MustPart, Share
 from kernelkiln.sharing.cut.host import HostGraph
+from kernelkiln.sharing.cut.kernels import BEHIND_HEADERS, BEHIND_MEMBERS, SMALL_TEXT_BYTES, names_of_each_alone
+from kernelkiln.sharing.cut.objections import Objections
 from kernelkiln.sharing.cut.owners import ANCHORS_FILE, SymbolOwners
+from kernelkiln.sharing.cut.trials import try_toolchain, try_without_optimising
 from kernelkiln.sharing.fusing.check import judge, read_members
 from kernelkiln.sharing.fusing.shared_text import SharedText
 from kernelkiln.sharing.fusing.tokens import Unreadable
@@ -27,9 +33,7 @@ from kernelkiln.sharing.reuse.step_cache import StepCache
 from kernelkiln.sharing.reuse.texts import Text
 from kernelkiln.sharing.steps import ANY_SOURCE, Steps, fatbin_of, for_source, has_plain_fatbin
 
-# Host code up to this size compiles in a few seconds. That of PyTorch's or CUTLASS's headers is larger.
-SMALL_UNIT_BYTES = 3 * 2**20
-_DIVIDED = "the members' shares"
+_TRIED, _DIVIDED = "the trial of the toolchain", "the members' shares"
 
 
 def _folder_of_unit(assignment: Assignment) -> str:
@@ -94,10 +98,12 @@ class _FusedUnit:
         self._texts: dict[str, UnitText] = {}
         self._shared: dict[str, Text] = {}
         self._registered: list[str] = []
-        self._shares: dict[_Member, Share] = {}
+        self._trial_assembly, self._is_small, self._is_loose = "", False, False
+        # For each pass: the shared text and the members' own, and what each member has when it is compiled alone.
+        self._read: list[list[SharedText]] = []
+        self._alone: list[list[set[str] | None]] = []
+        self._host_parts: dict[_Member, Callable[[], bytes]] = {}
         self._owners: SymbolOwners
-        self._headers: SharedText
-        self._host: HostGraph
 
     @property
     def _labels(self) -> list[str]:
@@ -105,6 +111,11 @@ class _FusedUnit:
 
     def _refusal(self, reason: str) -> Refused:
         return Refused.all_alone(len(self.members), reason)
+
+    def _parted(self, apart: Sequence[Sequence[_Member]], reason: str) -> Refused:
+        """The other members stay together."""
+        rest = [member for member in self.members if not any(member in part for part in apart)]
+        return Refused(Refusal(sorted([member.position for member in part] for part in (*apart, rest) if part), reason))
 
     def _preprocess(self, step: Step, context: TaskContext) -> str:
         text = self._texts[step.output] = self._preprocessor.text(step, context)
@@ -139,7 +150,8 @@ class _FusedUnit:
             parts = [[self._fused[number].position for number in part] for part in refusal.parts]
             parts += [[member.position] for member in self.members if member not in self._fused]
             raise Refused(Refusal(parts, refusal.reason))
-        self._owners, self._headers = SymbolOwners(passes), passes[0][0].shared
+        self._owners = SymbolOwners(passes)
+        self._read = [[members[0].shared, SharedText("".join(each.text for each in members))] for members in passes]
 
     def _check(self, _: TaskContext) -> str:
         """Judge the members, and write each pass's input."""
@@ -152,85 +164,124 @@ class _FusedUnit:
         for path, text in texts.items():
             texts[path] = text._replace(bodies=[text.bodies[member.position] for member in self._fused])
         self._judge(list(texts.values()))
+        self._is_small = all(len(text.shared) <= SMALL_TEXT_BYTES for text in texts.values())
+        self._is_loose = is_loose(self._steps.host_command(), self._trial_assembly, [t.text for t in self._read[0]])
+        self._texts = texts if self._is_small else {}
         for number, (path, text) in enumerate(texts.items()):
-            own = "".join([*text.bodies, "" if number else self._owners.anchors])
+            bodies = text.bodies if self._is_small else [BEHIND_HEADERS, *text.bodies, BEHIND_MEMBERS]
+            own = "".join([*bodies, "" if number else self._owners.anchors])
             self._cached.note_text(path, self._shared[path].plus(own, self._fused[0].source.main_file))
             if self._cache.is_open:
                 self._cached.write_text(path)
             else:
                 write_text_as_bytes(path, text.shared + own)
         self._cached.module_id = module_id([member.cached.module_id for member in self._fused])
-        write_text_as_bytes(self._steps.module_id_file, self._cached.module_id)
+        for steps in (self._steps, *(member.steps for member in self._fused if self._is_small)):
+            write_text_as_bytes(steps.module_id_file, self._cached.module_id)
         self._cached.look()
         return self._listing.warnings
 
     def _if_any_is_fused(self, work: Work) -> Work:
-        return lambda context: self._refusing_bad_anchors(work, context) if self._fused else ""
+        return lambda context: self._refusing_what_cannot_be_cut(work, context) if self._fused else ""
 
-    def _refusing_bad_anchors(self, perform: Work, context: TaskContext) -> str:
+    def _refusing_what_cannot_be_cut(self, perform: Work, context: TaskContext) -> str:
         try:
             return perform(context)
         except StepFailed as failure:
             first_error = next((line for line in failure.output.splitlines() if "error" in line), "")
-            if ANCHORS_FILE in first_error:
-                raise self._refusal(
-                    "the address of an explicit instantiation or specialisation cannot be taken"
-                ) from None
-            raise
+            if ANCHORS_FILE not in first_error:
+                raise
+            reason = "the address of an explicit instantiation or specialisation cannot be taken"
+        except (UnknownObject, UnknownPtx, UnknownStub) as error:
+            reason = f"what the compilers wrote cannot be cut: {error}"
+        except CannotCut as error:
+            reason = str(error)
+        except MustPart as error:
+            raise self._parted([[self._fused[number] for number in error.positions]], str(error)) from None
+        raise self._refusal(reason)
 
     def _with_separate_registrations(self, written: bytes) -> bytes:
-        try:
-            stub, self._registered = with_separate_registrations(written.decode("latin-1"))
-        except UnknownStub as error:
-            raise self._refusal(f"this toolkit's stub cannot be cut: {error}") from None
+        stub, self._registered = with_separate_registrations(written.decode("latin-1"))
         return stub.encode("latin-1")
 
     def _compile_host_code(self, context: TaskContext) -> str:
         self._steps.write_empty_fatbin(context)
         return context.run(self._steps.host_command(*self._assignment.steps.cut_flags))
 
-    def _division(self, host: HostGraph, modules: Sequence[Module]) -> Division:
-        return Division(self._labels, self._owners, host, modules, self._registered, self._headers.has)
+    def _try_toolchain(self, context: TaskContext) -> str:
+        self._trial_assembly = try_toolchain(self._steps, context)
+        return ""
 
-    def _launched_before_optimising(self, modules: Sequence[Module], context: TaskContext) -> list[set[str]] | None:
-        command, output = self._steps.host_command(*self._assignment.steps.cut_flags), self._listing.host_compile.output
-        levels = [word for word in command if word.startswith("-O")]
-        if levels[-1:] in ([], ["-O0"]) or os.path.getsize(self._listing.host_front_end.output) > SMALL_UNIT_BYTES:
-            return None
-        try:
-            context.run([*command, "-O0", "-g0", "-w"])
-            return self._division(HostGraph(ObjectFile(Path(output).read_bytes())), modules).launched()
-        except (StepFailed, CannotCut):
-            return None
+    def _run_front_end(self, number: int, context: TaskContext) -> str:
+        step = self._listing.front_ends[number]
+        if self._is_small:
+            steps = [member.steps.listing.front_ends[number] for member in self.members]
+            positions, library = [member.position for member in self._fused], self._assignment.steps.fork_library
+            self._alone.append(names_of_each_alone(steps, positions, self._texts.pop(step.text), library, context))
+        said = self._cached.front_end(step, self._steps.running(step))(context)
+        if step is self._listing.host_front_end and self._is_loose:
+            try_without_optimising(self._steps, context)
+        return said
+
+    def _compiled(self) -> Compiled:
+        levels = [word for word in self._steps.host_command() if word.startswith("-O")]
+        return Compiled(
+            host=HostGraph(ObjectFile(Path(self._listing.host_compile.output).read_bytes())),
+            modules=[Module(read_bytes_as_text(chain[0].output)) for chain in self._listing.devices],
+            registered=self._registered,
+            keeps_unused_statics=self._assignment.steps.host_is_gcc and levels[-1:] in ([], ["-O0"]),
+        )
+
+    def _shares(self, division: Division) -> tuple[list[Share], list[str | None]]:
+        """Each member's, and what speaks against it."""
+        found: list[str | None] = [None] * len(self._fused)
+        if self._is_small:
+            by_member = list(zip(*self._alone, strict=True))
+            names = [set[str]().union(*filter(None, passes)) for passes in by_member]
+            shares = division.shares_with(names)
+            for number, (passes, own, share) in enumerate(zip(by_member, names, shares, strict=True)):
+                if None in passes:
+                    found[number] = "does not compile by itself"
+                elif division.instantiated_in(share) != own:
+                    found[number] = "has other kernels by itself"
+        else:
+            shares = division.shares_by_reach()
+        objections = Objections(division, shares, self._read)
+        return shares, [reason or objections.first(number) for number, reason in enumerate(found)]
+
+    def _note_share(self, member: _Member, compiled: Compiled, share: Share, said: Sequence[str]) -> None:
+        """Write its PTX, and give it what it needs to write its host part."""
+        old, new = self._cached.module_id, member.cached.module_id
+        for path, module, names in zip(member.ptx_files, compiled.modules, share.devices, strict=True):
+            write_text_as_bytes(path, module.part(names).replace(old, new))
+        member.product.has_compiled, member.product.reused_steps = True, self._own_product.reused_steps
+        member.cached.made_from, member.cached.has_real_lines = self._cached.made_from, self._cached.has_real_lines
+        member.product.inputs += (each.inputs for each in self._cached.made_from)
+        member.cached.said |= {step.output: own for step, own in zip(member.compiling_steps, said, strict=True)}
+        self._host_parts[member] = functools.partial(
+            compiled.host.object_of, share.host, lambda data: data.replace(old.encode(), new.encode()), self._registered
+        )
 
     def _divide(self, context: TaskContext) -> str:
-        """Decide on the members' shares, and write their PTX."""
-        front_ends = [chain[0] for chain in self._listing.devices]
-        try:
-            self._host = HostGraph(ObjectFile(Path(self._listing.host_compile.output).read_bytes()))
-            modules = [Module(read_bytes_as_text(step.output)) for step in front_ends]
-            second_look = functools.partial(self._launched_before_optimising, modules, context)
-            self._shares = dict(zip(self._fused, self._division(self._host, modules).shares(second_look), strict=True))
-        except (UnknownObject, UnknownPtx) as error:
-            raise self._refusal(f"what the compilers wrote cannot be cut: {error}") from None
-        except CannotCut as error:
-            raise self._refusal(str(error)) from None
-        for member, share in self._shares.items():
-            for path, module, names in zip(member.ptx_files, modules, share.devices, strict=True):
-                write_text_as_bytes(path, module.part(names).replace(self._cached.module_id, member.cached.module_id))
-            member.product.has_compiled, member.product.reused_steps = True, self._own_product.reused_steps
-            member.cached.made_from, member.cached.has_real_lines = self._cached.made_from, self._cached.has_real_lines
-            member.product.inputs += (each.inputs for each in self._cached.made_from)
+        """Members that nothing speaks against are cached even if the unit is refused, and need no new compile."""
+        compiled = self._compiled()
+        shares, reasons = self._shares(Division(self._labels, self._owners, compiled, self._read[0][0]))
         places = [member.source.place for member in self._fused]
-        for number, step in enumerate([*self._listing.front_ends, self._listing.host_compile]):
-            for member, said in zip(self._fused, share_of(self._cached.said[step.output], places), strict=True):
-                member.cached.said[member.compiling_steps[number].output] = said
+        steps = [*self._listing.front_ends, self._listing.host_compile]
+        messages = zip(*(share_of(self._cached.said[step.output], places) for step in steps), strict=True)
+        for member, share, reason, said in zip(self._fused, shares, reasons, messages, strict=True):
+            if not reason:
+                self._note_share(member, compiled, share, said)
+        if refused := {member: reason for member, reason in zip(self._fused, reasons, strict=True) if reason}:
+            for member in self._host_parts:
+                self._write_host_part(member, context)
+            first, reason = next(iter(refused.items()))
+            raise self._parted([[member] for member in refused], f"{first.source.label} {reason}")
         return ""
 
     def _write_host_part(self, member: _Member, _: TaskContext) -> str:
-        if member in self._shares:
-            old, new = self._cached.module_id.encode(), member.cached.module_id.encode()
-            data = self._host.object_of(self._shares[member].host, b"", lambda text: text.replace(old, new))
+        if member in self._host_parts:
+            data = self._host_parts[member]()
             Path(member_object(self._assignment.scratch, member.position)).write_bytes(data)
             # What was cut from a unit of one is still not for `fuse=off`.
             member.cached.keep_host_part(data, self._cached.stub_digests, max(len(self._fused), 2))
@@ -242,18 +293,19 @@ class _FusedUnit:
         checked = [*(step.output for step in listing.preprocessors), steps.module_id_file]
         unit_object, ptx = listing.host_compile.output, [chain[0].output for chain in listing.devices]
 
-        def front_end(step: Step) -> Task:
-            return steps.front_end(step, self._if_any_is_fused(self._cached.front_end(step, steps.running(step))))
+        def front_end(number: int, step: Step) -> Task:
+            return steps.front_end(step, self._if_any_is_fused(functools.partial(self._run_front_end, number)))
 
         compile_host_code = self._cached.host_compile(self._compile_host_code, self._with_separate_registrations)
         host_compile = self._if_any_is_fused(compile_host_code)
         return [
+            steps.task(self._if_any_is_fused(self._try_toolchain), [], [_TRIED]),
             *(
                 steps.preprocessor(step, functools.partial(self._preprocess, step), [text])
                 for text, step in texts.items()
             ),
-            steps.task(self._check, list(texts), checked),
-            *map(front_end, listing.front_ends),
+            steps.task(self._check, [*texts, _TRIED], checked),
+            *itertools.starmap(front_end, enumerate(listing.front_ends)),
             steps.task(host_compile, steps.host_inputs, [unit_object], Load.HOST_COMPILER),
             steps.task(self._if_any_is_fused(self._divide), [unit_object, *ptx], [_DIVIDED]),
             *(

@@ -4,7 +4,7 @@ A compile that fails or says anything with it is run again without, so every mes
 
 cudafe++ names each unnamed namespace after the member's module id, so the header has the names of the member that it
 was made from. Another member gets aliases for those, and its own id is put into its object. Code that would add to one
-of them cannot do so through an alias, and fails.
+of them cannot do so through an alias, and fails. A start whose values could depend on the id is not precompiled.
 """
 
 import contextlib
@@ -15,6 +15,8 @@ from collections.abc import Collection
 from pathlib import Path
 
 from kernelkiln.model.task import StepFailed, TaskContext
+from kernelkiln.sharing.cuttable import promoting_pragma
+from kernelkiln.sharing.module_ids import may_hold_own_module_id
 from kernelkiln.sharing.steps import Steps
 
 # The header of PyTorch's takes 0.7 GB.
@@ -36,6 +38,8 @@ def files_named_in(text: bytes) -> set[bytes]:
 def _lasting_pragmas(start: bytes) -> bytes | None:
     """A precompiled header forgets pragmas. These are about warnings. None if another may be in force at its end."""
     lasting, visibility_depth = [], 0
+    if promoting_pragma(start.decode("latin-1")):
+        return None
     for pragma in _PRAGMA.finditer(start):
         if pragma[1].startswith(b"GCC diagnostic"):
             lasting.append(pragma[0] + b"\n")
@@ -78,10 +82,12 @@ class PrecompiledStart:
         own_markers = (marker for marker in _MARKER.finditer(code) if marker[1] not in shared_files)
         end = next((marker.start() for marker in own_markers if marker[1] != _FOR_EXTENDED_LAMBDAS), 0)
         pragmas = _lasting_pragmas(code[:end])
-        if not end or pragmas is None or shutil.disk_usage(self._header.parent).free < LEAST_FREE_BYTES:
+        if not end or pragmas is None or may_hold_own_module_id(code[:end].decode("latin-1")):
+            return
+        if shutil.disk_usage(self._header.parent).free < LEAST_FREE_BYTES:
             return
         self._header.write_bytes(b'# 1 "<start>"\n' + code[:end])
-        command = _with_files(steps, str(self._header), f"{self._header}.gch")
+        command = steps.host_command_for(str(self._header), f"{self._header}.gch", _NO_COLLECTION)
         command[command.index("-x") + 1] = "c++-header"
         with contextlib.suppress(StepFailed):
             if not context.run(command):
@@ -101,17 +107,12 @@ class PrecompiledStart:
         include = b'#include "%s"\n' % os.fsencode(os.path.relpath(self._header, rest.parent))
         aliases = _aliases(self._start, old_id, new_id) if new_id != old_id else b""
         rest.write_bytes(b"".join([include, aliases, first_line, b"\n", self._pragmas, own_code]))
-        more = ["-iquote", str(source.parent), "-Winvalid-pch", "-Wfatal-errors"]
+        more = ["-iquote", str(source.parent), "-Winvalid-pch", "-Wfatal-errors", _NO_COLLECTION]
         with contextlib.suppress(StepFailed):
-            if not context.run([*_with_files(steps, str(rest), str(output)), *more]):
+            if not context.run(steps.host_command_for(str(rest), str(output), *more)):
                 output.write_bytes(output.read_bytes().replace(old_id, new_id))
                 return True
         return False
 
     def compile(self, steps: Steps, context: TaskContext) -> str:
         return "" if self._start and self._compiles_rest(steps, context) else context.run(steps.host_command())
-
-
-def _with_files(steps: Steps, source: str, output: str) -> list[str]:
-    names = {steps.listing.host_front_end.output: source, steps.listing.host_compile.output: output}
-    return [*(names.get(word, word) for word in steps.host_command()), _NO_COLLECTION]

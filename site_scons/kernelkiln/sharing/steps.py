@@ -125,6 +125,11 @@ class Steps:
             flags = ["-D__CUDA_ARCH__", *(flag for flag in flags if not flag.startswith("-D__CUDA_ARCH"))]
         return [compiler, *self.assignment.steps.host_flags, *flags, *more]
 
+    def host_command_for(self, source: str, output: str, *more: str) -> list[str]:
+        """The same compile of another file."""
+        names = {self.listing.host_front_end.output: source, self.listing.host_compile.output: output}
+        return [names.get(word, word) for word in self.host_command(*more)]
+
     def write_empty_fatbin(self, context: TaskContext) -> None:
         """The host compiler only copies the fatbin into its object. Given an empty one, it need not wait for ptxas."""
         join = self.listing.joins[0]

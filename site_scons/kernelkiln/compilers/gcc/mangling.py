@@ -28,7 +28,7 @@ def read_name(symbol: str) -> Name:
         place = identifier.end() + int(identifier[2])
         text = symbol[identifier.end() : place]
         if text.startswith(f"{_DEVICE_STUB}_Z"):
-            return read_name(text.removeprefix(_DEVICE_STUB))
+            return read_name(text.removeprefix(_DEVICE_STUB))._replace(is_in_function="Z" in start[1])
         if identifier[1] != "B" and not text.startswith("_INTERNAL_"):
             path.append("" if text.startswith("_GLOBAL__N_") else text)
         if not start[2] and not symbol.startswith("B", place):

@@ -12,11 +12,11 @@ SYMBOL = struct.Struct("<IBBHQQ")
 _RELOCATION = struct.Struct("<QIIq")
 Relocation = tuple[int, int, int, int]
 
-SYMTAB, STRTAB, RELA, NOBITS, REL, GROUP, SYMTAB_SHNDX = 2, 3, 4, 8, 9, 17, 18
-INIT_ARRAY, FINI_ARRAY, PREINIT_ARRAY = 14, 15, 16
+SYMTAB, STRTAB, RELA, NOTE, NOBITS, REL, GROUP, SYMTAB_SHNDX = 2, 3, 4, 7, 8, 9, 17, 18
+INIT_ARRAY, FINI_ARRAY = 14, 15
 WRITE, ALLOC, EXECUTE, LINK_ORDER = 0x1, 0x2, 0x4, 0x80
 LOCAL, GLOBAL = 0, 1
-OBJECT, FUNCTION, TLS = 1, 2, 6
+OBJECT, FUNCTION, FILE, TLS = 1, 2, 4, 6
 X86_64 = 62
 _FIRST_RESERVED, _EXTENDED, _RESERVED_END = 0xFF00, 0xFFFF, 0x10000
 # These tables are written anew. Those of LLVM are only hints, and name symbols by their numbers.

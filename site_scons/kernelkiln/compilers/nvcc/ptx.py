@@ -54,12 +54,17 @@ def _strings(section: str) -> Iterator[Piece]:
 
 
 class Module:
-    """One architecture's PTX. `kernels` and `variables` are the names of those, in order."""
+    """One architecture's PTX. `kernels`, `variables` and `dynamic_shared` arrays are the names of those, in order.
+
+    `functions` has the code of each other function that is defined here.
+    """
 
     def __init__(self, text: str) -> None:
         self._pieces: list[Piece] = []
         self.kernels: list[str] = []
         self.variables: list[str] = []
+        self.dynamic_shared: list[str] = []
+        self.functions: dict[str, str] = {}
         operands: dict[str, set[str]] = defaultdict(set)
         for chunk, code in _chunks(text):
             if code.startswith((".version", ".file")):
@@ -76,9 +81,11 @@ class Module:
     def _enter(self, code: str) -> str:
         if function := _FUNCTION.match(code):
             self.kernels += [function[2]] if function[1] == "entry" else []
+            self.functions |= {function[2]: code} if function[1] == "func" and code.endswith("}") else {}
             return function[2]
         if variable := _VARIABLE.match(code):
             self.variables += [] if code.startswith(".alias") else [variable[1]]
+            self.dynamic_shared += [variable[1]] if re.match(r"\.extern\s+\.shared\b", code) else []
             return variable[1]
         raise UnknownPtx(f"`{code[:40]}`")
 

@@ -15,6 +15,11 @@ class UnknownStub(Exception):
     """The stub registers something, or does so in a way, that is not known."""
 
 
+def registered_names(stub: str) -> list[str]:
+    """The device's names for its kernels and variables."""
+    return with_separate_registrations(stub)[1]
+
+
 def with_separate_registrations(stub: str) -> tuple[str, list[str]]:
     """The stub, with a function for each kernel and variable that it registers, and their names on the device.
 

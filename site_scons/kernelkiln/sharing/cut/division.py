@@ -1,12 +1,12 @@
 """Dividing a compiled unit among its members.
 
-A member gets what its text defines, what belongs to the headers, and all that those need. What several members need is
-copied for each, as it would have been compiled for each.
+A member gets what its text defines, what the headers define for every file, and all that those need. What several
+members need is copied for each, as it would have been compiled for each. What none needs is dropped: it is local or
+inline, so no other object can count on it.
 """
 
-import re
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from functools import cached_property
 from typing import NamedTuple
 
@@ -14,20 +14,12 @@ from kernelkiln.compilers.gcc import objects
 from kernelkiln.compilers.gcc.mangling import kernel_of_stub, read_name
 from kernelkiln.compilers.gcc.objects import Symbol
 from kernelkiln.compilers.nvcc.ptx import Module
+from kernelkiln.sharing.cut import account
+from kernelkiln.sharing.cut.account import CannotCut, short
 from kernelkiln.sharing.cut.host import HostGraph
-from kernelkiln.sharing.cut.owners import SymbolOwners
-from kernelkiln.sharing.cut.unlaunched import with_unlaunched
-
-_START_UP_LISTS = (objects.INIT_ARRAY, objects.FINI_ARRAY, objects.PREINIT_ARRAY)
-_START_UP_FUNCTION = re.compile(
-    r"^_GLOBAL__(?:sub_)?[ID]_|__static_initialization_and_|__tls_init|__cxx_global_var_init"
-)
-# Any other section with addresses in it is a list that the members' entries may be mixed in.
-_ORDINARY_SECTION = re.compile(r"\.(?:text|l?data|l?rodata|tdata|gcc_except_table|nvFatBinSegment)\b")
-
-
-class CannotCut(Exception):
-    """Some part of the unit belongs to no one member, and not to all. The argument says which."""
+from kernelkiln.sharing.cut.kernels import is_mark, named_by_headers
+from kernelkiln.sharing.cut.owners import Anchor, SymbolOwners
+from kernelkiln.sharing.fusing.shared_text import SharedText
 
 
 class Share(NamedTuple):
@@ -37,86 +29,114 @@ class Share(NamedTuple):
     devices: list[set[str]]
 
 
-def _short(symbol: str) -> str:
-    return f"'{'::'.join(filter(None, read_name(symbol).path)) or symbol[:80]}'"
+class Compiled(NamedTuple):
+    """A unit's results. `registered` are the device's names for the host's registrations.
+
+    It `keeps_unused_statics` if plain nvcc's host compile would, as gcc's does when it does not optimise.
+    """
+
+    host: HostGraph
+    modules: Sequence[Module]
+    registered: Sequence[str]
+    keeps_unused_statics: bool
+
+
+class MustPart(Exception):
+    """The members at these `positions` and the others need a unit each."""
+
+    def __init__(self, reason: str, positions: list[int]) -> None:
+        super().__init__(reason)
+        self.positions = positions
 
 
 class Division:
-    """`registered` are the device's names for the host's registrations. `in_headers` tells if they have a word."""
+    """Raises `CannotCut`. `owners` are by section. `left_to_others` has who declares each instance `extern`."""
 
-    def __init__(
-        self,
-        labels: Sequence[str],
-        symbol_owners: SymbolOwners,
-        host: HostGraph,
-        modules: Sequence[Module],
-        registered: Sequence[str],
-        in_headers: Callable[[str], bool],
-    ) -> None:
-        self._labels, self._symbol_owners, self._host, self._modules = labels, symbol_owners, host, modules
-        self._registrations = dict(zip(registered, host.registrations, strict=True))
-        self._symbols: dict[int, list[Symbol]] = defaultdict(list)
-        for symbol in host.entities:
-            self._symbols[symbol.section].append(symbol)
+    def __init__(self, labels: Sequence[str], names: SymbolOwners, compiled: Compiled, headers: SharedText) -> None:
+        self.labels, self.names, self.compiled, self._headers = labels, names, compiled, headers
+        self._host, self._modules = compiled.host, compiled.modules
+        self._registrations = dict(zip(compiled.registered, self._host.registrations, strict=True))
+        self._on_device = self._device_names()
         self._roots: list[set[int]] = [set() for _ in labels]
         self._anchors: set[int] = set()
-        self._owners: dict[int, int] = {}
+        self.owners: dict[int, int] = {}
+        self.left_to_others: dict[str, set[int]] = defaultdict(set)
         self._follow_anchors()
-        self._common_roots = self._attribute_symbols(in_headers)
-        self._on_device = self._device_names()
+        self._common_roots = self._attribute_symbols()
+        account.check_sections(self._host.file, self._host.slots_of)
+        account.check_symbols(self._host.file)
+        account.check_start_up(self._host, self.owners, self._on_device)
 
     def _own(self, section: int, position: int) -> None:
-        if self._owners.setdefault(section, position) != position:
-            both = f"{self._labels[self._owners[section]]} and {self._labels[position]}"
-            raise CannotCut(f"{both} both define {_short(self._symbols[section][0].name)}")
-        self._roots[position].add(section)
+        if self.owners.setdefault(section, position) != position:
+            both = f"{self.labels[self.owners[section]]} and {self.labels[position]}"
+            raise CannotCut(f"{both} both define {short(self._host.symbols[section][0].name)}")
 
     def _follow_anchors(self) -> None:
-        for symbol in self._host.entities:
-            if anchor := self._symbol_owners.note_anchor(symbol.name):
-                position, holds_address = anchor
-                self._anchors.add(symbol.section)
-                targets = self._host.refers[symbol.section] & self._symbols.keys() if holds_address else ()
-                if holds_address and not targets:
-                    raise CannotCut(f"an instance that {self._labels[position]} defines is not found in the object")
-                for section in targets:
-                    self._own(section, position)
-        if len(self._anchors) != self._symbol_owners.anchor_count:
+        host = self._host
+        for symbol in host.entities:
+            if not (anchor := self.names.note_anchor(symbol.name)):
+                continue
+            kind, position = anchor
+            self._anchors.add(symbol.section)
+            defined = host.refers[symbol.section] & host.symbols.keys()
+            if kind is not Anchor.CLASS and bool(defined) != (kind is Anchor.DEFINED):
+                raise CannotCut(f"an instance that {self.labels[position]} names is not where it should be")
+            for section in defined if kind is Anchor.DEFINED else ():
+                self._own(section, position)
+                self._roots[position].add(section)
+            for undefined in host.undefined_in([symbol.section]) if kind is Anchor.EXTERN else ():
+                self.left_to_others[undefined.name].add(position)
+        if len(self._anchors) != self.names.anchor_count:
             raise CannotCut("the host compiler dropped an anchor")
 
-    def _attribute_symbols(self, in_headers: Callable[[str], bool]) -> set[int]:
-        """Give members their symbols. Returns the sections of the strong ones that are left, which are the headers'."""
-        anchored = {symbol.name: owner for section, owner in self._owners.items() for symbol in self._symbols[section]}
-        common = set()
-        for symbol in self._host.entities:
+    def _is_kept_unused(self, symbol: Symbol) -> bool:
+        """Whether plain nvcc's object has this local symbol of the headers, even if nothing refers to it."""
+        name, is_function = read_name(symbol.name), symbol.info == objects.FUNCTION
+        if name.is_templated or name.is_in_function or not name.path:
+            return False
+        if not self.compiled.keeps_unused_statics:
+            may_pull_in = not is_function and symbol.section in self._host.file.relocations
+            return may_pull_in and any("volatile" in lead for lead in self._headers.leads(name.path[-1]))
+        if not is_function:
+            return self._headers.has(name.path[-1])
+        static = [lead for lead in self._headers.leads(name.path[-1]) if "static" in lead.split() and "=" not in lead]
+        are_inline = {"inline" in lead or "constexpr" in lead for lead in static}
+        if len(are_inline) > 1:
+            raise CannotCut(f"it is not clear whether every file has {short(symbol.name)}")
+        return are_inline == {False}
+
+    def _attribute_symbols(self) -> set[int]:
+        """Give members their symbols. Returns the sections that the headers make every file have."""
+        host, common = self._host, set()
+        anchored = {symbol.name: owner for section, owner in self.owners.items() for symbol in host.symbols[section]}
+        for symbol in host.entities:
             if symbol.section in self._anchors or symbol.name in anchored:
                 continue
-            owner = anchored.get(kernel_of_stub(symbol.name) or "", self._symbol_owners.owner(symbol.name))
-            if owner is None and symbol.binding == objects.GLOBAL:
-                definers = self._symbol_owners.definers(symbol.name)
-                if len(definers) > 1 or not (
-                    definers or all(map(in_headers, filter(None, read_name(symbol.name).path)))
-                ):
-                    raise CannotCut(f"it is not clear which file defines {_short(symbol.name)}")
-                owner = next(iter(definers), None)
-                common.update([symbol.section] if owner is None else [])
+            is_local = symbol.binding == objects.LOCAL
+            owner = anchored.get(kernel_of_stub(symbol.name) or "", self.names.owner(symbol.name))
             if owner is not None:
                 self._own(symbol.section, owner)
-        return common
+                if not is_local or self.compiled.keeps_unused_statics:
+                    self._roots[owner].add(symbol.section)
+            elif self._is_kept_unused(symbol) if is_local else symbol.section not in host.grouped:
+                common.add(symbol.section)
+        sections = ((number, host.file.sections[number]) for number in host.loaded)
+        return common | {n for n, each in sections if each.kind in (*account.START_UP_LISTS, objects.NOTE)}
 
     def _device_names(self) -> dict[int, list[str]]:
         """By the section of a kernel's stub or a variable's shadow, its name on the device."""
-        found, refers = defaultdict(list), self._host.refers
+        found, refers, symbols = defaultdict(list), self._host.refers, self._host.symbols
         for name, slot in self._registrations.items():
             named = {section for function in refers[slot] for section in refers[function] - {function}}
-            named &= self._symbols.keys()
             # The personality routine's address comes with any function's unwind record.
-            for section in (each for each in named if not self._symbols[each][0].name.startswith("DW.ref.")):
+            for section in (each for each in named & symbols.keys() if not symbols[each][0].name.startswith("DW.ref.")):
                 found[section].append(name)
         return found
 
-    def _share(self, host_roots: Iterable[int], device_roots: Iterable[str], known: Share) -> Share:
+    def _share(self, host_roots: Iterable[int], device_roots: Iterable[str], known: Share | None = None) -> Share:
         """A kernel or variable is kept with its registration, and is in every architecture's PTX or in none."""
+        known = known or Share(set(), [set() for _ in self._modules])
         host, names = self._host.reach(host_roots, known.host), set(device_roots)
         while True:
             names.update(name for section in host & self._on_device.keys() for name in self._on_device[section])
@@ -126,84 +146,43 @@ class Division:
                 return Share(host, devices)
             host = self._host.reach(slots, host)
 
-    def _headers_device_names(self, device_names: Iterable[str]) -> set[str]:
-        """What is no template's instance and no member's is in every file that has the headers."""
-        names = ((name, read_name(name)) for name in device_names if name in self._registrations)
-        return {name for name, read in names if not read.is_templated and not read.is_in_function}
-
-    def _check_sections(self) -> None:
-        for number in self._host.loaded & self._host.file.relocations.keys():
-            section = self._host.file.sections[number]
-            if section.kind not in _START_UP_LISTS and not _ORDINARY_SECTION.match(section.name):
-                raise CannotCut(f"the section {section.name[:60]} may hold entries of several files")
-
-    def _start_up_subjects(self, lists: Iterable[int]) -> set[int]:
-        """The functions that run at start-up, and the variables that they touch themselves."""
-        refers, sections = self._host.refers, self._host.file.sections
-        compilers_own = {s.section for s in self._host.entities if _START_UP_FUNCTION.search(s.name)}
-        touched = {section for function in compilers_own for section in refers[function] if section in self._symbols}
-        variables = {n for n in touched if sections[n].flags & objects.WRITE and ".rel.ro" not in sections[n].name}
-        return variables.union(*(refers[section] for section in lists))
-
-    def _check_start_up(self, subjects: Iterable[int], shares: Sequence[Share]) -> None:
-        """Start-up code is the headers', so every object gets it. A template's variable is only its users' to start."""
-        for section in subjects:
-            for symbol in self._symbols.get(section, ()):
-                name = read_name(symbol.name)
-                if section in self._owners:
-                    label = self._labels[self._owners[section]]
-                    raise CannotCut(f"{_short(symbol.name)} in {label} runs code when the program starts")
-                is_instance = name.is_templated and not name.is_in_function and name.path[:1] != ("std",)
-                if is_instance and not symbol.name.startswith("_ZGV") and not all(section in s.host for s in shares):
-                    raise CannotCut(f"an instance of {_short(symbol.name)} runs code when the program starts")
-
-    def _check_strong_symbols(self, shares: Sequence[Share]) -> None:
-        for section, owner in self._owners.items():
-            strong = [symbol for symbol in self._symbols[section] if symbol.binding == objects.GLOBAL]
-            for position, share in enumerate(shares if strong else ()):
-                if position != owner and section in share.host:
-                    labels = self._labels[position], self._labels[owner]
-                    raise CannotCut(f"{labels[0]} needs {_short(strong[0].name)} of {labels[1]}")
-
     @cached_property
-    def _kernels(self) -> set[str]:
-        return {name for module in self._modules for name in module.kernels}
+    def _instantiated(self) -> set[str]:
+        """All kernels, and the variables that the host knows."""
+        kernels = (name for module in self._modules for name in module.kernels)
+        return {name for name in (*kernels, *self._registrations) if not is_mark(name)}
 
-    @cached_property
-    def _device_roots(self) -> dict[int | None, set[str]]:
-        """The kernels and variables by the member whose names they bear."""
+    def instantiated_in(self, share: Share) -> set[str]:
+        registered = (name for name, slot in self._registrations.items() if slot in share.host)
+        return self._instantiated.intersection(set(registered).union(*share.devices))
+
+    def shares_with(self, names: Sequence[Iterable[str]]) -> list[Share]:
+        """Each member's, with these kernels and device variables."""
+        common = self._share(self._common_roots, ())
+        return [self._share(roots, own, common) for roots, own in zip(self._roots, names, strict=True)]
+
+    def _names_by_owner(self) -> dict[int | None, set[str]]:
+        """The headers have what is no template's instance and no member's."""
+        owners = {name: self.owners.get(section) for section, names in self._on_device.items() for name in names}
         found: dict[int | None, set[str]] = defaultdict(set)
-        for name in self._kernels.union(*(module.variables for module in self._modules)):
-            found[self._symbol_owners.owner(name)].add(name)
+        for name in self._instantiated:
+            owner, read = owners.get(name), read_name(name)
+            owner = self.names.owner(name) if owner is None else owner
+            if owner is not None or not (read.is_templated or read.is_in_function):
+                found[owner].add(name)
         return found
 
-    @property
-    def _nothing(self) -> Share:
-        return Share(set(), [set() for _ in self._modules])
-
-    @cached_property
-    def _own_shares(self) -> list[Share]:
-        """What each member's own definitions need."""
-        return [self._share(roots, self._device_roots[n], self._nothing) for n, roots in enumerate(self._roots)]
-
-    def launched(self) -> list[set[str]]:
-        """The kernels that each member's code refers to."""
-        return [self._kernels.intersection(set().union(*share.devices)) for share in self._own_shares]
-
-    def shares(self, launched_before_optimising: Callable[[], list[set[str]] | None]) -> list[Share]:
-        """Raises `CannotCut`."""
-        self._check_sections()
-        host, own = self._host, self._own_shares
-        lists = [number for number in host.loaded if host.file.sections[number].kind in _START_UP_LISTS]
-        self._check_start_up(self._start_up_subjects(lists), own)
-        # What nothing leads to is there for every file: notes, and what the headers make the compiler emit.
-        accounted = host.reach([*host.registrations, *self._owners, *self._anchors])
-        common_roots = {*self._common_roots, *lists, *(host.loaded - accounted)}
-        owned = {name for section in self._owners for name in self._on_device.get(section, ())}
-        common = self._share(common_roots, self._headers_device_names(self._device_roots[None] - owned), self._nothing)
-        kernels = with_unlaunched(
-            self._kernels.difference(*common.devices), self.launched(), launched_before_optimising
-        )
-        shares = [self._share(own[n].host, kernels[n] | self._device_roots[n], common) for n in range(len(own))]
-        self._check_strong_symbols(shares)
-        return shares
+    def shares_by_reach(self) -> list[Share]:
+        """Where the members were not compiled alone, each kernel must be launched, or be named by the headers."""
+        by_owner = self._names_by_owner()
+        names = [by_owner[position] | by_owner[None] for position in range(len(self.labels))]
+        reached = list(map(self.instantiated_in, self.shares_with(names)))
+        of_headers = set().union(*map(named_by_headers, self._modules))
+        for name in sorted(self._instantiated):
+            users = [position for position, own in enumerate(reached) if name in own]
+            if not users and name not in of_headers:
+                raise CannotCut(f"no code uses an instance of {short(name)}, so it is not clear which file has it")
+            if name in of_headers and 0 < len(users) < len(reached):
+                # The headers may only have declared it. A unit in which no member launches it shows that.
+                raise MustPart(f"the headers name an instance of {short(name)} that only some files launch", users)
+        return self.shares_with([own | of_headers for own in names])

@@ -8,7 +8,7 @@ import bisect
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Sequence
 
-from kernelkiln.compilers.gcc import objects
+from kernelkiln.compilers.gcc import objects, sframe
 from kernelkiln.compilers.gcc.objects import ObjectFile, Relocation, Symbol
 from kernelkiln.compilers.gcc.unwind_tables import read_records, records_of
 from kernelkiln.compilers.nvcc.stub import FATBIN_SECTION, REGISTRATIONS
@@ -20,7 +20,7 @@ _RANGE_LISTS = (".debug_ranges", ".debug_loc")
 
 
 class HostGraph:
-    """A node is a section's number, or one beyond them for a slot.
+    """A node is a section's number, or one beyond them for a slot. `symbols` are the entities of each section.
 
     A slot is an address in a section that serves many functions: an entry in the stub's table of registrations, or in
     gcc's pool of constants. To keep that section is not to keep what its slots point to.
@@ -29,17 +29,23 @@ class HostGraph:
     def __init__(self, file: ObjectFile) -> None:
         self.file = file
         self.entities = [symbol for symbol in file.symbols if symbol.is_entity]
+        self.symbols: dict[int, list[Symbol]] = {}
+        for symbol in self.entities:
+            self.symbols.setdefault(symbol.section, []).append(symbol)
+        self.grouped = {section for members in file.groups.values() for section in members}
         self.loaded = {
             n for n, section in enumerate(file.sections) if section.is_content and section.flags & objects.ALLOC
         }
         self._frames = {n: read_records(file, n) for n in self.loaded if file.sections[n].name == ".eh_frame"}
-        self.loaded -= self._frames.keys()
+        self._sframes = {n for n in self.loaded if file.sections[n].name == sframe.SECTION}
+        self.loaded -= self._frames.keys() | self._sframes
         self._slots: dict[int, dict[int, int]] = defaultdict(dict)
         self._node_count = len(file.sections)
         table = next(symbol.section for symbol in self.entities if symbol.name.endswith(REGISTRATIONS))
         self.registrations = [self._new_slot(table, at) for at, *_ in sorted(file.relocations.get(table, ()))]
         self._pools = self._find_pools()
         self.refers: dict[int, set[int]] = defaultdict(set)
+        self._undefined: dict[int, set[int]] = defaultdict(set)
         self._follow_relocations()
         self._tie_companions()
         referred = {to for relocations in file.relocations.values() for _, _, to, _ in relocations}
@@ -85,7 +91,10 @@ class HostGraph:
         for section in self.loaded & self.file.relocations.keys():
             slots = self._slots.get(section, {})
             for relocation in self.file.relocations[section]:
-                self.refers[slots.get(relocation[0], section)].update(self._targets(relocation))
+                node = slots.get(relocation[0], section)
+                self.refers[node].update(self._targets(relocation))
+                if not self.file.symbols[relocation[2]].section:
+                    self._undefined[node].add(relocation[2])
         for records in self._frames.values():
             by_start = {record.start: record for record in records}
             for record in records:
@@ -102,6 +111,14 @@ class HostGraph:
         for number, section in enumerate(self.file.sections):
             if section.is_content and section.flags & objects.LINK_ORDER:
                 self.refers[section.link].add(number)
+
+    def slots_of(self, section: int) -> Collection[int]:
+        """Their offsets."""
+        return self._slots.get(section, ())
+
+    def undefined_in(self, nodes: Iterable[int]) -> list[Symbol]:
+        """What these refer to in other objects."""
+        return [self.file.symbols[to] for to in sorted({to for node in nodes for to in self._undefined.get(node, ())})]
 
     def reach(self, roots: Iterable[int], known: Collection[int] = ()) -> set[int]:
         """All that the roots need, with the `known` nodes, which need nothing outside themselves."""
@@ -132,16 +149,24 @@ class HostGraph:
             return [each if each[2] in kept else (each[0], each[1], 0, 1) for each in relocations]
         return [each for each in relocations if each[2] in kept]
 
-    def object_of(self, nodes: Collection[int], fatbin: bytes, rename: Callable[[bytes], bytes]) -> bytes:
+    def object_of(self, nodes: Collection[int], rename: Callable[[bytes], bytes], registered: Iterable[str]) -> bytes:
+        """With an empty fatbin. Of the strings that the program can read, only the `registered` names are renamed."""
         file, loaded, unloaded = self.file, self.loaded.intersection(nodes), self._unloaded(nodes)
-        contents = {number: rename(file.sections[number].data) for number in (*loaded, *unloaded)}
-        contents |= {number: fatbin for number in loaded if file.sections[number].name == FATBIN_SECTION}
+        names = [name for name in map(str.encode, registered) if rename(name) != name]
+        contents = {number: rename(file.sections[number].data) for number in unloaded}
+        for number in loaded:
+            data = b"" if file.sections[number].name == FATBIN_SECTION else file.sections[number].data
+            for name in names if rename(data) != data else ():
+                data = data.replace(name, rename(name))
+            contents[number] = data
         relocations: dict[int, Sequence[Relocation]] = {n: file.relocations.get(n, ()) for n in loaded}
         for section in loaded & self._slots.keys():
             slots = self._slots[section]
             relocations[section] = [each for each in relocations[section] if slots.get(each[0], section) in nodes]
         for section, records in self._frames.items():
             contents[section], relocations[section] = records_of(records, file.sections[section].data, loaded)
+        for section in self._sframes:
+            contents[section], relocations[section] = sframe.part_for(file, section, loaded)
         needed = {to for own in relocations.values() for _, _, to, _ in own}
         for section in unloaded:
             relocations[section] = self._as_if_discarded(section, lambda to, s: to in needed or s.section in contents)

@@ -4,20 +4,30 @@ Most bear a name that the member declares. An instance of a header's template do
 anchor for it: a variable that holds its address, or for a class a function that takes a pointer to it.
 """
 
+import enum
 import re
 from collections.abc import Sequence
 
 from kernelkiln.compilers.gcc.mangling import PREFIXES, read_name
 from kernelkiln.sharing.fusing.check import Member
 from kernelkiln.sharing.fusing.declarations import STORAGE_WORDS, Declaration, Form
+from kernelkiln.sharing.fusing.shared_text import Role, result_word
 from kernelkiln.sharing.fusing.tokens import Brackets, as_code, attribute_names, is_group, without_attributes
 
 ANCHORS_FILE = "<anchors of kernelkiln>"
-_ANCHOR = re.compile(r"kernelkiln_(anchor|class)_(\d+)_\d+")
+_ANCHOR = re.compile(r"kernelkiln_(defined|extern|class)_(\d+)_\d+")
 _ADDRESS_OF = """\
 template <class F> constexpr F *kernelkiln_address(F *function) { return function; }
 template <class F, class C> constexpr F C::*kernelkiln_address(F C::*function) { return function; }
 """
+
+
+class Anchor(enum.Enum):
+    """What an anchor stands for."""
+
+    DEFINED = "defined"
+    EXTERN = "extern"
+    CLASS = "class"
 
 
 def _in_namespace(namespace: Sequence[str], code: str) -> str:
@@ -29,7 +39,8 @@ def _function_anchor(declaration: Declaration, label: str) -> str:
     parameters, *qualifiers = (piece for piece in declaration.after if not is_group(piece, "{"))
     kind = as_code([*result, Brackets("(", without_attributes(parameters)), *qualifiers])
     address = f"::kernelkiln_address< {kind} >(&{as_code(declaration.declarator)})"
-    code = f"static const auto kernelkiln_anchor_{label} __attribute__((used)) = {address};"
+    anchor = Anchor.EXTERN if declaration.form is Form.EXTERN_TEMPLATE else Anchor.DEFINED
+    code = f"static const auto kernelkiln_{anchor.value}_{label} __attribute__((used)) = {address};"
     return _in_namespace(declaration.namespace, code)
 
 
@@ -41,13 +52,10 @@ def _class_anchor(declaration: Declaration, label: str) -> str:
     return _in_namespace(declaration.namespace, f"using {alias} = {as_code(declaration.declarator)};") + function
 
 
-def _needs_anchor(declaration: Declaration, member: Member) -> bool:
+def _needs_anchor(declaration: Declaration) -> bool:
+    """A specialisation for the device alone has a stand-in on the host, whose address cannot be taken."""
     spaces = set(attribute_names(declaration.pieces))
-    is_instance = declaration.form is Form.INSTANTIATION
-    is_instance = is_instance or (declaration.form is Form.FUNCTION and declaration.is_specialisation)
-    # A specialisation for the device alone has a stand-in on the host, whose address cannot be taken.
-    is_on_host = "device" not in spaces or "host" in spaces
-    return is_instance and is_on_host and not member.is_own_template(declaration)
+    return declaration.is_instance and ("device" not in spaces or "host" in spaces)
 
 
 class SymbolOwners:
@@ -55,40 +63,42 @@ class SymbolOwners:
 
     def __init__(self, passes: Sequence[Sequence[Member]]) -> None:
         self._by_path: dict[tuple[str, ...], int] = {}
-        self._by_name: dict[str, set[int]] = {}
         self._classes: list[tuple[re.Pattern[str], int]] = []
-        anchors: list[str] = []
         for members in passes:
             for position, member in enumerate(members):
                 for declaration in member.declarations:
                     self._claim(declaration, member, position)
-                for declaration in member.visible if members is passes[0] else ():
-                    if _needs_anchor(declaration, member):
-                        anchor = _function_anchor if declaration.is_function else _class_anchor
-                        anchors.append(anchor(declaration, f"{position}_{len(anchors)}"))
+        anchors: list[str] = []
+        for position, member in enumerate(passes[0]):
+            for declaration in filter(_needs_anchor, member.visible):
+                anchor = _function_anchor if declaration.after else _class_anchor
+                anchors.append(anchor(declaration, f"{position}_{len(anchors)}"))
         self.anchor_count = len(anchors)
         self.anchors = "".join([f'\n# 1 "{ANCHORS_FILE}" 3\n', _ADDRESS_OF, *anchors]) if anchors else ""
 
     def _claim(self, declaration: Declaration, member: Member, position: int) -> None:
         if private := member.private_namespace(declaration):
             self._by_path[private] = position
-        if declaration.form not in (Form.FUNCTION, Form.VARIABLE, Form.TYPE):
+        if declaration.form not in (Form.FUNCTION, Form.CONSTANT, Form.TYPE) or declaration.is_instance:
             return
         for name in declaration.names:
-            self._by_name.setdefault(name, set()).add(position)
-            if not declaration.is_specialisation:
-                self._by_path[(*declaration.namespace, *declaration.qualifiers, name)] = position
-            if declaration.has_c_linkage:
+            self._by_path[(*declaration.namespace, name)] = position
+            may_have_c_linkage = declaration.namespace and declaration.form is Form.FUNCTION and not private
+            has_prototype = may_have_c_linkage and member.shared.roles(name, result_word(declaration.before)) == {
+                Role.PROTOTYPE
+            }
+            # A prototype in a header can give a function C linkage.
+            if declaration.has_c_linkage or has_prototype:
                 self._by_path[(name,)] = position
 
-    def note_anchor(self, symbol: str) -> tuple[int, bool] | None:
-        """If the symbol is an anchor: its member, and whether it holds an address."""
+    def note_anchor(self, symbol: str) -> tuple[Anchor, int] | None:
+        """If the symbol is an anchor: its kind and its member."""
         found = _ANCHOR.search(symbol) if "kernelkiln_" in symbol else None
-        if found and found[1] == "class":
+        if found and Anchor(found[1]) is Anchor.CLASS:
             mangled = symbol[found.end() :].removeprefix("P")
             mangled = mangled[1:-1] if mangled.startswith("N") else mangled
             self._classes.append((re.compile(rf"_Z{PREFIXES}(?:N[rVK]*[RO]?)?{re.escape(mangled)}"), int(found[2])))
-        return (int(found[2]), found[1] == "anchor") if found else None
+        return (Anchor(found[1]), int(found[2])) if found else None
 
     def _class_owner(self, symbol: str) -> int | None:
         """To instantiate a class is not to instantiate its member templates."""
@@ -97,14 +107,11 @@ class SymbolOwners:
                 return position
         return None
 
-    def owner(self, symbol: str) -> int | None:
+    def by_name(self, symbol: str) -> int | None:
         path = read_name(symbol).path
         owners = (self._by_path.get(path[:length]) for length in range(1, len(path) + 1))
-        return next((owner for owner in owners if owner is not None), self._class_owner(symbol))
+        return next((owner for owner in owners if owner is not None), None)
 
-    def definers(self, symbol: str) -> set[int]:
-        """The members that define something of this name in any namespace.
-
-        A prototype in a header can give a function C linkage, or put it into an inline namespace.
-        """
-        return self._by_name.get("".join(read_name(symbol).path[-1:]), set())
+    def owner(self, symbol: str) -> int | None:
+        """With the instances of classes, once their anchors are noted."""
+        return self._class_owner(symbol) if (owner := self.by_name(symbol)) is None else owner

@@ -1,14 +1,14 @@
 """A member's own code as declarations. Each form has one narrow shape, and all that has none of them is `OTHER`."""
 
 import enum
-import itertools
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from kernelkiln.sharing.fusing.tokens import (
     Brackets,
     Piece,
     as_code,
+    attribute_names,
     flat,
     is_group,
     is_name,
@@ -34,6 +34,7 @@ EXPRESSION_WORDS = frozenset(
         *("asm", "__asm__", "__asm", "using", "typedef", "namespace", "template", "friend"),
     ]
 )
+_MEMORY_SPACES = frozenset(["device", "constant", "managed", "shared"])
 _TAKE_PARENTHESES = ("decltype", "typeof", "__typeof__", "noexcept", "throw")
 _KEYWORDS = TYPE_WORDS | STORAGE_WORDS | QUALIFIERS | EXPRESSION_WORDS | {*CLASS_KEYS, "enum", *_TAKE_PARENTHESES}
 
@@ -41,27 +42,25 @@ _KEYWORDS = TYPE_WORDS | STORAGE_WORDS | QUALIFIERS | EXPRESSION_WORDS | {*CLASS
 class Form(enum.Enum):
     """What a declaration is."""
 
-    FUNCTION = "function"
-    OPERATOR = "operator"
-    VARIABLE = "variable"
-    TYPE = "type"
-    # These five define nothing, so they may stand twice in a translation unit.
-    PROTOTYPE = "prototype"
-    ANNOUNCEMENT = "declaration"
-    ALIAS = "alias"
-    USING_DECLARATION = "using-declaration"
-    USING_DIRECTIVE = "using-directive"
-    INSTANTIATION = "explicit instantiation"
-    ASSERTION = "static assertion"
-    OTHER = "code"
+    NAMESPACE = "the start of a namespace's body"
+    FUNCTION = "a function's definition"
+    PROTOTYPE = "a function without its body"
+    CONSTANT = "a variable that is constant, or on the device"
+    TYPE = "a class or an enumeration, with its body"
+    ALIAS = "an alias of a type or a namespace"
+    USING = "a using-declaration or using-directive"
+    INSTANTIATION = "an explicit instantiation"
+    EXTERN_TEMPLATE = "a function's instance that is left to another file"
+    ASSERTION = "a static assertion"
+    OTHER = "anything else"
 
 
 @dataclass
 class Declaration:
     """One declaration in a namespace.
 
-    `names` are those that it brings in, or the template that it instantiates or specialises with `arguments`.
-    `before` are the specifiers, `declarator` the name as written, and `after` is the rest.
+    `names` are those that it brings in, or the template that it instantiates or specialises. `before` are the
+    specifiers, and `declarator` is the name as written. A function has its parameters and the rest `after` that.
     """
 
     form: Form
@@ -69,7 +68,6 @@ class Declaration:
     before: Sequence[Piece] = ()
     declarator: Sequence[Piece] = ()
     after: Sequence[Piece] = ()
-    is_template: bool = False
     is_specialisation: bool = False
     has_c_linkage: bool = False
     namespace: tuple[str, ...] = ()
@@ -80,12 +78,9 @@ class Declaration:
         return [str(part[0]) for part in split_at(self.declarator, "::")[:-1] if part]
 
     @property
-    def arguments(self) -> Sequence[Piece]:
-        return self.declarator[-1] if self.declarator and is_group(self.declarator[-1], "<") else ()
-
-    @property
-    def is_function(self) -> bool:
-        return bool(self.after) and is_group(self.after[0], "(") and self.form is not Form.VARIABLE
+    def is_instance(self) -> bool:
+        """Whether it is about one instance of a template that is declared elsewhere."""
+        return self.form in (Form.INSTANTIATION, Form.EXTERN_TEMPLATE) or (self.is_specialisation and bool(self.after))
 
     @property
     def code(self) -> str:
@@ -134,147 +129,102 @@ def _parameters_at(head: Sequence[Piece]) -> int | None:
     return None
 
 
-def _declares_a_parameter(parameters: Sequence[Piece]) -> bool:
-    """`T name(x);` may as well define a variable. One parameter that cannot be an expression settles it."""
-    for words in split_at(with_template_arguments(without_attributes(parameters)), ","):
-        words = split_at(words, "=")[0]
-        before, name = split_declarator(words)
-        is_named = bool(name) and is_type(before) and before[-1] not in ("*", "&")
-        is_evident = any(word in TYPE_WORDS | QUALIFIERS for word in words if is_name(word))
-        if not parameters or is_named or (is_type(words) and (is_evident or words[-1] in ("*", "&"))):
-            return True
-    return False
-
-
-def _function(head: Sequence[Piece], place: int, is_surely_function: bool) -> Declaration:
-    """`place` is that of the parameters."""
-    after = head[place:]
+def _function(head: Sequence[Piece], place: int) -> Declaration:
+    """`place` is that of the parameters. `T name(x);` counts as a prototype, though it may define a variable."""
+    after, form = head[place:], Form.FUNCTION if is_group(head[-1], "{") else Form.PROTOTYPE
     if "operator" in head[:place]:
-        owner = head[: head.index("operator")]
-        qualifiers = [*split_declarator(owner[:-1])[1], "::"] if owner[-1:] == ["::"] else []
-        return Declaration(Form.OPERATOR, ["operator"], declarator=[*qualifiers, "operator"])
+        return Declaration(form, ["operator"], after=after)
     before, declarator = split_declarator(head[:place])
     follows = after[1] if after[1:] and not is_group(after[1], "{") else "const"
     if not declarator or follows not in ("const", "volatile", "noexcept", "throw", "&", "&&", "->", ":", "requires"):
         return Declaration(Form.OTHER)
     names = [piece for piece in declarator if is_name(piece)]
     is_constructor = len(names) > 1 and names[-1] == names[-2]
-    is_function = is_surely_function or before[-1:] == ["void"] or _declares_a_parameter(after[0])
-    if not is_function or not (is_type(before) or is_constructor):
+    if not is_type(before) and not is_constructor:
         return Declaration(Form.OTHER)
-    form = Form.FUNCTION if is_group(head[-1], "{") else Form.PROTOTYPE
     return Declaration(form, [_last_name(declarator)], before, declarator, after)
 
 
 def _type(head: Sequence[Piece]) -> Declaration:
     """A class or an enumeration, with nothing behind its body."""
-    has_body = is_group(head[-1], "{")
     keys = 2 if head[0] == "enum" and head[1:2] in (["class"], ["struct"]) else 1
-    title = [piece for piece in split_at(head[keys : len(head) - has_body], ":")[0] if piece != "final"]
+    title = [piece for piece in split_at(head[keys:-1], ":")[0] if piece != "final"]
     before, declarator = split_declarator(title)
     names = [_last_name(declarator)] if declarator else []
-    if has_body and head[0] == "enum" and keys == 1:
+    if head[0] == "enum" and keys == 1:
         names += [str(part[0]) for part in split_at(with_template_arguments(head[-1]), ",") if part]
     if before or not names or not all(map(is_name, names)):
         return Declaration(Form.OTHER)
-    form = Form.TYPE if has_body else Form.ANNOUNCEMENT
-    return Declaration(form, names, head[:keys], declarator, head[-1:] if has_body else ())
+    return Declaration(Form.TYPE, names, head[:keys], declarator)
+
+
+def _constant(head: Sequence[Piece], is_on_device: bool) -> Declaration:
+    """One variable. If a `const` one needs start-up code after all, the unit's object shows it."""
+    end = next((n for n, p in enumerate(head) if p == "=" or is_group(p, "[") or is_group(p, "{")), len(head))
+    before, declarator = split_declarator(head[:end])
+    is_constant = "constexpr" in before or ("const" in before and not any(is_group(piece, "(") for piece in head))
+    if declarator and is_type(before) and "," not in head and "extern" not in before and (is_constant or is_on_device):
+        return Declaration(Form.CONSTANT, [_last_name(declarator)], before, declarator)
+    return Declaration(Form.OTHER)
+
+
+def _using(head: Sequence[Piece]) -> Declaration:
+    if head[2:3] == ["="] and is_name(head[1]) and not any(is_group(piece, "{") for piece in head):
+        return Declaration(Form.ALIAS, [str(head[1])])
+    return Declaration(Form.USING if head[0] == "using" and "=" not in head else Form.OTHER)
 
 
 def _typedef(head: Sequence[Piece]) -> Declaration:
-    while head and is_group(head[-1], "["):
-        head = head[:-1]
-    if len(head) > 2 and is_group(head[-2], "{") and head[0] in (*CLASS_KEYS, "enum") and _is_own_name(head[-1]):
-        is_unnamed = is_group(head[1], "{")
-        defined = _type([head[0], head[-1], head[1]] if is_unnamed else head[:-1])
-        defined.names.append(str(head[-1]))
-        return defined
-    if len(head) > 2 and is_group(head[-1], "(") and is_group(head[-2], "(") and head[-2][:1] == ["*"]:
-        head = [*head[:-2], *head[-2]]
     is_plain = len(head) > 1 and _is_own_name(head[-1]) and is_type(head[:-1])
     return Declaration(Form.ALIAS, [str(head[-1])]) if is_plain else Declaration(Form.OTHER)
 
 
-def _variables(head: Sequence[Piece]) -> Declaration:
-    """`after` has a group with each initialiser."""
-    found = Declaration(Form.VARIABLE)
-    for part in split_at(head, ","):
-        end = next((n for n, p in enumerate(part) if p == "=" or is_group(p, "[") or is_group(p, "{")), len(part))
-        before, declarator = split_declarator(part[:end])
-        is_further = bool(found.names) and set(map(str, before)) <= {"*"} and len(declarator) == 1
-        if not declarator or not (is_further or (not found.names and is_type(before))):
-            return Declaration(Form.OTHER)
-        rest = list(itertools.dropwhile(lambda piece: is_group(piece, "["), part[end:]))
-        if rest and rest[0] != "=" and len(rest) > 1:
-            return Declaration(Form.OTHER)
-        if not is_further:
-            found.before, found.declarator = before, declarator
-        elif not before:
-            # In `T* a, b;` only the first is a pointer.
-            found.before = [piece for piece in found.before if piece != "*"]
-        found.names.append(_last_name(declarator))
-        found.after = [*found.after, *([Brackets("(", rest[rest[0] == "=" :])] if rest else [])]
-    if "extern" in found.before and not found.after:
-        found.form = Form.ANNOUNCEMENT
-    return found
+def _instantiation(head: Sequence[Piece], form: Form) -> Declaration:
+    if (place := _parameters_at(head)) is not None:
+        found = _function(head, place)
+        is_plain = found.form is Form.PROTOTYPE and found.declarator
+        return replace(found, form=form) if is_plain else Declaration(Form.OTHER)
+    before, declarator = split_declarator(head)
+    if form is Form.INSTANTIATION and declarator and len(before) == 1 and before[0] in CLASS_KEYS:
+        return Declaration(form, [_last_name(declarator)], before, declarator)
+    return Declaration(Form.OTHER)
 
 
-def _using(head: Sequence[Piece]) -> Declaration:
-    if head[1:2] == ["namespace"]:
-        return Declaration(Form.USING_DIRECTIVE)
-    if head[2:3] == ["="] and is_name(head[1]) and not any(is_group(piece, "{") for piece in head):
-        return Declaration(Form.ALIAS, [str(head[1])])
-    before, declarator = split_declarator(head[1:])
-    if before or not declarator:
-        return Declaration(Form.OTHER)
-    return Declaration(Form.USING_DECLARATION, [_last_name(declarator)])
-
-
-def _instantiation(head: Sequence[Piece]) -> Declaration:
-    place = _parameters_at(head)
-    found = Declaration(Form.OTHER)
-    if place is not None:
-        found = _function(head, place, is_surely_function=True)
-    elif head and head[0] in CLASS_KEYS:
-        found = _type(head)
-    found.form = Form.INSTANTIATION if found.form in (Form.PROTOTYPE, Form.ANNOUNCEMENT) else Form.OTHER
-    return found
-
-
-def _untemplated(head: Sequence[Piece], is_template: bool) -> Declaration:
+def _untemplated(head: Sequence[Piece], is_on_device: bool) -> Declaration:
     if not head or head[0] == "static_assert":
         return Declaration(Form.ASSERTION)
     if head[0] in ("using", "namespace"):
         return _using(head)
     if head[0] == "template":
-        return _instantiation(head[1:])
+        return _instantiation(head[1:], Form.INSTANTIATION)
+    if head[:2] == ["extern", "template"]:
+        return _instantiation(head[2:], Form.EXTERN_TEMPLATE)
     if head[0] == "typedef":
         return _typedef(head[1:])
-    if head[0] == "concept" and head[2:3] == ["="]:
-        return Declaration(Form.ALIAS, [str(head[1])])
     if (place := _parameters_at(head)) is not None:
-        return _function(head, place, is_template or is_group(head[-1], "{"))
-    return _type(head) if head[0] in (*CLASS_KEYS, "enum") else _variables(head)
+        return _function(head, place)
+    if head[0] in (*CLASS_KEYS, "enum"):
+        return _type(head) if is_group(head[-1], "{") else Declaration(Form.OTHER)
+    return _constant(head, is_on_device)
 
 
 def _head(statement: Sequence[Piece]) -> list[Piece]:
     return with_template_arguments(without_attributes(statement))
 
 
-def read_declaration(statement: Sequence[Piece]) -> Declaration:
+def _read_declaration(statement: Sequence[Piece]) -> Declaration:
     head, parameter_lists = _head(statement), []
     while head[:1] == ["template"] and head[1:] and is_group(head[1], "<"):
         parameter_lists.append(head[1])
         head = head[2:]
-    found = _untemplated(head, bool(parameter_lists))
-    found.pieces, found.is_template = statement, any(parameter_lists)
-    found.is_specialisation = bool(parameter_lists) and (bool(found.arguments) or not all(parameter_lists))
+    found = _untemplated(head, not _MEMORY_SPACES.isdisjoint(attribute_names(statement)))
+    found.pieces, found.is_specialisation = statement, bool(parameter_lists) and not parameter_lists[0]
     return found
 
 
 def _opens_scope(head: Sequence[Piece]) -> bool:
     is_linkage = len(head) == 2 and head[0] == "extern" and str(head[1]).startswith('"')
-    return is_linkage or head[:1] == ["namespace"] or head[:2] == ["inline", "namespace"]
+    return is_linkage or "namespace" in head[:2]
 
 
 def _ends_with_braces(head: Sequence[Piece]) -> bool:
@@ -286,8 +236,8 @@ def _ends_with_braces(head: Sequence[Piece]) -> bool:
     return not initialises_member
 
 
-def statements(pieces: Sequence[Piece]) -> Iterator[list[Piece]]:
-    """The declarations of a namespace or a class, without their semicolons and the pragmas between them."""
+def _statements(pieces: Sequence[Piece]) -> Iterator[list[Piece]]:
+    """The declarations of a namespace, without their semicolons and the pragmas between them."""
     current: list[Piece] = []
     for piece in pieces:
         is_last = piece == ";" or (is_group(piece, "{") and _ends_with_braces(_head(current)))
@@ -303,18 +253,19 @@ def statements(pieces: Sequence[Piece]) -> Iterator[list[Piece]]:
 def read_declarations(
     pieces: Sequence[Piece], namespace: tuple[str, ...] = (), has_c_linkage: bool = False
 ) -> Iterator[Declaration]:
-    for statement in statements(pieces):
+    for statement in _statements(pieces):
         head = without_attributes(statement)
         names_linkage = head[:1] == ["extern"] and head[1:2] in (['"C"'], ['"C++"'])
         is_c = head[1] == '"C"' if names_linkage else has_c_linkage
         if head and is_group(head[-1], "{") and _opens_scope(head[:-1]):
-            names = [str(word) for word in head[:-1] if is_name(word) and word not in ("inline", "namespace")]
-            inner = namespace if names_linkage else (*namespace, *(names or [UNNAMED]))
-            if "inline" in head:
-                yield Declaration(Form.USING_DIRECTIVE, namespace=namespace, pieces=head[:-1])
+            inner = namespace
+            for name in () if names_linkage else [str(word) for word in head[1:-1] if is_name(word)] or [UNNAMED]:
+                form = Form.NAMESPACE if head == statement and "inline" not in head else Form.OTHER
+                yield Declaration(form, [name], namespace=inner, pieces=["namespace", name])
+                inner = (*inner, name)
             yield from read_declarations(head[-1], inner, is_c)
         else:
-            found = read_declaration([piece for piece in statement if not names_linkage or piece != head[1]])
+            found = _read_declaration([piece for piece in statement if not names_linkage or piece != head[1]])
             found.namespace, found.has_c_linkage = namespace, is_c
             yield found
 

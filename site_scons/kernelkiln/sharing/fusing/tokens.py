@@ -57,6 +57,17 @@ def read_tokens(text: str) -> Brackets:
     return open_groups[0]
 
 
+def body_at(text: str, start: int) -> str:
+    """The text from behind an opening brace up to its closing one."""
+    depth = 1
+    for match in _TOKEN.finditer(text, start):
+        token = _DIGRAPHS.get(match[0], match[0])
+        depth += (token == "{") - (token == "}")
+        if not depth:
+            return text[start : match.start()]
+    return text[start:]
+
+
 def flat(pieces: Iterable[Piece]) -> Iterator[str]:
     """Every token, at any depth. A group gives its opening bracket first."""
     pending = [iter(pieces)]

@@ -1,0 +1,48 @@
+"""Host arithmetic whose results depend on what the compiler inlines, and so on a member's neighbours.
+
+A compiler may contract a multiply and an add into one rounding, or regroup sums under fast math. It also rounds a
+function such as `sin` exactly where it knows the argument, and the C library does not.
+"""
+
+import re
+from collections.abc import Iterable
+
+_INEXACT = (
+    "sin cos tan asin acos atan atan2 sinh cosh tanh asinh acosh atanh exp exp2 exp10 expm1 log log2 log10 log1p"
+    " pow cbrt hypot erf erfc lgamma tgamma sincos j0 j1 jn y0 y1 yn"
+)
+_NAMES = [f"{name}{suffix}" for name in _INEXACT.split() for suffix in ("", "f", "l")]
+# Those of complex numbers have a `c` before them.
+INEXACT_FUNCTION = re.compile(rf"(?:__)?(?:c?(?:{'|'.join(_NAMES)})|c(?:abs|arg|sqrt)[fl]?)(?:_finite)?")
+_LOOSE_FLAG = re.compile(
+    r"-Ofast|-mfpmath=(?!sse$).*|-mrecip.*|-mlow-precision.*|-fno-signed-zeros"
+    r"|-f(?:fast-math|unsafe-math-optimizations|associative-math|reciprocal-math|finite-math-only)"
+)
+_LOOSE_CODE = re.compile(
+    r"#pragma +(?:GCC +(?:target|optimize)|clang +(?:fp|attribute)|float_control|STDC|omp +(?:declare +)?simd)"
+    r'|(?:target(?:_clones)?|optimize)(?:__)? *\( *"'
+)
+_CONTRACTED = re.compile(r"^\s+v?fn?m(?:add|sub)", re.MULTILINE)
+_ARITHMETIC = re.compile(
+    r"^\s+(?:v?(?:add|sub|mul|div)[sp][sdh]\b|v?fn?m(?:add|sub|ul|l[as])|f(?:add|sub|div))", re.MULTILINE
+)
+
+
+def flags_that_keep_calls(gcc_version: int | None) -> list[str]:
+    """With these, the object shows each call that some compile might fold. Constant expressions are folded in any."""
+    flags = [f"-fno-builtin-{name}" for name in _NAMES]
+    if gcc_version is not None and gcc_version < 9:
+        return flags
+    call = "(__builtin_is_constant_evaluated() ? __builtin_{0}(__VA_ARGS__) : ::{0}(__VA_ARGS__))"
+    return flags + [f"-D__builtin_{name}(...)={call.format(name)}" for name in _NAMES]
+
+
+def is_loose(host_words: Iterable[str], trial_assembly: str, texts: Iterable[str]) -> bool:
+    """Whether plain arithmetic is affected too. The trial is that of `a * b + c`, and `texts` are the unit's."""
+    by_flag = any(map(_LOOSE_FLAG.fullmatch, host_words))
+    return by_flag or bool(_CONTRACTED.search(trial_assembly)) or any(map(_LOOSE_CODE.search, texts))
+
+
+def has_arithmetic(assembly: str) -> bool:
+    """On floating-point numbers, for x86-64 or aarch64."""
+    return bool(_ARITHMETIC.search(assembly))
