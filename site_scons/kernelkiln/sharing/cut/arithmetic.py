@@ -18,9 +18,11 @@ _LOOSE_FLAG = re.compile(
     r"-Ofast|-mfpmath=(?!sse$).*|-mrecip.*|-mlow-precision.*|-fno-signed-zeros"
     r"|-f(?:fast-math|unsafe-math-optimizations|associative-math|reciprocal-math|finite-math-only)"
 )
-_LOOSE_CODE = re.compile(
-    r"#pragma +(?:GCC +(?:target|optimize)|clang +(?:fp|attribute)|float_control|STDC|omp +(?:declare +)?simd)"
-    r'|(?:target(?:_clones)?|optimize)(?:__)? *\( *"'
+# Patterns that start with plain text are searched for much faster.
+_LOOSE_CODE = (
+    re.compile(r"#pragma +(?:GCC +(?:target|optimize)|clang +(?:fp|attribute)|float_control|STDC|omp.* simd)"),
+    re.compile(r'target(?:_clones)?(?:__)? *\( *"'),
+    re.compile(r'optimize(?:__)? *\( *["\d]'),
 )
 _CONTRACTED = re.compile(r"^\s+v?fn?m(?:add|sub)", re.MULTILINE)
 _ARITHMETIC = re.compile(
@@ -40,7 +42,8 @@ def flags_that_keep_calls(gcc_version: int | None) -> list[str]:
 def is_loose(host_words: Iterable[str], trial_assembly: str, texts: Iterable[str]) -> bool:
     """Whether plain arithmetic is affected too. The trial is that of `a * b + c`, and `texts` are the unit's."""
     by_flag = any(map(_LOOSE_FLAG.fullmatch, host_words))
-    return by_flag or bool(_CONTRACTED.search(trial_assembly)) or any(map(_LOOSE_CODE.search, texts))
+    by_code = (pattern.search(text) for text in texts for pattern in _LOOSE_CODE)
+    return by_flag or bool(_CONTRACTED.search(trial_assembly)) or any(by_code)
 
 
 def has_arithmetic(assembly: str) -> bool:

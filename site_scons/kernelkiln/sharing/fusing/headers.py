@@ -11,11 +11,13 @@ _ATTRIBUTE = re.compile(r"__attribute__\s*\(\(.*?\)\)\)*")
 # A constant expression or a type can tell whether such a function has been defined.
 _CONSTANT = re.compile(r"\b(?:constexpr|consteval|auto)\b")
 _FUNCTION = re.compile(r"\boperator\s*(?:\(\s*\)|[^(]+)|\b(?!decltype\b|alignas\b)\w+\s*(?=\()")
-_WITHOUT_BODY = re.compile(r"(?<!delete)(?<!default)\s*;\Z")
+# Without its spaces: a variable with its value, or a function that is defined after all.
+_NO_PROTOTYPE = re.compile(r"^\w+\((?:\d|static_cast)|=(?:delete|default);")
 _STANDARD_LIBRARY = re.compile(r'\n# \d+ "[^\n"]*/(?:c\+\+|cuda/std)/[^\n]*(?:\n(?!# \d)[^\n]*)*')
 _KEEPS_UNUSED = re.compile(r"(?:\(\s*\(|,|::)\s*\Z")
 _EXPLICIT_INSTANTIATION = re.compile(r"template\s+(?![\s<])")
-_RENAMES_OR_REMEMBERS = re.compile(r"redefine_extname|\.macro\s")
+# One renames a symbol that a member defines. The other is the assembler's, and a neighbour could use it.
+_LASTING = ("redefine_extname", ".macro ")
 
 
 def _defined_friends(shared: SharedText) -> Iterator[str]:
@@ -25,22 +27,24 @@ def _defined_friends(shared: SharedText) -> Iterator[str]:
             yield "".join(function[0].split())
 
 
-def _is_announced(function: str, text: SharedText) -> bool:
-    """Whether it is declared as `constexpr` or `auto`, without a body."""
+def _is_left_undefined(function: str, text: SharedText) -> bool:
+    """Whether it is declared as `constexpr` or `auto`, and no definition but a friend's is spelled alike."""
+    declared, defined = set(), set()
     for place in text.places("operator" if function.startswith("operator") else function):
-        rest = "".join(text.rest(place).split())
-        is_bare = rest.startswith(f"{function}(") and _WITHOUT_BODY.search(rest)
-        if is_bare and _CONSTANT.search(text.lead(place)) and text.specifiers(place):
-            return True
-    return False
+        head, lead = "".join(text.rest(place).split()), text.lead(place)
+        if head.startswith(f"{function}(") and _CONSTANT.search(lead) and text.specifiers(place):
+            if head.endswith("{") and "friend" not in lead:
+                defined.add(head[:-1])
+            elif head.endswith(";") and not _NO_PROTOTYPE.search(head):
+                declared.add(head[:-1])
+    return not declared <= defined
 
 
 def counting_friend(shared: SharedText) -> str | None:
     """To instantiate a class is to define its friends, and a template can ask whether that has happened yet."""
-    friends = sorted(set(_defined_friends(shared)))
-    libraries = SharedText(_STANDARD_LIBRARY.sub("", shared.text) if friends else "")
-    announced = (name for name in friends if _is_announced(name, libraries))
-    return next((f"the headers' friend '{name}' may count what each file instantiates" for name in announced), None)
+    text = SharedText(_STANDARD_LIBRARY.sub("", shared.text))
+    counting = (name for name in sorted(set(_defined_friends(text))) if _is_left_undefined(name, text))
+    return next((f"the headers' friend '{name}' may count what each file instantiates" for name in counting), None)
 
 
 def forced_definition(shared: SharedText) -> str | None:
@@ -60,8 +64,7 @@ def own_module_id(shared: SharedText) -> str | None:
 
 
 def lasting_directive(shared: SharedText) -> str | None:
-    renaming = _RENAMES_OR_REMEMBERS.search(shared.text)
-    found = renaming[0].strip() if renaming else promoting_pragma(shared.text)
+    found = next((word.strip() for word in _LASTING if word in shared.text), promoting_pragma(shared.text))
     return f"the headers have `{found}`" if found else None
 
 
