@@ -20,7 +20,6 @@ from kernelkiln.release.inspector import Inspector
 from kernelkiln.report.plan import table
 from kernelkiln.schedule.limits import Machine
 from kernelkiln.toolkits.binary import Sass
-from kernelkiln.toolkits.comparison import kernel_differences
 
 OURS = "kernelkiln"
 CONTENDERS: dict[str, Callable[[Workload, int], Contender]] = {
@@ -84,7 +83,11 @@ def _run(
 
 
 def same_sass(theirs: Sass, ours: Sass) -> str:
-    differing = list(kernel_differences(theirs, {key: ours[key] for key in theirs if key in ours}))
+    differing = [
+        f"{name[:1000]} on {arch} has other SASS"
+        for arch, name in sorted(theirs)
+        if theirs[arch, name] != ours.get((arch, name))
+    ]
     return f"{len(theirs) - len(differing)} of {len(theirs)} kernels"
 
 

@@ -77,7 +77,12 @@ def main(options: argparse.Namespace, command: Sequence[str]) -> None:
             build = max(tree.rglob(".ninja_log"), key=lambda log: log.stat().st_size).parent
             seconds, found = ninjas_sample(build, options.sample)
             compared = f"{count(found.kernels, 'kernel')} and {count(found.symbols, 'strong symbol')}"
-            print(*found.differences, f"{count(len(found.differences), 'difference')} in {compared}", sep="\n")
+            print(
+                *found.reordered,
+                *found.differences,
+                f"{count(len(found.differences), 'difference')} in {compared}",
+                sep="\n",
+            )
         else:
             plain = measure(command, shutil.copytree(options.tree, work / "plain", symlinks=True) / options.inside)
             print(_line("plain", plain.checked()))

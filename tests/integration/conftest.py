@@ -138,11 +138,16 @@ def fake(project):
 
 @pytest.fixture
 def unchecked(tmp_path):
-    """Makes a project use a copy of kernelkiln whose check lets everything fuse."""
+    """Makes a project use a copy of kernelkiln whose checks let everything fuse."""
     package = tmp_path / "unchecked" / "kernelkiln"
     shutil.copytree(REPOSITORY / "site_scons/kernelkiln", package)
-    with (package / "sharing/fusing/check.py").open("a") as check:
-        check.write("\nALONE_CHECKS.clear()\nPAIR_CHECKS.clear()\n")
+    for module, code in {
+        "fusing/check.py": "ALONE_CHECKS.clear(); PAIR_CHECKS.clear(); HEADER_CHECKS.clear()",
+        "cut/account.py": "check_sections = check_start_up = lambda *_: None",
+        "cut/objections.py": "Objections.first = lambda *_: None",
+    }.items():
+        with (package / "sharing" / module).open("a") as stream:
+            stream.write(f"\n{code}\n")
 
     def use(project):
         project.environ["PYTHONPATH"] = str(package.parent)

@@ -22,10 +22,10 @@ HEADER = """
     static thread_local int per_thread;
     static __device__ int hits;
     static __constant__ int scale[2] = {1, 2};
-    namespace { struct ThisFile {}; __global__ void reset() { hits = 0; } }
-    template <class T> int count() { static int n; return ++n; }
+    namespace { __global__ void reset() { hits = 0; } }
+    template <class T> static int count() { static int n; return ++n; }
     template <class T> __device__ T per_type;
-    inline __device__ __noinline__ int scaled(int x) { return x * scale[x & 1]; }
+    inline __device__ int scaled(int x) { return x * scale[x & 1]; }
     template <int N, bool Odd> __global__ void add(int* p) { hits += scaled(N + Odd); per_type<char[N]>[0]++; }
     template <int N> int run(int* p) {
       if (p && N % 2) add<N, true><<<1, 1>>>(p);
@@ -46,24 +46,23 @@ FILES = {
         #include "common.h"
         namespace { __global__ void own_a(int* p) { printf("a %d\\n", *p); } }
         __managed__ int managed_a;
-        int table_a[2] = {1, 2};
-        template int lib::launch<float>(float*) noexcept;
         namespace lib {
+        template int launch<float>(float*) noexcept;
         template struct Runner<short>;
         template <> int special<1>(int* p) { return run<11>(p); }
         }
         extern "C" int fa(int* p) {
           if (p) { own_a<<<1, 1>>>(p); reset<<<1, 1>>>(); return only_for_a() + managed_a; }
           std::function<int()> own = [] { return run<1>(nullptr); };
-          return own() * 1000 + next_id() * 100 + count<ThisFile>() * 10 + ++per_thread;
+          return own() * 1000 + next_id() * 100 + count<int>() * 10 + ++per_thread;
         }
     """,
     "b.cu": """
         #include "common.h"
         extern "C" __global__ void own_b(int* p) { static int calls; *p = ++calls; }
         __constant__ float unused_b[3];
-        struct OwnB { virtual int value(); };
-        int OwnB::value() { return only_for_b(); }
+        namespace only_b { struct Own { virtual int value(); };
+        int Own::value() { return only_for_b(); } }
         namespace lib {
         template __global__ void copy<double>(double*);
         template int Runner<long>::idle() const;
@@ -72,7 +71,7 @@ FILES = {
         extern "C" int fb(int* p) {
           std::function<int()> own = [p] { return run<2>(p); };
           try { throw std::runtime_error("caught"); } catch (const std::exception&) {}
-          return own() * 1000 + next_id() * 100 + count<ThisFile>() * 10 + ++per_thread;
+          return own() * 1000 + next_id() * 100 + count<int>() * 10 + ++per_thread;
         }
     """,
     "c.cu": '#include "common.h"\n',
@@ -179,17 +178,17 @@ def test_a_strong_symbol_and_start_up_code_of_a_header_are_in_every_object(empty
         (
             "inline int added; template <int N> struct R { static inline int id = added += N; };",
             "int use() { return R<5>::id; }",
-            "an instance of 'R' runs code when the program starts",
+            "'R' may run code when the program starts",
         ),
         (
             "inline int added; template <int N> static int id = added += N;",
             "void use() { (void)id<5>; }",
-            "an instance of 'id' runs code when the program starts",
+            "'id' may run code when the program starts",
         ),
         (
             "inline int added;",
             "static const int copy = added + 1;\nint use() { return copy; }",
-            "'copy' in ../a.cu runs",
+            "'copy' may run code",
         ),
         (
             "inline int added; class P { template <int N> static int f() { return N; } };",

@@ -43,7 +43,12 @@ def plain(project, toolkit, *words):
 
 @pytest.mark.parametrize(
     ("entry_point", "seed", "steps"),
-    [pytest.param("scons", 1, 3, marks=pytest.mark.slow), ("ninja", 2, 3), ("make", 15, 3)],
+    [
+        pytest.param("scons", 1, 3, marks=pytest.mark.slow),
+        ("ninja", 2, 3),
+        ("make", 15, 3),
+        pytest.param("neighbours", 1, 4, marks=pytest.mark.slow),
+    ],
 )
 def test_a_random_history_always_agrees_with_plain_nvcc(installed, needs, entry_point, seed, steps):
     needs("ninja", "make")
@@ -55,13 +60,12 @@ def test_a_random_history_always_agrees_with_plain_nvcc(installed, needs, entry_
     [
         (["define", "pushed macro", "spliced undef"], ["macro", "counter"], True),
         ([], ["counter"], True),
-        ([], ["template of a local type"], True),
         ([], ["static constant", "address by reference", "virtual call"], True),
         (["pragma in a macro"], ["layout"], False),
         (["overload"], ["overloaded"], False),
         (["class specialisation"], ["traits"], False),
     ],
-    ids=["macros", "counter", "local-type", "state", "pragma", "overload", "specialisation"],
+    ids=["macros", "counter", "state", "pragma", "overload", "specialisation"],
 )
 def test_a_neighbour_changes_nothing(tree, toolkit, declarations, expressions, fuses):
     expression = " + ".join(["where() + sizeof(__FILE__) * __LINE__", *map(hazards.EXPRESSIONS.get, expressions)])
@@ -114,7 +118,7 @@ def test_launchers_that_cannot_be_cut_fall_apart_until_the_header_is_mended(proj
     enrols = "inline int sum;\ntemplate <int N> inline int id = sum += N;\n"
     enrols += "template <int N> int fill(int*) { return id<N> ? N : 0; }\n"
     project.write({"kernels/fill/kernel.toml": manifest([1, 2]), "kernels/fill/fill.cuh": enrols})
-    assert "an instance of 'id' runs code when the program starts" in project.scons("fuse=2")
+    assert "'id' may run code when the program starts" in project.scons("fuse=2")
     assert "in 2 units" in project.scons("-n", "fuse=2", NVCC_APPEND_FLAGS="-DNEW")
     project.write({"kernels/fill/fill.cuh": "template <int N> int fill(int*) { return N; }\n"})
     assert "compiled 2 instances in 1 unit" in project.scons("fuse=2")

@@ -1,8 +1,8 @@
 """Random small projects, edited and built step by step, against plain nvcc.
 
 `python -m support.differential FIRST_SEED SEEDS STEPS`, with `tests` on PYTHONPATH, runs more of it than the tests do.
-The seeds take turns among the entry points: manifests, and `kernelkiln run` with Ninja and with Make. The machines
-of one walk share a remote store, whose entries are damaged now and then.
+The seeds take turns among the entry points: manifests, `kernelkiln run` with Ninja and with Make, and files that are
+aimed at fusing. The machines of one walk share a remote store, whose entries are damaged now and then.
 """
 
 import contextlib
@@ -26,7 +26,7 @@ from kernelkiln.base.tools import Probes
 from kernelkiln.frontends.commands.command import MOST_LIGHT_BYTES
 from kernelkiln.toolkits.binary import without_file_ids
 from kernelkiln.toolkits.toolkit import probe
-from support import hazards
+from support import hazards, neighbours
 from support.objects import device_code, strong_symbols
 from support.projects import Project, clean_environment, wait_until, write_tree
 from support.stores import HttpStore
@@ -79,6 +79,17 @@ namespace { struct Tag {}; int start = sum += ++Count<Tag>::n; }
 """
 HOST_FILES = {"src/h.cpp": 'extern "C" int h()', "src/c.c": "int c(void)"}
 LAUNCHER_BODIES = ["return N + CONFIG;", "return N * 2;", "if (!configured) configured = N; return configured;"]
+
+
+def count_ways(counts, output):
+    counts["steps"] += 1
+    counts["compiled a fused unit"] += bool(re.search(r"compiled \S+ \+\d(?!.*, forked)|\([1-9] fused", output))
+    counts["compiled a forked unit"] += ", forked" in output
+    counts["refused a unit"] += "is not fused" in output
+    counts["reused steps"] += "cached step" in output
+    counts["rebuilt a file from steps"] += "rebuilt" in output
+    counts["took objects from the cache"] += bool(re.search(r"took [1-9]\d* from the cache", output))
+    counts["fetched objects"] += bool(re.search(r"remote cache gave [1-9]", output))
 
 
 class Walk:
@@ -205,14 +216,7 @@ class Walk:
         output, found, expected = self.build_and_compare()
         sources = "".join(path.read_text() for path in sorted(self.project.root.glob("src/*.cu")))
         assert found == expected, f"{found} != {expected} after {self.history}\n{output}\n{sources}"
-        self.counts["steps"] += 1
-        self.counts["compiled a fused unit"] += bool(re.search(r"compiled \S+ \+\d(?!.*, forked)", output))
-        self.counts["compiled a forked unit"] += ", forked" in output
-        self.counts["refused a unit"] += "is not fused" in output
-        self.counts["reused steps"] += "cached step" in output
-        self.counts["rebuilt a file from steps"] += "rebuilt" in output
-        self.counts["took objects from the cache"] += bool(re.search(r"took [1-9]\d* from the cache", output))
-        self.counts["fetched objects"] += bool(re.search(r"remote cache gave [1-9]", output))
+        count_ways(self.counts, output)
 
 
 class ManifestWalk(Walk):
@@ -418,9 +422,60 @@ class RunWalk(Walk):
         )
 
 
+class NeighbourWalk:
+    """Each step deals a few of the pairs of `neighbours` out among three files, and links each object alone too."""
+
+    names = ("fa", "fb", "fc")
+    flags = (
+        "",
+        "-O2",
+        "-O2",
+        "-O3 -lineinfo",
+        "-O1 -g",
+        f"-O3 {neighbours.WITH_FMA}",
+        "-O2 -Xcompiler=-fvisibility=hidden",
+    )
+
+    def __init__(self, top, seed, cuda):
+        (top / "root").mkdir()
+        self.project = Project(top / "root", clean_environment(top / "cache"))
+        self.chance, self.cuda, self.counts = random.Random(seed), cuda, Counter()
+
+    def pairs(self, is_large):
+        """Most steps have only pairs that may fuse, since one that may not hides all others."""
+        chance = self.chance
+        usable = [pair for pair in neighbours.PAIRS.values() if not is_large or pair.says_if_large is not None]
+        harmless = [pair for pair in usable if pair.says == neighbours.FUSES]
+        others = [pair for pair in usable if pair not in harmless]
+        return chance.sample(harmless, chance.randint(1, 3)) + chance.sample(others, chance.choice([0, 0, 1]))
+
+    def step(self):
+        chance, is_large = self.chance, self.chance.random() < 0.3
+        pairs, parts = self.pairs(is_large), {name: [] for name in self.names}
+        for pair in chance.sample(pairs, len(pairs)):
+            for name, code in zip(chance.sample(self.names, 2), (pair.first, pair.second), strict=True):
+                parts[name].append(code)
+        header = "\n".join(["#pragma once", neighbours.PADDING * is_large, *(pair.header for pair in pairs), ""])
+        files = {f"{name}.cu": neighbours.source(name, own) for name, own in parts.items()}
+        flags = " ".join([chance.choice(self.flags), *(pair.flags.replace("-O2", "") for pair in pairs)])
+        try:
+            said = neighbours.build_and_compare(
+                self.project.write(files | {"common.h": header}), self.cuda, self.names, flags
+            )
+        except AssertionError as error:
+            raise AssertionError(f"{error}\n{flags} {is_large=}\n{[pair.header for pair in pairs]}\n{files}") from None
+        count_ways(self.counts, said)
+        self.counts.update({"had large headers": is_large, "linked each object alone": 1})
+
+
 def walk(entry_point, seed, steps, cuda):
     with tempfile.TemporaryDirectory() as folder:
         top = Path(folder).resolve()
+        if entry_point == "neighbours":
+            dealt = NeighbourWalk(top, seed, cuda)
+            for _ in range(steps):
+                dealt.step()
+            return dealt.counts
         history = ManifestWalk(top, seed, cuda) if entry_point == "scons" else RunWalk(top, seed, cuda, entry_point)
         with contextlib.closing(history.store):
             for _ in range(steps):
@@ -429,7 +484,7 @@ def walk(entry_point, seed, steps, cuda):
 
 
 def main(first, seeds, steps):
-    total, entry_points = Counter(), ("ninja", "make", "ninja", "make", "scons")
+    total, entry_points = Counter(), ("ninja", "neighbours", "make", "neighbours", "scons")
     with tempfile.TemporaryDirectory() as folder, ProcessPoolExecutor(len(os.sched_getaffinity(0))) as processes:
         cuda = installer_layout(Path(folder, "cuda"), probe(shutil.which("nvcc"), os.environ, Probes(None)))
         numbers = range(first, first + seeds)

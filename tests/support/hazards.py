@@ -15,10 +15,10 @@ HEADER = """\
 #define SIZE 3
 static int counter;
 static int bump() { return ++counter; }
-namespace { int hidden; struct Local {}; }
+namespace { int hidden; }
 static int first_of(int value) { static const int first = value; return first; }
 template <int N> static int calls() { static int made; return ++made; }
-template <class T> int slot() { static int held; return ++held; }
+template <int*> int slot() { static int held; return ++held; }
 inline int shared_by_all() { static int made; return ++made; }
 struct Memo { mutable int hits; int hit() const { return ++hits; } };
 static const Memo memo{0};
@@ -34,7 +34,7 @@ namespace detail { inline int depth() { return 1; } }
 namespace outer { inline int unused() { return 0; } }
 int scaled(int value);
 static inline int where() { return sizeof(__FILE__); }
-template <class T> int per_type;
+template <int*> int per_address;
 static const char key = 0;
 inline int is_first(const void* address) { static const void* first = address; return first == address; }
 inline namespace v1 { inline int version(long) { return 1; } }
@@ -58,6 +58,7 @@ HEADER_EXTRAS = [
     "struct Registrar { Registrar() { start(8); } };\nstatic Registrar registrar;\n",
     "static const int base = sizeof(__BASE_FILE__);\n#define TUNING_BASE base\n",
     "static const int counted = __COUNTER__;\n",
+    "namespace { struct Local {}; }\n",
 ]
 # What a file may hold before its function. `@` is the file's number.
 DECLARATIONS = {
@@ -88,12 +89,12 @@ HARMLESS_DECLARATIONS = [
     "",
     "static int helper@(int x) { return x + @; }",
     "struct Own@ { int a; };",
-    "using Int = int;",
+    "using Int@ = int;",
     "template int launch<1@>();",
     "template struct Runner<2@>;",
     "template <> int special<@>() { return launch<3@>(); }",
     "namespace { __global__ void own@() { on_device = @; } }\nvoid launch_own@() { own@<<<1, 1>>>(); }",
-    "int table@[] = {@, 2};\n__constant__ int constant@ = @;",
+    "const int table@[] = {@, 2};\n__constant__ int constant@ = @;",
 ]
 # What its function may return.
 EXPRESSIONS = {
@@ -101,8 +102,8 @@ EXPRESSIONS = {
     "unnamed namespace": "++hidden",
     "static constant": "first_of(@)",
     "static template": "calls<0>()",
-    "template of a local type": "slot<Local>()",
-    "variable template of a local type": "++per_type<Local>",
+    "template of a local address": "slot<&hidden>()",
+    "variable template of a local address": "++per_address<&hidden>",
     "library's variable": "++library_calls",
     "address": "is_first(&key)",
     "inline namespace": "version(0)",

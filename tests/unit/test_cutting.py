@@ -12,7 +12,9 @@ from kernelkiln.compilers.nvcc.stub import UnknownStub, with_separate_registrati
 from kernelkiln.executors.worker.graph import GraphRunner
 from kernelkiln.model.directions import Go
 from kernelkiln.model.task import EarlyOutput, Load, StepFailed, Task
-from kernelkiln.sharing.cut.unlaunched import with_unlaunched
+from kernelkiln.sharing.cut.account import CannotCut
+from kernelkiln.sharing.cut.kernels import named_by_headers
+from kernelkiln.toolkits.kernel_code import ONLY_ORDER, KernelCode, how_it_differs
 
 
 @pytest.mark.parametrize(
@@ -29,11 +31,12 @@ from kernelkiln.sharing.cut.unlaunched import with_unlaunched
         ("_ZZ5countIiEivE1n", Name(("count",), is_templated=True, is_in_function=True)),
         ("_ZNSt6vectorIiE5clearEv", Name(("std", "vector"), is_templated=True)),
         ("_Z25__device_stub__ZN1n2k2EPiPi", Name(("n", "k2"))),
+        ("_ZZ25__device_stub__ZN1n2k2EPiPiE3__f", Name(("n", "k2"), is_in_function=True)),
     ],
 )
 def test_the_start_of_a_mangled_name(symbol, name):
     assert read_name(symbol) == name
-    assert kernel_of_stub(symbol) == ("_ZN1n2k2EPi" if "stub" in symbol else None)
+    assert kernel_of_stub(symbol) == ("_ZN1n2k2EPi" if symbol.startswith("_Z25") else None)
 
 
 USES = ["\tmov.u64 \t%rd1, @;", "\tld.global.u32 \t%r1, [@+4];", "\tcall.uni (r), \n\t@, \n\t(p);", "cvta.u64 t,@;"]
@@ -69,10 +72,31 @@ def test_what_is_not_known_is_not_cut():
         with_separate_registrations("static void __nv_cudaEntityRegisterCallback(void **T){__cudaRegisterNew(T);}")
 
 
-def test_kernels_that_nothing_launches_go_with_their_likes_or_to_all():
-    live, dead = ([f"_Z1kILb{switch}ELi{n}EEvv" for n in (1, 2)] for switch in ("1", "0"))
-    found = with_unlaunched({*live, *dead, "_Z5emptyIvEvv"}, [{live[0]}, {live[1]}], lambda: None)
-    assert found == [{live[n], dead[n], "_Z5emptyIvEvv"} for n in (0, 1)]
+def test_the_marks_show_which_kernels_the_headers_name():
+    def module(order):
+        names = (f"_Z15kernelkiln_markILi{name}EEvv" if name.isdigit() else name for name in order)
+        return Module(".version 9.0\n" + "".join(f".visible .entry {name}()\n{{\n}}\n" for name in names))
+
+    assert named_by_headers(module("a0b1c23d")) == {"a", "c"}
+    with pytest.raises(CannotCut, match="order"):
+        named_by_headers(module("a0b1c32d"))
+
+
+@pytest.mark.parametrize(
+    ("ours", "registers", "how"),
+    [
+        ("MOV R1, 0x1; FMUL R2, R1, 3; FADD R3, R2, R1; @P0 BRA 0x40", 8, ""),
+        ("IMAD.MOV.U32 R4, RZ, RZ, 0x1; FADD R3, R2.reuse, R1; FMUL R2, R1, 3; NOP; @!P1 BRA 0x50", 8, ONLY_ORDER),
+        ("MOV R1, 0x1; FFMA R3, R1, 3, R1; @P0 BRA 0x30", 8, "floating-point arithmetic: -1 FADD, +1 FFMA, -1 FMUL"),
+        ("MOV R1, 0x1; FMUL R2, R1, 4; FADD R3, R2, R1; @P0 BRA 0x40", 8, "floating-point arithmetic: other operands"),
+        ("MOV R1, 0x2; FMUL R2, R1, 3; FADD R3, R2, R1; @P0 BRA 0x40", 8, "other instructions than floating-point"),
+        ("MOV R1, 0x1; FMUL R2, R1, 3; FADD R3, R2, R1; @P0 BRA 0x40", 16, "registers: 16, not 8"),
+    ],
+)
+def test_a_change_of_a_kernel_is_told_from_a_change_of_order(ours, registers, how):
+    plain = KernelCode(("MOV R1, 0x1", "FMUL R2, R1, 3", "FADD R3, R2, R1", "@P0 BRA 0x40"), {"registers": 8})
+    found = how_it_differs(plain, KernelCode(tuple(ours.split("; ")), {"registers": registers}))
+    assert found.startswith(f"differs in {how}") if how not in ("", ONLY_ORDER) else found == how
 
 
 @pytest.mark.parametrize("seed", range(20))

@@ -5,6 +5,7 @@ import random
 import pytest
 
 from kernelkiln.compilers.nvcc import flags
+from kernelkiln.sharing.cut.objections import has_one_alignment
 from kernelkiln.sharing.cuttable import flag_against_cutting
 from kernelkiln.sharing.fusing import check
 from kernelkiln.sharing.fusing.declarations import Form, read_declarations
@@ -30,163 +31,179 @@ def users(expression):
     return f"int one() {{ return {expression}; }}", f"int two() {{ return {expression}; }}"
 
 
+GLOBAL = "__attribute__((global))"
+RUN = "template <int N> void run() {}"
 HAZARDS = [
-    ("visible_name", "inline namespace v1 {}", "namespace v1 { int pick(int); }", "int b() { return pick(1); }"),
-    *(
-        ("visible_name", "template <auto> struct K {};", f"{own} template <> struct K<{argument}> {{}};", "K<4>* b();")
-        for own, argument in [
-            ("struct Own {};", "Own::Element"),
-            ("struct Own {};", "sizeof(Own)"),
-            ("struct Own {};", "std::conditional_t<true, int, Own>"),
-            ("struct Own {};", "Other::Own"),
-            ("enum { mine = 4 };", "mine"),
-        ]
-    ),
-    ("visible_name", "", "static int pick(double);", "int b() { return pick(1); }"),
-    ("visible_name", "", "enum { width = 3 };", "int b() { return width; }"),
-    ("visible_name", "", "using other::max;", "int b() { return max(1, 2); }"),
-    ("visible_name", "", "typedef int T;", "typedef long T;"),
-    ("visible_name", "", "using T = int;", "int b(T); using T = int;"),
-    ("visible_name", "", "int x = 1, y;", "int b() { return y; }"),
-    ("visible_name", "", 'namespace mine { extern "C" int f(); }', "int b() { return f(); }"),
-    ("visible_name", "", "namespace { int f() { return 1; } }", "namespace { int f() { return 2; } }"),
-    ("visible_name", "int one();", "int one() { return 1; }", "int b() { return one(); }"),
+    ("seen_by_neighbour", "", "static int pick(double) {}", "int b() { return pick(1); }"),
+    ("seen_by_neighbour", "", "enum { width = 3 };", "int b() { return width; }"),
+    ("seen_by_neighbour", "", "int a() {} typedef int T;", "int b() {} typedef int T;"),
+    ("seen_by_neighbour", "", 'namespace mine { extern "C" int f() {} }', "int b() { return f(); }"),
+    ("seen_by_neighbour", "", "namespace { int f() { return 1; } }", "namespace { int f() { return 2; } }"),
+    ("seen_by_neighbour", "int one();", "int one() { return 1; }", "int b() { return one(); }"),
+    ("seen_by_neighbour", "template <class> int f();", "template <> int f<int>() {}", "int b() { f<int>(); }"),
+    ("seen_by_neighbour", "template <int> void f();", "template <int> void f() {}", "template void f<1>();"),
+    ("seen_by_neighbour", f"{RUN} extern template void run<1>();", "template void run<1>();", "void b() { run<1>(); }"),
+    ("seen_by_neighbour", RUN, "extern template void run<1>();", "template void run<1>();"),
     (
-        "visible_name",
-        "template <class T> int f() { return 1; }",
-        "template <> int f<int>() {}",
-        "int b() { f<int>(); }",
+        "seen_by_neighbour",
+        RUN,
+        "extern template void run<1>();",
+        "extern template void run<2>(); template void run<1>();",
     ),
-    (
-        "visible_name",
-        "template <int> void f() {} extern template void f<1>();",
-        "template void f<1>();",
-        "void b() { f<1>(); }",
-    ),
-    (
-        "visible_name",
-        "",
-        f"void one() {{ {SHARED} __attribute__((aligned(1024))) char s[]; }}",
-        f"void two() {{ {SHARED} char s[]; }}",
-    ),
+    ("seen_by_neighbour", RUN, "extern template void run<1>();", "void b() { run<1>(); }"),
+    ("seen_by_neighbour", "namespace d {}", "namespace n { namespace d {} }", "namespace n { int b() { d::f(); } }"),
+    ("seen_by_neighbour", "namespace m {}", "namespace n::d {} namespace m::d {}", "namespace n::d {}"),
     ("different_opening", "namespace n {}", "using namespace n;", B),
-    ("different_opening", "namespace n {}", "namespace { using namespace n; }", "using namespace n;"),
-    ("different_opening", "", "inline namespace m {} namespace m { int pick(int); }", B),
     ("different_opening", "struct T {}; namespace o { void visit(T); }", "using o::visit;", B),
-    ("different_opening", "template <class T> int via(T t) { return f(t); }", "int f(int x);", B),
-    ("reachable_from_headers", "namespace n {}", "int b() {} using namespace n;", "int b() {} using namespace n;"),
-    ("reachable_from_headers", "struct T {};", "int operator+(T, T);", B),
-    ("reachable_from_headers", "struct T {};", "template <> struct std::hash<T> {};", B),
-    ("reachable_from_headers", "struct T {};", "void swap(T& x, T& y) {}", B),
-    ("reachable_from_headers", "struct T {};", "int* begin(T&) {}", B),
-    ("reachable_from_headers", "struct T {};", "struct Own { Own(int); }; int operator+(T, Own);", B),
-    ("reachable_from_headers", "int one(); inline int via() { return one(); }", "int one() { return 1; }", B),
-    ("reachable_from_headers", "int one(); auto via = &one;", "int one() { return 1; }", B),
-    ("reachable_from_headers", "int one(); inline int via() { return (one)(); }", "int one() { return 1; }", B),
-    ("reachable_from_headers", "struct S { virtual int f(); };", "int S::f() { return 1; }", B),
-    ("reachable_from_headers", "extern const int n; inline int via() { return n; }", "const int n = 1;", B),
-    ("reachable_from_headers", "struct Opaque; void free(Opaque*);", "struct Opaque { int n; };", B),
-    ("reachable_from_headers", "template <int> int f(); int g() { return f<1>(); }", "template <> int f<1>() {}", B),
-    (
-        "reachable_from_headers",
-        f"template <int> void k() {{ {SHARED} char s[]; }}",
-        f"void one() {{ {SHARED} __attribute__((aligned(1024))) char s[]; }}",
-        B,
-    ),
+    ("different_opening", "", "typedef int T;", "typedef long T;"),
     *(
-        ("injected_friend", f"template <int> struct F {{ {announced} }}; {header}", own, B)
-        for announced in ("friend constexpr int flag(F);", "friend auto flag(F);")
-        for header, own in [
-            ("template <class T> struct W { struct In {}; friend constexpr int flag(F<1>) { return 1; } };", ""),
-            (f"template <int N> struct W<F<N>> : F<N> {{ {DEVICE} friend auto flag(F<N>) {{}} }};", ""),
-            ("", "struct Own { constexpr friend int flag(F<1>) { return 1; } };"),
+        ("seen_by_headers", header, first, B)
+        for header, first in [
+            ("namespace n {}", "int a() {} using namespace n;"),
+            ("namespace n {}", "namespace { using namespace n; }"),
+            ("struct T {};", "int operator+(T, T) {}"),
+            ("struct T {};", "template <> struct std::hash<T> {};"),
+            ("template <class> struct K {};", "struct Own {}; template <> struct K<Own> {};"),
+            ("struct T {};", "void swap(T& x, T& y) {}"),
+            ("struct T {};", "int* begin(T&) {}"),
+            ("int one(); inline int via() { return one(); }", "int one() { return 1; }"),
+            ("int one(); auto via = &one;", "int one() { return 1; }"),
+            ("int one(); inline int via() { return (one)(); }", "int one() { return 1; }"),
+            ("F one; inline auto via() { return &one; }", "int one() { return 1; }"),
+            ("int (one)(); inline auto via() { return &one; }", "int one() { return 1; }"),
+            ("template <class A, class T> void save(A a, T t) { a & one(t); }", "int one(Tag) { return 1; }"),
+            ('int one() __asm__("two");', "int one() { return 1; }"),
+            ("struct S { virtual int f(); };", "int S::f() { return 1; }"),
+            ("extern const int n;", "const int n = 1;"),
+            ("typedef struct Opaque* Handle;", "struct Opaque { int n; };"),
+            ("template <int> int f(); int g() { return f<1>(); }", "template <> int f<1>() {}"),
+            ("template <int> inline void f() {}", "extern template void f<1>();"),
         ]
     ),
-    ("unknown_code", "", "extern template int f<int>();", B),
-    ("unknown_code", "", "static union { int x; };", B),
-    ("unknown_code", "", 'asm(".section x");', B),
-    ("unknown_code", "struct T {};", "T (pick)(int);", B),
-    ("unknown_code", "", "static const lib::Init init(kind, &function);", B),
-    ("unknown_code", "", "lib::Init init(left * right);", B),
-    ("unknown_code", "", "struct Own { Own(); } own;", B),
-    ("unknown_code", "", "__attribute__((constructor)) static void hello() {}", B),
-    ("unknown_code", "", "[[gnu::destructor]] static void bye() {}", B),
-    ("unknown_code", "", 'void f() { static int n __attribute__((used, section("list"))); }', B),
-    ("lasting_pragma", "", "#pragma pack(1)\n", B),
-    ("lasting_pragma", "", "int one() {\n#pragma STDC FP_CONTRACT OFF\n}", B),
-    ("lasting_pragma", "", "#pragma nv_diag_suppress 177\n", B),
-    ("start_up_code", "", "int first = [] { return puts(0); }();", B),
-    ("start_up_code", "", "static int tile = default_tile;", B),
-    ("start_up_code", "", "const int id = add(1);", B),
-    ("start_up_code", "", "const int id = add<1>();", B),
-    ("start_up_code", "", "const int id = ++ids;", B),
-    ("start_up_code", "", "int table[] = {1, add(1)};", B),
-    ("start_up_code", "", "static const auto copy = registry;", B),
-    ("start_up_code", "", "namespace mine { Registrar r; }", B),
-    ("start_up_code", "", "Registrar *p = nullptr, r;", B),
-    ("start_up_code", "", "struct Own { struct In { public: static inline int id = add(1); }; };", B),
+    *(
+        ("counting_friend", f"template <int> struct F {{ {announced} }}; {defined}", *users("1"))
+        for announced, defined in [
+            ("friend constexpr int flag(F);", "template <class> struct W { friend constexpr int flag(F<1>) {} };"),
+            ("friend auto flag(F);", f"template <int N> struct W : F<N> {{ {DEVICE} friend auto flag(F<N>) {{}} }};"),
+            (
+                "template <class T> friend constexpr int flag(F, T);",
+                "template <int N> struct W { template <class T> friend constexpr int flag(F<N>, T) {} };",
+            ),
+            ("public: friend auto operator+(F);", "template <int N> struct W { friend auto operator +(F<N>) {} };"),
+            ("", "constexpr int flag(W<1>*); template <int N> struct W { constexpr friend int flag(W*) {} };"),
+        ]
+    ),
+    *(
+        ("forced_definition", header, *users("1"))
+        for header in [
+            f"{RUN} template void run<1>();",
+            "template <int> struct S {};\ntemplate\nstruct S<1>;",
+            "__attribute__((noinline, used)) inline void f() {}",
+            "[[gnu::used]] static int n;",
+        ]
+    ),
+    *(
+        ("own_module_id", f'namespace {{ const char* s = "}}"; {code} }}', *users("1"))
+        for code in [
+            "struct T {};",
+            "enum class E : int {};",
+            "auto f = [] {};",
+            "auto f() { return __PRETTY_FUNCTION__; }",
+        ]
+    ),
+    *(
+        ("lasting_directive", f"\n#pragma {pragma}\n", *users("1"))
+        for pragma in ['GCC diagnostic error "-Wunused-function"', "nv_diag_error 177", "redefine_extname one two"]
+    ),
+    *(
+        ("unknown_code", "", first, B)
+        for first in [
+            "int pick(int);",
+            "struct Opaque;",
+            "extern const int n;",
+            "extern template struct S<1>;",
+            "inline namespace m {}",
+            'namespace __attribute__((visibility("hidden"))) m {}',
+            "static union { int x; };",
+            'asm(".section x");',
+            'void f() { asm(".section x"); }',
+            "T (pick)(int) {}",
+            "static const lib::Init init(kind, &function);",
+            "struct Own { Own(); } own;",
+            "struct Own { friend int pick(int) { return 1; } };",
+            "static int n;",
+            "const int id = add(1);",
+            "const int one = 1, two = 2;",
+            "namespace mine { Registrar r; }",
+            "__attribute__((constructor)) static void hello() {}",
+            'void f() { static int n __attribute__((used, section("list"))); }',
+            'void f() { int g() __attribute__((visibility("hidden"))); }',
+            "void f() { extern char buffer[]; }",
+            'template struct __attribute__((visibility("default"))) S<1>;',
+            f"template {GLOBAL} __attribute__((launch_bounds(1))) void k<1>();",
+        ]
+    ),
+    *(
+        ("lasting_pragma", "", "".join(f"#pragma {pragma}\n" for pragma in pragmas), B)
+        for pragmas in [
+            ["pack(1)"],
+            ["STDC FP_CONTRACT OFF"],
+            ["GCC diagnostic push"],
+            ['GCC diagnostic ignored "-Wnarrowing"'],
+            ["GCC diagnostic push", "nv_diag_suppress 177", "GCC diagnostic pop"],
+        ]
+    ),
 ]
 HARMLESS = [
-    (
-        "template <class T> constexpr void unpack(T);"
-        " template <class Op> struct Load { template <class T> friend constexpr void unpack(Traits<Op>, T) {} };",
-        *users("1"),
+    *(
+        (header, *users("1"))
+        for header in [
+            "struct S { friend constexpr int hidden(alias) { return 1; } }; auto n = hidden(S());",
+            "struct A { friend constexpr void unpack(A) = delete; }; struct B { friend constexpr void unpack(B) {} };",
+            "struct A { friend constexpr bool operator<(A x, A y); }; constexpr bool operator<(A x, A y) {}"
+            " struct B { friend constexpr bool operator<(B, B) {} };",
+            "constexpr Symbol swap(static_cast<int>(3)); struct B { friend constexpr void swap(B&) {} };",
+            f"{RUN} extern template void run<1>(); template <class T> void f(T t) {{ t.template g<1>(); }} int used;",
+            "namespace { using L = Layout<1>; template <class T> int f(T* p) { return p[0]; } }",
+            '\n#pragma GCC diagnostic error "-Wmissing-field-initializers"\n',
+        ]
     ),
-    (
-        'constexpr void swap(int&); template <class T> class __attribute__((visibility("default"))) View<T>::It final'
-        " : Base { void f() { {} } friend constexpr void swap(It&) {} };",
-        *users("1"),
-    ),
-    ("struct S { friend constexpr int hidden(alias) { return 1; } }; auto n = hidden(S());", *users("1")),
     ("static int n; inline int next() { return ++n; }", *users("next() + (long)&n")),
-    ("int add(int); static const int id = add(1); struct R { R(); }; namespace { R r; }", *users("id")),
     ("template <int N> void run(P&);", "template <> void run<1>(P& p) {}", "template <> void run<2>(P& p) {}"),
-    (
-        "template <int N> void run(P&) {} void g() { run<3>(p); }",
-        "template void run<1>(P&);",
-        "void b() { run<1>(p); }",
-    ),
+    (f"{RUN} void g() {{ run<3>(); }}", "template void run<1>();", "void b() { run<2>(); }"),
     ("template <int> struct S { void f(); };", "template struct S<1>;", "template void S<2>::f();"),
-    ("template <int> void f() {} extern template void f<1>();", "template void f<1>();", "template void f<2>();"),
-    ("namespace n {}", "using namespace n; int one();", "using namespace n; int two();"),
+    (f"{RUN} extern template void run<1>();", "template void run<1>();", "template void run<2>();"),
+    (f"{RUN} template <int N> void all() {{ run<N>(); }}", *(f"extern template void run<{n}>();" for n in (1, 2))),
+    ("namespace n {}", *(f"using namespace n; using T = int; {code}" for code in users("1"))),
     ("struct Tensor { Tensor(); }; auto t = Tensor();", *(f"using at::Tensor; {code}" for code in users("1"))),
-    ("", "using T = int; T one();", "using T = int; T two();"),
     ("", "namespace one { using namespace n; struct Mask {}; }", "namespace two { struct Mask {}; }"),
-    ("", "namespace one { struct M {}; int operator+(M, M) {} }", B),
-    ("", "namespace lib { int one() { return 1; } }", "namespace lib { int two() { return 1; } }"),
-    ("", "struct Own {}; template <> struct std::hash<Own> {};", B),
-    ("", "namespace m { template <int> struct Own {}; } template <> struct std::hash<m::Own<1>*> {};", B),
-    ("", "struct Own { Own(); ~Own(); bool operator==(Own); }; Own::Own() : n{1} {} Own::~Own() {}", B),
-    ("", "struct Own { bool operator<(Own); }; bool Own::operator<(Own) { return true; }", B),
-    (
-        "namespace n { template <int> void run(); }",
-        "template <> void n::run<1>() {}",
-        "template <> void n::run<2>() {}",
-    ),
+    ("", "namespace one { struct M { M(); }; M::M() : n{1} {} int operator+(M, M) {} }", B),
+    ("", *(f"namespace lib::inner {{ {code} }}" for code in users("lib::x"))),
     (
         'namespace n { extern "C" std::vector<int> one(int, char = 1) noexcept; }',
-        "std::vector<int> n::one(int, char) {}",
+        "std::vector<int> one(int, char) {}",
         B,
     ),
-    ("inline float g(float one) { return one * 2; }", "int one() { return 1; }", B),
-    ("extern int counter;", "int counter = 0;", B),
-    ("", f'static int n = -1, m[2] = {{1, 2}}; const char* s = "x"; const int k = WARP * 4; {DEVICE} Own own;', B),
-    ("", "constexpr auto shape = make<1>(2); static_assert(1); typedef struct { int x; } Pair; enum class E { x };", B),
-    ("", *(f"void {name}() {{ {SHARED} char s[]; }}" for name in ("one", "two"))),
+    ("inline float g(float one) { auto x = one; return s.one(one * 2); }", "int one(); int one() { return 1; }", B),
+    ("", f"const int k = WARP * 4; static const char text[] = {{1, 2}}; {DEVICE} Own own;", B),
+    ("", "constexpr auto shape = make<1>(2); static_assert(1); struct Pair { int x; }; enum class E { x };", B),
+    ("", *(f'{GLOBAL} void {name}() {{ {SHARED} char s[]; asm("exit;"); }}' for name in ("one", "two"))),
     ("", "void one() {\n#pragma unroll 4\nfor (;;) {} }", "#pragma GCC diagnostic push\n#pragma GCC diagnostic pop\n"),
 ]
+CHECK_LISTS = ("HEADER_CHECKS", "ALONE_CHECKS", "PAIR_CHECKS")
 
 
 @pytest.mark.parametrize(("name", "header", "first", "second"), HAZARDS)
 def test_a_hazard_is_refused_by_its_check(monkeypatch, name, header, first, second):
     assert verdict(header, first, second).parts == verdict(header, second, first).parts == [[0], [1]]
-    for checks in ("ALONE_CHECKS", "PAIR_CHECKS"):
+    for checks in CHECK_LISTS:
         monkeypatch.setattr(check, checks, [each for each in getattr(check, checks) if each.__name__ == name])
     assert verdict(header, first, second)
 
 
 def test_every_check_has_a_hazard():
-    assert {each.__name__ for each in check.ALONE_CHECKS + check.PAIR_CHECKS} == {hazard[0] for hazard in HAZARDS}
+    names = {each.__name__ for checks in CHECK_LISTS for each in getattr(check, checks)}
+    assert names == {hazard[0] for hazard in HAZARDS}
 
 
 @pytest.mark.parametrize(("header", "first", "second"), HARMLESS)
@@ -195,7 +212,7 @@ def test_harmless_members_fuse(header, first, second):
 
 
 def test_only_those_that_clash_are_parted():
-    refusal = verdict("", "static int n;", B, "int c() { return n; }", "int d();")
+    refusal = verdict("", "constexpr int n = 1;", B, "int c() { return n; }", "int d() {}")
     assert refusal == ([[0, 1, 3], [2]], "m2 could see 'n' of m0")
 
 
@@ -205,13 +222,34 @@ def test_only_those_that_clash_are_parted():
         ("namespace n { template <class T> const T* f(T = g(1)) noexcept; }", Role.PROTOTYPE),
         ('__attribute__((visibility("default"))) void\n# 3 "a.h"\n f();', Role.PROTOTYPE),
         ("template <> void n::f<a<1>>(int) {}", Role.DEFINITION),
-        *((f"void g() {{ {code} }}", Role.CALL) for code in ("f(x);", "return f();", "if (x) f(x);", "y = x * f(x);")),
-        *((f"void g() {{ {code} }}", Role.CALL) for code in ("o << f(x);", "else f<1>(x);", "h(x, f(x));", "l: f(x);")),
-        *((f"void g() {{ {code} }}", Role.MENTION) for code in ("n::f(x);", "x.f();", "int f = 1;", "(f)(x);")),
+        *(
+            (f"void g() {{ {code} }}", Role.POSSIBLE_USE)
+            for code in [
+                *("f(x);", "return f();", "if (x) f(x);", "y = x * f(x);", "o << f(x);", "else f<1>(x);"),
+                *("h(x, f(x));", "l: f(x);", "n::f(x);", "(f)(x);", "extern F f;", "x * f(x);"),
+            ]
+        ),
+        *((f"void g() {{ {code} }}", Role.OTHER_MEANING) for code in ("x.f();", "int f = 1;", "h(f, 1);", "return f;")),
     ],
 )
 def test_what_a_name_is_in_the_shared_text(text, role):
-    assert list(SharedText(f'{text} int off, f2;\n# 1 "f(.h"\n').roles("f")) == [role]
+    assert SharedText(f'{text} int off, f2;\n# 1 "f(.h"\n').roles("f", "T") == {role}
+
+
+@pytest.mark.parametrize(
+    ("attributes", "is_one"),
+    [
+        (["", ""], True),
+        (["", "__attribute__((aligned(8)))"], True),
+        (["alignas(128)", "__attribute__((__aligned__((128u))))"], True),
+        (["", "__attribute__((aligned(1024)))"], False),
+        (["__attribute__((aligned(alignof(T))))"], False),
+        (["alignas(16 * N)"], False),
+    ],
+)
+def test_dynamic_shared_memory_has_one_alignment_only_if_all_spell_it_out(attributes, is_one):
+    texts = [SharedText(f"void k() {{ {SHARED} {attribute} char s[]; s[0] = 1; }}") for attribute in attributes]
+    assert has_one_alignment("s", texts) == is_one
 
 
 @pytest.mark.parametrize(
@@ -222,6 +260,12 @@ def test_what_a_name_is_in_the_shared_text(text, role):
             "",
         ),
         ("-forward-unknown-to-host-compiler -Wall -fno-plt -march=nocona -isystem x -Xcompiler -Wp\\,-D_X=2", ""),
+        (
+            "-Werror cross-execution-space-call,reorder -Xcompiler=-Werror=format-security -Xcudafe --diag_suppress=1",
+            "",
+        ),
+        *((flag, flag) for flag in ("-Werror=all-warnings", "-diag-error=177", "-Xcudafe=--promote_warnings")),
+        *((f"-Xcompiler={flag}", flag) for flag in ("-Werror", "-Werror=unused-function")),
         *((flag, flag) for flag in ("-G", "-dlto", "-rdc=true", "-gencode=arch=compute_90,code=lto_90")),
         *((f"-Xcompiler={flag}", flag) for flag in ("-flto=auto", "-fsanitize=address", "--coverage", "-fnew-thing")),
     ],
@@ -232,10 +276,9 @@ def test_only_known_flags_are_cut_under(words, against):
 
 
 DECLARATIONS = [
-    ("int @;", Form.VARIABLE),
-    ("static std::map<int, std::pair<A, B>> @ = {{1, {}}};", Form.VARIABLE),
-    ("auto @ = [](int x) { return x; };", Form.VARIABLE),
-    ('const char* @ = R"x(}")x";', Form.VARIABLE),
+    ("const std::map<int, std::pair<A, B>> @ = {{1, {}}};", Form.CONSTANT),
+    ("constexpr auto @ = [](int x) { return x; };", Form.CONSTANT),
+    ('const char* @ = R"x(}")x";', Form.CONSTANT),
     ("[[nodiscard]] auto @(int a = (1 > 2)) noexcept(true) -> decltype(a) { return '}'; }", Form.FUNCTION),
     ("template <class T, enable_if_t<is_x<T>{}, int> = 0> void @(T) {}", Form.FUNCTION),
     ("@::@(int x) : a{x}, b(1'000) {}", Form.FUNCTION),
@@ -243,8 +286,9 @@ DECLARATIONS = [
     ("at::Tensor @(at::Tensor, const at::Tensor& x);", Form.PROTOTYPE),
     ("template __attribute__((global)) void @<1, T>(T*);", Form.INSTANTIATION),
     ("struct __attribute__((aligned(8))) @ final : Base<1, 2> { int f() { return 0; } };", Form.TYPE),
+    ("extern template int @<1>(int);", Form.EXTERN_TEMPLATE),
+    ("typedef int* @;", Form.ALIAS),
     ("enum class @ : int { x };", Form.TYPE),
-    ("typedef void (*@)(int);", Form.ALIAS),
     ("template <class T> using @ = decltype(T{});", Form.ALIAS),
 ]
 
@@ -257,7 +301,7 @@ def test_any_sequence_of_declarations_is_read_back(seed):
     text = "".join(code.replace("@", f"name{n}") + chance.choice(gaps) for n, (code, _) in enumerate(chosen))
     found = read_declarations(read_tokens(f'namespace a::b {{ extern "C++" {{ namespace {{ {text} }} }} }}'))
     expected = [([f"name{n}"], form, ("a", "b", "")) for n, (_, form) in enumerate(chosen)]
-    assert [(declaration.names, declaration.form, declaration.namespace) for declaration in found] == expected
+    assert [(declaration.names, declaration.form, declaration.namespace) for declaration in found][3:] == expected
 
 
 @pytest.mark.parametrize("seed", range(200))

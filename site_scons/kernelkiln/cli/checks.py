@@ -53,6 +53,7 @@ def verify(call: Call) -> int:
     verdict = count(len(result.differences), "difference") if result.differences else "the same"
     compared = f"{count(result.kernels, 'kernel')}, {count(result.symbols, 'exported symbol')}, host code and data"
     lines = [
+        *result.reordered[:MAX_PROBLEMS_SHOWN],
         *result.differences[:MAX_PROBLEMS_SHOWN],
         f"{verdict}: {compared}, in {count(units, 'unit')} against {len(plan.wanted)}",
     ]

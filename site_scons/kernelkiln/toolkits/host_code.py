@@ -34,7 +34,7 @@ class HostCode:
     strong: frozenset[str]
 
 
-def _portable(name: str) -> str:
+def portable_name(name: str) -> str:
     return _CLONE_NUMBER.sub("", without_file_ids(_STUB_LENGTH.sub("", name)))
 
 
@@ -64,21 +64,23 @@ class _Reader:
         symbol, addend = self.symbols[relocation["r_info_sym"]], relocation["r_addend"]
         index = symbol["st_shndx"]
         if symbol.name and not symbol.name.startswith(".L"):
-            return f"{_portable(symbol.name)}+{addend}"
+            return f"{portable_name(symbol.name)}+{addend}"
         relative = self.is_x86 and in_code and relocation["r_info_type"] != _X86_ABSOLUTE_64
         place = symbol["st_value"] + (addend + 4 if relative else addend)
         name, inside = self.sections[index].name, self.defined.get(index, [])
         if holder := next((s for s in reversed(inside) if s["st_value"] <= place < s["st_value"] + s["st_size"]), None):
-            return "a symbol" if relative and not self.sections[index]["sh_flags"] & _CODE else _portable(holder.name)
+            return (
+                "a symbol" if relative and not self.sections[index]["sh_flags"] & _CODE else portable_name(holder.name)
+            )
         if name.startswith(".rodata"):
             width = int(match[1]) if (match := re.search(r"\.cst(\d+)", name)) else None
             text = self.data(index)[place : place + width] if width else self.data(index)[place:].partition(b"\0")[0]
-            return _portable(text.decode("latin-1")) if width or symbol.name or ".str" in name else self.text(text)
+            return portable_name(text.decode("latin-1")) if width or symbol.name or ".str" in name else self.text(text)
         return "a symbol"
 
     @staticmethod
     def text(data: bytes) -> str:
-        return _portable(data.decode("latin-1")) if re.fullmatch(rb"[\t\n -~]*", data) else "a table"
+        return portable_name(data.decode("latin-1")) if re.fullmatch(rb"[\t\n -~]*", data) else "a table"
 
     def content(self, symbol: Any) -> Content:
         index, start, end = symbol["st_shndx"], symbol["st_value"], symbol["st_value"] + symbol["st_size"]
@@ -89,16 +91,16 @@ class _Reader:
             (r["r_offset"] - start, r["r_info_type"], self.target(r, in_code)) for r in relocations[first:last]
         )
         data = b"%d zeros" % (end - start) if section["sh_type"] == "SHT_NOBITS" else self.data(index)[start:end]
-        return _portable(data.decode("latin-1")).encode("latin-1"), targets
+        return portable_name(data.decode("latin-1")).encode("latin-1"), targets
 
 
 def read_host_code(path: Path) -> HostCode:
     with path.open("rb") as stream:
         reader = _Reader(open_elf(stream, path))
         symbols = [s for held in reader.defined.values() for s in held if not _PER_UNIT.search(s.name)]
-        contents = {_portable(symbol.name): reader.content(symbol) for symbol in symbols}
+        contents = {portable_name(symbol.name): reader.content(symbol) for symbol in symbols}
     return HostCode(
         contents=contents,
-        functions=frozenset(_portable(s.name) for s in symbols if s["st_info"]["type"] == "STT_FUNC"),
-        strong=frozenset(_portable(s.name) for s in symbols if s["st_info"]["bind"] == "STB_GLOBAL"),
+        functions=frozenset(portable_name(s.name) for s in symbols if s["st_info"]["type"] == "STT_FUNC"),
+        strong=frozenset(portable_name(s.name) for s in symbols if s["st_info"]["bind"] == "STB_GLOBAL"),
     )

@@ -8,6 +8,7 @@ from kernelkiln.model.contents import Kernel
 
 _ENTRY = 0x10
 _HAS_SIZE = 4
+_MAX_THREADS, _REQUIRED_THREADS = 0x05, 0x10
 _FRAME_SIZE, _REGISTERS, _CUDA_VERSION, _ANNOTATIONS = 0x11, 0x2F, 0x37, 0x55
 _SPILL_OR_REFILL = 1
 # From this CUDA on, ptxas lists the instructions that spill.
@@ -44,6 +45,7 @@ class Cubin:
         _, headers, names = section_headers(data)
         self._data, self._arch = data, arch
         self._places = {string_at(names, header[0]): (header[4], header[5]) for header in headers}
+        self._alignments = {string_at(names, header[0]): header[8] for header in headers}
 
     def _section(self, name: str) -> bytes:
         start, size = self._places.get(name, (0, 0))
@@ -54,6 +56,16 @@ class Cubin:
         """Every cubin has `.debug_frame`."""
         sizes = (size for name, (_, size) in self._places.items() if "debug" in name and "debug_frame" not in name)
         return min(sum(sizes) / len(self._data), 1)
+
+    def shared_memory(self, kernel: str) -> tuple[int, int]:
+        """Its static size, which ends where the dynamic memory starts, and its alignment."""
+        name = f".nv.shared.{kernel}"
+        return self._places.get(name, (0, 0))[1], self._alignments.get(name, 0)
+
+    def thread_limits(self, kernel: str) -> list[tuple[int, ...]]:
+        """The block sizes that its launch bounds allow at most, or require."""
+        info = self._section(f".nv.info.{kernel}")
+        return [struct.unpack("<3I", each) for n in (_MAX_THREADS, _REQUIRED_THREADS) for each in _attributes(info, n)]
 
     def kernels(self) -> Iterator[Kernel]:
         info, names = self._section(".nv.info"), self._section(".strtab")

@@ -25,6 +25,10 @@ class Image(NamedTuple):
     def is_cubin(self) -> bool:
         return self.kind == _KINDS[2]
 
+    @property
+    def is_ptx(self) -> bool:
+        return self.kind == _KINDS[1]
+
     def unpacked(self) -> bytes:
         """Raises `ValueError` if it is damaged."""
         if not self.flags & (_LZ4 | _ZSTANDARD):

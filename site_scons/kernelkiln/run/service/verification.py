@@ -16,7 +16,7 @@ from kernelkiln.plan.costs import Cost
 from kernelkiln.run.service.endings import Endings
 from kernelkiln.run.speculation.batches import Batch
 from kernelkiln.toolkits.binary import Cuobjdump
-from kernelkiln.toolkits.comparison import Comparison, compare
+from kernelkiln.toolkits.comparison import OWN_SECTIONS, Comparison, compare
 from kernelkiln.toolkits.fetch import Fetcher
 
 
@@ -62,9 +62,8 @@ class Verification:
         workspace = check.batch.workspace
         check.scratch.mkdir(parents=True, exist_ok=True)
         sources, environ = [Source(source, source)], dict(workspace.environ)
-        return Assignment(
-            unit.recipe.command, str(workspace.root), str(check.scratch), Way.WHOLE, sources, environ=environ
-        )
+        command = [*unit.recipe.command, f"-Xcompiler={','.join(OWN_SECTIONS)}"]
+        return Assignment(command, str(workspace.root), str(check.scratch), Way.WHOLE, sources, environ=environ)
 
     def _compare(self, check: _Check, attempt: Attempt) -> Comparison:
         if attempt.ending is not Ending.COMPILED:
@@ -97,4 +96,4 @@ class Verification:
         compared = f"{count(result.kernels, 'kernel')} and {count(result.symbols, 'strong symbol')}"
         closing = f"{verdict} from plain nvcc in {count(self._files, 'fused file')}, with {compared}"
         advice = "; fuse=off gives plain nvcc's code" if result.differences else ""
-        return [f"verify: {line}" for line in (*result.differences, closing + advice)]
+        return [f"verify: {line}" for line in (*result.reordered, *result.differences, closing + advice)]

@@ -70,8 +70,8 @@ class Member:
         times.subtract(d.names[0] for d in self.declarations if d.is_instance)
         return {name for name, number in times.items() if number > 0}
 
-    def first_with(self, name: str) -> Declaration:
-        return next(d for d in self.declarations if name in names_in(d.pieces))
+    def having(self, name: str) -> Iterator[Declaration]:
+        return (d for d in self.declarations if name in names_in(d.pieces))
 
 
 def _describe(declaration: Declaration) -> str:
@@ -154,10 +154,10 @@ def seen_by_neighbour(first: Member, second: Member) -> str | None:
     for declaration in first.visible:
         for name in second.words.intersection(declaration.names):
             if declaration.form is Form.NAMESPACE:
-                theirs = second.first_with(name)
+                theirs = next(second.having(name))
                 is_seen = (theirs.form, theirs.namespace) != (Form.NAMESPACE, declaration.namespace)
             elif declaration.form is Form.EXTERN_TEMPLATE:
-                is_seen = name in second.used or second.first_with(name).form is not Form.EXTERN_TEMPLATE
+                is_seen = name in second.used or any(d.form is not Form.EXTERN_TEMPLATE for d in second.having(name))
             elif declaration.is_instance:
                 is_seen = name in second.used and _takes_instance_from_neighbours(declaration, first.shared)
             else:

@@ -1,0 +1,116 @@
+"""What an object gives a link and asks of it, and what it does when a program starts.
+
+Both objects must have a section for each function and variable. Nothing here depends on what was inlined.
+"""
+
+import re
+from collections import Counter
+from collections.abc import Iterator
+from pathlib import Path
+
+from kernelkiln.compilers.gcc import objects
+from kernelkiln.compilers.gcc.objects import ObjectFile, Symbol
+from kernelkiln.toolkits.host_code import portable_name
+
+_VISIBILITIES = ("", "internal ", "hidden ", "protected ")
+# Inlining decides which functions of the languages' own libraries are called.
+_OF_THE_RUNTIME = re.compile(
+    r"_Z(?:T[VITS]|GV)?N?K?(?:S[tasiod]|9__gnu_cxx|10__cxxabiv1)|_Z(?:n[wa]|d[la])|_Unwind_|__cxa_|__gxx_|__stack_chk"
+    r"|(?:__)?(?:mem|str)[a-z]+(?:_chk)?$|_GLOBAL_OFFSET_TABLE_|__dso_handle|__[a-z]+[dtsx][icf]\d$|__libc_single_threaded"
+)
+_ORDINARY_SECTION = re.compile(
+    r"\.(?:text|l?data|l?rodata|l?bss|tdata|tbss|gcc_except_table|eh_frame|sframe|z?debug_|comment|nv_fatbin)|__nv_"
+)
+_START_UP_LISTS = (objects.INIT_ARRAY, objects.FINI_ARRAY)
+_REGISTERS_KERNELS = "__sti____cudaRegisterAll"
+
+
+class Linkage:
+    """One object's. Raises `UnknownObject`."""
+
+    def __init__(self, path: Path) -> None:
+        self._file = file = ObjectFile(path.read_bytes())
+        self._group_of = {section: group for group, members in file.groups.items() for section in members}
+        self.symbols = {portable_name(s.name): s for s in file.symbols if s.binding != objects.LOCAL}
+        self._referred = {
+            self._group_of.get(target.section)
+            for section in file.relocations
+            if file.sections[section].flags & objects.ALLOC and "frame" not in file.sections[section].name
+            for target in self._targets(section)
+            if self._group_of.get(target.section) != self._group_of.get(section)
+        }
+        self._calls: dict[int, Counter[str]] = {}
+
+    def _targets(self, section: int) -> Iterator[Symbol]:
+        return (self._file.symbols[to] for _, _, to, _ in self._file.relocations.get(section, ()))
+
+    def kind(self, name: str) -> str:
+        symbol = self.symbols[name]
+        binding = "strong" if symbol.binding == objects.GLOBAL else "weak"
+        return f"{_VISIBILITIES[symbol.other & 3]}{binding} {'definition' if symbol.section else 'reference'}"
+
+    def is_compilers_choice(self, name: str) -> bool:
+        """Whether it is here only since it was not inlined, or was."""
+        symbol = self.symbols[name]
+        if not symbol.section:
+            return bool(_OF_THE_RUNTIME.match(name))
+        group = self._group_of.get(symbol.section)
+        return group is not None and group in self._referred and not name.startswith("_ZGV")
+
+    def _calls_from(self, section: int) -> Counter[str]:
+        """What this code and its callees refer to in other objects, as often as there are ways to it."""
+        if section not in self._calls:
+            self._calls[section] = found = Counter[str]()
+            for target in self._targets(section):
+                if not target.section and not _OF_THE_RUNTIME.match(target.name):
+                    found[target.name] += 1
+                elif target.section > 0 and self._file.sections[target.section].flags & objects.EXECUTE:
+                    is_own_work = target.section != section and _REGISTERS_KERNELS not in self._name_of(target.section)
+                    found.update(self._calls_from(target.section) if is_own_work else ())
+        return self._calls[section]
+
+    def _name_of(self, section: int) -> str:
+        return self._file.sections[section].name
+
+    @property
+    def start_up(self) -> Counter[str]:
+        """How many entries each list has, and what they call."""
+        found = Counter[str]()
+        for number, section in enumerate(self._file.sections):
+            if section.kind in _START_UP_LISTS:
+                found[f"entries in {section.name}"] += len(self._file.relocations.get(number, ()))
+                found.update({f"calls of {name} at start-up": n for name, n in self._calls_from(number).items()})
+        return found
+
+    @property
+    def named_sections(self) -> dict[str, tuple[int, bytes]]:
+        """The size and the bytes of those that no ordinary code or data lies in."""
+        found: dict[str, tuple[int, bytes]] = {}
+        for each in self._file.sections:
+            if each.is_content and each.kind not in _START_UP_LISTS and not _ORDINARY_SECTION.match(each.name):
+                size, data = found.get(each.name, (0, b""))
+                found[each.name] = size + each.size, data + each.data
+        return found
+
+
+def _symbol_differences(plain: Linkage, ours: Linkage) -> Iterator[str]:
+    for name in sorted(plain.symbols.keys() | ours.symbols.keys()):
+        if name in plain.symbols and name in ours.symbols:
+            if plain.kind(name) != ours.kind(name):
+                yield f"the symbol {name} is a {ours.kind(name)}, not a {plain.kind(name)}"
+        elif not (holder := plain if name in plain.symbols else ours).is_compilers_choice(name):
+            yield f"the symbol {name}, a {holder.kind(name)}, " + (
+                "is missing" if holder is plain else "is one too many"
+            )
+
+
+def linkage_differences(plain: Linkage, ours: Linkage) -> Iterator[str]:
+    yield from _symbol_differences(plain, ours)
+    before, after = plain.start_up, ours.start_up
+    yield from (
+        f"it has {after[what]} {what}, not {before[what]}" for what in before | after if before[what] != after[what]
+    )
+    theirs, own = plain.named_sections, ours.named_sections
+    for name in sorted(name for name in theirs.keys() | own.keys() if theirs.get(name) != own.get(name)):
+        how = "is missing" if name not in own else "has other contents" if name in theirs else "is one too many"
+        yield f"the section {name} {how}"
