@@ -328,10 +328,10 @@ def outside(path):
 def contents(path):
     """Its symbols, its sections that have names of their own, and what its uncompressed PTX computes with."""
     sections = ObjectFile(path.read_bytes()).sections
-    named = {each.name: each.data for each in sections if each.name[:1] not in ("", ".", "_")}
+    named = {(each.name, each.data) for each in sections if each.name[:1] not in ("", ".", "_")}
     found = _IN_PTX.findall(path.read_bytes().decode("latin-1"))
     in_ptx = Counter(re.sub(r"_[0-9a-f]{8}_\d+_\w+", "", without_file_ids(each)) for each in found)
-    return outside(path)[0], named, in_ptx
+    return outside(path)[0] | named | set(in_ptx.items())
 
 
 def visibilities_in_both(plain, ours):
@@ -367,7 +367,7 @@ def build_and_compare(project, cuda, names, flags, *variables):
     assert made["ours"] == made["plain"] and "Traceback" not in said, said
     for name in made["plain"]:
         plain, ours = (project.root / folder / f"{name}.o" for folder in made)
-        assert contents(ours) == contents(plain), f"{name}: {contents(ours)} != {contents(plain)}\n{said}"
+        assert not (differing := contents(ours) ^ contents(plain)), f"{name}: {differing}\n{said}"
         theirs, own = visibilities_in_both(plain, ours)
         assert own == theirs, f"{name}: {own} != {theirs}\n{said}"
     if made["plain"] and "-rdc" not in flags:

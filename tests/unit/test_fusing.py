@@ -229,7 +229,10 @@ def test_only_those_that_clash_are_parted():
                 *("h(x, f(x));", "l: f(x);", "n::f(x);", "(f)(x);", "extern F f;", "x * f(x);"),
             ]
         ),
-        *((f"void g() {{ {code} }}", Role.OTHER_MEANING) for code in ("x.f();", "int f = 1;", "h(f, 1);", "return f;")),
+        *(
+            (f"void g() {{ {code} }}", Role.OTHER_MEANING)
+            for code in ("x.f();", "int f = 1;", "int e, f;", "h(f, 1);", "return f;")
+        ),
     ],
 )
 def test_what_a_name_is_in_the_shared_text(text, role):

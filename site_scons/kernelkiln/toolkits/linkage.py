@@ -15,7 +15,7 @@ from kernelkiln.toolkits.host_code import portable_name
 _VISIBILITIES = ("", "internal ", "hidden ", "protected ")
 # Inlining decides which functions of the languages' own libraries are called.
 _OF_THE_RUNTIME = re.compile(
-    r"_Z(?:T[VITS]|GV)?N?K?(?:S[tasiod]|9__gnu_cxx|10__cxxabiv1)|_Z(?:n[wa]|d[la])|_Unwind_|__cxa_|__gxx_|__stack_chk"
+    r"_Z(?:T[VITS]|GV)?N?K?[RO]?(?:S[tasiod]|9__gnu_cxx|10__cxxabiv1)|_Z(?:n[wa]|d[la])|_Unwind_|__cxa_|__gxx_|__stack_chk"
     r"|(?:__)?(?:mem|str)[a-z]+(?:_chk)?$|_GLOBAL_OFFSET_TABLE_|__dso_handle|__[a-z]+[dtsx][icf]\d$|__libc_single_threaded"
 )
 _ORDINARY_SECTION = re.compile(
@@ -32,10 +32,13 @@ class Linkage:
         self._file = file = ObjectFile(path.read_bytes())
         self._group_of = {section: group for group, members in file.groups.items() for section in members}
         self.symbols = {portable_name(s.name): s for s in file.symbols if s.binding != objects.LOCAL}
+        self.groups = {portable_name(file.symbols[file.sections[group].info].name) for group in file.groups}
+        self._loaded_with_relocations = [
+            n for n in file.relocations if file.sections[n].flags & objects.ALLOC and "frame" not in self._name_of(n)
+        ]
         self._referred = {
             self._group_of.get(target.section)
-            for section in file.relocations
-            if file.sections[section].flags & objects.ALLOC and "frame" not in file.sections[section].name
+            for section in self._loaded_with_relocations
             for target in self._targets(section)
             if self._group_of.get(target.section) != self._group_of.get(section)
         }
@@ -49,11 +52,18 @@ class Linkage:
         binding = "strong" if symbol.binding == objects.GLOBAL else "weak"
         return f"{_VISIBILITIES[symbol.other & 3]}{binding} {'definition' if symbol.section else 'reference'}"
 
-    def is_compilers_choice(self, name: str) -> bool:
-        """Whether it is here only since it was not inlined, or was."""
+    def _only_inline_functions_need(self, symbol: Symbol, other: "Linkage") -> bool:
+        """Whether all that refers to it are functions which the other object has inlined, and so perhaps shortened."""
+        users = (section for section in self._loaded_with_relocations if symbol in self._targets(section))
+        groups = (self._group_of.get(section) for section in users)
+        signatures = (group and self._file.symbols[self._file.sections[group].info].name for group in groups)
+        return all(name and portable_name(name) not in other.groups for name in signatures)
+
+    def is_compilers_choice(self, name: str, other: "Linkage") -> bool:
+        """Whether the other object lacks it only since one of them has inlined more."""
         symbol = self.symbols[name]
         if not symbol.section:
-            return bool(_OF_THE_RUNTIME.match(name))
+            return bool(_OF_THE_RUNTIME.match(name)) or self._only_inline_functions_need(symbol, other)
         group = self._group_of.get(symbol.section)
         return group is not None and group in self._referred and not name.startswith("_ZGV")
 
@@ -98,10 +108,10 @@ def _symbol_differences(plain: Linkage, ours: Linkage) -> Iterator[str]:
         if name in plain.symbols and name in ours.symbols:
             if plain.kind(name) != ours.kind(name):
                 yield f"the symbol {name} is a {ours.kind(name)}, not a {plain.kind(name)}"
-        elif not (holder := plain if name in plain.symbols else ours).is_compilers_choice(name):
-            yield f"the symbol {name}, a {holder.kind(name)}, " + (
-                "is missing" if holder is plain else "is one too many"
-            )
+        elif name in plain.symbols and not plain.is_compilers_choice(name, ours):
+            yield f"the symbol {name}, a {plain.kind(name)}, is missing"
+        elif name in ours.symbols and not ours.is_compilers_choice(name, plain):
+            yield f"the symbol {name}, a {ours.kind(name)}, is one too many"
 
 
 def linkage_differences(plain: Linkage, ours: Linkage) -> Iterator[str]:

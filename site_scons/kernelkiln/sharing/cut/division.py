@@ -21,6 +21,9 @@ from kernelkiln.sharing.cut.kernels import is_mark, named_by_headers
 from kernelkiln.sharing.cut.owners import Anchor, SymbolOwners
 from kernelkiln.sharing.fusing.shared_text import SharedText
 
+# The stub brings in static functions and variables that begin with this.
+_OF_NVCC = "__nv_"
+
 
 class Share(NamedTuple):
     """One member's nodes of the host object, and its names in each architecture's PTX."""
@@ -98,6 +101,8 @@ class Division:
         if not self.compiled.keeps_unused_statics:
             may_pull_in = not is_function and symbol.section in self._host.file.relocations
             return may_pull_in and any("volatile" in lead for lead in self._headers.leads(name.path[-1]))
+        if name.path[-1].startswith(_OF_NVCC):
+            return True
         if not is_function:
             return self._headers.has(name.path[-1])
         static = [lead for lead in self._headers.leads(name.path[-1]) if "static" in lead.split() and "=" not in lead]

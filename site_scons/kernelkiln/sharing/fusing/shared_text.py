@@ -24,6 +24,7 @@ _END_OF_STATEMENT = re.compile(r"[;{}]")
 # A function can also be declared through the name of its type, or with its own name in brackets.
 _ENDS_A_DECLARATOR = re.compile(r"[;,_a]|\[\s*\[|\)[\s)]*\(")
 _IN_EXPRESSION = re.compile(r"=|\breturn\b")
+_SCALAR_TYPE = re.compile(r"\s*(?:bool|char|int|long|unsigned|float|double|u?int\d+_t|size_t)\s[\w\s,]*")
 
 
 class Role(enum.Enum):
@@ -100,7 +101,7 @@ class SharedText:
         if not self.code.startswith(("(", "<"), behind):
             is_operand = lead.count("(") > lead.count(")") or _IN_EXPRESSION.search(lead)
             ending = _ENDS_A_DECLARATOR.match(self.code, behind)
-            may_declare = ending and (not is_operand or ending[0].startswith(")"))
+            may_declare = ending and (ending[0].startswith(")") or not (is_operand or _SCALAR_TYPE.fullmatch(lead)))
             return Role.POSSIBLE_USE if may_declare else Role.OTHER_MEANING
         head_end = self._past_brackets(self._past_brackets(behind, "<") or behind, "(")
         ending = _END_OF_HEAD.match(self.code, head_end, head_end + REACH_CHARACTERS) if head_end else None
