@@ -201,6 +201,12 @@ PAIRS = {
         Code("", "last_bits(27.7)"),
         "-O2",
     ),
+    "a literal's logarithm": Pair(
+        FUSES,
+        "#include <cmath>\ntemplate <int N> int scaled_by_log() { return N * 1e6 * std::log2(std::exp(1.0)); }",
+        Code("", "scaled_by_log<1>()"),
+        Code("", "scaled_by_log<2>()"),
+    ),
     "contraction on the device": Pair(
         "calls 'advance' on the device",
         "static __device__ __noinline__ float advance(float x, float rate, float dt) { return x + rate * dt; }",

@@ -23,7 +23,6 @@ from kernelkiln.model.items import Item, Recipe, Unit
 from kernelkiln.model.outcome import Attempt, Ending
 from kernelkiln.plan.costs import PARSE_SHARE, Cost
 from kernelkiln.schedule.setbacks import pick
-from kernelkiln.sharing.cut.arithmetic import flags_that_keep_calls
 from kernelkiln.sharing.cuttable import cut_flags
 
 # gcc collects no garbage below twice this many KiB. That leaves the object as it is, and cicc's peak is higher anyway.
@@ -123,9 +122,7 @@ class UnitCompiler:
             huge_page_environ=huge_page_environ,
             host_is_gcc=workspace.host.is_gcc,
             host_flags=[*maps, _RARE_COLLECTIONS] if workspace.host.is_gcc else maps,
-            cut_flags=[*cut_flags(workspace.host.gcc), *flags_that_keep_calls(workspace.host.gcc)]
-            if unit.is_fused
-            else (),
+            cut_flags=cut_flags(workspace.host.gcc),
             may_split_ptxas=not settings.stable,
             may_patch_object=unit.recipe.may_patch_object,
             is_relocatable=unit.recipe.relocatable_macros is not None,

@@ -75,6 +75,8 @@ def cut_flags(gcc_version: int | None) -> list[str]:
         "-fmerge-constants",
         # Two members' functions stay two, even where their code is the same.
         "-fno-ipa-icf",
+        # No function is specialised for a constant because several members pass it.
+        "-fno-ipa-cp-clone",
         # Every variable stays, even an empty one, and so shows whose the start-up code is.
         "-fno-toplevel-reorder",
         # The labels in the pool of constants tell its entries apart.

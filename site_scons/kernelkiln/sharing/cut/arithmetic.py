@@ -7,13 +7,9 @@ function such as `sin` exactly where it knows the argument, and the C library do
 import re
 from collections.abc import Iterable
 
-_INEXACT = (
-    "sin cos tan asin acos atan atan2 sinh cosh tanh asinh acosh atanh exp exp2 exp10 expm1 log log2 log10 log1p"
-    " pow cbrt hypot erf erfc lgamma tgamma sincos j0 j1 jn y0 y1 yn"
-)
-_NAMES = [f"{name}{suffix}" for name in _INEXACT.split() for suffix in ("", "f", "l")]
+_INEXACT = "a?(?:sin|cos|tan)h?|atan2|sincos|exp(?:2|10|m1)?|log(?:2|10|1p)?|pow|cbrt|hypot|erfc?|[lt]gamma|[jy][01n]"
 # Those of complex numbers have a `c` before them.
-INEXACT_FUNCTION = re.compile(rf"(?:__)?(?:c?(?:{'|'.join(_NAMES)})|c(?:abs|arg|sqrt)[fl]?)(?:_finite)?")
+INEXACT_FUNCTION = re.compile(rf"(?:__)?(?:c?(?:{_INEXACT})|cabs|carg|csqrt)[fl]?(?:_finite)?")
 _LOOSE_FLAG = re.compile(
     r"-Ofast|-mfpmath=(?!sse$).*|-mrecip.*|-mlow-precision.*|-fno-signed-zeros"
     r"|-f(?:fast-math|unsafe-math-optimizations|associative-math|reciprocal-math|finite-math-only)"
@@ -28,15 +24,6 @@ _CONTRACTED = re.compile(r"^\s+v?fn?m(?:add|sub)", re.MULTILINE)
 _ARITHMETIC = re.compile(
     r"^\s+(?:v?(?:add|sub|mul|div)[sp][sdh]\b|v?fn?m(?:add|sub|ul|l[as])|f(?:add|sub|div))", re.MULTILINE
 )
-
-
-def flags_that_keep_calls(gcc_version: int | None) -> list[str]:
-    """With these, the object shows each call that some compile might fold. Constant expressions are folded in any."""
-    flags = [f"-fno-builtin-{name}" for name in _NAMES]
-    if gcc_version is not None and gcc_version < 9:
-        return flags
-    call = "(__builtin_is_constant_evaluated() ? __builtin_{0}(__VA_ARGS__) : ::{0}(__VA_ARGS__))"
-    return flags + [f"-D__builtin_{name}(...)={call.format(name)}" for name in _NAMES]
 
 
 def is_loose(host_words: Iterable[str], trial_assembly: str, texts: Iterable[str]) -> bool:
