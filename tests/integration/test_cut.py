@@ -158,17 +158,15 @@ def test_cuda_12_is_cut_too(empty, cuda_12, cuobjdump, needs):
     assert_like_plain(empty, cuda_12, cuobjdump, "-ccbin=g++ " + FLAGS["architectures"])
 
 
-def test_a_strong_symbol_and_start_up_code_of_a_header_are_in_every_object(empty, toolkit):
-    header = '#include <cstdio>\nint helper() { return 1; }\nstatic int started = std::puts("started");\n'
+def test_a_weak_definition_and_start_up_code_of_a_header_are_in_every_object(empty, toolkit):
+    header = '#include <cstdio>\n[[gnu::weak]] int helper() { return 1; }\nstatic int started = std::puts("started");\n'
     files = {f"{name}.cu": f'#include "h.h"\nint f{name}() {{ return 2; }}\n' for name in "ab"}
     empty.write(files | {"h.h": header, "main.cpp": "int main() {}"})
     assert "(2 fused)" in build_both(empty, toolkit.nvcc, "-arch=sm_80 -O2", "ab")
     for name in "ab":
-        assert strong_symbols(empty.root / f"ours/{name}.o") == {"_Z6helperv", f"_Z2f{name}v"}
+        assert symbols(empty.root / f"ours/{name}.o", "TW") == {"_Z6helperv", f"_Z2f{name}v"}
     libraries = (f"-L{path}" for path in toolkit.library_dirs)
-    empty.run(
-        "g++", "main.cpp", "ours/a.o", "ours/b.o", "-Wl,-z,muldefs", *libraries, "-lcudart_static", "-ldl", "-lrt"
-    )
+    empty.run("g++", "main.cpp", "ours/a.o", "ours/b.o", *libraries, "-lcudart_static", "-ldl", "-lrt")
     assert empty.run("./a.out") == "started\n" * 2
 
 

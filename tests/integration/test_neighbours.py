@@ -10,7 +10,7 @@ from support import neighbours
 from support.neighbours import FUSES, PADDING, PAIRS, Code
 
 QUICK = ("empty static registrar", "contraction on the host", "alignment by type", "dead code beside a launch")
-ABOUT_KERNELS = [name for name, pair in PAIRS.items() if pair.says_if_large or "behind templates" in name]
+ABOUT_KERNELS = [name for name, pair in PAIRS.items() if pair.says_if_large or name == "extern template"]
 
 
 def written(project, pair, padding=""):
@@ -35,7 +35,7 @@ def test_a_pair_gives_plain_nvccs_objects(empty, installed, name):
 
 
 @pytest.mark.parametrize(
-    "name", [pytest.param(n, marks=() if "behind" in n else pytest.mark.slow) for n in ABOUT_KERNELS]
+    "name", [pytest.param(n, marks=() if n == "the header's launcher" else pytest.mark.slow) for n in ABOUT_KERNELS]
 )
 def test_with_large_headers_kernels_are_traced_or_the_unit_is_parted(empty, installed, name):
     assert (PAIRS[name].says_if_large or FUSES) in built(empty, installed, PAIRS[name], PADDING, "-O2")
@@ -76,6 +76,16 @@ def test_a_host_that_contracts_shows_it_in_its_assembly(needs, compiler, flags, 
     assert is_loose(flags.split(), assembly("double", "a * b + c"), [""]) == loose
     assert all(has_arithmetic(assembly("float", f"a {sign} b", "-O0")) for sign in "+-*/")
     assert not has_arithmetic(assembly("float", "a < b ? c : a", "-O0") + assembly("int", "a * b + c / a", "-O0"))
+
+
+@pytest.mark.slow
+def test_clang_as_the_host_compiler_fuses_files_that_catch(empty, installed, needs):
+    needs("clang++")
+    catching = "int catch_%s() { try { enrol(1); } catch (%s) { return 1; } return 2; }"
+    codes = (Code(catching % (kind, kind), f"catch_{kind}()") for kind in ("int", "long"))
+    pair = neighbours.Pair(FUSES, "void enrol(int);", *codes, "-O2 -ccbin=clang++ -allow-unsupported-compiler")
+    assert FUSES in built(empty, installed, pair)
+    assert "_ZTIl" not in empty.run("nm", "ours/fa.o")
 
 
 def test_members_that_nothing_speaks_against_are_not_compiled_again(empty, installed):

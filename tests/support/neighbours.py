@@ -136,6 +136,38 @@ PAIRS = {
         Code("", "always_there()"),
         Code(),
     ),
+    "a namespace in an inline namespace": Pair(
+        FUSES,
+        "namespace versioned { inline namespace v1 { namespace parts {} } }",
+        Code("namespace versioned { namespace parts { int own_part() { return 1; } } }"),
+        Code(),
+    ),
+    "C linkage from a prototype": Pair(
+        FUSES,
+        'namespace api { extern "C" int api_open(); }',
+        Code("namespace api { int api_open() { return 1; } }"),
+        Code(),
+    ),
+    "a member operator template": Pair(
+        FUSES,
+        "struct Plugin { static int run(); };\n"
+        "template <class T> struct Holder { template <class P> int operator()(P) { return P::run(); } };",
+        Code("template struct Holder<int>;"),
+        Code("int use_holder() { return Holder<int>{}(Plugin{}); }"),
+    ),
+    "a flag that only a neighbour sets": Pair(
+        "whose value can decide what it needs",
+        "int optional_step();\nstatic bool tracing;\ninline int set(bool& flag) { return flag = true; }",
+        Code("", "set(tracing)"),
+        Code("", "tracing ? optional_step() : 2"),
+        "-O2",
+    ),
+    "shared memory that one file only writes": Pair(
+        "optimised for all its users",
+        "static __shared__ float scratch[4096];",
+        Code("__global__ void reads(float* p) { scratch[threadIdx.x] = *p; __syncthreads(); *p = scratch[1]; }"),
+        Code("__global__ void writes(float* p) { scratch[threadIdx.x] = *p; }"),
+    ),
     "weak default": Pair(FUSES, "__attribute__((weak)) int log_level() { return 3; }", Code("", "log_level()"), Code()),
     "weak reference": Pair(
         "only weakly",
@@ -227,13 +259,14 @@ PAIRS = {
         "inline void zero(float* p) { clear<<<1, 1>>>(p); }",
         Code("void run_zero(float* p) { zero(p); }"),
         Code(),
-        says_if_large="that only some files launch",
+        says_if_large="that the headers name",
     ),
     "the header's kernel behind templates": Pair(
         FUSES,
         _LEFT_OUT.replace("@", "deep") + "inline int never_called(int* p) { return deep_outer<7>(p); }",
         Code("template int deep_outer<1>(int*);"),
         Code("template int deep_outer<2>(int*);"),
+        says_if_large="no code uses an instance of 'deep_kernel'",
     ),
     "a kernel in dead code": Pair(
         FUSES,
@@ -302,7 +335,9 @@ def source(name, parts):
 
 
 _OF_THE_RUNTIME = re.compile(r"_ZN?K?S[tas]|_Zd|_Zn|__cxa|_Unwind|__gxx|mem|_GLOBAL_OFFSET|__dso|DW\.ref")
-_IN_PTX = re.compile(r"\.entry \w+|\.extern \.shared[^;]*|\.maxntid.*|\b(?:fma|add|mul)[.a-z]*\.f32")
+_IN_PTX = re.compile(
+    r"\.entry \w+|\.extern \.shared[^;]*|\.shared \.align \d+|\.maxntid.*|\b(?:fma|add|mul)[.a-z]*\.f32"
+)
 _CALL = """
 import ctypes, sys
 for library, *names in map(str.split, sys.argv[1:]):

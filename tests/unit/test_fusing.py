@@ -53,6 +53,9 @@ HAZARDS = [
     ("seen_by_neighbour", RUN, "extern template void run<1>();", "void b() { run<1>(); }"),
     ("seen_by_neighbour", "namespace d {}", "namespace n { namespace d {} }", "namespace n { int b() { d::f(); } }"),
     ("seen_by_neighbour", "namespace m {}", "namespace n::d {} namespace m::d {}", "namespace n::d {}"),
+    ("seen_by_neighbour", "", "enum { small = N < 4, wide = N > 4 };", "int b() { return wide; }"),
+    ("own_module_id", "namespace { int key; } auto n = __PRETTY_FUNCTION__;", *users("1")),
+    ("own_module_id", "namespace { constexpr int key = 0; } auto n = __PRETTY_FUNCTION__;", *users("id<&::key>()")),
     ("different_opening", "namespace n {}", "using namespace n;", B),
     ("different_opening", "struct T {}; namespace o { void visit(T); }", "using o::visit;", B),
     ("different_opening", "", "typedef int T;", "typedef long T;"),
@@ -77,11 +80,12 @@ HAZARDS = [
             ("extern const int n;", "const int n = 1;"),
             ("typedef struct Opaque* Handle;", "struct Opaque { int n; };"),
             ("template <int> int f(); int g() { return f<1>(); }", "template <> int f<1>() {}"),
+            ("template <int> struct S { void f(); }; extern template struct S<1>;", "template void S<1>::f();"),
             ("template <int> inline void f() {}", "extern template void f<1>();"),
         ]
     ),
     *(
-        ("counting_friend", f"template <int> struct F {{ {announced} }}; {defined}", *users("1"))
+        ("counting_friend", f'# 1 "c++/f.h"\ntemplate <int> struct F {{ {announced} }}; {defined}', *users("1"))
         for announced, defined in [
             ("friend constexpr int flag(F);", "template <class> struct W { friend constexpr int flag(F<1>) {} };"),
             ("friend auto flag(F);", f"template <int N> struct W : F<N> {{ {DEVICE} friend auto flag(F<N>) {{}} }};"),
@@ -100,6 +104,7 @@ HAZARDS = [
             "template <int> struct S {};\ntemplate\nstruct S<1>;",
             "__attribute__((noinline, used)) inline void f() {}",
             "[[gnu::used]] static int n;",
+            "[[using gnu: used]] static int n;",
         ]
     ),
     *(
@@ -134,6 +139,13 @@ HAZARDS = [
             "static int n;",
             "const int id = add(1);",
             "const int one = 1, two = 2;",
+            "constexpr bool small = WARPS < 4, wide = WARPS > 4;",
+            "static const struct Tuned { int n; } limits = {64};",
+            "int f() noexcept, g(); int f() noexcept {}",
+            "int f(struct Context* c) {}",
+            "using Mine = Tag<int, class Unknown>;",
+            "int gr\\U000000f6sse() {}",
+            f"template <> {DEVICE} int activate<1>(int x) {{}}",
             "namespace mine { Registrar r; }",
             "__attribute__((constructor)) static void hello() {}",
             'void f() { static int n __attribute__((used, section("list"))); }',
@@ -165,6 +177,7 @@ HARMLESS = [
             "constexpr Symbol swap(static_cast<int>(3)); struct B { friend constexpr void swap(B&) {} };",
             f"{RUN} extern template void run<1>(); template <class T> void f(T t) {{ t.template g<1>(); }} int used;",
             "namespace { using L = Layout<1>; template <class T> int f(T* p) { return p[0]; } }",
+            "namespace { constexpr int most = 1; } int f(int& most) { return __PRETTY_FUNCTION__[most > 1]; }",
             '\n#pragma GCC diagnostic error "-Wmissing-field-initializers"\n',
         ]
     ),
@@ -186,6 +199,7 @@ HARMLESS = [
     ),
     ("inline float g(float one) { auto x = one; return s.one(one * 2); }", "int one(); int one() { return 1; }", B),
     ("", f"const int k = WARP * 4; static const char text[] = {{1, 2}}; {DEVICE} Own own;", B),
+    ("", "template <class T, template <class> class U> void own() { struct Local* p; }", B),
     ("", "constexpr auto shape = make<1>(2); static_assert(1); struct Pair { int x; }; enum class E { x };", B),
     ("", *(f'{GLOBAL} void {name}() {{ {SHARED} char s[]; asm("exit;"); }}' for name in ("one", "two"))),
     ("", "void one() {\n#pragma unroll 4\nfor (;;) {} }", "#pragma GCC diagnostic push\n#pragma GCC diagnostic pop\n"),

@@ -3,7 +3,7 @@
 import functools
 import itertools
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
 
 from kernelkiln.compilers.gcc.objects import ObjectFile, UnknownObject
@@ -17,7 +17,7 @@ from kernelkiln.model.outcome import Refusal, Refused
 from kernelkiln.model.task import Graph, Load, Product, Run, StepFailed, Task, TaskContext, Work
 from kernelkiln.sharing.cut.account import CannotCut
 from kernelkiln.sharing.cut.arithmetic import is_loose
-from kernelkiln.sharing.cut.division import Compiled, Division, MustPart, Share
+from kernelkiln.sharing.cut.division import Compiled, Division, Share
 from kernelkiln.sharing.cut.host import HostGraph
 from kernelkiln.sharing.cut.kernels import BEHIND_HEADERS, BEHIND_MEMBERS, SMALL_TEXT_BYTES, names_of_each_alone
 from kernelkiln.sharing.cut.objections import Objections
@@ -112,10 +112,10 @@ class _FusedUnit:
     def _refusal(self, reason: str) -> Refused:
         return Refused.all_alone(len(self.members), reason)
 
-    def _parted(self, apart: Sequence[Sequence[_Member]], reason: str) -> Refused:
+    def _parted(self, apart: Collection[_Member], reason: str) -> Refused:
         """The other members stay together."""
-        rest = [member for member in self.members if not any(member in part for part in apart)]
-        return Refused(Refusal(sorted([member.position for member in part] for part in (*apart, rest) if part), reason))
+        rest = [member.position for member in self.members if member not in apart]
+        return Refused(Refusal(sorted(filter(None, [rest, *([member.position] for member in apart)])), reason))
 
     def _preprocess(self, step: Step, context: TaskContext) -> str:
         text = self._texts[step.output] = self._preprocessor.text(step, context)
@@ -196,8 +196,6 @@ class _FusedUnit:
             reason = f"what the compilers wrote cannot be cut: {error}"
         except CannotCut as error:
             reason = str(error)
-        except MustPart as error:
-            raise self._parted([[self._fused[number] for number in error.positions]], str(error)) from None
         raise self._refusal(reason)
 
     def _with_separate_registrations(self, written: bytes) -> bytes:
@@ -245,7 +243,7 @@ class _FusedUnit:
                 elif division.instantiated_in(share) != own:
                     found[number] = "has other kernels by itself"
         else:
-            shares = division.shares_by_reach()
+            shares, found = division.shares_by_reach()
         objections = Objections(division, shares, self._read)
         return shares, [reason or objections.first(number) for number, reason in enumerate(found)]
 
@@ -276,7 +274,7 @@ class _FusedUnit:
             for member in self._host_parts:
                 self._write_host_part(member, context)
             first, reason = next(iter(refused.items()))
-            raise self._parted([[member] for member in refused], f"{first.source.label} {reason}")
+            raise self._parted(refused, f"{first.source.label} {reason}")
         return ""
 
     def _write_host_part(self, member: _Member, _: TaskContext) -> str:

@@ -14,24 +14,11 @@ from kernelkiln.cache.inputs import InputStates, Naming
 from kernelkiln.compilers.gcc.objects import FUNCTION, GLOBAL, LOCAL, ObjectFile, Symbol, UnknownObject
 from kernelkiln.model.assignment import Assignment, Source
 from kernelkiln.model.task import Product
-from kernelkiln.sharing.fusing.tokens import body_at
 from kernelkiln.sharing.reuse.texts import Text
 
 _MIDDLE = "_7_unit_cu_"
 # Ours, or nvcc's own.
 _HAS_ID = re.compile(r"_[0-9a-f]{8}_\d+_\w+")
-# As the source has it, or as cudafe++ has named it.
-_UNNAMED_NAMESPACE = re.compile(r"namespace\s*(?:_GLOBAL__N_\w*\s*)?(?:(?:__attribute__|\[\[)[^{};]*)?(?:\{|<%)")
-# A class that is no template's parameter, a lambda, or a function that asks for its own name.
-_HAS_QUALIFIED_NAME = re.compile(
-    r"\b(?:struct|class|union|enum)\b(?!\s*(?:\.\.\.)?\s*\w*\s*[,>=])|(?<!\])\]\s*(?:[({]|<[^;]*>\s*\(|mutable)"
-    r"|__PRETTY_FUNCTION__|__builtin_FUNCTION|source_location"
-)
-
-
-def may_hold_own_module_id(code: str) -> bool:
-    """Whether a value can depend on the module id, as a hash of a type's name does. No renaming could change that."""
-    return any(_HAS_QUALIFIED_NAME.search(body_at(code, found.end())) for found in _UNNAMED_NAMESPACE.finditer(code))
 
 
 def module_id(*facts: object) -> str:

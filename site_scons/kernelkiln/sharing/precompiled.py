@@ -16,7 +16,7 @@ from pathlib import Path
 
 from kernelkiln.model.task import StepFailed, TaskContext
 from kernelkiln.sharing.cuttable import promoting_pragma
-from kernelkiln.sharing.module_ids import may_hold_own_module_id
+from kernelkiln.sharing.fusing.unnamed_namespaces import may_hold_own_module_id
 from kernelkiln.sharing.steps import Steps
 
 # The header of PyTorch's takes 0.7 GB.
@@ -99,7 +99,7 @@ class PrecompiledStart:
         old_id, new_id = self._module_id, Path(steps.module_id_file).read_bytes()
         first_line, _, code = source.read_bytes().partition(b"\n")
         own_code = code_behind(self._start.replace(old_id, new_id), code)
-        if own_code is None:
+        if own_code is None or may_hold_own_module_id(self._start.decode("latin-1"), own_code.decode("latin-1")):
             return False
         # The object names its source file, so that keeps its name.
         rest = source.with_name("rest") / source.name

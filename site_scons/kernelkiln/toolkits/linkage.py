@@ -15,8 +15,9 @@ from kernelkiln.toolkits.host_code import portable_name
 _VISIBILITIES = ("", "internal ", "hidden ", "protected ")
 # Inlining decides which functions of the languages' own libraries are called.
 _OF_THE_RUNTIME = re.compile(
-    r"_Z(?:T[VITS]|GV)?N?K?[RO]?(?:S[tasiod]|9__gnu_cxx|10__cxxabiv1)|_Z(?:n[wa]|d[la])|_Unwind_|__cxa_|__gxx_|__stack_chk"
-    r"|(?:__)?(?:mem|str)[a-z]+(?:_chk)?$|_GLOBAL_OFFSET_TABLE_|__dso_handle|__[a-z]+[dtsx][icf]\d$|__libc_single_threaded"
+    r"_Z(?:T[VITS]|GV)?N?K?[RO]?(?:S[tasiod]|9__gnu_cxx|10__cxxabiv1)|_Z(?:n[wa]|d[la])|_Unwind_|__cxa_|__gxx_"
+    r"|(?:__)?(?:mem(?:cpy|move|set|cmp|chr)|str(?:len|cpy|n?cmp|chr))(?:_chk)?$|__u?(?:div|mod)[a-z]*ti\d$"
+    r"|__stack_chk|_GLOBAL_OFFSET_TABLE_|__dso_handle|__libc_single_threaded"
 )
 _ORDINARY_SECTION = re.compile(
     r"\.(?:text|l?data|l?rodata|l?bss|tdata|tbss|gcc_except_table|eh_frame|sframe|z?debug_|comment|nv_fatbin)|__nv_"

@@ -7,6 +7,8 @@ from typing import NamedTuple
 PREFIXES = r"(?:T[VTISHWC]|G[VR]|T[hvc][n\d_hv]+_|Z)*"
 _START = re.compile(rf"_Z({PREFIXES})(N[rVK]*[RO]?)?(St)?")
 _IDENTIFIER = re.compile(r"([LB]?)(\d+)")
+# A constructor, a conversion or another operator, and what shows that it is a template.
+_SPECIAL = re.compile(r"(?:CI?\d|L?(?P<operator>cv(?=.*T\d*_)(?P<converts>)|[a-z][a-zA-Z]))(?:B5cxx11)?")
 _DEVICE_STUB = "__device_stub_"
 
 
@@ -33,6 +35,11 @@ def read_name(symbol: str) -> Name:
             path.append("" if text.startswith("_GLOBAL__N_") else text)
         if not start[2] and not symbol.startswith("B", place):
             break
+    special = _SPECIAL.match(symbol, place) if start[2] or path in ([], ["std"]) else None
+    if special:
+        path += ["operator"] if special["operator"] else []
+        is_templated = special["converts"] is not None or symbol.startswith("I", special.end())
+        return Name(tuple(path), is_templated, "Z" in start[1])
     return Name(tuple(path), symbol.startswith("I", place), "Z" in start[1])
 
 

@@ -54,15 +54,16 @@ def _strings(section: str) -> Iterator[Piece]:
 
 
 class Module:
-    """One architecture's PTX. `kernels`, `variables` and `dynamic_shared` arrays are the names of those, in order.
+    """One architecture's PTX. `kernels` are their names, in order.
 
-    `functions` has the code of each other function that is defined here.
+    `functions` has the code of each other function that is defined here. `dynamic_shared` and `static_shared` name the
+    shared memory that is declared outside a kernel.
     """
 
     def __init__(self, text: str) -> None:
         self._pieces: list[Piece] = []
         self.kernels: list[str] = []
-        self.variables: list[str] = []
+        self.static_shared: list[str] = []
         self.dynamic_shared: list[str] = []
         self.functions: dict[str, str] = {}
         operands: dict[str, set[str]] = defaultdict(set)
@@ -84,7 +85,7 @@ class Module:
             self.functions |= {function[2]: code} if function[1] == "func" and code.endswith("}") else {}
             return function[2]
         if variable := _VARIABLE.match(code):
-            self.variables += [] if code.startswith(".alias") else [variable[1]]
+            self.static_shared += [variable[1]] if re.match(r"(?:\.visible\s+|\.weak\s+)?\.shared\b", code) else []
             self.dynamic_shared += [variable[1]] if re.match(r"\.extern\s+\.shared\b", code) else []
             return variable[1]
         raise UnknownPtx(f"`{code[:40]}`")

@@ -33,7 +33,7 @@ def short(symbol: str) -> str:
     return f"'{'::'.join(filter(None, read_name(symbol).path)) or symbol[:80]}'"
 
 
-def check_sections(file: ObjectFile, slots: Callable[[int], Collection[int]] = lambda _: ()) -> None:
+def check_sections(file: ObjectFile, slots: Callable[[int], Collection[int]]) -> None:
     """Each is one function's or variable's, has no address of any, or is a table that is cut entry by entry.
 
     `slots` gives the offsets of a section's entries, if it is such a table.
@@ -59,10 +59,10 @@ def check_symbols(file: ObjectFile) -> None:
             raise CannotCut(f"it is not clear which file defines '{symbol.name[:80]}'")
 
 
-def _may_need_start_up_code(symbol: Symbol, file: ObjectFile, is_members: bool) -> bool:
+def _may_need_start_up_code(symbol: Symbol, host: HostGraph, is_members: bool) -> bool:
     """A variable that several objects may define has a guard if it does. Of any other, nothing tells."""
-    name, section = read_name(symbol.name), file.sections[symbol.section]
-    if not section.flags & objects.WRITE or ".rel.ro" in section.name or name.is_in_function:
+    name = read_name(symbol.name)
+    if not host.is_variable(symbol) or name.is_in_function:
         return False
     is_unguarded_instance = name.is_templated and symbol.binding == objects.LOCAL
     may_need = is_members or is_unguarded_instance or (name.is_templated and symbol.name.startswith(_GUARD))
@@ -87,5 +87,5 @@ def check_start_up(host: HostGraph, owned: Collection[int], on_device: Collectio
         if is_instance or symbol.section in owned:
             raise CannotCut(f"{short(symbol.name)} runs when the program starts, and not for every file")
     for symbol in host.entities:
-        if symbol.section not in on_device and _may_need_start_up_code(symbol, host.file, symbol.section in owned):
+        if symbol.section not in on_device and _may_need_start_up_code(symbol, host, symbol.section in owned):
             raise CannotCut(f"{short(symbol.name)} may run code when the program starts, and not for every file")

@@ -8,8 +8,10 @@ import re
 from collections.abc import Iterable
 
 _INEXACT = "a?(?:sin|cos|tan)h?|atan2|sincos|exp(?:2|10|m1)?|log(?:2|10|1p)?|pow|cbrt|hypot|erfc?|[lt]gamma|[jy][01n]"
-# Those of complex numbers have a `c` before them.
-INEXACT_FUNCTION = re.compile(rf"(?:__)?(?:c?(?:{_INEXACT})|cabs|carg|csqrt)[fl]?(?:_finite)?")
+# Those of complex numbers have a `c` before them. The compiler's own library multiplies and divides those.
+INEXACT_FUNCTION = re.compile(
+    rf"(?:__)?(?:c?(?:{_INEXACT})|cabs|carg|csqrt)(?:[flq]|f\d+x?)?(?:_r)?(?:_finite)?|__(?:mul|div).c3|__powi.f2"
+)
 _LOOSE_FLAG = re.compile(
     r"-Ofast|-mfpmath=(?!sse$).*|-mrecip.*|-mlow-precision.*|-fno-signed-zeros"
     r"|-f(?:fast-math|unsafe-math-optimizations|associative-math|reciprocal-math|finite-math-only)"

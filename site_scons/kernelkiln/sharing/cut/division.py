@@ -23,6 +23,8 @@ from kernelkiln.sharing.fusing.shared_text import SharedText
 
 # The stub brings in static functions and variables that begin with this.
 _OF_NVCC = "__nv_"
+# Where CUB's headers name this kernel, they instantiate it.
+_IN_ALL_WITH_CUB = "EmptyKernel"
 
 
 class Share(NamedTuple):
@@ -44,22 +46,18 @@ class Compiled(NamedTuple):
     keeps_unused_statics: bool
 
 
-class MustPart(Exception):
-    """The members at these `positions` and the others need a unit each."""
-
-    def __init__(self, reason: str, positions: list[int]) -> None:
-        super().__init__(reason)
-        self.positions = positions
-
-
 class Division:
-    """Raises `CannotCut`. `owners` are by section. `left_to_others` has who declares each instance `extern`."""
+    """Raises `CannotCut`.
+
+    By section, `owners` has its member and `on_device` its names there. `left_to_others` has the members that declare
+    each instance `extern`.
+    """
 
     def __init__(self, labels: Sequence[str], names: SymbolOwners, compiled: Compiled, headers: SharedText) -> None:
         self.labels, self.names, self.compiled, self._headers = labels, names, compiled, headers
         self._host, self._modules = compiled.host, compiled.modules
         self._registrations = dict(zip(compiled.registered, self._host.registrations, strict=True))
-        self._on_device = self._device_names()
+        self.on_device = self._device_names()
         self._roots: list[set[int]] = [set() for _ in labels]
         self._anchors: set[int] = set()
         self.owners: dict[int, int] = {}
@@ -68,7 +66,7 @@ class Division:
         self._common_roots = self._attribute_symbols()
         account.check_sections(self._host.file, self._host.slots_of)
         account.check_symbols(self._host.file)
-        account.check_start_up(self._host, self.owners, self._on_device)
+        account.check_start_up(self._host, self.owners, self.on_device)
 
     def _own(self, section: int, position: int) -> None:
         if self.owners.setdefault(section, position) != position:
@@ -111,6 +109,13 @@ class Division:
             raise CannotCut(f"it is not clear whether every file has {short(symbol.name)}")
         return are_inline == {False}
 
+    def _check_that_headers_define(self, symbol: Symbol) -> None:
+        """Files that are linked together can all have a definition only if it is weak, or in an unnamed namespace."""
+        path = read_name(symbol.name).path
+        may_be_in_all = symbol.binding != objects.GLOBAL or "" in path
+        if not (may_be_in_all and path and self._headers.has(path[-1]) and path[-1] not in self.names.defined_names):
+            raise CannotCut(f"it is not clear which file defines {short(symbol.name)}")
+
     def _attribute_symbols(self) -> set[int]:
         """Give members their symbols. Returns the sections that the headers make every file have."""
         host, common = self._host, set()
@@ -120,11 +125,16 @@ class Division:
                 continue
             is_local = symbol.binding == objects.LOCAL
             owner = anchored.get(kernel_of_stub(symbol.name) or "", self.names.owner(symbol.name))
+            if owner is None and symbol.info & 0xF == objects.FUNCTION and not is_local:
+                owner = self.names.c_function_owner(symbol.name)
             if owner is not None:
                 self._own(symbol.section, owner)
                 if not is_local or self.compiled.keeps_unused_statics:
                     self._roots[owner].add(symbol.section)
-            elif self._is_kept_unused(symbol) if is_local else symbol.section not in host.grouped:
+            elif is_local and self._is_kept_unused(symbol):
+                common.add(symbol.section)
+            elif not is_local and symbol.section not in host.grouped:
+                self._check_that_headers_define(symbol)
                 common.add(symbol.section)
         sections = ((number, host.file.sections[number]) for number in host.loaded)
         return common | {n for n, each in sections if each.kind in (*account.START_UP_LISTS, objects.NOTE)}
@@ -144,7 +154,7 @@ class Division:
         known = known or Share(set(), [set() for _ in self._modules])
         host, names = self._host.reach(host_roots, known.host), set(device_roots)
         while True:
-            names.update(name for section in host & self._on_device.keys() for name in self._on_device[section])
+            names.update(name for section in host & self.on_device.keys() for name in self.on_device[section])
             devices = [module.reach(names) | own for module, own in zip(self._modules, known.devices, strict=True)]
             slots = {self._registrations[name] for name in names.union(*devices) & self._registrations.keys()}
             if slots <= host:
@@ -161,14 +171,18 @@ class Division:
         registered = (name for name, slot in self._registrations.items() if slot in share.host)
         return self._instantiated.intersection(set(registered).union(*share.devices))
 
+    @cached_property
+    def common(self) -> Share:
+        """What every member has."""
+        return self._share(self._common_roots, ())
+
     def shares_with(self, names: Sequence[Iterable[str]]) -> list[Share]:
         """Each member's, with these kernels and device variables."""
-        common = self._share(self._common_roots, ())
-        return [self._share(roots, own, common) for roots, own in zip(self._roots, names, strict=True)]
+        return [self._share(roots, own, self.common) for roots, own in zip(self._roots, names, strict=True)]
 
     def _names_by_owner(self) -> dict[int | None, set[str]]:
         """The headers have what is no template's instance and no member's."""
-        owners = {name: self.owners.get(section) for section, names in self._on_device.items() for name in names}
+        owners = {name: self.owners.get(section) for section, names in self.on_device.items() for name in names}
         found: dict[int | None, set[str]] = defaultdict(set)
         for name in self._instantiated:
             owner, read = owners.get(name), read_name(name)
@@ -177,17 +191,15 @@ class Division:
                 found[owner].add(name)
         return found
 
-    def shares_by_reach(self) -> list[Share]:
-        """Where the members were not compiled alone, each kernel must be launched, or be named by the headers."""
+    def shares_by_reach(self) -> tuple[list[Share], list[str | None]]:
+        """Where the members were not compiled alone, each has the kernels that it launches. Gives any doubt of that."""
         by_owner = self._names_by_owner()
-        names = [by_owner[position] | by_owner[None] for position in range(len(self.labels))]
-        reached = list(map(self.instantiated_in, self.shares_with(names)))
         of_headers = set().union(*map(named_by_headers, self._modules))
-        for name in sorted(self._instantiated):
-            users = [position for position, own in enumerate(reached) if name in own]
-            if not users and name not in of_headers:
-                raise CannotCut(f"no code uses an instance of {short(name)}, so it is not clear which file has it")
-            if name in of_headers and 0 < len(users) < len(reached):
-                # The headers may only have declared it. A unit in which no member launches it shows that.
-                raise MustPart(f"the headers name an instance of {short(name)} that only some files launch", users)
-        return self.shares_with([own | of_headers for own in names])
+        of_all = by_owner[None] | {name for name in of_headers if read_name(name).path[-1:] == (_IN_ALL_WITH_CUB,)}
+        shares = self.shares_with([by_owner[position] | of_all for position in range(len(self.labels))])
+        reached = list(map(self.instantiated_in, shares))
+        if unused := self._instantiated.difference(*reached):
+            raise CannotCut(f"no code uses an instance of {short(min(unused))}, so it is not clear which file has it")
+        # The headers may have instantiated it, or only declared it.
+        lacking = (min(of_headers - own, default=None) for own in reached)
+        return shares, [name and f"may have an instance of {short(name)} that the headers name" for name in lacking]

@@ -19,11 +19,28 @@ _X86_RELATIVE = 2
 _RANGE_LISTS = (".debug_ranges", ".debug_loc")
 
 
+def find_pools(file: ObjectFile) -> dict[int, list[int]]:
+    """The sections that hold addresses for many functions, and where each entry starts.
+
+    gcc labels its constants. clang has only the types that handlers catch there, which exception tables refer to.
+    """
+    data = {n for n in file.relocations if file.sections[n].flags & (objects.ALLOC | objects.EXECUTE) == objects.ALLOC}
+    candidates, starts = data - {symbol.section for symbol in file.symbols if symbol.is_entity}, defaultdict(set)
+    for symbol in file.symbols:
+        if symbol.section in candidates and symbol.name.startswith(".LC"):
+            starts[symbol.section].add(symbol.value)
+    for section in (n for n in candidates - starts.keys() if file.sections[n].name == ".data"):
+        users = (n for n, own in file.relocations.items() if any(file.symbols[r[2]].section == section for r in own))
+        if all(file.sections[n].name.startswith(".gcc_except_table") for n in users):
+            starts[section] = {at for at, *_ in file.relocations[section]}
+    return {section: sorted(found) for section, found in starts.items()}
+
+
 class HostGraph:
     """A node is a section's number, or one beyond them for a slot. `symbols` are the entities of each section.
 
     A slot is an address in a section that serves many functions: an entry in the stub's table of registrations, or in
-    gcc's pool of constants. To keep that section is not to keep what its slots point to.
+    a pool of constants. To keep that section is not to keep what its slots point to.
     """
 
     def __init__(self, file: ObjectFile) -> None:
@@ -63,25 +80,20 @@ class HostGraph:
 
     def _find_pools(self) -> dict[int, list[int]]:
         """Where each constant of a pool starts. One that is a single address is only ever loaded from where it lies."""
-        file, starts = self.file, defaultdict(set)
-        candidates = (self.loaded & file.relocations.keys()) - {symbol.section for symbol in self.entities}
-        for symbol in file.symbols:
-            if symbol.section in candidates and symbol.name.startswith(".LC"):
-                starts[symbol.section].add(symbol.value)
-        pools = {n: sorted(found) for n, found in starts.items() if not file.sections[n].flags & objects.EXECUTE}
+        pools = find_pools(self.file)
         for section, offsets in pools.items():
-            for start, end in zip(offsets, [*offsets[1:], file.sections[section].size], strict=True):
+            for start, end in zip(offsets, [*offsets[1:], self.file.sections[section].size], strict=True):
                 if end - start == ADDRESS_BYTES:
                     self._new_slot(section, start)
         return pools
 
-    def _targets(self, relocation: Relocation) -> list[int]:
+    def _targets(self, relocation: Relocation, in_code: bool = False) -> list[int]:
         _, kind, to, addend = relocation
         symbol = self.file.symbols[to]
         if symbol.section not in self._pools:
             return [symbol.section] if symbol.section > 0 else []
         # An x86 instruction counts from its own end, which is 4 to 8 bytes on.
-        is_relative = self.file.machine == objects.X86_64 and kind == _X86_RELATIVE
+        is_relative = in_code and self.file.machine == objects.X86_64 and kind == _X86_RELATIVE
         offsets, slots = self._pools[symbol.section], self._slots[symbol.section]
         places = (symbol.value + addend + more for more in ((4, 8) if is_relative else (0,)))
         starts = (offsets[bisect.bisect_right(offsets, place) - 1] for place in places)
@@ -89,10 +101,10 @@ class HostGraph:
 
     def _follow_relocations(self) -> None:
         for section in self.loaded & self.file.relocations.keys():
-            slots = self._slots.get(section, {})
+            slots, in_code = self._slots.get(section, {}), bool(self.file.sections[section].flags & objects.EXECUTE)
             for relocation in self.file.relocations[section]:
                 node = slots.get(relocation[0], section)
-                self.refers[node].update(self._targets(relocation))
+                self.refers[node].update(self._targets(relocation, in_code))
                 if not self.file.symbols[relocation[2]].section:
                     self._undefined[node].add(relocation[2])
         for records in self._frames.values():
@@ -111,6 +123,11 @@ class HostGraph:
         for number, section in enumerate(self.file.sections):
             if section.is_content and section.flags & objects.LINK_ORDER:
                 self.refers[section.link].add(number)
+
+    def is_variable(self, symbol: Symbol) -> bool:
+        """Whether the program can write it."""
+        section = self.file.sections[symbol.section]
+        return bool(section.flags & objects.WRITE) and ".rel.ro" not in section.name
 
     def slots_of(self, section: int) -> Collection[int]:
         """Their offsets."""

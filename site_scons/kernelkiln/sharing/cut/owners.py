@@ -11,8 +11,7 @@ from collections.abc import Sequence
 from kernelkiln.compilers.gcc.mangling import PREFIXES, read_name
 from kernelkiln.sharing.fusing.check import Member
 from kernelkiln.sharing.fusing.declarations import STORAGE_WORDS, Declaration, Form
-from kernelkiln.sharing.fusing.shared_text import Role, result_word
-from kernelkiln.sharing.fusing.tokens import Brackets, as_code, attribute_names, is_group, without_attributes
+from kernelkiln.sharing.fusing.tokens import Brackets, as_code, is_group, without_attributes
 
 ANCHORS_FILE = "<anchors of kernelkiln>"
 _ANCHOR = re.compile(r"kernelkiln_(defined|extern|class)_(\d+)_\d+")
@@ -52,16 +51,12 @@ def _class_anchor(declaration: Declaration, label: str) -> str:
     return _in_namespace(declaration.namespace, f"using {alias} = {as_code(declaration.declarator)};") + function
 
 
-def _needs_anchor(declaration: Declaration) -> bool:
-    """A specialisation for the device alone has a stand-in on the host, whose address cannot be taken."""
-    spaces = set(attribute_names(declaration.pieces))
-    return declaration.is_instance and ("device" not in spaces or "host" in spaces)
-
-
 class SymbolOwners:
     """`anchors` is code for the end of the host's pass, which comes first among the `passes`."""
 
     def __init__(self, passes: Sequence[Sequence[Member]]) -> None:
+        self.defined_names: set[str] = set()
+        self._by_word: dict[str, int] = {}
         self._by_path: dict[tuple[str, ...], int] = {}
         self._classes: list[tuple[re.Pattern[str], int]] = []
         for members in passes:
@@ -70,26 +65,23 @@ class SymbolOwners:
                     self._claim(declaration, member, position)
         anchors: list[str] = []
         for position, member in enumerate(passes[0]):
-            for declaration in filter(_needs_anchor, member.visible):
+            for declaration in (each for each in member.visible if each.is_instance):
                 anchor = _function_anchor if declaration.after else _class_anchor
                 anchors.append(anchor(declaration, f"{position}_{len(anchors)}"))
         self.anchor_count = len(anchors)
         self.anchors = "".join([f'\n# 1 "{ANCHORS_FILE}" 3\n', _ADDRESS_OF, *anchors]) if anchors else ""
 
     def _claim(self, declaration: Declaration, member: Member, position: int) -> None:
-        if private := member.private_namespace(declaration):
-            self._by_path[private] = position
-        if declaration.form not in (Form.FUNCTION, Form.CONSTANT, Form.TYPE) or declaration.is_instance:
-            return
-        for name in declaration.names:
-            self._by_path[(*declaration.namespace, name)] = position
-            may_have_c_linkage = declaration.namespace and declaration.form is Form.FUNCTION and not private
-            has_prototype = may_have_c_linkage and member.shared.roles(name, result_word(declaration.before)) == {
-                Role.PROTOTYPE
-            }
-            # A prototype in a header can give a function C linkage.
-            if declaration.has_c_linkage or has_prototype:
-                self._by_path[(name,)] = position
+        """The headers may use a function's name for something else, so only its whole path counts."""
+        private = member.private_namespace(declaration)
+        self._by_word |= dict.fromkeys(private[-1:], position)
+        is_visible = declaration.has_c_linkage or not private
+        if is_visible and declaration.form in (Form.FUNCTION, Form.CONSTANT, Form.TYPE) and not declaration.is_instance:
+            for name in declaration.names:
+                if not member.shared.has(name):
+                    self._by_word[name] = position
+                self._by_path[(name,) if declaration.has_c_linkage else (*declaration.namespace, name)] = position
+                self.defined_names.add(name)
 
     def note_anchor(self, symbol: str) -> tuple[Anchor, int] | None:
         """If the symbol is an anchor: its kind and its member."""
@@ -109,8 +101,12 @@ class SymbolOwners:
 
     def by_name(self, symbol: str) -> int | None:
         path = read_name(symbol).path
-        owners = (self._by_path.get(path[:length]) for length in range(1, len(path) + 1))
+        owners = (self._by_word.get(word, self._by_path.get(path[:end])) for end, word in enumerate(path, 1))
         return next((owner for owner in owners if owner is not None), None)
+
+    def c_function_owner(self, symbol: str) -> int | None:
+        """A prototype in a header can give a member's function C linkage, and so a symbol without its namespace."""
+        return next((owner for path, owner in self._by_path.items() if path[-1] == symbol), None)
 
     def owner(self, symbol: str) -> int | None:
         """With the instances of classes, once their anchors are noted."""

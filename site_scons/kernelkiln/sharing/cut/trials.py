@@ -6,6 +6,7 @@ from kernelkiln.compilers.gcc.objects import ObjectFile, UnknownObject
 from kernelkiln.model.task import TaskContext
 from kernelkiln.sharing.cut.account import CannotCut, check_sections, check_symbols
 from kernelkiln.sharing.cut.arithmetic import has_arithmetic
+from kernelkiln.sharing.cut.host import find_pools
 from kernelkiln.sharing.steps import Steps
 
 _TINY_FILE = """\
@@ -32,7 +33,7 @@ def try_toolchain(steps: Steps, context: TaskContext) -> str:
     """What it adds to any object shows in a tiny one's. Returns that file's assembly."""
     try:
         file = ObjectFile(_compiled(steps, _TINY_FILE.encode(), "-c", context))
-        check_sections(file)
+        check_sections(file, lambda section: find_pools(file).get(section, ()))
         check_symbols(file)
     except (UnknownObject, CannotCut) as error:
         raise CannotCut(f"no object of this toolchain can be cut: {error}") from None

@@ -11,7 +11,13 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
 
 from kernelkiln.model.outcome import Refusal
-from kernelkiln.sharing.fusing.declarations import Declaration, Form, names_in, read_declarations
+from kernelkiln.sharing.fusing.declarations import (
+    Declaration,
+    Form,
+    may_declare_class_in_passing,
+    names_in,
+    read_declarations,
+)
 from kernelkiln.sharing.fusing.headers import HEADER_CHECKS
 from kernelkiln.sharing.fusing.shared_text import Role, SharedText, result_word
 from kernelkiln.sharing.fusing.tokens import Piece, attribute_names, flat, groups_in, read_tokens, split_at
@@ -83,7 +89,8 @@ def _describe(declaration: Declaration) -> str:
 def _takes_instance_from_neighbours(declaration: Declaration, shared: SharedText) -> bool:
     """Whether a neighbour that uses the template would get another instance than it gets alone."""
     if declaration.form is Form.INSTANTIATION:
-        return any(re.match(r"\s*extern\s+template\b", lead) for lead in shared.leads(declaration.names[0]))
+        leads = (lead for name in (*declaration.qualifiers[-1:], *declaration.names) for lead in shared.leads(name))
+        return any(re.match(r"\s*extern\s+template\b", lead) for lead in leads)
     return declaration.is_instance
 
 
@@ -120,7 +127,13 @@ def _unknown_word(declaration: Declaration) -> str | None:
         words += ("extern" for each in statements if "extern" in each and "shared" not in attribute_names(each))
     is_on_device = outermost & _EXECUTION_SPACES and "host" not in outermost
     forbidden = {"friend"} if is_on_device else {"friend", "asm", "__asm", "__asm__"}
-    return min([*words, *forbidden.intersection(flat(pieces))], default=None)
+    words += forbidden.intersection(flat(pieces))
+    # The host has a stand-in for such an instance, to which no anchor can point.
+    words += ["device"] if declaration.is_instance and is_on_device and "global" not in outermost else []
+    words += ["struct"] if may_declare_class_in_passing(declaration) else []
+    # The preprocessor spells other letters differently from the object.
+    words += (name for name in declaration.names if not name.isascii() or "\\" in name)
+    return min(words, default=None)
 
 
 def lasting_pragma(member: Member) -> str | None:
@@ -201,7 +214,10 @@ def judge(passes: Sequence[Sequence[Member]]) -> Refusal | None:
 
     alone: list[list[int]] = []
     parts: list[list[int]] = []
-    headers_forbid = found(check(members[0].shared) for members in passes for check in HEADER_CHECKS)
+    own_texts = ("".join(member.text for member in members) for members in passes)
+    headers_forbid = found(
+        check(members[0].shared, own) for members, own in zip(passes, own_texts, strict=True) for check in HEADER_CHECKS
+    )
     for index in range(len(passes[0])):
         if headers_forbid or found(check(members[index]) for members in passes for check in ALONE_CHECKS):
             alone.append([index])

@@ -140,7 +140,7 @@ def _function(head: Sequence[Piece], place: int) -> Declaration:
         return Declaration(Form.OTHER)
     names = [piece for piece in declarator if is_name(piece)]
     is_constructor = len(names) > 1 and names[-1] == names[-2]
-    if not is_type(before) and not is_constructor:
+    if not (is_type(before) or is_constructor) or (form is Form.PROTOTYPE and _has_several_declarators(after)):
         return Declaration(Form.OTHER)
     return Declaration(form, [_last_name(declarator)], before, declarator, after)
 
@@ -152,10 +152,15 @@ def _type(head: Sequence[Piece]) -> Declaration:
     before, declarator = split_declarator(title)
     names = [_last_name(declarator)] if declarator else []
     if head[0] == "enum" and keys == 1:
-        names += [str(part[0]) for part in split_at(with_template_arguments(head[-1]), ",") if part]
+        names += [str(part[0]) for part in split_at(head[-1], ",") if part]
     if before or not names or not all(map(is_name, names)):
         return Declaration(Form.OTHER)
     return Declaration(Form.TYPE, names, head[:keys], declarator)
+
+
+def _has_several_declarators(head: Sequence[Piece]) -> bool:
+    """In `a = n < 4, b = n > 4`, the comma is inside what looks like a template's arguments."""
+    return "," in head or any(is_group(piece, "<") and "=" in piece for piece in head)
 
 
 def _constant(head: Sequence[Piece], is_on_device: bool) -> Declaration:
@@ -163,7 +168,8 @@ def _constant(head: Sequence[Piece], is_on_device: bool) -> Declaration:
     end = next((n for n, p in enumerate(head) if p == "=" or is_group(p, "[") or is_group(p, "{")), len(head))
     before, declarator = split_declarator(head[:end])
     is_constant = "constexpr" in before or ("const" in before and not any(is_group(piece, "(") for piece in head))
-    if declarator and is_type(before) and "," not in head and "extern" not in before and (is_constant or is_on_device):
+    is_plain = is_type(before) and {"extern", "enum", *CLASS_KEYS}.isdisjoint(before)
+    if declarator and is_plain and not _has_several_declarators(head) and (is_constant or is_on_device):
         return Declaration(Form.CONSTANT, [_last_name(declarator)], before, declarator)
     return Declaration(Form.OTHER)
 
@@ -268,6 +274,24 @@ def read_declarations(
             found = _read_declaration([piece for piece in statement if not names_linkage or piece != head[1]])
             found.namespace, found.has_c_linkage = namespace, is_c
             yield found
+
+
+def _names_a_class(pieces: Sequence[Piece], are_parameters: bool = False) -> bool:
+    head = with_template_arguments(without_attributes(pieces))
+    for before, piece, name, behind in zip([",", *head], head, [*head[1:], ""], [*head[2:], "", ""], strict=False):
+        is_parameter = are_parameters and (before == "," or is_group(before, "<"))
+        is_defined = not is_name(name) or behind in (":", "final") or is_group(behind, "{")
+        if piece in CLASS_KEYS and not is_parameter and not is_defined:
+            return True
+        if isinstance(piece, Brackets) and _names_a_class(piece, before == "template"):
+            return True
+    return False
+
+
+def may_declare_class_in_passing(declaration: Declaration) -> bool:
+    """As `void f(struct Unknown*)` does, in the namespace around it. In a function's body that is local."""
+    pieces = declaration.pieces[:-1] if declaration.form is Form.FUNCTION else declaration.pieces
+    return _names_a_class(pieces[2:] if declaration.form is Form.INSTANTIATION and not declaration.after else pieces)
 
 
 def names_in(pieces: Sequence[Piece]) -> list[str]:
