@@ -18,7 +18,7 @@ from kernelkiln.base.tools import tool_output
 from kernelkiln.frontends.manifest import models
 from kernelkiln.release.inspector import Inspector
 from kernelkiln.settings import read_settings
-from kernelkiln.toolkits.comparison import Comparison, compare
+from kernelkiln.toolkits.comparison import OWN_SECTIONS, Comparison, compare
 
 CORES = len(os.sched_getaffinity(0))
 
@@ -50,7 +50,8 @@ def ninjas_sample(build: Path, files: int) -> tuple[float, Comparison]:
     tool = Inspector(read_settings({}, os.environ, models.ProjectTable(), build), os.environ, print).tool
     for name in sample:
         (build / name).rename(build / f"{name}.ours")
-    result = measure(["ninja", f"-j{CORES}", *sample], build).checked()
+    with_own_sections = ["env", f"NVCC_APPEND_FLAGS=-Xcompiler={','.join(OWN_SECTIONS)}"]
+    result = measure([*with_own_sections, "ninja", f"-j{CORES}", *sample], build).checked()
     print(_line(f"Ninja, {files} of {len(objects)} CUDA files", result), flush=True)
 
     def compared(name: str) -> Comparison:

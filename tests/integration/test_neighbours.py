@@ -164,3 +164,17 @@ def test_verify_sees_what_the_checks_would_have_refused(empty, installed, unchec
     files["build.ninja"] = f"rule cu\n  command = {nvcc} -c $in -o $out\nbuild fa.o: cu fa.cu\nbuild fb.o: cu fb.cu\n"
     said = unchecked(empty.write(files)).kiln("run", "fuse=2", "jobs=1", "verify=all", "--", "ninja", fails=True)
     assert [text for text in found if text not in said] == [], said
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "found"),
+    [
+        ("dead code beside a launch", "on sm_80 is missing"),
+        ("depth of instantiation", "plain nvcc does not compile it"),
+    ],
+)
+def test_verify_finds_what_large_headers_hide(empty, installed, name, found):
+    graph = f"rule cu\n  command = {installed}/bin/nvcc -arch=sm_80 -O2 -c $in -o $out\n"
+    written(empty, PAIRS[name], PADDING).write({"build.ninja": f"{graph}build a.o: cu fa.cu\nbuild b.o: cu fb.cu\n"})
+    assert found in empty.kiln("run", "fuse=2", "jobs=1", "verify=all", "--", "ninja", fails=True)
