@@ -485,7 +485,9 @@ def walk(entry_point, seed, steps, cuda):
 
 def main(first, seeds, steps):
     total, entry_points = Counter(), ("ninja", "neighbours", "make", "neighbours", "scons")
-    with tempfile.TemporaryDirectory() as folder, ProcessPoolExecutor(len(os.sched_getaffinity(0))) as processes:
+    # A step also waits, so one more walk keeps the cores busy.
+    workers = len(os.sched_getaffinity(0)) + 1
+    with tempfile.TemporaryDirectory() as folder, ProcessPoolExecutor(workers) as processes:
         cuda = installer_layout(Path(folder, "cuda"), probe(shutil.which("nvcc"), os.environ, Probes(None)))
         numbers = range(first, first + seeds)
         for seed, result in [

@@ -230,23 +230,6 @@ class _FusedUnit:
             keeps_unused_statics=self._assignment.steps.host_is_gcc and levels[-1:] in ([], ["-O0"]),
         )
 
-    def _shares(self, division: Division) -> tuple[list[Share], list[str | None]]:
-        """Each member's, and what speaks against it."""
-        found: list[str | None] = [None] * len(self._fused)
-        if self._is_small:
-            by_member = list(zip(*self._alone, strict=True))
-            names = [set[str]().union(*filter(None, passes)) for passes in by_member]
-            shares = division.shares_with(names)
-            for number, (passes, own, share) in enumerate(zip(by_member, names, shares, strict=True)):
-                if None in passes:
-                    found[number] = "does not compile by itself"
-                elif division.instantiated_in(share) != own:
-                    found[number] = "has other kernels by itself"
-        else:
-            shares, found = division.shares_by_reach()
-        objections = Objections(division, shares, self._read)
-        return shares, [reason or objections.first(number) for number, reason in enumerate(found)]
-
     def _note_share(self, member: _Member, compiled: Compiled, share: Share, said: Sequence[str]) -> None:
         """Write its PTX, and give it what it needs to write its host part."""
         old, new = self._cached.module_id, member.cached.module_id
@@ -263,7 +246,10 @@ class _FusedUnit:
     def _divide(self, context: TaskContext) -> str:
         """Members that nothing speaks against are cached even if the unit is refused, and need no new compile."""
         compiled = self._compiled()
-        shares, reasons = self._shares(Division(self._labels, self._owners, compiled, self._read[0][0]))
+        division = Division(self._labels, self._owners, compiled, self._read[0][0])
+        shares, doubts = division.shares_as_alone(self._alone) if self._is_small else division.shares_by_reach()
+        objections = Objections(division, shares, self._read)
+        reasons = [doubt or objections.first(number) for number, doubt in enumerate(doubts)]
         places = [member.source.place for member in self._fused]
         steps = [*self._listing.front_ends, self._listing.host_compile]
         messages = zip(*(share_of(self._cached.said[step.output], places) for step in steps), strict=True)

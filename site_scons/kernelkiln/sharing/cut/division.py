@@ -167,7 +167,7 @@ class Division:
         kernels = (name for module in self._modules for name in module.kernels)
         return {name for name in (*kernels, *self._registrations) if not is_mark(name)}
 
-    def instantiated_in(self, share: Share) -> set[str]:
+    def _instantiated_in(self, share: Share) -> set[str]:
         registered = (name for name, slot in self._registrations.items() if slot in share.host)
         return self._instantiated.intersection(set(registered).union(*share.devices))
 
@@ -176,9 +176,19 @@ class Division:
         """What every member has."""
         return self._share(self._common_roots, ())
 
-    def shares_with(self, names: Sequence[Iterable[str]]) -> list[Share]:
+    def _shares_with(self, names: Sequence[Iterable[str]]) -> list[Share]:
         """Each member's, with these kernels and device variables."""
         return [self._share(roots, own, self.common) for roots, own in zip(self._roots, names, strict=True)]
+
+    def shares_as_alone(self, passes: Sequence[Sequence[set[str] | None]]) -> tuple[list[Share], list[str | None]]:
+        """From the names that each pass finds in each member alone. Gives any doubt of a share too."""
+        by_member = list(zip(*passes, strict=True))
+        names = [set[str]().union(*filter(None, found)) for found in by_member]
+        shares, doubts = self._shares_with(names), list[str | None]()
+        for found, own, share in zip(by_member, names, shares, strict=True):
+            differing = "has other kernels by itself" if self._instantiated_in(share) != own else None
+            doubts.append("does not compile by itself" if None in found else differing)
+        return shares, doubts
 
     def _names_by_owner(self) -> dict[int | None, set[str]]:
         """The headers have what is no template's instance and no member's."""
@@ -196,8 +206,8 @@ class Division:
         by_owner = self._names_by_owner()
         of_headers = set().union(*map(named_by_headers, self._modules))
         of_all = by_owner[None] | {name for name in of_headers if read_name(name).path[-1:] == (_IN_ALL_WITH_CUB,)}
-        shares = self.shares_with([by_owner[position] | of_all for position in range(len(self.labels))])
-        reached = list(map(self.instantiated_in, shares))
+        shares = self._shares_with([by_owner[position] | of_all for position in range(len(self.labels))])
+        reached = list(map(self._instantiated_in, shares))
         if unused := self._instantiated.difference(*reached):
             raise CannotCut(f"no code uses an instance of {short(min(unused))}, so it is not clear which file has it")
         # The headers may have instantiated it, or only declared it.

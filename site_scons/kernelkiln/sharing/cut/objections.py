@@ -30,7 +30,7 @@ def has_one_alignment(array: str, texts: Sequence[SharedText]) -> bool:
             statement = text.lead(place) + text.rest(place)
             if "extern" in statement and "shared" in statement:
                 numbers = [_NUMBER.match(part) for part in re.split(r"aligned(?:__)?|alignas", statement)[1:]]
-                found.add(max(_LEAST_ALIGNMENT_BYTES, *(int(n[1]) for n in numbers if n), 0) if all(numbers) else None)
+                found.add(max([_LEAST_ALIGNMENT_BYTES, *(int(n[1]) for n in numbers if n)]) if all(numbers) else None)
     return len(found) == 1 and None not in found
 
 
@@ -53,7 +53,8 @@ class Objections:
         compiled, name = self._division.compiled, read_name(symbol.name)
         is_static = symbol.info == objects.OBJECT and not name.is_in_function and not compiled.keeps_unused_statics
         may_be_known = is_static and compiled.host.is_variable(symbol) and symbol.section not in self._in_all
-        return may_be_known and symbol.section not in self._division.on_device and self._headers.has(name.path[-1])
+        is_on_host = symbol.section not in self._division.on_device
+        return may_be_known and is_on_host and any(map(self._headers.has, name.path[-1:]))
 
     def _on_host(self, position: int, share: Share) -> Iterator[str]:
         division, host = self._division, self._division.compiled.host
