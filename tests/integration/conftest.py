@@ -127,7 +127,7 @@ def fake(project):
     programs = dict.fromkeys(
         ("nvcc", "ptxas", "cicc"), f"#!{sys.executable} -IS\n{(SUPPORT / 'fake_nvcc.py').read_text()}"
     )
-    programs["cudafe++"] = '#!/bin/sh\n: > "$8"\n'
+    programs["cudafe++"] = '#!/bin/sh\nprintf \'\\n#include "%s"\\n\' "${6##*/}" > "$8"\n'
     programs["fatbinary"] = '#!/bin/sh\nfor word; do echo > "${word#*=}"; done\n'
     for name, text in programs.items():
         (home / "bin" / name).write_text(text)

@@ -126,7 +126,7 @@ def assert_like_plain(project, toolkit, cuobjdump, flags):
     assert project.python("-c", calls % "ours") == project.python("-c", calls % "plain") == "[1111, 2111, 1222, 2222]\n"
 
 
-@pytest.mark.parametrize("name", FLAGS)
+@pytest.mark.parametrize("name", [pytest.param(n, marks=pytest.mark.slow if "ptx" in n else ()) for n in FLAGS])
 def test_each_object_has_what_plain_nvccs_has(empty, toolkit, cuobjdump, needs, name):
     needs("ninja")
     assert_like_plain(empty, toolkit, cuobjdump, FLAGS[name])
@@ -185,8 +185,8 @@ def test_a_weak_definition_and_start_up_code_of_a_header_are_in_every_object(emp
         ),
         (
             "inline int added;",
-            "static const int copy = added + 1;\nint use() { return copy; }",
-            "'copy' may run code",
+            "static const int copied = added + 1;\nint use() { return copied; }",
+            "'copied' may run code",
         ),
         (
             "inline int added; class P { template <int N> static int f() { return N; } };",
@@ -199,7 +199,7 @@ def test_a_weak_definition_and_start_up_code_of_a_header_are_in_every_object(emp
 def test_what_only_the_compilers_show_is_compiled_apart(empty, toolkit, header, first, says):
     files = {"a.cu": f'#include "h.h"\n{first}\n', "b.cu": '#include "h.h"\nextern "C" int fb() { return added; }\n'}
     output = build_both(empty.write(files | {"h.h": header}), toolkit.nvcc, "-arch=sm_80 -O2", "ab")
-    assert says in output and "(0 fused)" in output
+    assert says in output and "(0 fused" in output
     empty.run(toolkit.nvcc, "-shared", *(f"-L{path}" for path in toolkit.library_dirs), "ours/b.o", "-o", "b.so")
     assert returned(empty.root / "b.so", "fb") == [0]
 
@@ -207,7 +207,7 @@ def test_what_only_the_compilers_show_is_compiled_apart(empty, toolkit, header, 
 def test_a_flag_that_cannot_be_cut_is_named_once(empty, toolkit):
     empty.write({f"{name}.cu": f"#include <cstdio>\nint f{name}() {{ return 1; }}\n" for name in "ab"})
     output = build_both(empty, toolkit.nvcc, "-arch=sm_80 -Xcompiler=-fsanitize=address", "ab")
-    assert (output.count("nothing is fused under -fsanitize=address"), "(0 fused)" in output) == (1, True)
+    assert (output.count("nothing is fused under -fsanitize=address"), "(0 fused" in output) == (1, True)
 
 
 def test_an_object_with_more_sections_than_its_header_can_count(tmp_path):

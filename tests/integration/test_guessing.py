@@ -90,7 +90,7 @@ def test_verify_names_each_kernel_that_differs_and_fails_the_run(tree, unchecked
     for n, own in ((1, "static __device__ int pick(int) { return 2; }"), (2, ""), (3, "")):
         tree.write({f"src/k{n}.cu": f'#include "fill.cuh"\n{own}\n__global__ void k{n}(int* p) {{ *p = pick(0); }}\n'})
     output = make(unchecked(tree), "verify=all", fails=True)
-    assert re.findall(r"verify: (\S+): (\w+) on sm_80 has different SASS", output) == [
+    assert re.findall(r"verify: (\S+): (\w+) on sm_80 differs in", output) == [
         ("src/k2.cu", "_Z2k2Pi"),
         ("src/k3.cu", "_Z2k3Pi"),
     ]

@@ -6,11 +6,22 @@ import subprocess
 import pytest
 
 from kernelkiln.sharing.cut.arithmetic import has_arithmetic, is_loose
+from kernelkiln.sharing.fusing.check import judge, read_members
+from kernelkiln.sharing.fusing.shared_text import SharedText
 from support import neighbours
 from support.neighbours import FUSES, PADDING, PAIRS, Code
 
-QUICK = ("empty static registrar", "contraction on the host", "alignment by type", "dead code beside a launch")
+QUICK = ("empty static registrar", "dead code beside a launch")
+REFUSED_BY_THEIR_TEXT = (
+    *("bounds by redeclaration", "default argument", "empty namespace", "opaque handle", "assembler label"),
+    *("visibility of an instantiation", "counting friend template", "hash of a type's name"),
+    *("instantiation in the header", "used inline function"),
+)
 ABOUT_KERNELS = [name for name, pair in PAIRS.items() if pair.says_if_large or name == "extern template"]
+
+
+def marked(name, is_quick):
+    return pytest.param(name, marks=() if is_quick else pytest.mark.slow)
 
 
 def written(project, pair, padding=""):
@@ -27,16 +38,21 @@ def ninja(needs):
     needs("ninja")
 
 
-@pytest.mark.parametrize(
-    "name", [pytest.param(name, marks=() if name in QUICK else pytest.mark.slow) for name in PAIRS]
-)
+@pytest.mark.parametrize("name", REFUSED_BY_THEIR_TEXT)
+def test_the_check_refuses_a_pair_as_nvcc_preprocesses_it(empty, installed, name):
+    pair, boundary = PAIRS[name], "#pragma member\n"
+    bodies = [neighbours.source(name, [code]) for name, code in (("fa", pair.first), ("fb", pair.second))]
+    written(empty, pair).write({"both.cu": boundary.join(['#include "common.h"\n', *bodies])})
+    shared, *own = empty.run(installed / "bin/nvcc", "-arch=sm_80", "-E", "both.cu").split(boundary)
+    assert pair.says in judge([read_members(["fa.cu", "fb.cu"], SharedText(shared), own)]).reason
+
+
+@pytest.mark.parametrize("name", [marked(name, name in QUICK) for name in PAIRS if name not in REFUSED_BY_THEIR_TEXT])
 def test_a_pair_gives_plain_nvccs_objects(empty, installed, name):
     assert PAIRS[name].says in built(empty, installed, PAIRS[name], flags=PAIRS[name].flags or "-O2")
 
 
-@pytest.mark.parametrize(
-    "name", [pytest.param(n, marks=() if n == "the header's launcher" else pytest.mark.slow) for n in ABOUT_KERNELS]
-)
+@pytest.mark.parametrize("name", [marked(name, name == "the header's launcher") for name in ABOUT_KERNELS])
 def test_with_large_headers_kernels_are_traced_or_the_unit_is_parted(empty, installed, name):
     assert (PAIRS[name].says_if_large or FUSES) in built(empty, installed, PAIRS[name], PADDING, "-O2")
 
@@ -88,10 +104,11 @@ def test_clang_as_the_host_compiler_fuses_files_that_catch(empty, installed, nee
     assert "_ZTIl" not in empty.run("nm", "ours/fa.o")
 
 
+@pytest.mark.slow
 def test_members_that_nothing_speaks_against_are_not_compiled_again(empty, installed):
     pair = PAIRS["contraction on the device"]
-    written(empty, pair).write({f"f{n}.cu": neighbours.source(f"f{n}", [Code()]) for n in "cd"})
-    said = neighbours.build_and_compare(empty, installed, ("fa", "fb", "fc", "fd"), "-O2")
+    written(empty, pair).write({f"f{n}.cu": neighbours.source(f"f{n}", [Code()]) for n in "cy"})
+    said = neighbours.build_and_compare(empty, installed, ("fa", "fb", "fc", "fy"), "-O2")
     assert pair.says in said and "rebuilt 2 files from cached steps" in said
 
 
@@ -110,6 +127,7 @@ def with_assembler(project, *flags):
     return project
 
 
+@pytest.mark.slow
 def test_sframe_is_cut_too(empty, installed):
     if "--gsframe" not in empty.run("as", "--help"):
         pytest.skip("the assembler cannot write .sframe")
@@ -124,6 +142,7 @@ def test_sframe_is_cut_too(empty, installed):
     assert rows_of_fb("ours") == rows_of_fb("plain") != []
 
 
+@pytest.mark.slow
 def test_a_toolchain_whose_objects_cannot_be_cut_is_found_with_a_tiny_file(empty, installed):
     with_assembler(empty.write({"more.s": '.section build_notes,"a"\n.byte 1\n.text\n'}), f"{empty.root}/more.s")
     said = built(empty, installed, PAIRS["weak default"])

@@ -81,7 +81,7 @@ def test_a_neighbour_changes_nothing(tree, toolkit, declarations, expressions, f
     assert returned(tree.library(""), "f1", "f2") == returned(
         plain(tree, toolkit, "src/s1.cu", "src/s2.cu"), "f1", "f2"
     )
-    assert ("compiled 2 instances in 1 unit" in output, "is not fused" in output) == (fuses, not fuses)
+    assert ("compiled 2 instances in 1 unit" in output, "is not fused" in output) == (True, not fuses)
 
 
 def test_a_header_that_asks_which_file_is_compiled_parts_the_unit(tree):
@@ -119,9 +119,9 @@ def test_launchers_that_cannot_be_cut_fall_apart_until_the_header_is_mended(proj
     enrols += "template <int N> int fill(int*) { return id<N> ? N : 0; }\n"
     project.write({"kernels/fill/kernel.toml": manifest([1, 2]), "kernels/fill/fill.cuh": enrols})
     assert "'id' may run code when the program starts" in project.scons("fuse=2")
-    assert "in 2 units" in project.scons("-n", "fuse=2", NVCC_APPEND_FLAGS="-DNEW")
+    assert "is not fused" not in project.scons("fuse=2", NVCC_APPEND_FLAGS="-DNEW")
     project.write({"kernels/fill/fill.cuh": "template <int N> int fill(int*) { return N; }\n"})
-    assert "compiled 2 instances in 1 unit" in project.scons("fuse=2")
+    assert "compiled fill_1 +1 " in project.scons("fuse=2")
 
 
 def test_families_and_rules_keep_their_own_templates(tree):

@@ -127,7 +127,7 @@ def test_generated_headers_shared_files_archives_and_relocatable_code(tree, conf
     }
     configure(tree.write(files), generator)
     output = build(tree)
-    assert ("(6 fused)" in output, "nothing is fused under -rdc=true" in output) == (True, True)
+    assert ("(4 fused, 5 forked)" in output, "nothing is fused under -rdc=true" in output) == (True, True)
     assert results(tree, "k1", "k2") == [101, 102]
     assert returned(tree.root / "out/libother.so", "k1", "k2", "caller", "k4") == [None, 2, 3, None]
     assert returned(tree.root / "out/libparts.so", "go") == [5]

@@ -59,7 +59,7 @@ def test_verify_sees_code_that_fusing_changes(tree, unchecked):
         tree.write(
             {f"src/k{n}.cu": f'#include "shared.cuh"\n{own}\n__global__ void k{n}(int* out) {{ *out = pick(0); }}\n'}
         )
-    assert "has different SASS" in unchecked(tree).kiln("verify", fails=True)
+    assert "on sm_80 differs in other instructions" in unchecked(tree).kiln("verify", fails=True)
 
 
 def test_files_that_clash_fall_apart_and_that_is_remembered(tree):
@@ -69,10 +69,10 @@ def test_files_that_clash_fall_apart_and_that_is_remembered(tree):
             for n in (1, 3)
         }
     )
-    assert "splitting it" in tree.scons("fuse=3")
+    assert "is not fused" in tree.scons("fuse=3")
     assert call(tree, "fill_3") == 3
     output = tree.scons("fuse=3", NVCC_APPEND_FLAGS="-DNEW")
-    assert ("splitting" in output, output.compiled) == (False, 3)
+    assert ("is not fused" in output, output.compiled) == (False, 3)
 
 
 def test_a_broken_file_is_named_with_its_own_line(tree):

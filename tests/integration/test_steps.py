@@ -8,7 +8,8 @@ from support.objects import device_code
 
 HEADER = """\
 #pragma once
-namespace { struct Own { int value; }; __device__ int counter; }
+struct Own { int value; };
+namespace { __device__ int counter; }
 template <class T> __global__ void fill(T* out, int value) { out->value = value + __CUDA_ARCH_OR_ZERO + counter++; }
 """
 ARCH_MACRO = (

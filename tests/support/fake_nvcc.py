@@ -39,11 +39,13 @@ def list_steps():
     folders = " ".join(f'"{word}"' for word in words if word.startswith("-I"))
     here, unit = os.path.dirname(sys.argv[0]), f"{value_of('--keep-dir')}/unit"
     names = f'--orig_src_file_name a --module_id_file_name "{unit}.id" --stub_file_name "{unit}.stub.c"'
-    print(f'#$ gcc -E -x c++ -nostdinc -I"{here}/../include" {folders} "{value_of("-c")}" -o "{unit}.cpp4.ii"')
+    preprocess = f'gcc -E -x c++ -nostdinc -I"{here}/../include" {folders} "{value_of("-c")}"'
+    print(f'#$ {preprocess} -o "{unit}.cpp4.ii"')
     print(f'#$ "{here}/cudafe++" {names} --gen_c_file_name "{unit}.cpp" "{unit}.cpp4.ii"')
-    print(f'#$ "{here}/cicc" {names} "{unit}.cpp4.ii" -o "{unit}.ptx"')
+    print(f'#$ {preprocess} -o "{unit}.cpp1.ii"')
+    print(f'#$ "{here}/cicc" {names} "{unit}.cpp1.ii" -o "{unit}.ptx"')
     print(f'#$ "{here}/fatbinary" --create="{unit}.fatbin" --embedded-fatbin="{unit}.fatbin.c"')
-    print(f'#$ gcc -pipe -fPIC -c -x c++ "{unit}.stub.c" -o "{value_of("-o")}"')
+    print(f'#$ gcc -pipe -fPIC -c -x c++ "{unit}.cpp" -o "{value_of("-o")}"')
 
 
 def behave(names, output):
@@ -79,7 +81,9 @@ def compile_launchers():
     for header in dict.fromkeys(re.findall(r'^# 1 "(.*\.cuh)"', text, re.MULTILINE)):
         with open(header, "rb") as stream:
             contents += stream.read()
-    behave([entry.partition("_")[2] for entry, _ in launchers], value_of("-o"))
+    # A trial has no launcher, and a look at one member of a unit ends with the stub.
+    if launchers and not value_of("--stub_file_name").endswith(".last.stub.c"):
+        behave([entry.partition("_")[2] for entry, _ in launchers], value_of("-o"))
     results = ((entry, zlib.crc32(contents + call.encode()) >> 1) for entry, call in launchers)
     write(value_of("-o"), ".version 9.0\n")
     write(value_of("--stub_file_name"), "".join(f'extern "C" int {e}() {{ return {n}; }}\n' for e, n in results) + STUB)

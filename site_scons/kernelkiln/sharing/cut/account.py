@@ -21,6 +21,8 @@ _KNOWN_SECTION = re.compile(
 # clang makes one for each variable. Only that of an inline variable or a template's has an entry in the list.
 _STARTS_ONE_VARIABLE = "__cxx_global_var_init"
 _GUARD = "_ZGV"
+# gcc numbers the lines that share an address with absolute labels.
+_DEBUG_VIEW = ".LVU"
 # nvcc's pointers for extended lambdas start as zeros, and the number of a locale's facet starts with no code.
 _HAS_NO_START_UP_CODE = re.compile(r"__nv_hdl_helper|^_ZGVNSt.*2idE$")
 
@@ -53,7 +55,7 @@ def check_sections(file: ObjectFile, slots: Callable[[int], Collection[int]]) ->
 def check_symbols(file: ObjectFile) -> None:
     """Only assembly makes any others."""
     for symbol in file.symbols:
-        is_label = symbol.section > 0 and symbol.binding == objects.LOCAL
+        is_label = symbol.binding == objects.LOCAL and (symbol.section > 0 or symbol.name.startswith(_DEBUG_VIEW))
         is_known = symbol.is_entity or is_label or not symbol.section or symbol.info == objects.FILE
         if not is_known or "@" in symbol.name:
             raise CannotCut(f"it is not clear which file defines '{symbol.name[:80]}'")

@@ -14,6 +14,7 @@ from kernelkiln.compilers.gcc import objects
 from kernelkiln.compilers.gcc.mangling import kernel_of_stub, read_name
 from kernelkiln.compilers.gcc.objects import Symbol
 from kernelkiln.compilers.nvcc.ptx import Module
+from kernelkiln.compilers.nvcc.stub import FATBIN_SECTION
 from kernelkiln.sharing.cut import account
 from kernelkiln.sharing.cut.account import CannotCut, short
 from kernelkiln.sharing.cut.host import HostGraph
@@ -137,7 +138,8 @@ class Division:
                 self._check_that_headers_define(symbol)
                 common.add(symbol.section)
         sections = ((number, host.file.sections[number]) for number in host.loaded)
-        return common | {n for n, each in sections if each.kind in (*account.START_UP_LISTS, objects.NOTE)}
+        kinds = (*account.START_UP_LISTS, objects.NOTE)
+        return common | {number for number, each in sections if each.kind in kinds or each.name == FATBIN_SECTION}
 
     def _device_names(self) -> dict[int, list[str]]:
         """By the section of a kernel's stub or a variable's shadow, its name on the device."""
