@@ -93,6 +93,7 @@ HAZARDS = [
                 "template <class T> friend constexpr int flag(F, T);",
                 "template <int N> struct W { template <class T> friend constexpr int flag(F<N>, T) {} };",
             ),
+            ("friend constexpr int flag(F);", "template <int N> struct W { friend constexpr If<g(N)> flag(F<N>) {} };"),
             ("public: friend auto operator+(F);", "template <int N> struct W { friend auto operator +(F<N>) {} };"),
             ("", "constexpr int flag(W<1>*); template <int N> struct W { constexpr friend int flag(W*) {} };"),
         ]

@@ -10,7 +10,7 @@ from kernelkiln.sharing.fusing.unnamed_namespaces import may_hold_own_module_id
 _ATTRIBUTE = re.compile(r"__attribute__\s*\(\(.*?\)\)\)*")
 # A constant expression or a type can tell whether such a function has been defined.
 _CONSTANT = re.compile(r"\b(?:constexpr|consteval|auto)\b")
-_FUNCTION = re.compile(r"\boperator\s*(?:\(\s*\)|[^(]+)|\b(?!decltype\b|alignas\b)\w+\s*(?=\()")
+_FUNCTION = re.compile(r"\boperator\s*(?:\(\s*\)|[^(]+)|\w+\s*(?=\()")
 # Without its spaces: a variable with its value, or a function that is defined after all.
 _NO_PROTOTYPE = re.compile(r"^\w+\((?:\d|static_cast)|=(?:delete|default);")
 _STANDARD_LIBRARY = re.compile(
@@ -24,10 +24,11 @@ _LASTING = ("redefine_extname", ".macro ")
 
 
 def _defined_friends(shared: SharedText) -> Iterator[str]:
+    """A result type may call a function too, so every name before a bracket counts."""
     for place in shared.places("friend"):
         head = _ATTRIBUTE.sub("", shared.rest(place))
-        if head.endswith("{") and _CONSTANT.search(shared.lead(place) + head) and (function := _FUNCTION.search(head)):
-            yield "".join(function[0].split())
+        if head.endswith("{") and _CONSTANT.search(shared.lead(place) + head):
+            yield from ("".join(name.split()) for name in _FUNCTION.findall(head))
 
 
 def _is_left_undefined(function: str, text: SharedText) -> bool:
