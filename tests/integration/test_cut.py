@@ -85,6 +85,7 @@ FLAGS = {
     "-gencode=arch=compute_90,code=[sm_90,compute_90]",
     "debug-hardened": f"-gencode=arch=compute_80,code=sm_80 -O2 -g -Xcompiler={HARDENING}",
 }
+QUICK_FLAGS = ("unoptimised", "architectures")
 
 
 def build_both(project, nvcc, flags, names="abc", fuse="fuse=4"):
@@ -126,7 +127,7 @@ def assert_like_plain(project, toolkit, cuobjdump, flags):
     assert project.python("-c", calls % "ours") == project.python("-c", calls % "plain") == "[1111, 2111, 1222, 2222]\n"
 
 
-@pytest.mark.parametrize("name", [pytest.param(n, marks=pytest.mark.slow if "ptx" in n else ()) for n in FLAGS])
+@pytest.mark.parametrize("name", [pytest.param(n, marks=() if n in QUICK_FLAGS else pytest.mark.slow) for n in FLAGS])
 def test_each_object_has_what_plain_nvccs_has(empty, toolkit, cuobjdump, needs, name):
     needs("ninja")
     assert_like_plain(empty, toolkit, cuobjdump, FLAGS[name])

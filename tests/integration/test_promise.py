@@ -46,7 +46,7 @@ def plain(project, toolkit, *words):
     [
         pytest.param("scons", 1, 3, marks=pytest.mark.slow),
         ("ninja", 2, 3),
-        ("make", 15, 3),
+        pytest.param("make", 15, 3, marks=pytest.mark.slow),
         pytest.param("neighbours", 1, 4, marks=pytest.mark.slow),
     ],
 )

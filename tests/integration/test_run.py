@@ -73,7 +73,7 @@ def results(tree, *names):
     return returned(tree.root / "out/libtree.so", *(names or NAMES))
 
 
-@pytest.mark.parametrize("generator", GENERATORS)
+@pytest.mark.parametrize("generator", ["Ninja", pytest.param("Unix Makefiles", marks=pytest.mark.slow)])
 def test_a_folder_configured_without_us_stays_true_with_us_and_without(tree, configure, generator, cuobjdump):
     configure(tree, generator)
     assert "compiled 4 files in 1 unit (4 fused)" in build(tree)

@@ -43,6 +43,7 @@ def capped(project, cap_mib, *words):
     return measure([*command, *words], project.root, cap_mib * MIB)
 
 
+@pytest.mark.slow
 def test_a_hidden_limit_is_survived(fake):
     fake.behave(fixed_mib=200, each_mib=30, seconds=0.8).write({MANIFEST: manifest(range(12))})
     result = capped(fake, 420, "-j3")
@@ -133,6 +134,7 @@ Default(Environment(tools=[kernelkiln.generate]).KernelLibrary())
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(int(os.environ.get("TEST_FAULT_SEEDS", 1))))
 def test_random_faults_never_change_the_result(fake, seed):
     """Each seed makes 50 builds with a fault, and resumes after every fifth."""
