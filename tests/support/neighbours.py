@@ -178,7 +178,7 @@ PAIRS = {
     "statics that pull a symbol in": Pair(
         FUSES,
         "int basic_step(); void enrol(int);\nstatic int (*volatile pulled)() = basic_step;\n"
-        "static int enrol_late() { if (!pulled) enrol(1); return 1; }",
+        "static __attribute__((noinline)) int enrol_late() { if (!pulled) enrol(1); return 1; }",
         Code("", "enrol_late()"),
         Code(),
     ),

@@ -5,6 +5,7 @@ members need is copied for each, as it would have been compiled for each. What n
 inline, so no other object can count on it.
 """
 
+import re
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from functools import cached_property
@@ -24,6 +25,7 @@ from kernelkiln.sharing.fusing.shared_text import SharedText
 
 # The stub brings in static functions and variables that begin with this.
 _OF_NVCC = "__nv_"
+_INLINE = re.compile(r"\b(?:inline|__inline|__inline__|constexpr)\b")
 # Where CUB's headers name this kernel, they instantiate it.
 _IN_ALL_WITH_CUB = "EmptyKernel"
 
@@ -105,7 +107,7 @@ class Division:
         if not is_function:
             return self._headers.has(name.path[-1])
         static = [lead for lead in self._headers.leads(name.path[-1]) if "static" in lead.split() and "=" not in lead]
-        are_inline = {"inline" in lead or "constexpr" in lead for lead in static}
+        are_inline = {bool(_INLINE.search(lead)) for lead in static}
         if len(are_inline) > 1:
             raise CannotCut(f"it is not clear whether every file has {short(symbol.name)}")
         return are_inline == {False}
