@@ -445,7 +445,7 @@ class NeighbourWalk:
         """Most steps have only pairs that may fuse, since one that may not hides all others."""
         chance = self.chance
         usable = [pair for pair in neighbours.PAIRS.values() if not is_large or pair.says_if_large is not None]
-        harmless = [pair for pair in usable if pair.says == neighbours.FUSES]
+        harmless = [pair for pair in usable if pair.says == neighbours.FUSES and not (is_large and pair.says_if_large)]
         others = [pair for pair in usable if pair not in harmless]
         return chance.sample(harmless, chance.randint(1, 3)) + chance.sample(others, chance.choice([0, 0, 1]))
 
