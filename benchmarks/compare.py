@@ -83,12 +83,8 @@ def _run(
 
 
 def same_sass(theirs: Sass, ours: Sass) -> str:
-    differing = [
-        f"{name[:1000]} on {arch} has other SASS"
-        for arch, name in sorted(theirs)
-        if theirs[arch, name] != ours.get((arch, name))
-    ]
-    return f"{len(theirs) - len(differing)} of {len(theirs)} kernels"
+    same = sum(ours.get(key) == bodies for key, bodies in theirs.items())
+    return f"{same} of {len(theirs)} kernels"
 
 
 def rows_text(rows: Sequence[Row]) -> str:

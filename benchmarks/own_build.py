@@ -15,10 +15,11 @@ from pathlib import Path
 from benchmarks.measure import Measurement, measure
 from kernelkiln.base.quantities import count, show_size
 from kernelkiln.base.tools import tool_output
+from kernelkiln.compilers.gcc.effects import OWN_SECTIONS
 from kernelkiln.frontends.manifest import models
 from kernelkiln.release.inspector import Inspector
 from kernelkiln.settings import read_settings
-from kernelkiln.toolkits.comparison import OWN_SECTIONS, Comparison, compare
+from kernelkiln.toolkits.comparison import Comparison, compare
 
 CORES = len(os.sched_getaffinity(0))
 

@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 
 from kernelkiln.compilers.arguments import Flag
-from kernelkiln.compilers.gcc.effects import CHANGES_ONLY_CODE
+from kernelkiln.compilers.gcc.effects import CHANGES_ONLY_CODE, OWN_SECTIONS
 from kernelkiln.compilers.nvcc import flags
 
 # These leave device code to a later link, or list a whole translation unit's in debug information or by name.
@@ -66,11 +66,10 @@ def has_plain_device_steps(parsed: Sequence[Flag]) -> bool:
 
 def cut_flags(gcc_version: int | None) -> list[str]:
     """For the host compile of a fused unit. `gcc_version` is None for clang."""
-    own_sections = ["-ffunction-sections", "-fdata-sections"]
     if gcc_version is None:
-        return own_sections
+        return list(OWN_SECTIONS)
     return [
-        *own_sections,
+        *OWN_SECTIONS,
         # Without optimisation, all strings would lie in one section.
         "-fmerge-constants",
         # Two members' functions stay two, even where their code is the same.

@@ -30,8 +30,9 @@ def _name_own_source(step: Step) -> None:
 
 def _may_fail_on_unused_names(step: Step, text: bytes) -> bool:
     """cicc warns of those only in the file that its input names first, and the start names another member."""
-    is_promoted = any(map(PROMOTING_FRONT_END_FLAG.search, step.command)) or promoting_pragma(text.decode("latin-1"))
-    return step.program == "cicc" and bool(is_promoted)
+    if step.program != "cicc":
+        return False
+    return any(map(PROMOTING_FRONT_END_FLAG.search, step.command)) or bool(promoting_pragma(text.decode("latin-1")))
 
 
 class ForkingFrontEnd:

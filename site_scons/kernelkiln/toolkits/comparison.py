@@ -11,8 +11,6 @@ from kernelkiln.toolkits.kernel_code import ONLY_ORDER, Kernels, how_it_differs,
 from kernelkiln.toolkits.linkage import Linkage, linkage_differences
 
 MAX_LINE_CHARACTERS = 1200
-# With these, what each function refers to shows in the object. They do not change its code.
-OWN_SECTIONS = ("-ffunction-sections", "-fdata-sections")
 
 
 @dataclass

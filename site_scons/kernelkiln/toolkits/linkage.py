@@ -22,7 +22,6 @@ _OF_THE_RUNTIME = re.compile(
 _ORDINARY_SECTION = re.compile(
     r"\.(?:text|l?data|l?rodata|l?bss|tdata|tbss|gcc_except_table|eh_frame|sframe|z?debug_|comment|nv_fatbin)|__nv_"
 )
-_START_UP_LISTS = (objects.INIT_ARRAY, objects.FINI_ARRAY)
 _REGISTERS_KERNELS = "__sti____cudaRegisterAll"
 
 
@@ -88,7 +87,7 @@ class Linkage:
         """How many entries each list has, and what they call."""
         found = Counter[str]()
         for number, section in enumerate(self._file.sections):
-            if section.kind in _START_UP_LISTS:
+            if section.kind in objects.START_UP_LISTS:
                 found[f"entries in {section.name}"] += len(self._file.relocations.get(number, ()))
                 found.update({f"calls of {name} at start-up": n for name, n in self._calls_from(number).items()})
         return found
@@ -98,7 +97,7 @@ class Linkage:
         """The size and the bytes of those that no ordinary code or data lies in."""
         found: dict[str, tuple[int, bytes]] = {}
         for each in self._file.sections:
-            if each.is_content and each.kind not in _START_UP_LISTS and not _ORDINARY_SECTION.match(each.name):
+            if each.is_content and each.kind not in objects.START_UP_LISTS and not _ORDINARY_SECTION.match(each.name):
                 size, data = found.get(each.name, (0, b""))
                 found[each.name] = size + each.size, data + each.data
         return found

@@ -5,6 +5,8 @@ from collections.abc import Sequence
 
 from kernelkiln.compilers.arguments import Flag
 
+# With these, what each function refers to shows in the object. They do not change its code.
+OWN_SECTIONS = ("-ffunction-sections", "-fdata-sections")
 # These change what a function's code is, and not where it lies or what lists it. Sanitisers, coverage, profiling and
 # LTO all keep tables of a whole translation unit.
 CHANGES_ONLY_CODE = re.compile(

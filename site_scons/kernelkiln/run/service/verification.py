@@ -6,6 +6,7 @@ from pathlib import Path
 
 from kernelkiln.base.errors import KilnError, explain
 from kernelkiln.base.quantities import count
+from kernelkiln.compilers.gcc.effects import OWN_SECTIONS
 from kernelkiln.engine.engine import Engine
 from kernelkiln.executors.runner import Allowance
 from kernelkiln.model.assignment import Assignment, Source, Way, member_object
@@ -16,7 +17,7 @@ from kernelkiln.plan.costs import Cost
 from kernelkiln.run.service.endings import Endings
 from kernelkiln.run.speculation.batches import Batch
 from kernelkiln.toolkits.binary import Cuobjdump
-from kernelkiln.toolkits.comparison import OWN_SECTIONS, Comparison, compare
+from kernelkiln.toolkits.comparison import Comparison, compare
 from kernelkiln.toolkits.fetch import Fetcher
 
 

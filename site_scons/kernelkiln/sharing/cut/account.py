@@ -9,7 +9,6 @@ from kernelkiln.compilers.gcc.mangling import read_name
 from kernelkiln.compilers.gcc.objects import ObjectFile, Symbol
 from kernelkiln.sharing.cut.host import HostGraph
 
-START_UP_LISTS = (objects.INIT_ARRAY, objects.FINI_ARRAY)
 # The compiler makes one of these for each function or variable. Under the bare name, one serves many.
 _CODE_OR_DATA = r"\.(?:text|l?data(?:\.rel(?:\.ro)?(?:\.local)?)?|l?rodata|l?bss|tdata|tbss|gcc_except_table)"
 _SERVES_MANY = re.compile(_CODE_OR_DATA)
@@ -74,7 +73,7 @@ def _may_need_start_up_code(symbol: Symbol, host: HostGraph, is_members: bool) -
 def _started(host: HostGraph) -> Iterator[tuple[Symbol, bool]]:
     """Each function in a start-up list, and whether that list is in a group."""
     for number in host.loaded:
-        if host.file.sections[number].kind in START_UP_LISTS:
+        if host.file.sections[number].kind in objects.START_UP_LISTS:
             for section in host.refers[number]:
                 yield from ((symbol, number in host.grouped) for symbol in host.symbols.get(section, ()))
 

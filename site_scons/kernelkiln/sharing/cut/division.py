@@ -140,7 +140,7 @@ class Division:
                 self._check_that_headers_define(symbol)
                 common.add(symbol.section)
         sections = ((number, host.file.sections[number]) for number in host.loaded)
-        kinds = (*account.START_UP_LISTS, objects.NOTE)
+        kinds = (*objects.START_UP_LISTS, objects.NOTE)
         return common | {number for number, each in sections if each.kind in kinds or each.name == FATBIN_SECTION}
 
     def _device_names(self) -> dict[int, list[str]]:

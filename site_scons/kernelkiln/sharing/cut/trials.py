@@ -33,7 +33,8 @@ def try_toolchain(steps: Steps, context: TaskContext) -> str:
     """What it adds to any object shows in a tiny one's. Returns that file's assembly."""
     try:
         file = ObjectFile(_compiled(steps, _TINY_FILE.encode(), "-c", context))
-        check_sections(file, lambda section: find_pools(file).get(section, ()))
+        pools = find_pools(file)
+        check_sections(file, lambda section: pools.get(section, ()))
         check_symbols(file)
     except (UnknownObject, CannotCut) as error:
         raise CannotCut(f"no object of this toolchain can be cut: {error}") from None
