@@ -8,6 +8,7 @@ import pytest
 from kernelkiln.sharing.cut.arithmetic import has_arithmetic, is_loose
 from kernelkiln.sharing.fusing.check import judge, read_members
 from kernelkiln.sharing.fusing.shared_text import SharedText
+from kernelkiln.toolkits.linkage import Linkage, linkage_differences
 from support import neighbours
 from support.neighbours import FUSES, PADDING, PAIRS, Code
 
@@ -183,6 +184,15 @@ def test_verify_sees_what_the_checks_would_have_refused(empty, installed, unchec
     files["build.ninja"] = f"rule cu\n  command = {nvcc} -c $in -o $out\nbuild fa.o: cu fa.cu\nbuild fb.o: cu fb.cu\n"
     said = unchecked(empty.write(files)).kiln("run", "fuse=2", "jobs=1", "verify=all", "--", "ninja", fails=True)
     assert [text for text in found if text not in said] == [], said
+
+
+@pytest.mark.parametrize("caller", ["draw", "draw_frame"])
+def test_verify_allows_an_inline_function_that_only_one_object_has_inlined(empty, caller):
+    empty.write({"a.cpp": f"inline int twice(int x) {{ return 2 * x; }}\nint {caller}(int x) {{ return twice(x); }}\n"})
+    for level in "02":
+        empty.run("g++", f"-O{level}", "-ffunction-sections", "-c", "a.cpp", "-o", f"{level}.o")
+    assert "twice" in empty.run("nm", "0.o")
+    assert list(linkage_differences(Linkage(empty.root / "0.o"), Linkage(empty.root / "2.o"))) == []
 
 
 @pytest.mark.slow

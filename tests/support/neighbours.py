@@ -162,6 +162,13 @@ PAIRS = {
         Code("", "tracing ? optional_step() : 2"),
         "-O2",
     ),
+    "a flag before a function that is named like the runtime's": Pair(
+        "whose value can decide what it needs",
+        'extern "C" int stream_step();\nstatic bool streaming;\ninline int turn_on(bool& flag) { return flag = true; }',
+        Code("", "turn_on(streaming)"),
+        Code("", "streaming ? stream_step() : 2"),
+        "-O2",
+    ),
     "shared memory that one file only writes": Pair(
         "optimised for all its users",
         "static __shared__ float scratch[4096];",

@@ -10,15 +10,11 @@ from pathlib import Path
 
 from kernelkiln.compilers.gcc import objects
 from kernelkiln.compilers.gcc.objects import ObjectFile, Symbol
+from kernelkiln.compilers.gcc.runtime import RUNTIME_SYMBOL
 from kernelkiln.toolkits.host_code import portable_name
 
 _VISIBILITIES = ("", "internal ", "hidden ", "protected ")
-# Inlining decides which functions of the languages' own libraries are called.
-_OF_THE_RUNTIME = re.compile(
-    r"_Z(?:T[VITS]|GV)?N?K?[RO]?(?:S[tasiod]|9__gnu_cxx|10__cxxabiv1)|_Z(?:n[wa]|d[la])|_Unwind_|__cxa_|__gxx_"
-    r"|(?:__)?(?:mem(?:cpy|move|set|cmp|chr)|str(?:len|cpy|n?cmp|chr))(?:_chk)?$|__u?(?:div|mod)[a-z]*ti\d$"
-    r"|__stack_chk|_GLOBAL_OFFSET_TABLE_|__dso_handle|__libc_single_threaded"
-)
+_UNWIND_TABLES = (".eh_frame", ".sframe")
 _ORDINARY_SECTION = re.compile(
     r"\.(?:text|l?data|l?rodata|l?bss|tdata|tbss|gcc_except_table|eh_frame|sframe|z?debug_|comment|nv_fatbin)|__nv_"
 )
@@ -34,7 +30,9 @@ class Linkage:
         self.symbols = {portable_name(s.name): s for s in file.symbols if s.binding != objects.LOCAL}
         self.groups = {portable_name(file.symbols[file.sections[group].info].name) for group in file.groups}
         self._loaded_with_relocations = [
-            n for n in file.relocations if file.sections[n].flags & objects.ALLOC and "frame" not in self._name_of(n)
+            number
+            for number in file.relocations
+            if file.sections[number].flags & objects.ALLOC and self._name_of(number) not in _UNWIND_TABLES
         ]
         self._referred = {
             self._group_of.get(target.section)
@@ -63,7 +61,7 @@ class Linkage:
         """Whether the other object lacks it only since one of them has inlined more."""
         symbol = self.symbols[name]
         if not symbol.section:
-            return bool(_OF_THE_RUNTIME.match(name)) or self._only_inline_functions_need(symbol, other)
+            return bool(RUNTIME_SYMBOL.match(name)) or self._only_inline_functions_need(symbol, other)
         group = self._group_of.get(symbol.section)
         return group is not None and group in self._referred and not name.startswith("_ZGV")
 
@@ -72,7 +70,7 @@ class Linkage:
         if section not in self._calls:
             self._calls[section] = found = Counter[str]()
             for target in self._targets(section):
-                if not target.section and not _OF_THE_RUNTIME.match(target.name):
+                if not target.section and not RUNTIME_SYMBOL.match(target.name):
                     found[target.name] += 1
                 elif target.section > 0 and self._file.sections[target.section].flags & objects.EXECUTE:
                     is_own_work = target.section != section and _REGISTERS_KERNELS not in self._name_of(target.section)

@@ -8,6 +8,7 @@ from functools import cache
 from kernelkiln.compilers.gcc import objects
 from kernelkiln.compilers.gcc.mangling import read_name
 from kernelkiln.compilers.gcc.objects import Symbol
+from kernelkiln.compilers.gcc.runtime import RUNTIME_SYMBOL
 from kernelkiln.sharing.cut.account import short
 from kernelkiln.sharing.cut.arithmetic import INEXACT_FUNCTION
 from kernelkiln.sharing.cut.division import Division, Share
@@ -17,7 +18,8 @@ _WEAK_REFERENCE = re.compile(r"weakref(?:__)?\s*(?:\([^;]*?|[^;]*?alias(?:__)?\s
 _NUMBER = re.compile(r"[\s(]*(\d+)[uUlL]*\s*\)")
 # cicc gives dynamic shared memory at least this alignment.
 _LEAST_ALIGNMENT_BYTES = 16
-_OF_A_RUNTIME = re.compile(r"_[_A-Y]|cuda|mem|str|_Z(?:T[VIS])?N?K?S|_Z[nd][a-z]")
+# With the names that C reserves, and those of CUDA's runtime.
+_OF_A_RUNTIME = re.compile(rf"{RUNTIME_SYMBOL.pattern}|_[_A-Y]|cuda[A-Z]")
 _OF_LIBDEVICE = "__internal_"
 _FLOAT_ARITHMETIC = re.compile(r"\b(?:add|sub|mul|fma|mad|div)(?:\.\w+)*\.b?f\d\d")
 
