@@ -15,7 +15,7 @@ from kernelkiln.base.errors import KilnError, suggest
 from kernelkiln.base.quantities import MIB
 from kernelkiln.base.tools import tool_output
 from kernelkiln.executors.process import WORKER_COMMAND, Worker, attempt_in, encode
-from kernelkiln.model.assignment import Assignment
+from kernelkiln.model.assignment import Assignment, Way
 from kernelkiln.model.outcome import Attempt, Ending
 from kernelkiln.model.plan import Demand
 from kernelkiln.plan.admission import Capacity
@@ -23,6 +23,8 @@ from kernelkiln.plan.admission import Capacity
 DEFAULT_MAX_SLOTS = 256
 # Slurm kills at the very figure that was asked for.
 MEMORY_MARGIN = 1.15
+# Under small headers, a fused unit's front end forks for each member, and Slurm counts their shared pages twice.
+FORKED_FRONT_END_BYTES = 256 * MIB
 SUBMISSIONS_PER_SECOND = 20
 # An allocation's or a step's own figures would otherwise become each of our steps'.
 _INHERITED = (
@@ -114,9 +116,10 @@ class SlurmExecutor:
                 self._placement.append("--overlap")
         self._next_submission = 0.0
 
-    def command(self, demand: Demand, resubmissions: int) -> list[str]:
+    def command(self, demand: Demand, resubmissions: int, is_fused: bool = False) -> list[str]:
         largest = max(node.memory_bytes for node in self._cluster.nodes)
-        memory_mib = math.ceil(min(demand.peak_bytes * MEMORY_MARGIN + 64 * MIB, largest) / MIB)
+        wanted_bytes = demand.peak_bytes * MEMORY_MARGIN + 64 * MIB + FORKED_FRONT_END_BYTES * is_fused
+        memory_mib = math.ceil(min(wanted_bytes, largest) / MIB)
         minutes = math.ceil(5 + demand.seconds * 4 / 60) * 2**resubmissions
         return [
             *("srun", "--nodes=1", "--ntasks=1", "--job-name=kernelkiln", "--export=ALL", "--quiet"),
@@ -132,7 +135,8 @@ class SlurmExecutor:
         self._next_submission = turn = max(now, self._next_submission + 1 / SUBMISSIONS_PER_SECOND)
         time.sleep(turn - now + resubmissions)
         remote = assignment._replace(sample_with=[path for path in sys.path if path])
-        relay = Assignment(self.command(demand, resubmissions), assignment.cwd, relay=encode(remote))
+        command = self.command(demand, resubmissions, is_fused=assignment.way is Way.FUSED)
+        relay = Assignment(command, assignment.cwd, relay=encode(remote))
         _, output = worker.run(relay, self._environ)
         attempt = attempt_in(output)
         if worker.stopped and not (attempt and attempt.ending is Ending.COMPILED):
