@@ -12,10 +12,10 @@ from kernelkiln.compilers.gcc.objects import ALLOC, EXECUTE, NOBITS, UnknownObje
 from kernelkiln.compilers.nvcc import fatbin
 from kernelkiln.compilers.nvcc.cubin import Cubin
 from kernelkiln.compilers.nvcc.ptxas import parse_resources, serialised_kernels
-from kernelkiln.compilers.nvcc.stub import FATBIN_SECTION
+from kernelkiln.compilers.nvcc.stub import FATBIN_SECTIONS
 from kernelkiln.model.contents import DEVICE_DEBUG, HOST_CODE, HOST_DATA, HOST_DEBUG, TABLES, Contents, Kernel
 
-_FATBIN_SECTIONS = (f"{FATBIN_SECTION}\0".encode(), b"__nv_relfatbin\0")
+_FATBIN_NAMES = tuple(f"{name}\0".encode() for name in FATBIN_SECTIONS)
 _CUDA_MACHINE = struct.pack("<H", 190)
 
 
@@ -43,7 +43,7 @@ class _Reader:
                 self.sizes[HOST_DEBUG if names.startswith((b".debug", b".rela.debug"), name_at) else TABLES] += size
             elif flags & EXECUTE:
                 self.sizes[HOST_CODE] += size
-            elif names.startswith(_FATBIN_SECTIONS, name_at):
+            elif names.startswith(_FATBIN_NAMES, name_at):
                 self.read_fatbins(data[start : start + size])
             elif kind != NOBITS:
                 self.sizes["HIP's device code" if names.startswith(b".hip_fatbin", name_at) else HOST_DATA] += size

@@ -10,7 +10,7 @@ from kernelkiln.compilers.gcc.objects import section_headers, string_at
 from kernelkiln.compilers.nvcc import fatbin
 from kernelkiln.compilers.nvcc.cubin import Cubin
 from kernelkiln.compilers.nvcc.ptx import Module
-from kernelkiln.compilers.nvcc.stub import FATBIN_SECTION, RELOCATABLE_FATBIN_SECTION
+from kernelkiln.compilers.nvcc.stub import FATBIN_SECTIONS
 from kernelkiln.toolkits.binary import Cuobjdump, without_file_ids
 
 ONLY_ORDER = "has the same instructions in another order"
@@ -50,7 +50,7 @@ def _images(path: Path) -> Iterator[fatbin.Image]:
     data = path.read_bytes()
     _, headers, names = section_headers(data)
     for name_at, _, _, _, start, size, *_ in headers:
-        if string_at(names, name_at) in (FATBIN_SECTION, RELOCATABLE_FATBIN_SECTION):
+        if string_at(names, name_at) in FATBIN_SECTIONS:
             yield from fatbin.images_in(data[start : start + size])
 
 

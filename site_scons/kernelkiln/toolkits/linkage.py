@@ -8,13 +8,13 @@ from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 
-from kernelkiln.compilers.gcc import objects
+from kernelkiln.compilers.gcc import objects, sframe, unwind_tables
 from kernelkiln.compilers.gcc.objects import ObjectFile, Symbol
 from kernelkiln.compilers.gcc.runtime import RUNTIME_SYMBOL
 from kernelkiln.toolkits.host_code import portable_name
 
 _VISIBILITIES = ("", "internal ", "hidden ", "protected ")
-_UNWIND_TABLES = (".eh_frame", ".sframe")
+_UNWIND_TABLES = (unwind_tables.SECTION, sframe.SECTION)
 _ORDINARY_SECTION = re.compile(
     r"\.(?:text|l?data|l?rodata|l?bss|tdata|tbss|gcc_except_table|eh_frame|sframe|z?debug_|comment|nv_fatbin)|__nv_"
 )

@@ -7,6 +7,8 @@ from typing import NamedTuple
 
 from kernelkiln.compilers.gcc.objects import ObjectFile, Relocation
 
+SECTION = ".eh_frame"
+
 
 class Record(NamedTuple):
     """`common` is where the record starts that it builds on, and `function` its code's section, if it has those."""

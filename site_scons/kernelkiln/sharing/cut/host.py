@@ -8,7 +8,7 @@ import bisect
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Sequence
 
-from kernelkiln.compilers.gcc import objects, sframe
+from kernelkiln.compilers.gcc import objects, sframe, unwind_tables
 from kernelkiln.compilers.gcc.objects import ObjectFile, Relocation, Symbol
 from kernelkiln.compilers.gcc.unwind_tables import read_records, records_of
 from kernelkiln.compilers.nvcc.stub import FATBIN_SECTION, REGISTRATIONS
@@ -53,7 +53,7 @@ class HostGraph:
         self.loaded = {
             n for n, section in enumerate(file.sections) if section.is_content and section.flags & objects.ALLOC
         }
-        self._frames = {n: read_records(file, n) for n in self.loaded if file.sections[n].name == ".eh_frame"}
+        self._frames = {n: read_records(file, n) for n in self.loaded if file.sections[n].name == unwind_tables.SECTION}
         self._sframes = {n for n in self.loaded if file.sections[n].name == sframe.SECTION}
         self.loaded -= self._frames.keys() | self._sframes
         self._slots: dict[int, dict[int, int]] = defaultdict(dict)
