@@ -3,17 +3,17 @@
 import os
 import re
 import shlex
+import tempfile
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
-import platformdirs
-
 from kernelkiln.base.addresses import is_url, without_credentials
 from kernelkiln.base.errors import KilnError, Problems, suggest
 from kernelkiln.base.quantities import GIB, parse_seconds, parse_size
+from kernelkiln.base.user import claim_folder, is_writable, real_user
 
 COMMAND_LINE = "the command line"
 DEFAULT = "the default"
@@ -90,7 +90,9 @@ def _command(text: str) -> tuple[str, ...]:
 
 
 def _path(text: str) -> Path:
-    return Path(os.path.expanduser(text))
+    if re.match("~(?:/|$)", path := os.path.expanduser(text)):
+        raise KilnError("there is no home folder for the ~; set HOME, or write the whole path")
+    return Path(path)
 
 
 def _cache(text: str) -> Path | None:
@@ -245,6 +247,22 @@ def about_arch(settings: Settings, error: KilnError) -> KilnError:
     return KilnError(f"arch={(settings.arch or 'native')[:200]} (from {settings.origin('arch')}): {error}")
 
 
+def temporary_home() -> Path:
+    """It stands in for the user's cache folder. What lies there is run, so nobody else may have written it."""
+    folder = Path(tempfile.gettempdir(), f"kernelkiln-cache-{real_user().uid}")
+    if not claim_folder(folder):
+        raise KilnError(f"neither your cache folder nor {folder} is yours to write; set XDG_CACHE_HOME to one that is")
+    return folder
+
+
+def _home(environ: Mapping[str, str]) -> Path:
+    """A container's user may have no home, or `/` for one. A read-only folder that an image has filled is used."""
+    named = environ.get("XDG_CACHE_HOME") or os.environ.get("XDG_CACHE_HOME") or "~/.cache"
+    home = Path(os.path.expanduser(named), "kernelkiln")
+    is_usable = not str(home).startswith("~") and (is_writable(home) or os.access(home, os.R_OK | os.X_OK))
+    return home if is_usable else temporary_home()
+
+
 def read_settings(
     arguments: Mapping[str, str],
     environ: Mapping[str, str],
@@ -264,8 +282,7 @@ def read_settings(
             if name not in VARIABLES:
                 problems.add(origin, f"unknown variable '{name}'" + suggest(name, VARIABLES))
 
-    home = _path(environ.get("XDG_CACHE_HOME") or platformdirs.user_cache_dir()) / "kernelkiln"
-    values: dict[str, Any] = {"build": Path("build"), "cache": home / "cache", "tools": home / "tools"}
+    values: dict[str, Any] = {"build": Path("build")}
     given, overridden = {}, []
     for name, variable in VARIABLES.items():
         offers: list[tuple[object, str]] = [(typed.get(name), COMMAND_LINE)]
@@ -283,6 +300,7 @@ def read_settings(
             if (text := without_credentials(environ.get(key, "").strip())) not in ("", given.get(name, ("",))[0]):
                 overridden.append((name, text, key))
     problems.raise_any()
+    values |= {name: _home(environ) / name for name in ("cache", "tools") if name not in values}
     if values.get("profile") == "debug" and given.get("build", ("", ""))[1] != COMMAND_LINE:
         values["build"] /= "debug"
     values["build"] = (variant or root) / values["build"]

@@ -1,5 +1,6 @@
 """`cmdclass={"build_ext": kernelkiln.torch.BuildExtension}`: PyTorch's own, as if under `kernelkiln run`."""
 
+import atexit
 import contextlib
 import os
 import sys
@@ -38,7 +39,9 @@ def _open_session(console: Console) -> Session | None:
 def _serving(session: Session) -> Iterator[None]:
     """The compilers that this process starts meanwhile are served by a thread."""
     before, (reading, writing) = dict(os.environ), os.pipe()
-    thread = threading.Thread(target=session.serve, args=(reading,), daemon=True)
+    thread = threading.Thread(target=session.serve, args=(reading,), kwargs={"is_whole_build": False}, daemon=True)
+    # setuptools still copies the libraries, and goes by their dates.
+    atexit.register(session.narrowed.close)
     thread.start()
     os.environ.update(session.variables)
     try:

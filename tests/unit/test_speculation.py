@@ -84,7 +84,7 @@ class Run:
 
     def ask(self, name, *flags, by_ninja=False, may_compile_more=True):
         cwd, words = str(self.folder), [f"{self.folder}/nvcc", *flags, "-c", f"{name}.cu", "-o", f"{name}.o"]
-        around = Ancestry([cwd], Ninja(cwd) if by_ninja else None, "", may_compile_more, False, False, False)
+        around = Ancestry([cwd], Ninja(cwd) if by_ninja else None, "", may_compile_more, False, False)
         caller = Caller({"PATH": cwd}, StandIn(), around)
         return self.speculation.slot_of(Asked(read_compile(Invocation(cwd, words), {}), caller))
 

@@ -6,6 +6,7 @@ observed when it was made. A result is used if all of those still hold.
 
 import hashlib
 import json
+import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
@@ -15,6 +16,7 @@ from kernelkiln.model.action import Action, Candidate, Hit, Inputs, Result
 
 MOST_CANDIDATES = 16
 MOST_SETS_IN_MEMORY = 128
+_CANDIDATE = re.compile(r"^([0-9a-f]+) ([0-9a-f]+)$", re.MULTILINE)
 
 
 def blobs_of(hit: Hit) -> list[Entry]:
@@ -46,7 +48,7 @@ class Remote(Protocol):
 
 
 def read_manifest(data: bytes | None) -> list[Candidate]:
-    return [Candidate(*line.split()) for line in (data or b"").decode().splitlines()]
+    return [Candidate(*keys) for keys in _CANDIDATE.findall((data or b"").decode("latin-1"))]
 
 
 def manifest_of(candidates: Iterable[Candidate]) -> bytes:

@@ -7,6 +7,9 @@ from collections.abc import Mapping
 
 _MAGIC = b"kernelkiln parcel 1\n"
 _BODY_START = len(_MAGIC) + hashlib.sha256().digest_size
+# An entry that is no blob only lists things.
+MOST_ENTRY_BYTES, MOST_LIST_BYTES = 4 * 2**30, 64 * 2**20
+_MOST_HEADER_BYTES = 1024
 Parts = Mapping[str, bytes]
 
 
@@ -27,12 +30,30 @@ def is_sound(key: str, data: bytes) -> bool:
     return data[:_BODY_START] == _head(key, memoryview(data)[_BODY_START:])
 
 
-def unpack(key: str, data: bytes) -> Parts | None:
-    """None if it is damaged."""
-    if not is_sound(key, data):
+def starts_as_entry(data: bytes) -> bool:
+    return data.startswith(_MAGIC)
+
+
+def _parts_in(body: memoryview, most_bytes: int) -> Parts | None:
+    """Nothing is unpacked past the sizes that its first line states."""
+    stream = zlib.decompressobj()
+    header, _, contents = stream.decompress(body, _MOST_HEADER_BYTES).partition(b"\n")
+    sizes = json.loads(header)
+    stated_bytes = sum(sizes.values())
+    if not len(contents) <= stated_bytes <= most_bytes:
         return None
-    sizes, _, contents = zlib.decompress(memoryview(data)[_BODY_START:]).partition(b"\n")
+    contents += stream.decompress(stream.unconsumed_tail, stated_bytes - len(contents) + 1)
+    if len(contents) != stated_bytes or not stream.eof:
+        return None
     parts, start = {}, 0
-    for name, size in json.loads(sizes).items():
+    for name, size in sizes.items():
         parts[name], start = contents[start : start + size], start + size
     return parts
+
+
+def unpack(key: str, data: bytes, most_bytes: int = MOST_LIST_BYTES) -> Parts | None:
+    """None if it is damaged, or states more than `most_bytes`."""
+    try:
+        return _parts_in(memoryview(data)[_BODY_START:], most_bytes) if is_sound(key, data) else None
+    except (zlib.error, ValueError, TypeError, AttributeError):
+        return None

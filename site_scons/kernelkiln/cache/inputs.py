@@ -73,6 +73,11 @@ def merged(*sets: Inputs) -> dict[str, str]:
     return inputs
 
 
+def is_harmless_library(path: str) -> bool:
+    """Those that kernelkiln preloads, and fakeroot's. They change no compile's result."""
+    return os.path.basename(path).startswith(("kernelkiln-", "libfakeroot"))
+
+
 def _locale(environ: Mapping[str, str]) -> str:
     """As far as gcc's messages show it: their language, and whether their quotes may be UTF-8."""
     ctype, messages = (
@@ -151,6 +156,8 @@ class InputStates:
     def variable(self, name: str) -> str:
         """It may be a secret, so only its digest is kept."""
         text = _locale(self.environ) if name == LOCALE else self.environ.get(name)
+        if name == "LD_PRELOAD":
+            text = ":".join(each for each in re.findall("[^ :]+", text or "") if not is_harmless_library(each)) or None
         if text is None:
             return ABSENT
         return digest(list(map(self.paths.portable, text.split(":"))) if name in FOLDER_LIST_VARIABLES else text)

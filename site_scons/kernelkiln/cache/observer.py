@@ -9,6 +9,7 @@ import shutil
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 
+from kernelkiln.cache.inputs import is_harmless_library
 from kernelkiln.model.observation import Observation, Seen
 
 LOG_VARIABLE = "KERNELKILN_OBSERVED"
@@ -21,8 +22,6 @@ _STARTED, _TOLD = re.compile(rb"\0\+\x01([^\0]*)"), re.compile(rb"\0[-XS][^\x01]
 _TEMPORARY_FOLDERS = ("TMPDIR", "TMP", "TEMP")
 _OF_THE_SYSTEM = ("/dev/", "/proc/", "/sys/")
 _HARMLESS_DEVICES = ("/dev/null", "/dev/tty", "/dev/urandom", "/dev/random")
-# Every library that kernelkiln preloads has such a name.
-_OUR_LIBRARIES = "kernelkiln-"
 # A module of a wrapper is part of its script. Python only looks at one that it has compiled before.
 _MODULE_SUFFIXES, _OF_PYTHON = (".py", ".pl", ".pm"), re.compile(r"/python3[^/]*/(?!(?:site|dist)-packages/)")
 
@@ -69,7 +68,7 @@ def parse_log(log: bytes, cwd: str, own: Sequence[str] = ()) -> Observation:
             observed.flaw = READS_STREAM if kind == Seen.READ and _is_stream(path) else observed.flaw
         elif kind in (Seen.FOUND, Seen.READ) and path.endswith(_MODULE_SUFFIXES) and not _OF_PYTHON.search(path):
             observed.seen |= {(Seen.READ, path), (Seen.SCRIPT, path)}
-        elif kind != Seen.LIBRARY or not os.path.basename(path).startswith(_OUR_LIBRARIES):
+        elif kind != Seen.LIBRARY or not is_harmless_library(path):
             observed.seen.add((kind, path))
     # What is only appended to is a log, such as a wrapper's.
     for path in (path for path, how in written.items() if how == _WRITTEN and os.path.isfile(os.path.join(cwd, path))):

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from kernelkiln.base.files import PARTIAL_SUFFIX
-from kernelkiln.cache.store import KINDS, LAYOUT, RESULTS, Entry, SizeCounter, Store
+from kernelkiln.cache.store import KINDS, LAYOUT, RESULTS, SHARDS, Entry, SizeCounter, Store
 from kernelkiln.model.action import Result
 
 # A store that has outgrown its limit is pruned to this share of it, so that the next builds need not prune again.
@@ -23,7 +23,7 @@ FORMAT_1_ENTRY = re.compile(
     rf"v1/(?:inputs/{_KEY}\.json|units/{_KEY}/{_KEY}\.(?:json|o|log)|steps/[0-9a-f]{{2}}/{_KEY}\.step"
     rf"|history/(?:file|recipe)-{_KEY}\.json|claims)"
 )
-_ABANDONED = re.compile(rf"v[12]/(?:\w+/)+{_PARTIAL}")
+_ABANDONED = re.compile(rf"v[12]/(?:\w+/)+{_PARTIAL}|{LAYOUT}/{SHARDS}/[0-9a-f]{{2}}/{_KEY}")
 
 
 class Usage(NamedTuple):
@@ -66,8 +66,8 @@ def prune(folder: Path, limit_bytes: int) -> None:
     total_bytes = kept_bytes = 0
     for path, status in files:
         total_bytes += entries.get(path, 0)
-        # A young partial file may be another build's entry in the making.
-        is_young = path.endswith(PARTIAL_SUFFIX) and time.time() - status.st_mtime < ABANDONED_SECONDS
+        # A young one may be another build's entry in the making, or the status of a running shard.
+        is_young = _ABANDONED.fullmatch(path) and time.time() - status.st_mtime < ABANDONED_SECONDS
         if path in entries and total_bytes <= room_bytes:
             kept_bytes = total_bytes
         elif not is_young:

@@ -24,7 +24,7 @@ _FOR_MESSAGES = (LOCALE, TERMINAL_VARIABLE, "GCC_COLORS", "GCC_URLS", "TERM_URLS
 # as it is. SOURCE_DATE_EPOCH reaches it only through the clock's macros.
 _IGNORED_VARIABLE = re.compile(
     r"PATH|LD_LIBRARY_PATH|NVCC_(?:PRE|AP)PEND_FLAGS|SOURCE_DATE_EPOCH"
-    r"|PWD|TE?MP(?:DIR)?|MAKEFLAGS|MALLOC_CONF|TERM|LANG(?:UAGE)?|LC_\w+|KERNELKILN_\w+"
+    r"|PWD|TE?MP(?:DIR)?|MAKEFLAGS|MALLOC_CONF|TERM|LANG(?:UAGE)?|LC_\w+|KERNELKILN_\w+|FAKEROOT\w+|FAKED_MODE"
 )
 # An interpreter takes its variables without asking for each.
 _VARIABLE_IN_SCRIPT = re.compile(rb"(?<=\$)[A-Za-z_]\w*|(?<=\$\{)\w+|\b[A-Z][A-Z0-9_]+\b")

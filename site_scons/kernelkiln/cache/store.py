@@ -10,11 +10,13 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from kernelkiln.base.files import write_atomic
-from kernelkiln.cache.encoding import pack, unpack
+from kernelkiln.base.files import stamp, write_atomic
+from kernelkiln.cache.encoding import MOST_ENTRY_BYTES, MOST_LIST_BYTES, is_sound, pack, unpack
 
 LAYOUT = "v2"
 BLOBS, RESULTS, MANIFESTS, HISTORY = KINDS = ("blobs", "results", "manifests", "history")
+# The status of running shards. It is neither counted nor exported.
+SHARDS = "shards"
 MOST_COUNTS = 1000
 _DATA = "data"
 
@@ -34,7 +36,8 @@ class Entry(NamedTuple):
 
     def decode(self, encoded: bytes) -> bytes | None:
         """None if it is damaged."""
-        return (unpack(self.path, encoded) or {}).get(_DATA)
+        most_bytes = MOST_ENTRY_BYTES if self.kind == BLOBS else MOST_LIST_BYTES
+        return (unpack(self.path, encoded, most_bytes) or {}).get(_DATA)
 
 
 class SizeCounter:
@@ -94,6 +97,18 @@ class Store(NamedTuple):
 
     def read(self, entry: Entry) -> bytes | None:
         return next(self.read_all(entry), None)
+
+    def read_encoded(self, entry: Entry) -> bytes | None:
+        for folder in self.folders:
+            with contextlib.suppress(OSError):
+                if is_sound(entry.path, encoded := Path(folder, entry.path).read_bytes()):
+                    return encoded
+        return None
+
+    def size_of(self, entry: Entry) -> int:
+        """In bytes, as it is encoded."""
+        stamps = (stamp(f"{folder}/{entry.path}") for folder in self.folders)
+        return next((found[2] for found in stamps if found), 0)
 
     def write_encoded(self, entry: Entry, encoded: bytes) -> None:
         path, replaced_bytes = Path(self.writable, entry.path), 0

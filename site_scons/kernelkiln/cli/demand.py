@@ -2,17 +2,16 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import json
 import os
-import tempfile
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
 from kernelkiln.base.errors import KilnError
 from kernelkiln.base.files import digest, read_state
+from kernelkiln.base.user import is_writable
 from kernelkiln.cli.call import Call
 from kernelkiln.engine.build import Build
 from kernelkiln.engine.engine import Engine
@@ -31,7 +30,7 @@ from kernelkiln.report.console import Console
 from kernelkiln.report.progress import Progress
 from kernelkiln.report.provenance import instance_provenance
 from kernelkiln.runtime._demand import ORIGIN
-from kernelkiln.settings import Settings, read_settings
+from kernelkiln.settings import Settings, read_settings, temporary_home
 from kernelkiln.state.lock import lock_folder
 from kernelkiln.state.outputs import Outputs
 from kernelkiln.toolkits.locate import INSTALLED
@@ -43,27 +42,11 @@ def _as_built(arch: Target, record: Record) -> Target:
     return replace(arch, ptx=arch.ptx or any(target.ptx and target.suffix in ("", arch.suffix) for target in asked))
 
 
-def _is_writable(folder: Path) -> bool:
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-    except OSError:
-        return False
-    return os.access(folder, os.W_OK)
-
-
 def with_writable_folders(settings: Settings) -> Settings:
-    """Containers often have no home that can be written. The user's own temporary folder then stands in."""
-    if _is_writable(demand_folder(settings)):
+    """A container's cache may be read-only, and a library must be compiled somewhere."""
+    if is_writable(demand_folder(settings)):
         return settings
-    own = Path(tempfile.gettempdir(), f"kernelkiln-cache-{os.getuid()}")
-    with contextlib.suppress(OSError):
-        own.mkdir(mode=0o700, exist_ok=True)
-        # What lies here is loaded as code, so nobody else may have written it.
-        if own.lstat().st_uid == os.getuid() and not own.lstat().st_mode & 0o022:
-            return replace(settings, cache=own, cache_readonly=False)
-    raise KilnError(
-        f"neither {demand_folder(settings)} nor {own} can be written; set KERNELKILN_CACHE to a folder that can"
-    )
+    return replace(settings, cache=temporary_home() / "cache", cache_readonly=False)
 
 
 def _context(call: Call, package: Path, instance: str, arch: str) -> Context:

@@ -16,6 +16,7 @@ import psutil
 from filelock import FileLock
 
 from kernelkiln.base.errors import KilnError, explain
+from kernelkiln.base.user import claim_folder, real_user
 from kernelkiln.cli.call import Call
 from kernelkiln.native import temporary_folder
 from kernelkiln.run import intercept
@@ -83,18 +84,23 @@ def run(call: Call) -> NoReturn:
         )
         _become(command, environ)
     data = _keep_standard_output() if call.as_json else None
+
+    def go_on_without_us(error: KilnError | OSError) -> NoReturn:
+        if settings.shard:
+            raise KilnError(f"this shard can compile nothing into the cache: {explain(error)}") from None
+        _say_without_us(call, error)
+        _become(command, environ)
+
     try:
         programs = intercept.find_programs(settings.tools, environ)
     except (KilnError, OSError) as error:
-        _say_without_us(call, error)
-        _become(command, environ)
+        go_on_without_us(error)
     try:
         start = Start(command, narrowing, toolkit_home, data)
         session = Session(settings, environ, call.cwd, call.console, programs, os.getpid(), start)
-        run_command(session, programs, command, environ, call.console)
+        run_command(session, programs, command, environ, call.console, bool(settings.shard))
     except OSError as error:
-        _say_without_us(call, error)
-        _become(command, environ)
+        go_on_without_us(error)
 
 
 def _outermost_tool() -> psutil.Process | None:
@@ -115,7 +121,8 @@ def _start_server(private: Path, tool: psutil.Process) -> None:
         return
     # Ninja waits until every process has closed the pipes that it gave to a command.
     with (private / "log").open("wb") as log:
-        command = [sys.executable, "-m", "kernelkiln", "serve", str(private), str(tool.pid)]
+        python = [sys.executable, "-E"] if sys.flags.ignore_environment else [sys.executable]
+        command = [*python, "-m", "kernelkiln", "serve", str(private), str(tool.pid)]
         options = {"stdin": subprocess.DEVNULL, "stdout": log, "stderr": log, "start_new_session": True}
         server = subprocess.Popen(command, cwd=tool.cwd(), **options)  # type: ignore[call-overload]
     deadline = time.monotonic() + START_SECONDS
@@ -127,11 +134,10 @@ def _start_server(private: Path, tool: psutil.Process) -> None:
 
 def _served_by(tool: psutil.Process, environ: Mapping[str, str]) -> dict[str, str]:
     """The variables that lead to the service for this tool, which is started if need be."""
-    name = f"kernelkiln-{os.getuid()}-{tool.pid}-{round(tool.create_time()) // 100}"
+    name = f"kernelkiln-{real_user().uid}-{tool.pid}-{round(tool.create_time()) // 100}"
     private = temporary_folder() / name
-    private.mkdir(mode=0o700, exist_ok=True)
-    status, library = private.lstat(), private / _LIBRARY_FILE
-    if status.st_uid != os.getuid() or status.st_mode & 0o077:
+    library = private / _LIBRARY_FILE
+    if not claim_folder(private):
         raise KilnError(f"{private} is not private to you; remove it")
     if not library.exists():
         with FileLock(private / "lock", timeout=START_SECONDS):

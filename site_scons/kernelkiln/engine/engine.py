@@ -55,6 +55,11 @@ class Engine:
         self._held: list[Submission] | None = None
         self._foreign_cores, self._began = 0, time.monotonic()
 
+    @property
+    def seconds(self) -> float:
+        """Since it was made."""
+        return time.monotonic() - self._began
+
     def emit(self, event: Event) -> None:
         with self._emitting:
             for listener in self.listeners:
@@ -67,11 +72,11 @@ class Engine:
                 self.emit(Noted(text))
 
     def say_trouble(self, cache: Cache) -> None:
-        if cache.remote and cache.remote.trouble:
-            self.say_once(cache.remote.trouble)
+        for warning in cache.remote.warnings if cache.remote else ():
+            self.say_once(warning)
 
     def close_cache(self, settings: Settings) -> None:
-        cache_of(settings).close(settings.cache_size)
+        cache_of(settings).close(settings.cache_size, is_shard=bool(settings.shard))
         self.say_trouble(cache_of(settings))
 
     def _compiler_of(self, unit: Unit) -> "WorkerCompiler | GuestCompiler":
@@ -94,8 +99,10 @@ class Engine:
         pool = Pool(capacity, budget_bytes, lambda u: self._compiler_of(u).cost(u), self._keep_going, executor.isolated)
         # Another tool's compile that fails here is still tried by its own process, so nothing is fatal.
         pool.may_halt = self._other_build is None
+        # A shard's build may be waiting for another shard, and ask for nothing meanwhile.
+        pool.keeps_a_core = not settings.shard
         if settings.deadline and self._other_build:
-            pool.deadline = Deadline.after(settings.deadline, spent_seconds=time.monotonic() - self._began)
+            pool.deadline = Deadline.after(settings.deadline, spent_seconds=self.seconds)
         shared = ledger.Ledger(ledger.default_folder())
         machinery = Machinery(executor, self.machine, shared, server, self.interrupted, self._other_build)
         self._pool, runner = pool, Runner(pool, self._compiler_of, machinery, self.emit)

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from kernelkiln.base.files import digest, read_text
 from kernelkiln.base.quantities import MIB
+from kernelkiln.base.secrets import Secrets
 from kernelkiln.compilers.arguments import Flag, given, has, words_of
 from kernelkiln.compilers.gcc import flags as host_flags
 from kernelkiln.compilers.gcc.effects import CHANGES_ONLY_CODE
@@ -129,6 +130,8 @@ def _with_key(recipe: Recipe, workspace: Workspace, arguments: Arguments, host: 
         _GPUS_PART: list(map(str, recipe.targets)),
         **{name: [workspace.environ[name]] for name in variables},
     }
+    hide = Secrets(workspace.environ).hide
+    spelled_parts = {part: list(map(hide, words)) for part, words in spelled_parts.items()}
     path_use = _path_use(workspace, arguments.whole if recipe.kind.is_cuda else (), host, portable)
     return replace(recipe, parts=parts, spelled_parts=spelled_parts, portable_flags=tuple(portable), path_use=path_use)
 

@@ -1,15 +1,16 @@
 """Filling a build's journal from its events and its objects."""
 
 import contextlib
+import functools
+import os
 import time
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from functools import cached_property
 from pathlib import Path
 
-from kernelkiln.base.addresses import without_credentials_inside
 from kernelkiln.base.errors import KilnError
 from kernelkiln.base.files import stamp
+from kernelkiln.base.secrets import Secrets, shown_command
 from kernelkiln.compilers.contents import read_contents
 from kernelkiln.engine.build import Build
 from kernelkiln.engine.engine import Engine
@@ -62,7 +63,8 @@ class Recorder:
     def __init__(self, engine: Engine, path: Path, name: str, entry_point: EntryPoint, command: Sequence[str]) -> None:
         budget, self._path, self._began = engine.budget, path, time.monotonic()
         self.journal = Journal(2, name, "", [], budget.capacity.cores, budget.memory_bytes, entry_point=entry_point)
-        self.journal.command = list(map(without_credentials_inside, command))
+        self.journal.command = shown_command(command)
+        self.secrets = Secrets(os.environ)
         self.journal.started = time.strftime("%Y-%m-%d %H:%M:%S")
         self.journal.variables, self.journal.usable_cores = dict(engine.settings.given), engine.machine.cores()[0]
         self._running: dict[int, JobEntry] = {}
@@ -116,14 +118,14 @@ class Recorder:
         elif isinstance(event, Tick):
             self._ticked(event)
 
-    @cached_property
+    @functools.cached_property
     def _last_files(self) -> list[FileEntry]:
         with contextlib.suppress(KilnError, OSError):
             last = read_journal(self._path)
             return [entry for entry in (*last.earlier, *last.files) if entry.output and entry.contents.sizes]
         return []
 
-    @cached_property
+    @functools.cached_property
     def _known_contents(self) -> dict[str, Contents]:
         return {entry.sha256: entry.contents for entry in self._last_files}
 
@@ -167,7 +169,18 @@ class Recorder:
             if len(alike) == 1 and entry.output and entry.contents is not alike[0].contents:
                 self.journal.changes += kernel_changes(entry.name, alike[0].contents, entry.contents)
 
+    def _hide_secrets(self) -> None:
+        """Reasons quote flags and compilers."""
+        journal, hide = self.journal, functools.cache(self.secrets.hide)
+        journal.variables = {name: (hide(text), origin) for name, (text, origin) in journal.variables.items()}
+        for entry in journal.files:
+            reasons = (entry.why, entry.not_fused, entry.not_cached)
+            entry.why, entry.not_fused, entry.not_cached = (each and Reason(*map(hide, each)) for each in reasons)
+        for job in journal.jobs:
+            job.next_step = hide(job.next_step)
+
     def finish(self) -> Journal:
+        self._hide_secrets()
         journal = self.journal
         journal.seconds = round(time.monotonic() - self._began, 2)
         if journal.files:

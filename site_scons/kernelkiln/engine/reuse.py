@@ -42,9 +42,10 @@ class ExistingObjects:
         self.outdated = set(outdated)
 
     def built(self, item: Item) -> Stored | None:
-        """What the build folder held under its name. A run's folder starts empty, and the run knows it."""
+        """What the build folder held under its name. A run's starts empty, and only the cache counts for a shard."""
         if (arch := item.recipe.arch) not in self._built:
-            found = [] if self._workspace.stand_in else read_receipts(self._workspace.folders.objects(arch))
+            is_unused = self._workspace.stand_in or self._workspace.settings.shard
+            found = [] if is_unused else read_receipts(self._workspace.folders.objects(arch))
             self._built[arch] = {stored.receipt.name: stored for stored in found}
         return self._built[arch].get(item.name)
 

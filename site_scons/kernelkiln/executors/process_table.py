@@ -1,6 +1,7 @@
 """The machine's processes, read so that thousands that only wait cost next to nothing."""
 
 import os
+import re
 from collections import defaultdict
 from collections.abc import Collection
 from typing import NamedTuple
@@ -32,6 +33,18 @@ def status_of(pid: int) -> Status | None:
     start, _, rest = _read(pid, "stat").rpartition(") ")
     fields = rest.split()
     return Status(start.partition("(")[2], fields[0], int(fields[1]), sum(map(int, fields[11:15]))) if fields else None
+
+
+def ending_signal(pid: int) -> int:
+    """The one that a process has died of, while its parent has not yet waited for it. Otherwise 0."""
+    fields = _read(pid, "stat").rpartition(") ")[2].split()
+    return os.WTERMSIG(int(fields[49])) if fields else 0
+
+
+def ignored_signals(pid: int) -> set[int]:
+    found = re.search(r"^SigIgn:\s*(\w+)", _read(pid, "status"), re.MULTILINE)
+    mask = int(found[1], 16) if found else 0
+    return {bit + 1 for bit in range(mask.bit_length()) if mask >> bit & 1}
 
 
 def resident_bytes(pid: int, with_files: bool = True) -> int:

@@ -13,6 +13,7 @@ from pathlib import Path
 from kernelkiln.base.errors import KilnError
 from kernelkiln.base.files import digest, file_digest, replacing
 from kernelkiln.base.tools import tool_output
+from kernelkiln.base.user import claim_folder, real_user
 
 _SOURCES = Path(__file__).parent
 # With no C library of its own, a library asks for no version of one, and so loads beside any glibc.
@@ -33,21 +34,11 @@ def _is_open_to_all(folder: Path) -> bool:
 
 def _homes(tools: Path) -> Iterator[Path]:
     """Folders that outlast the run, as a server that the command starts may."""
-    homes = [tools, temporary_folder() / f"kernelkiln-programs-{os.geteuid()}"]
+    homes = [tools, temporary_folder() / f"kernelkiln-programs-{real_user().uid}"]
     # The loader complains in each program that cannot read a preloaded library, and root's commands may change user.
-    if os.geteuid() == 0:
+    if real_user().uid == 0:
         homes.sort(key=lambda home: not _is_open_to_all(home))
-    return (home for home in homes if home == tools or _claim(home))
-
-
-def _claim(folder: Path) -> bool:
-    """Make a folder in a place where anybody may write. False if somebody else has."""
-    with contextlib.suppress(OSError):
-        folder.mkdir(mode=0o700, exist_ok=True)
-        if stat.S_ISDIR(folder.lstat().st_mode) and folder.lstat().st_uid == os.geteuid():
-            folder.chmod(0o755)
-            return True
-    return False
+    return (home for home in homes if home == tools or claim_folder(home, 0o755))
 
 
 def _build(name: str, path: Path, environ: Mapping[str, str], compiler: str) -> None:

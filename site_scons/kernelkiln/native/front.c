@@ -1,18 +1,20 @@
 /* What `kernelkiln run` becomes once its service has started: the command's parent, and too small for anything to kill.
  *
- *     front SERVICE_PID LINE FOLDER FOLDER COMMAND [ARG ...]
+ *     front SERVICE_PID LINE FOLDER FOLDER LIST IS_SHARD COMMAND [ARG ...]
  *
  * It passes signals on, and ends as the command does. Before that, it writes one byte to the descriptor LINE, which
  * says whether the command was interrupted, and waits for the service's closing lines. If the service has died, it
- * removes the two folders itself. */
+ * removes the two folders itself, dates the files in LIST back as narrowed_files.py does, and fails a shard. */
 #include "common.h"
 #include <dirent.h>
 #include <ftw.h>
+#include <sys/stat.h>
 #include <time.h>
 
 /* The service's statuses besides 0, as in verdict.py. */
-enum verdict { CHECK_FAILED = 10, SHARE_DONE, OUT_OF_TIME };
+enum verdict { CHECK_FAILED = 10, SHARE_DONE, OUT_OF_TIME, FAILED };
 #define TRY_AGAIN_LATER 75
+#define LONG_AGO_SECONDS 315619200
 /* A signal to a group reaches its members one after another. */
 #define GROUP_DELAY_NS 20000000
 #define WITNESS_PATIENCE_MS 2000
@@ -83,7 +85,7 @@ static int asks_to_end(int number) {
 
 static int has_closed(int status) {
   int verdict = WEXITSTATUS(status);
-  return WIFEXITED(status) && (verdict == 0 || (verdict >= CHECK_FAILED && verdict <= OUT_OF_TIME));
+  return WIFEXITED(status) && (verdict == 0 || (verdict >= CHECK_FAILED && verdict <= FAILED));
 }
 
 static void say_service_died(int status) {
@@ -139,11 +141,19 @@ static int remove_entry(const char* path, const struct stat* status, int kind, s
   return 0;
 }
 
+static void date_back(const char* list) {
+  FILE* paths = fopen(list, "r");
+  char* path = 0;
+  for (size_t size = 0; paths && getdelim(&path, &size, 0, paths) > 0;)
+    utimensat(AT_FDCWD, path, (struct timespec[]){{LONG_AGO_SECONDS}, {LONG_AGO_SECONDS}}, 0);
+  unlink(list);
+}
+
 int main(int count, char** arguments) {
   struct given_signals given;
   struct statuses statuses = {0};
   sigset_t all;
-  char** words = arguments + 5;
+  char** words = arguments + 7;
   int line = atoi(arguments[2]);
   service = atoi(arguments[1]);
   fcntl(line, F_SETFD, FD_CLOEXEC);
@@ -170,6 +180,9 @@ int main(int count, char** arguments) {
   for (int folder = 3; folder <= 4 && !has_closed(statuses.service); ++folder)
     nftw(arguments[folder], remove_entry, 16, FTW_DEPTH | FTW_PHYS);
   int verdict = WIFEXITED(statuses.service) ? WEXITSTATUS(statuses.service) : 0;
+  if (!has_closed(statuses.service)) date_back(arguments[5]);
+  if ((service || !has_closed(statuses.service)) && atoi(arguments[6])) verdict = CHECK_FAILED;
+  if (verdict == FAILED) return 1;
   if (verdict == OUT_OF_TIME) return TRY_AGAIN_LATER;
   if (verdict == SHARE_DONE) return 0;
   if (verdict == CHECK_FAILED && !statuses.command) return 1;

@@ -9,6 +9,7 @@ from typing import Any
 import msgspec
 
 from kernelkiln.base.quantities import count, show_seconds, show_size
+from kernelkiln.base.secrets import HIDDEN
 from kernelkiln.model.timing import Traced
 from kernelkiln.report.advice import advise
 from kernelkiln.report.analysis import analyse
@@ -52,7 +53,7 @@ class Report:
 
     @property
     def command(self) -> str:
-        return shlex.join(self.journal.command)
+        return " ".join(word if HIDDEN in word else shlex.quote(word) for word in self.journal.command)
 
     @property
     def overview(self) -> str:

@@ -27,9 +27,9 @@ def cache_lines(settings: Settings, names_other_trees: bool) -> Iterator[str]:
 
 
 def unfinished_lines(tally: Tally, has_compiled: bool) -> Iterator[str]:
-    if tally.of_other_shards:
-        left = count(tally.of_other_shards, "file")
-        yield f"this shard left {left} to the others, and linked nothing of them; a run without shard= does"
+    if tally.of_other_shards and not tally.too_late:
+        left = some([os.path.basename(source) for source in tally.of_other_shards])
+        yield f"this shard stopped before {left}, which no running shard compiles; a run without shard= goes on"
     if tally.too_late:
         left = some([os.path.basename(source) for source in tally.too_late])
         advice = "run it again" if has_compiled else "no compile fits before it, so give a later one"

@@ -47,13 +47,19 @@ def _be_the_service(session: Session, line: int, starting: int, console: Console
         os.close(starting)
         status = session.serve(line)
     except Exception as fault:
+        status = status if session.verdict is None else session.verdict
         console.say(f"the service failed: {fault!r}")
     finally:
         os._exit(status)
 
 
 def run_command(
-    session: Session, programs: Programs, command: Sequence[str], environ: Mapping[str, str], console: Console
+    session: Session,
+    programs: Programs,
+    command: Sequence[str],
+    environ: Mapping[str, str],
+    console: Console,
+    is_shard: bool,
 ) -> NoReturn:
     (reading, writing), (started, starting) = os.pipe(), os.pipe()
     service = os.fork()
@@ -64,5 +70,6 @@ def run_command(
     os.close(starting)
     os.read(started, 1)
     os.set_inheritable(writing, True)
-    words = ["kernelkiln run", str(service), str(writing), str(session.private), str(session.work), *command]
+    files = session.private, session.work, session.narrowed.list_file
+    words = ["kernelkiln run", str(service), str(writing), *map(str, files), str(int(is_shard)), *command]
     become(programs.front, words, {**environ, **session.variables})

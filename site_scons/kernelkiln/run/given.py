@@ -1,6 +1,5 @@
 """What this process was given, before Python changed it. A command that takes its place gets the same."""
 
-import contextlib
 import errno
 import os
 import re
@@ -10,7 +9,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import NoReturn
 
-from kernelkiln.executors.process_table import status_of
+from kernelkiln.executors.process_table import ignored_signals, status_of
 
 _IGNORED_BY_PYTHON = (signal.SIGPIPE, signal.SIGXFSZ)
 _PASS_ON_WHAT_THEY_IGNORE = ("sh", "bash", "dash", "ash", "ksh", "zsh", "systemd", "make", "gmake", "ninja", "time")
@@ -37,21 +36,17 @@ def given_environ() -> dict[str, str]:
     return environ
 
 
-def _ignored_by_parent() -> int:
-    """As a mask. Python ignores two signals at its start and keeps no record, but a shell's child has the shell's."""
-    with contextlib.suppress(OSError):
-        parent = status_of(os.getppid())
-        found = re.search(r"^SigIgn:\s*(\w+)", Path(f"/proc/{os.getppid()}/status").read_text("latin-1"), re.MULTILINE)
-        if found and parent and parent.name in _PASS_ON_WHAT_THEY_IGNORE:
-            return int(found[1], 16)
-    return 0
+def _ignored_by_parent() -> set[int]:
+    """Python ignores two signals at its start and keeps no record, but a shell's child has the shell's."""
+    parent = status_of(os.getppid())
+    return ignored_signals(os.getppid()) if parent and parent.name in _PASS_ON_WHAT_THEY_IGNORE else set()
 
 
 def become(program: str | Path, words: Sequence[str], environ: Mapping[str, str]) -> NoReturn:
     """Replace this process by a program. As in a shell, a script with no `#!` line is one of sh."""
     ignored = _ignored_by_parent()
     for number in _IGNORED_BY_PYTHON:
-        signal.signal(number, signal.SIG_IGN if ignored >> (number - 1) & 1 else signal.SIG_DFL)
+        signal.signal(number, signal.SIG_IGN if number in ignored else signal.SIG_DFL)
     try:
         os.execve(program, list(words), environ)
     except OSError as error:

@@ -3,27 +3,27 @@
 import contextlib
 import os
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
-import msgspec
-
 from kernelkiln.base.errors import KilnError, explain
-from kernelkiln.base.files import read_state, stamp, write_state
 from kernelkiln.base.quantities import count, some
+from kernelkiln.compilers.nvcc import flags
 from kernelkiln.frontends.commands.invocation import Invocation
 from kernelkiln.frontends.commands.narrowing import Narrowed, Narrowing, NoneFits
 from kernelkiln.frontends.commands.record import Command
+from kernelkiln.run.narrowed_files import NarrowedFiles
 from kernelkiln.run.processes import ancestry
 from kernelkiln.run.wire import Order, Request, message
 from kernelkiln.settings import Settings, about_arch
 from kernelkiln.toolkits import spelling
+from kernelkiln.toolkits.dry_runs import nvcc_accepts
 from kernelkiln.toolkits.gpus import gpu_numbers_asked_apart
 
-FORMAT = 1
-_RECORD_FILE = "narrowed.json"
 # ccache would keep the object under the command that the build gave.
 _FOR_CCACHE = {"CCACHE_READONLY": "1"}
+# They would keep the wheel under a name that does not tell its targets.
+_FOR_INSTALLERS = {"PIP_NO_CACHE_DIR": "1", "UV_NO_CACHE": "1"}
 
 
 def narrowing_for(settings: Settings, environ: Mapping[str, str]) -> Narrowing | None:
@@ -38,53 +38,33 @@ def narrowing_for(settings: Settings, environ: Mapping[str, str]) -> Narrowing |
     return Narrowing(request.targets)
 
 
-class _Product(msgspec.Struct):
-    """A file that holds code for only some `gpus`. If `command` is not empty, its build tool would make it again."""
-
-    gpus: str
-    stamp: list[int] | None
-    command: Sequence[str] = ()
-
-
 class OwnGpus:
-    """One run's. Without a `narrowing`, it only watches what earlier runs have left.
+    """One run's. Without a `narrowing`, it only watches what earlier runs have left."""
 
-    A build tool does not know that an object has fewer targets than its command. So when the same `command` is run for
-    other GPUs, those objects are removed.
-    """
-
-    def __init__(self, narrowing: Narrowing | None, folder: Path, command: Sequence[str], top_pid: int) -> None:
-        self.narrowing, self._file, self._command, self._top_pid = narrowing, folder / _RECORD_FILE, command, top_pid
+    def __init__(self, narrowing: Narrowing | None, folder: Path, top_pid: int) -> None:
+        self.narrowing, self._top_pid = narrowing, top_pid
         self._gpus, self._makes_wheel = str(narrowing or ""), False
         self._asking_again: set[int] = set()
-        self._earlier: dict[str, _Product] = {}
-        self._made: dict[str, _Product] = {}
-        self.narrowed_files = 0
+        self._refusals: dict[object, str] = {}
+        self.files, self.narrowed_files = NarrowedFiles(folder, self._gpus), 0
         # The files that keep all their targets, by the reason.
         self.kept_their_own: dict[str, list[str]] = defaultdict(list)
-        with contextlib.suppress(msgspec.ValidationError):
-            self._earlier = msgspec.convert(read_state(self._file, FORMAT).get("files", {}), dict[str, _Product])
 
-    @property
-    def variables(self) -> Mapping[str, str]:
-        return _FOR_CCACHE if self.narrowing else {}
+    def variables(self, is_before_installers: bool) -> Mapping[str, str]:
+        return _FOR_CCACHE | (_FOR_INSTALLERS if is_before_installers else {}) if self.narrowing else {}
 
-    def _unchanged(self) -> dict[str, _Product]:
-        return {path: product for path, product in self._earlier.items() if stamp(path) == product.stamp}
-
-    def _for_other_gpus(self) -> dict[str, _Product]:
-        return {path: product for path, product in self._unchanged().items() if product.gpus != self._gpus}
-
-    def remove_objects_for_other_gpus(self) -> Iterator[str]:
-        """Yields what to tell the user."""
-        products = self._for_other_gpus().items()
-        objects = {path: each.gpus for path, each in products if each.command and [*each.command] == [*self._command]}
-        for path in objects:
-            with contextlib.suppress(OSError):
-                os.unlink(path)
-        if objects:
-            removed = count(len(objects), "object")
-            yield f"removed {removed} that this command had compiled only for {min(objects.values())}"
+    def _refusal(self, request: Request, narrowed: Narrowed) -> str:
+        """A build may try targets out, so what nvcc refuses must stay as it is."""
+        invocation = request.invocation
+        whole = invocation.with_variables(request.environ)
+        targets = tuple(flag for flag in whole if flag.name in (*flags.TARGET_FLAGS, "-dlto", "-dlink", "-dc", "-c"))
+        if (question := (invocation.program, targets)) not in self._refusals:
+            if not nvcc_accepts(invocation.program, invocation.words, invocation.cwd, request.environ):
+                return "nvcc refuses the command"
+            environ = {**request.environ, **narrowed.variables}
+            is_accepted = nvcc_accepts(invocation.program, narrowed.words, invocation.cwd, environ)
+            self._refusals[question] = "" if is_accepted else "nvcc refuses the command with fewer targets"
+        return self._refusals[question]
 
     def _narrowed(self, request: Request) -> Narrowed | None:
         assert self.narrowing
@@ -95,13 +75,23 @@ class OwnGpus:
         around = ancestry(request.pid, invocation.cwd, self._top_pid)
         if around.launcher and (around.launcher != "ccache" or not _FOR_CCACHE.items() <= request.environ.items()):
             raise KilnError(f"{around.launcher} would keep the object as one for all targets; build without it")
+        if around.caching_installer:
+            raise KilnError(
+                f"{around.caching_installer} would keep the wheel as one for all targets; add --no-cache-dir"
+            )
+        if invocation.is_nvcc and (why := self._refusal(request, narrowed)):
+            raise KilnError(why)
+        source = os.path.normpath(os.path.join(invocation.cwd, invocation.first_source))
+        for output in invocation.outputs:
+            self.files.note(
+                os.path.normpath(os.path.join(invocation.cwd, output)), source, not invocation.is_heavy, around
+            )
         self._makes_wheel |= around.makes_wheel
         self.narrowed_files += invocation.is_heavy
-        if found := invocation.source_and_output():
-            source, output = found
-            path = os.path.normpath(os.path.join(invocation.cwd, output or f"{Path(source).stem}.o"))
-            self._made[path] = _Product(self._gpus, None, self._command if source and around.tool else ())
         return narrowed
+
+    def note_link(self, link: Command, request: Request) -> None:
+        self.files.note_link(link, bool(self.narrowing and ancestry(request.pid, link.directory, self._top_pid).tool))
 
     def would_narrow(self, request: Request) -> bool:
         with contextlib.suppress(NoneFits, KilnError, OSError, ValueError):
@@ -131,35 +121,16 @@ class OwnGpus:
         if invocation.is_heavy:
             self.kept_their_own[why].append(os.path.basename(invocation.first_source))
 
-    def save(self, links: Iterable[Command]) -> None:
-        """What is linked of such files is one too."""
-        products = self._unchanged() | self._made
-        for link in links if products else ():
-            operands = (os.path.normpath(os.path.join(link.directory, word)) for word in link.arguments)
-            output = os.path.normpath(os.path.join(link.directory, link.output))
-            if part := next((products[path] for path in operands if path in products and path != output), None):
-                products[output] = _Product(part.gpus, None)
-        if products or self._earlier:
-            self._earlier = {
-                path: _Product(p.gpus, stamp(path), p.command) for path, p in products.items() if stamp(path)
-            }
-            with contextlib.suppress(OSError):
-                write_state(self._file, FORMAT, files=msgspec.to_builtins(self._earlier))
-
     def lines(self) -> Iterator[str]:
         for why, names in self.kept_their_own.items():
             yield f"arch= left the targets of {some(names)} as they are: {why}"
         if self.narrowed_files and self._makes_wheel:
-            yield (
-                f"the wheel fits only {self._gpus}, though its name does not say so. Do not publish it; "
-                "pip and uv may also keep it in their caches"
-            )
+            yield f"the wheel fits only {self._gpus}, though its name does not say so; do not publish it"
         elif self.narrowed_files:
             files = count(self.narrowed_files, "file")
-            yield f"arch= compiled {files} only for {self._gpus}. Clean the build before you build for other GPUs"
-        elif any(product.gpus == self._gpus for product in self._earlier.values()):
+            yield f"arch= compiled {files} only for {self._gpus}. A build for other GPUs compiles them again"
+        elif self.narrowing and self.files.are_any:
             yield f"what was built here fits only {self._gpus}, and so does a wheel that is made of it"
-        if left := self._for_other_gpus():
-            files = some([os.path.basename(path) for path in reversed(left)], 2)
-            gpus = " or ".join(sorted({product.gpus for product in left.values()}))
-            yield f"an earlier run has left {files} with code only for {gpus}; clean the build to have it all"
+        if linked := self.files.linked_for_others:
+            files, gpus = some(list(map(os.path.basename, linked)), 2), " or ".join(sorted(set(linked.values())))
+            yield f"an earlier run's objects, with code only for {gpus}, were linked into {files}"

@@ -4,7 +4,7 @@ import contextlib
 import functools
 import os
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -13,6 +13,7 @@ import psutil
 from kernelkiln.base.pacing import Pace
 from kernelkiln.compilers.arguments import LAUNCHERS
 from kernelkiln.executors.process_table import ProcessTable, resident_bytes, status_of
+from kernelkiln.frontends.commands.lookahead import ninja_arguments
 
 KNOWN_PARENTS = 64
 SAMPLE_SECONDS = 1.0
@@ -21,6 +22,8 @@ SAMPLE_SHARE = 0.005
 _MAKES_WHEEL = re.compile(r"^(?:build_wheel|bdist_wheel)$|\bbackend\.build_wheel\(")
 _INSTALLS = re.compile(r"(?:^|/)setup\.py$|^(?:build_editable|editable_wheel|build_ext|develop)$|\bbackend\.build_")
 _LOADS_KERNELS = re.compile(rb"/lib(?:torch_python|tvm_ffi|cuda|jax_common)\.so")
+_PIP, _UNPACKED_BY_PIP = re.compile(r"pip[\d.]*|__pip-runner__\.py"), re.compile(r"/pip-(?:install|wheel|req-build)-")
+_TRUE = ("1", "true", "yes", "on")
 _SHELLS = ("sh", "bash", "dash", "ash", "nvcc")
 BUILD_TOOL = re.compile(r"ninja.*|g?make")
 
@@ -31,7 +34,8 @@ class Ancestry:
 
     Behind a `launcher`, a command may never come, since that may have its object. `may_compile_more` is false if
     the user asked for single objects, so that nothing else is to be expected. With `is_for_loading`, the compile is one
-    that a running program has started, in order to load the result.
+    that a running program has started, in order to load the result. A `caching_installer` is a pip or uv
+    that will keep what is built. `ninjas` have the folder, the program and the file of each Ninja above it.
     """
 
     cwds: list[str]
@@ -39,8 +43,10 @@ class Ancestry:
     launcher: str
     may_compile_more: bool
     makes_wheel: bool
-    installs: bool
     is_for_loading: bool
+    caching_installer: str = ""
+    ninjas: tuple[tuple[str, ...], ...] = ()
+    is_under_scons: bool = False
 
 
 def _drives_a_build(process: psutil.Process) -> bool:
@@ -74,6 +80,32 @@ def _loads_kernels(pid: int) -> bool:
     return False
 
 
+def _caching_installer(process: psutil.Process, python_words: Sequence[str], cwds: Sequence[str]) -> str:
+    """pip keeps only wheels of what it has unpacked or cloned itself. uv keeps all that it installs."""
+    with contextlib.suppress(psutil.Error):
+        words = process.cmdline()
+        is_told_not_to = any(word.startswith("--no-cache") for word in words)
+        if (
+            process.name() == "uv"
+            and words[1:2] != ["build"]
+            and any("backend.build_" in word for word in python_words)
+        ):
+            is_off = is_told_not_to or "-n" in words or process.environ().get("UV_NO_CACHE", "").lower() in _TRUE
+            return "" if is_off else "uv"
+        if any(_PIP.fullmatch(os.path.basename(word)) for word in _python_words(process)[1:4]):
+            names_one = any(word.startswith("--cache") for word in words)
+            is_off = is_told_not_to or (bool(process.environ().get("PIP_NO_CACHE_DIR")) and not names_one)
+            return "" if is_off or not any(map(_UNPACKED_BY_PIP.search, cwds)) else "pip"
+    return ""
+
+
+def _as_ninja(process: psutil.Process) -> tuple[str, ...]:
+    with contextlib.suppress(psutil.Error):
+        if process.name().startswith("ninja"):
+            return process.cwd(), process.exe(), "-f", ninja_arguments(process.cmdline()[1:])[0]
+    return ()
+
+
 def ancestry(pid: int, cwd: str, top_pid: int) -> Ancestry:
     """`top_pid` is the front above the command, or the build tool, or this process if it is the build."""
     parent = next(_parents(pid), None)
@@ -105,7 +137,12 @@ def _ancestry_from(parent: psutil.Process | None, _name: object, cwd: str, top_p
     makes_wheel = any(map(_MAKES_WHEEL.search, words))
     installs = makes_wheel or any(map(_INSTALLS.search, words))
     is_for_loading = not installs and starter is not None and _loads_kernels(starter.pid)
-    return Ancestry(cwds, tool, launcher, may_compile_more, makes_wheel, installs, is_for_loading)
+    installer = next(filter(None, (_caching_installer(each, words, cwds) for each in parents)), "") if installs else ""
+    ninjas = tuple(filter(None, map(_as_ninja, parents)))
+    is_under_scons = any(os.path.basename(word) in ("scons", "SCons", "scons.py") for word in words)
+    return Ancestry(
+        cwds, tool, launcher, may_compile_more, makes_wheel, is_for_loading, installer, ninjas, is_under_scons
+    )
 
 
 def is_running(process: psutil.Process) -> bool:

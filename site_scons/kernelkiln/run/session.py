@@ -5,23 +5,20 @@ import contextlib
 import fcntl
 import json
 import os
-import select
 import shutil
 import tempfile
+import time
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-import msgspec
-
 from kernelkiln.base.conditions import never
-from kernelkiln.base.files import write_atomic
 from kernelkiln.engine.engine import Engine
 from kernelkiln.engine.recording import Recorder
 from kernelkiln.frontends.commands.command import is_plain_path
 from kernelkiln.frontends.commands.narrowing import Narrowing
-from kernelkiln.frontends.commands.record import RECORD_FILE, run_folder
+from kernelkiln.frontends.commands.record import run_folder, write_record
 from kernelkiln.model.items import HOST
 from kernelkiln.native import temporary_folder
 from kernelkiln.report.architectures import lacking_gpu_lines
@@ -31,6 +28,7 @@ from kernelkiln.report.progress import Progress, budget_line
 from kernelkiln.report.reasons import reason_lines, reasons_json
 from kernelkiln.run import closing, intercept
 from kernelkiln.run.intercept import Programs
+from kernelkiln.run.interrupt import interrupt
 from kernelkiln.run.own_gpus import OwnGpus
 from kernelkiln.run.processes import BuildProcesses
 from kernelkiln.run.service.account import Account
@@ -40,15 +38,17 @@ from kernelkiln.run.service.service import Service
 from kernelkiln.run.service.serving import Serving
 from kernelkiln.run.service.turns import Turns
 from kernelkiln.run.speculation.speculation import Speculation
-from kernelkiln.run.verdict import Tally, Verdict
+from kernelkiln.run.verdict import Verdict
 from kernelkiln.schedule.events import Cause, Event, Failed, Noted, Restored
 from kernelkiln.settings import Settings
-from kernelkiln.state.caches import remove_temporary_caches
+from kernelkiln.state.caches import cache_of, remove_temporary_caches
 from kernelkiln.state.folders import Folders
 from kernelkiln.state.journal import EntryPoint, Journal, Outcome, save_journal
 from kernelkiln.toolkits.toolkit import Toolkit
 
 POLL_SECONDS = 0.2
+# A build that cannot end is interrupted when nothing has been compiled or asked for in this time.
+QUIET_SECONDS = 1.0
 
 
 @dataclass(frozen=True)
@@ -92,7 +92,9 @@ class Session:
     ) -> None:
         self._settings, self._console, self._programs, self._top_pid = settings, console, programs, top_pid
         self._folder, self._was_interrupted = run_folder(settings, cwd), False
-        self._was_work_put_off = False
+        self._was_work_put_off = self._has_interrupted = False
+        # What the run ends with, if it gets no further.
+        self.verdict: Verdict | None = None
         own_environ, processes = intercept.without_interception(environ), BuildProcesses(top_pid)
         self._engine = self._local_engine = Engine(settings, own_environ, True, other_build=processes)
         if self._engine.budget.cluster:
@@ -104,8 +106,10 @@ class Session:
         self._listener = intercept.listen(self.private, cores, programs.kills)
         self.variables = intercept.intercepting(environ, programs.intercept, self.private)
         self.variables |= intercept.without_pytorchs_launcher(environ)
-        self._start, self._own_gpus = start, OwnGpus(start.narrowing, self._folder, start.command, top_pid)
-        self.variables |= self._own_gpus.variables
+        self._start, self._own_gpus = start, OwnGpus(start.narrowing, self._folder, top_pid)
+        self.variables |= self._own_gpus.variables(is_before_installers=bool(start.command))
+        self.narrowed = self._own_gpus.files
+        self.narrowed.open(may_restore=private is None)
         budget, self._speculation = (
             self._engine.budget,
             Speculation(self._engine, self.work, self._folder, start.narrowing),
@@ -117,8 +121,7 @@ class Session:
         self._engine.listeners += [self._show, self._account.recorder]
         if self._local_engine is not self._engine:
             self._local_engine.listeners.append(lambda event: self._show(event) if isinstance(event, Noted) else None)
-        for line in (budget_line(budget), *self._own_gpus.remove_objects_for_other_gpus()):
-            console.say(line)
+        console.say(budget_line(budget))
 
     def _work_folder(self) -> Path:
         with contextlib.suppress(OSError):
@@ -133,17 +136,25 @@ class Session:
         if not isinstance(event, Failed | Restored):
             self._progress(event)
 
-    def serve(self, line: int | None = None, is_over: Callable[[], bool] = never) -> Verdict:
+    def serve(
+        self, line: int | None = None, is_over: Callable[[], bool] = never, is_whole_build: bool = True
+    ) -> Verdict:
         """Serve until the build `is_over`, or the descriptor `line` can be read.
 
-        A zero byte on the line says that the build ended by itself.
+        A zero byte on the line says that the build ended by itself. Unless that `is_whole_build`, the caller closes
+        `narrowed`.
         """
         try:
             with (self.work / "starting").open("w") as alive:
                 with contextlib.suppress(OSError):
                     fcntl.flock(alive, fcntl.LOCK_EX)
                     os.rename(alive.name, self.work / "alive")
-                service = asyncio.run(self._serve(line, is_over))
+                try:
+                    service = asyncio.run(self._serve(line, is_over))
+                finally:
+                    if is_whole_build:
+                        self.narrowed.close()
+            self.verdict = self._verdict(service, has_failed=bool(self._settings.shard))
             in_vain = self._speculation.compiled_in_vain()
             self._account.note_in_vain(in_vain)
             journal = self._save(service)
@@ -153,45 +164,62 @@ class Session:
             for folder in (self.work, self.private):
                 shutil.rmtree(folder, ignore_errors=True)
         own_processes = (file for file in journal.files if file.outcome is Outcome.OWN_PROCESS)
-        if excess := past_the_limit(kernels_of(own_processes), self._settings.max_spills):
-            self._console.error(excess)
+        excess = past_the_limit(kernels_of(own_processes), self._settings.max_spills)
+        errors = [excess, *self._errors_of_shard(service)]
+        self.verdict = self._verdict(service, has_failed=any(errors))
         self._say_closing_lines(service, journal, len(in_vain))
+        for error in filter(None, errors):
+            self._console.error(error)
         if self._start.data is not None:
             self._print_json(self._start.data, journal)
-        return Verdict.CHECK_FAILED if excess else self._verdict(service)
+        return self.verdict
 
-    def _verdict(self, service: Service) -> Verdict:
-        """A shard's command may fail on a placeholder, which is no failure of the shard."""
-        tally = service.tally
-        if service.serving.verification.result.differences:
-            return Verdict.CHECK_FAILED
-        if self._was_interrupted or tally.failed:
-            return Verdict.AS_THE_COMMAND
-        if tally.too_late or (self._settings.shard and self._was_work_put_off):
+    def _errors_of_shard(self, service: Service) -> Iterator[str]:
+        if self._settings.shard and not self._was_interrupted:
+            yield cache_of(self._settings).why_share_is_lost
+        if self._settings.shard and self._has_interrupted:
+            yield "a file of this shard did not compile" if service.tally.has_failed_share else ""
+            for source, failure in service.serving.failures_ahead():
+                yield f"{source} did not compile:\n{failure.log.rstrip() or failure.cause.value}"
+
+    def _verdict(self, service: Service, has_failed: bool) -> Verdict:
+        """The status of a command that the run has interrupted says nothing."""
+        tally, has_failed = service.tally, has_failed or bool(service.serving.verification.result.differences)
+        is_out_of_time = tally.too_late or (self._has_interrupted and self._was_work_put_off)
+        if has_failed:
+            return Verdict.FAILED if self._has_interrupted else Verdict.CHECK_FAILED
+        if is_out_of_time and not self._was_interrupted:
             return Verdict.OUT_OF_TIME
-        return Verdict.SHARE_DONE if tally.of_other_shards else Verdict.AS_THE_COMMAND
+        return Verdict.SHARE_DONE if self._has_interrupted else Verdict.AS_THE_COMMAND
 
-    async def _wait_for_end(self, line: int | None, is_over: Callable[[], bool], tally: Tally) -> None:
-        loop, is_readable = asyncio.get_running_loop(), asyncio.Event()
+    async def _interrupt(self, service: Service) -> None:
+        why = "the deadline is too near" if service.tally.too_late else "this shard has done its share"
+        self._console.say(f"{why}; interrupting the command, as Ctrl-C would")
+        self._has_interrupted = service.is_interrupting = True
+        self.verdict = Verdict.FAILED
+        await asyncio.to_thread(interrupt, self._top_pid, lambda: service.held.pids)
+
+    async def _wait_for_end(self, line: int | None, is_over: Callable[[], bool], service: Service) -> None:
+        loop, is_readable, busy_at = asyncio.get_running_loop(), asyncio.Event(), time.monotonic()
         if line is not None:
             loop.add_reader(line, is_readable.set)
         while not is_readable.is_set() and not is_over():
             if fault := self._engine.fault or self._local_engine.fault:
                 raise fault
-            if not (tally.too_late or tally.of_other_shards):
-                self._speculation.drop_ended_tools()
+            self._speculation.drop_ended_tools()
+            if service.serving.other_shards:
+                service.serving.other_shards.tell()
+            if not (self._engine.is_idle and self._local_engine.is_idle):
+                busy_at = time.monotonic()
+            is_quiet = time.monotonic() > max(busy_at, service.answered_at) + QUIET_SECONDS
+            if service.held.pids and is_quiet and not self._has_interrupted:
+                await self._interrupt(service)
             with contextlib.suppress(asyncio.TimeoutError):
                 await asyncio.wait_for(is_readable.wait(), POLL_SECONDS)
         if line is not None and is_readable.is_set():
             loop.remove_reader(line)
-            self._was_interrupted = os.read(line, 1) != b"\0"
+            self._was_interrupted = os.read(line, 1) != b"\0" and not self._has_interrupted
         intercept.unsaid_file(self.private).unlink(missing_ok=True)
-
-    async def _finish_for_a_later_job(self, line: int) -> None:
-        """The command has stopped early, and a later job wants what is planned. The line closes at a signal."""
-        while not self._engine.is_idle and not self._engine.fault and not self._was_interrupted:
-            await asyncio.sleep(POLL_SECONDS)
-            self._was_interrupted = bool(select.select([line], [], [], 0)[0])
 
     async def _serve(self, line: int | None, is_over: Callable[[], bool]) -> Service:
         engines, endings = dict.fromkeys([self._engine, self._local_engine]), Endings(asyncio.get_running_loop())
@@ -206,12 +234,8 @@ class Session:
         service = Service(self._engine, serving, turns, self._own_gpus, self._progress)
         accepting = asyncio.create_task(service.accept(self._listener))
         try:
-            tally = service.tally
-            await self._wait_for_end(line, is_over, tally)
-            if line is not None and (tally.too_late or tally.of_other_shards) and not tally.failed:
-                await self._finish_for_a_later_job(line)
+            await self._wait_for_end(line, is_over, service)
         finally:
-            serving.placeholders.remove_all()
             accepting.cancel()
             turns.is_closing = True
             for engine in engines:
@@ -234,10 +258,11 @@ class Session:
             save_journal(journal, self._journal_file, self._settings.tools, self._account.folders)
         with contextlib.suppress(OSError):
             if service.record.compiles:
-                write_atomic(self._folder / RECORD_FILE, msgspec.json.encode(service.record))
-        self._own_gpus.save(service.record.links)
+                write_record(service.record, self._folder)
         self._speculation.workspaces.state.digests.save()
         self._engine.close_cache(self._settings)
+        if service.serving.other_shards:
+            service.serving.other_shards.leave()
         return journal
 
     def _say_closing_lines(self, service: Service, journal: Journal, in_vain: int) -> None:

@@ -10,11 +10,11 @@ import socket
 import struct
 from typing import NamedTuple
 
+from kernelkiln.base.user import User, peer_of
 from kernelkiln.frontends.commands.invocation import Invocation
 from kernelkiln.run.intercept import without_interception
 
 _SIZE = struct.Struct("I")
-_CREDENTIALS = struct.Struct("iII")
 
 
 class Order(str, enum.Enum):
@@ -45,7 +45,7 @@ class Request(NamedTuple):
 
     connection: socket.socket
     pid: int
-    user: tuple[int, int]
+    user: User
     invocation: Invocation
     environ: dict[str, str]
 
@@ -90,13 +90,13 @@ async def _receive(connection: socket.socket, size: int) -> bytes:
 
 
 async def receive_request(connection: socket.socket) -> Request:
-    pid, *user = _CREDENTIALS.unpack(connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size))
+    pid, user = peer_of(connection)
     (size,) = _SIZE.unpack(await _receive(connection, _SIZE.size))
     cwd, program, count, *rest = _texts(await _receive(connection, size))
     # Of two variables of one name, programs see the first.
     variables = (variable.split("=", 1) for variable in reversed(rest[int(count) :]) if "=" in variable)
     environ = without_interception(dict(variables))
-    return Request(connection, pid, (user[0], user[1]), Invocation(cwd, rest[: int(count)], program), environ)
+    return Request(connection, pid, user, Invocation(cwd, rest[: int(count)], program), environ)
 
 
 def receive_report(connection: socket.socket) -> Report | None:

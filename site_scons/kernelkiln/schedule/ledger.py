@@ -9,6 +9,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
+from kernelkiln.base.user import claim_folder, real_user
+
 # A build that has jobs writes its file at least twice a second. One that has been silent this long is stopped.
 SILENT_SECONDS = 5.0
 # Admitting jobs takes milliseconds, unless its build was stopped in the middle of it.
@@ -26,7 +28,7 @@ class Others:
 
 def default_folder() -> Path:
     shared = Path("/dev/shm")
-    return (shared if os.access(shared, os.W_OK) else Path(tempfile.gettempdir())) / f"kernelkiln-{os.getuid()}"
+    return (shared if os.access(shared, os.W_OK) else Path(tempfile.gettempdir())) / f"kernelkiln-{real_user().uid}"
 
 
 def _try_lock(descriptor: int, kind: int) -> bool:
@@ -46,8 +48,7 @@ class Ledger:
         self._own: int | None = None
         self._patience_seconds = PATIENCE_SECONDS
         with contextlib.suppress(OSError):
-            folder.mkdir(mode=0o700, exist_ok=True)
-            if folder.lstat().st_uid == os.getuid():
+            if claim_folder(folder):
                 # It is locked before it has a name that others read, or they would take it for a dead build's.
                 hidden = self._path.with_name(f".{self._path.name}")
                 own = os.open(hidden, os.O_CREAT | os.O_WRONLY | os.O_EXCL, 0o600)

@@ -58,7 +58,7 @@ class Pool:
         # Jobs that wait for another build, which is compiling one of their members.
         self.parked: list[Job] = []
         self.deadline: Deadline | None = None
-        self.halted, self.may_halt = False, True
+        self.halted, self.may_halt, self.keeps_a_core = False, True, True
         self.events: deque[Event] = deque()
         self.orders: deque[tuple[Job, Go]] = deque()
         self._lacks_memory = False
@@ -77,7 +77,7 @@ class Pool:
         """One core is kept from them for the next job that is asked for, unless that one waits for a twin."""
         running = self.running.values()
         held = sum(job.cores for job in running if job.is_guess)
-        kept = not any(job.cores == 0 and not job.is_guess for job in running)
+        kept = self.keeps_a_core and not any(job.cores == 0 and not job.is_guess for job in running)
         return min(self.idle_cores, self._capacity.cores - kept - held)
 
     @property

@@ -158,6 +158,23 @@ class LibraryGraph:
 
         return self._step(name, self.gate.behaviour(why_stale, wait))
 
+    def share(self) -> Node:
+        """A node that waits until all of a shard's objects are in the store."""
+
+        def wait() -> bool:
+            build = self._built.build
+            orders, cache = [item.order for item in build.plan.wanted], build.planner.workspace.cache
+            if build.wait(orders) is None:
+                return False
+            if cache.remote:
+                cache.remote.finish(must_arrive=True)
+            self._process.engine.say_trouble(cache)
+            if error := self.gate.spills_past_the_limit(orders) or cache.why_share_is_lost:
+                raise KilnError(error)
+            return True
+
+        return self._step("shard", self.gate.behaviour(lambda: "it fills the cache", wait))
+
     def _of_other_libraries(self) -> set[Path]:
         return {path for paths in self._process.declared.values() if paths is not self._declared for path in paths}
 

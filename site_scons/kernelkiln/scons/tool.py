@@ -75,7 +75,7 @@ def _declare(env: Any, context: Context, products: Products) -> list[Node]:
     goals = read_goals(targets, context, selection.selected, layout)
     graph = LibraryGraph(env, context, with_goals(selection, goals.instances, goals.only_ours), products)
     if context.settings.shard:
-        return [graph.compiles("shard")]
+        return [graph.share()]
     libraries = graph.add_libraries()
     graph.add_names(goals, libraries)
     atexit.register(_explain_unknown, env, context)

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from kernelkiln.base.errors import KilnError
+from kernelkiln.base.quantities import count
 from kernelkiln.cache.action_cache import ActionCache
 from kernelkiln.cache.locks import ActionLocks
 from kernelkiln.cache.pruning import keep_within
@@ -55,6 +56,14 @@ class Cache(ActionCache):
         moved = (self.remote.fetched, self.remote.uploaded) if self.remote else (set(), set())
         return len(self._objects & moved[0]), len(self._objects & moved[1])
 
+    @property
+    def why_share_is_lost(self) -> str:
+        """After the uploads: what a later job will not find of a shard's objects. Empty if it finds all."""
+        if self.has_failed:
+            return "this shard could not write its objects to the cache"
+        owed = self._objects & self.remote.owed if self.remote else set()
+        return f"{count(len(owed), 'object')} of this shard did not reach the remote cache" if owed else ""
+
     def remote_costs(self) -> Learned:
         return _costs_in(self.remote.costs()) if self.remote else Learned()
 
@@ -63,7 +72,7 @@ class Cache(ActionCache):
         with self._adding_costs:
             self._new_costs.update(Learned(new.samples, new.cohorts, new.own_shares))
 
-    def close(self, limit_bytes: int) -> None:
+    def close(self, limit_bytes: int, is_shard: bool = False) -> None:
         """End the uploads, and prune if the store is too large. Nothing may be running."""
         new, self._new_costs = self._new_costs, Learned()
 
@@ -75,7 +84,7 @@ class Cache(ActionCache):
         if self.remote:
             if new != Learned():
                 self.remote.update_costs(with_new_costs)
-            self.remote.finish()
+            self.remote.finish(must_arrive=is_shard)
         if self.store.writable:
             keep_within(Path(self.store.writable), limit_bytes)
 

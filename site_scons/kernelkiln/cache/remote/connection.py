@@ -1,22 +1,49 @@
-"""Requests to a store that may be slow, gone or closed to us. It is then given up, and nothing is raised."""
+"""Requests to a store that may be slow, gone or closed to us."""
 
+import contextlib
+import functools
 import queue
 import threading
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, wait
+from pathlib import Path
 from typing import Any, TypeVar
 
-from kernelkiln.cache.remote.clients import Client, Forbidden, StoreFailed
+from kernelkiln.base.addresses import without_credentials
+from kernelkiln.cache.encoding import MOST_ENTRY_BYTES
+from kernelkiln.cache.remote.client import Client, Forbidden, StoreFailed, Unavailable, Unusable
+from kernelkiln.cache.remote.folder_client import FolderClient
 
 T = TypeVar("T")
 R = TypeVar("R")
-READERS, WRITERS = 16, 8
-# A store is given up when a request has made no progress for this long, or its answers have been slow for this long.
+READERS = 16
+# Reading stops when a request has made no progress for this long, or the answers have been slow for this long.
 PATIENCE_SECONDS = 4.0
 SLOW_ANSWER_SECONDS = 1.5
-LEAST_UPLOAD_BYTES_PER_SECOND = 2**17
+LOGIN_SECONDS = 60.0
+# It is tried again after this time, which doubles.
+FIRST_REST_SECONDS = 30.0
+READ_PAUSES_SECONDS = (0.2, 0.8)
+MOST_FAILED_READS = 2 * READERS
 POLL_SECONDS = 0.1
+
+
+def client_for(address: str | Path) -> Client:
+    """Each kind of store has libraries that take long to import."""
+    if isinstance(address, Path):
+        return FolderClient(address)
+    if address.lower().startswith("http"):
+        from kernelkiln.cache.remote.http_client import HttpClient
+
+        return HttpClient(address)
+    if address.lower().startswith("s3"):
+        from kernelkiln.cache.remote.s3_client import S3Client
+
+        return S3Client(address)
+    from kernelkiln.cache.remote.obstore_client import ObstoreClient
+
+    return ObstoreClient(without_credentials(address))
 
 
 class _Threads:
@@ -42,27 +69,50 @@ class _Threads:
 
 
 class Connection:
-    """`get` and `put` are for the tasks of `each` and `later`. `trouble` says what first went wrong."""
+    """`read` and `write` try once, and raise `StoreFailed`. `get` is for the tasks of `soon`, and raises nothing.
 
-    def __init__(self, connect: Callable[[], Client], may_write: bool) -> None:
-        self.reads, self.writes, self.trouble = True, may_write, ""
-        self._due: dict[int, tuple[float, bool]] = {}
-        self._slow_seconds = self._answered_at = 0.0
-        self._has_got, self._is_finishing, self._refusal = False, False, ""
-        self._uploads: set[Future[None]] = set()
-        self._readers, self._writers = _Threads(READERS), _Threads(WRITERS * may_write)
+    `trouble` says why reading first had to stop, and `failed_read` why a single key could not be had.
+    """
+
+    def __init__(self, connect: Callable[[], Client]) -> None:
+        self._connect, self._connecting = functools.cache(connect), threading.Lock()
+        self.trouble, self.failed_read, self.has_answered, self.is_slow = "", "", False, False
+        self._unusable: Unusable | None = None
+        # When each reading thread must have got further, and what to say if it has not.
+        self._due: dict[int, tuple[float, str]] = {}
+        self._slow_seconds = self._answered_at = self._rests_until = 0.0
+        self._rest_seconds, self._failed_reads = FIRST_REST_SECONDS, 0
+        self._has_entry, self._refusal = False, ""
+        self._readers = _Threads(READERS)
+
+    @property
+    def reads(self) -> bool:
+        return not self._unusable and time.monotonic() >= self._rests_until
+
+    @property
+    def suspicion(self) -> str:
+        """If it has refused all that it was asked for."""
+        return f"{self._refusal}, or it is empty and hides that" if self._refusal and not self._has_entry else ""
+
+    def _stop_reading(self, why: str, is_slow: bool = False) -> None:
+        self.trouble, self.is_slow = self.trouble or why, is_slow
+        if self.reads:
+            self._rests_until, self._rest_seconds = time.monotonic() + self._rest_seconds, 2 * self._rest_seconds
+            self._slow_seconds = self._failed_reads = 0
+
+    @contextlib.contextmanager
+    def _client(self) -> Iterator[Client]:
         try:
-            self._client = connect()
-        except StoreFailed as failure:
-            self._give_up(str(failure))
-
-    def _give_up(self, why: str, only_writing: bool = False) -> None:
-        going_on = "going on without writing to it" if only_writing else "going on without it"
-        self.trouble = self.trouble or f"{why}; {going_on}"
-        self.reads, self.writes = self.reads and only_writing, False
-
-    def _expect(self, seconds: float, is_upload: bool = False) -> None:
-        self._due[threading.get_ident()] = time.monotonic() + seconds, is_upload
+            with self._connecting:
+                if self._unusable:
+                    raise Unusable(str(self._unusable))
+                client = self._connect()
+                client.log_in()
+            yield client
+        except Unusable as failure:
+            self.trouble, self._unusable = self.trouble or str(failure), failure
+            raise
+        self.has_answered = True
 
     def _note_answer(self, began: float) -> None:
         now = time.monotonic()
@@ -70,52 +120,65 @@ class Connection:
         self._slow_seconds = self._slow_seconds + now - max(began, self._answered_at) if is_slow else 0
         self._answered_at = now
         if self._slow_seconds > PATIENCE_SECONDS:
-            self._give_up("is too slow")
+            self._stop_reading("is too slow", is_slow=True)
 
-    def get(self, key: str) -> bytes:
+    def _expect(self, seconds: float, doing: str = "has not answered") -> None:
+        self._due[threading.get_ident()] = time.monotonic() + seconds, f"{doing} within {seconds:.0f} s"
+
+    def read(self, key: str) -> bytes:
         """Empty if it is missing."""
-        began, chunks = time.monotonic(), list[bytes]()
-        if not self.reads:
-            return b""
+        chunks, size_bytes = list[bytes](), 0
         try:
-            self._expect(PATIENCE_SECONDS)
-            for chunk in self._client.get(key):
+            self._expect(LOGIN_SECONDS, "has got no login")
+            with self._client() as client:
                 self._expect(PATIENCE_SECONDS)
-                began = began if not chunks else time.monotonic()
-                chunks.append(chunk)
-            self._has_got = self._has_got or bool(chunks)
+                began = time.monotonic()
+                for chunk in client.get(key):
+                    self._expect(PATIENCE_SECONDS)
+                    began = time.monotonic() if chunks else began
+                    chunks.append(chunk)
+                    if (size_bytes := size_bytes + len(chunk)) > MOST_ENTRY_BYTES:
+                        raise StoreFailed("sends more than any entry holds")
         except Forbidden as refusal:
             self._refusal = str(refusal)
-        except StoreFailed as failure:
-            self._give_up(str(failure))
+            return b""
         finally:
             self._due.pop(threading.get_ident(), None)
+        self._has_entry |= bool(size_bytes)
         self._note_answer(began)
         return b"".join(chunks)
 
-    def put(self, key: str, data: bytes) -> None:
-        began, sending_seconds = time.monotonic(), len(data) / LEAST_UPLOAD_BYTES_PER_SECOND
-        if not self.writes:
-            return
-        try:
-            self._expect(PATIENCE_SECONDS + sending_seconds, is_upload=True)
-            self._client.put(key, data)
-            self._has_got = True
-            if self._is_finishing:
-                self._note_answer(began + sending_seconds)
-        except StoreFailed as failure:
-            self._give_up(str(failure), only_writing=True)
-        finally:
-            self._due.pop(threading.get_ident(), None)
+    def write(self, key: str, data: bytes) -> None:
+        with self._client() as client:
+            client.put(key, data)
+        self._has_entry = True
 
-    def wait_for(self, future: Future[T], is_upload: bool = False) -> T | None:
-        """None if the store is given up first. Whoever waits notices that, so till then an upload may be slow."""
-        patient_until = time.monotonic() + PATIENCE_SECONDS * is_upload
-        while not future.done() and (self.writes if is_upload else self.reads):
+    def get(self, key: str) -> bytes:
+        """Empty if it is missing, or cannot be had now. A key that fails costs only itself, while others work."""
+        pauses_seconds = list(READ_PAUSES_SECONDS)
+        while self.reads:
+            try:
+                data, self._failed_reads = self.read(key), 0
+                return data
+            except StoreFailed as failure:
+                self._failed_reads += 1
+                if isinstance(failure, Unavailable) and pauses_seconds:
+                    time.sleep(max(pauses_seconds.pop(0), min(failure.pause_seconds, PATIENCE_SECONDS / 2)))
+                    continue
+                if not self.has_answered or self._failed_reads >= MOST_FAILED_READS:
+                    self._stop_reading(str(failure))
+                self.failed_read = self.failed_read or str(failure)
+                break
+        return b""
+
+    def wait_for(self, future: Future[T]) -> T | None:
+        """None if reading stops first. Whoever waits notices a store that is silent."""
+        while not future.done() and self.reads:
             wait([future], POLL_SECONDS)
-            for due, is_late_upload in list(self._due.values()):
-                if time.monotonic() > max(due, patient_until) and (is_upload or not is_late_upload):
-                    self._give_up(f"has not answered within {PATIENCE_SECONDS:.0f} s", only_writing=is_late_upload)
+            for thread, (due, why) in list(self._due.items()):
+                if time.monotonic() > due:
+                    self._due.pop(thread, None)
+                    self._stop_reading(why, is_slow=True)
         return future.result() if future.done() else None
 
     def soon(self, task: Callable[[], T]) -> Future[T]:
@@ -123,20 +186,4 @@ class Connection:
 
     def each(self, task: Callable[[T], R], arguments: Iterable[T]) -> list[R | None]:
         """Side by side."""
-        futures = [self.soon(lambda argument=argument: task(argument)) for argument in arguments]  # type: ignore[misc]
-        return list(map(self.wait_for, futures))
-
-    def later(self, task: Callable[[], None]) -> None:
-        if self.writes:
-            self._uploads.add(upload := self._writers.submit(task))
-            upload.add_done_callback(self._uploads.discard)
-
-    def wait_for_uploads(self) -> None:
-        for upload in list(self._uploads):
-            self.wait_for(upload, is_upload=True)
-
-    def finish(self) -> None:
-        self._is_finishing = True
-        self.wait_for_uploads()
-        if self._refusal and not self._has_got:
-            self.trouble = self.trouble or f"{self._refusal}, or it is empty and hides that"
+        return list(map(self.wait_for, [self.soon(functools.partial(task, argument)) for argument in arguments]))

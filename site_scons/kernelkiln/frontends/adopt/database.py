@@ -1,5 +1,6 @@
 """Reading compilation databases, and the record of a `kernelkiln run`, into what manifests can say."""
 
+import json
 import os
 import re
 import shlex
@@ -54,8 +55,8 @@ class Database:
 
     def _read(self, path: Path, named: bool) -> None:
         try:
-            data = msgspec.json.decode(read_text(path, MAX_DATABASE_BYTES), type=list[Command] | RunRecord)
-        except (msgspec.DecodeError, RecursionError) as error:
+            data = msgspec.convert(json.loads(read_text(path, MAX_DATABASE_BYTES)), list[Command] | RunRecord)
+        except (ValueError, msgspec.ValidationError, RecursionError) as error:
             raise KilnError(
                 f"{path} is not a compilation database ({error}); "
                 "have CMake write one with -DCMAKE_EXPORT_COMPILE_COMMANDS=ON"

@@ -17,8 +17,7 @@ from kernelkiln.frontends.commands.wrappers import only_passes_on, script_text
 
 _SOURCE_SUFFIXES = (".c", *GPU_SUFFIXES, *CXX_SUFFIXES)
 _HEAVY_SUFFIXES = (*CXX_SUFFIXES, *GPU_SUFFIXES, ".cppm", ".ixx")
-# CMake and autoconf try compilers out in these.
-_PROBE = re.compile(r"CMakeScratch|CMakeTmp|CompilerId|\bconftest\.|meson-private")
+_PRODUCT_SUFFIXES = {"-c": ".o", "-dc": ".o", "-dw": ".o", "-fatbin": ".fatbin", "-cubin": ".cubin", "-ptx": ".ptx"}
 # Other programs have such words in their names too, as clang-format and c++filt.
 _DRIVER = re.compile(r"nvcc|(?:.*-)?(?:g?cc|[gc]\+\+|clang(?:\+\+)?)(?:-(?:mp-)?[\d.]+)?(?:-posix|\.\w+)?")
 _COMPILES_NOTHING = ("-E", "-M", "-MM", "-dryrun", "-V", "-h", "-###", "--version", "--help", "-clean")
@@ -101,25 +100,24 @@ class Invocation:
         return [*before, *self.opened, *after]
 
     @cached_property
-    def is_probe(self) -> bool:
-        """Whether it only asks the compiler something, or tries it out."""
-        parsed = self._as_far_as_readable
-        return has(parsed, *_COMPILES_NOTHING) or bool(_PROBE.search(" ".join([self.cwd, *given(parsed, OPERAND)])))
+    def compiles_nothing(self) -> bool:
+        """Whether it only asks the compiler something, or preprocesses."""
+        return has(self._as_far_as_readable, *_COMPILES_NOTHING)
 
     @cached_property
     def is_heavy(self) -> bool:
-        """Whether it compiles CUDA, HIP or C++, and is no probe. A program that `-run` starts may never end."""
+        """Whether it compiles CUDA, HIP or C++. A program that `-run` starts may never end."""
         parsed = self._as_far_as_readable
         is_named = any(name.endswith(_HEAVY_SUFFIXES) for name in given(parsed, OPERAND))
         is_stated = any(self.is_nvcc or name.startswith(("c++", "cuda", "hip")) for name in given(parsed, "-x"))
-        return self._is_driver and (is_named or is_stated) and not self.is_probe and not has(parsed, "-run")
+        return self._is_driver and (is_named or is_stated) and not self.compiles_nothing and not has(parsed, "-run")
 
     @cached_property
     def is_light(self) -> bool:
         """Whether it compiles C or assembly. That is served if it can be, and needs no turn."""
         parsed = self._as_far_as_readable
         is_named = any(name.endswith((".c", ".S", ".s")) for name in given(parsed, OPERAND))
-        return self._is_driver and is_named and not self.is_probe and not has(parsed, "-run")
+        return self._is_driver and is_named and not self.compiles_nothing and not has(parsed, "-run")
 
     @property
     def is_for_gpus(self) -> bool:
@@ -141,17 +139,21 @@ class Invocation:
         return "-" in names or any(is_stream(path) or _is_pipe_or_device(path) for path in paths)
 
     @property
-    def linked_output(self) -> str:
-        """What it writes, if it is a link, a device link or `ar`."""
-        if has(self.opened, "-dlink"):
-            return "".join(given(self.opened, "-o")[-1:])
-        source, output = self.source_and_output() or ("", "")
-        return "" if source else output
+    def outputs(self) -> list[str]:
+        """The files that it writes, but for those on the way."""
+        if named := given(self.opened, "-o")[-1:]:
+            names = named
+        elif suffix := next((suffix for flag, suffix in _PRODUCT_SUFFIXES.items() if has(self.opened, flag)), ""):
+            sources = (name for name in given(self.opened, OPERAND) if name.endswith(_SOURCE_SUFFIXES))
+            names = [Path(source).stem + suffix for source in sources]
+        else:
+            names = ["a_dlink.o" if has(self.opened, "-dlink") else "a.a" if has(self.opened, "-lib") else "a.out"]
+        return [os.path.join(*given(self.opened, "-odir")[-1:], name) for name in names]
 
     def source_and_output(self) -> tuple[str, str] | None:
         """A compile's source and object, or with no source what a link or `ar` writes. None for anything else."""
         operands, output = given(self.opened, OPERAND), "".join(given(self.opened, "-o")[-1:])
-        if self.is_probe or has(self.opened, "-dlink"):
+        if self.compiles_nothing or has(self.opened, "-dlink"):
             return None
         if self.words[0].endswith("ar"):
             return next((("", name) for name in operands if name.endswith(".a")), None)

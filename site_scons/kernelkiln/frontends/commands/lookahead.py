@@ -58,7 +58,7 @@ def simple_command(line: str, cwd: str) -> tuple[str, tuple[str, ...], bool] | N
     return (cwd, tuple(words[has_launcher:]), has_launcher) if words[has_launcher:] else None
 
 
-def _ninja_arguments(arguments: Sequence[str]) -> tuple[str, list[str]]:
+def ninja_arguments(arguments: Sequence[str]) -> tuple[str, list[str]]:
     """The build file and the targets."""
     file, targets, rest = "build.ninja", [], iter(arguments)
     for word in rest:
@@ -86,7 +86,7 @@ def _is_older(cwd: str, output: str, inputs: Iterable[str]) -> bool:
 
 class _NinjaBuild:
     def __init__(self, cwd: str, arguments: Sequence[str]) -> None:
-        file, self._targets = _ninja_arguments(arguments)
+        file, self._targets = ninja_arguments(arguments)
         self._cwd = cwd
         self._graph = ninja.read_graph(file, functools.partial(_read, cwd))
         self._producers = self._graph.producers

@@ -85,6 +85,10 @@ class Narrowing:
     def _of_nvcc(self, invocation: Invocation, environ: Mapping[str, str]) -> Narrowed | None:
         whole = invocation.with_variables(environ)
         codes = codes_in(whole, functools.partial(self._every_cubin, invocation, environ))
+        # nvcc takes `-dlto` beside `-gencode` only in a link.
+        asks_for_lto = has(invocation.parsed, "-dlto") and has(whole, "-c", "-dc")
+        if asks_for_lto:
+            codes = [Code(code.virtual, code.name.replace("sm_", "lto_")) for code in codes]
         kept = needed_codes(codes, self.gpus, _is_linked_later(whole, codes))
         if kept == codes:
             return None
@@ -96,7 +100,7 @@ class Narrowing:
             if has(parsed, *flags.TARGET_FLAGS):
                 variables[name] = " ".join(_without_targets(parsed))
         words = [invocation.words[0], *(word for code in kept for word in code.words)]
-        for flag in invocation.parsed:
+        for flag in (flag for flag in invocation.parsed if not (asks_for_lto and flag.name == "-dlto")):
             inner = invocation.open([flag])
             words += _without_targets(inner) if has(inner, *flags.TARGET_FLAGS) else flag.words
         return Narrowed(tuple(words), variables)
@@ -115,7 +119,7 @@ class Narrowing:
 
     def of(self, invocation: Invocation, environ: Mapping[str, str]) -> Narrowed | None:
         """None if there is nothing to leave out. Raises `NoneFits`, or `KilnError` if its targets cannot be told."""
-        if invocation.is_probe:
+        if invocation.compiles_nothing:
             return None
         if invocation.is_nvcc:
             return None if "native" in flags.values(invocation.opened, "-arch") else self._of_nvcc(invocation, environ)

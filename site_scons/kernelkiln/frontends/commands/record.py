@@ -1,11 +1,12 @@
 """The compiles and links that one `kernelkiln run` saw."""
 
+import json
 from pathlib import Path
 from typing import Literal
 
 import msgspec
 
-from kernelkiln.base.files import digest
+from kernelkiln.base.files import digest, write_atomic
 from kernelkiln.settings import Settings
 
 RECORD_FILE = "commands.json"
@@ -34,9 +35,14 @@ class RunRecord(msgspec.Struct):
     links: list[Command]
 
 
+def write_record(record: RunRecord, folder: Path) -> None:
+    """A file's name need not be UTF-8, and msgspec's JSON must be."""
+    write_atomic(folder / RECORD_FILE, json.dumps(msgspec.to_builtins(record), separators=(",", ":")))
+
+
 def last_compiles(folder: Path) -> list[Command]:
     """What the last run that left its record in this folder compiled, if that can be read."""
     try:
-        return msgspec.json.decode((folder / RECORD_FILE).read_bytes(), type=RunRecord).compiles
-    except (OSError, msgspec.DecodeError):
+        return msgspec.convert(json.loads((folder / RECORD_FILE).read_bytes()), RunRecord).compiles
+    except (OSError, ValueError, msgspec.ValidationError):
         return []

@@ -6,6 +6,7 @@ import stat
 import tempfile
 from pathlib import Path
 
+from kernelkiln.base.user import real_user
 from kernelkiln.frontends.commands.command import CompileCommand
 from kernelkiln.frontends.commands.invocation import NotServed
 from kernelkiln.model.assignment import StandIn
@@ -40,7 +41,7 @@ def _sees_what_we_see(pid: int) -> bool:
 def stand_in_for(request: Request) -> StandIn:
     """A wider limit is no obstacle: what fails in a worker is left to the compiler's own process."""
     pid = request.pid
-    if request.user != (os.geteuid(), os.getegid()) or not request.invocation.cwd or not _sees_what_we_see(pid):
+    if request.user != real_user() or not request.invocation.cwd or not _sees_what_we_see(pid):
         raise NotServed("it has another user, or sees other files")
     if _has_limits_of_its_own(pid):
         raise NotServed("it has limits of its own")

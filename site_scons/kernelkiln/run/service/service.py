@@ -5,19 +5,21 @@ import contextlib
 import os
 import resource
 import socket
+import time
 from collections.abc import Callable
 
 from kernelkiln.base.errors import KilnError, explain
 from kernelkiln.compilers.arguments import words_of
 from kernelkiln.engine.engine import Engine
-from kernelkiln.frontends.commands.invocation import Invocation
 from kernelkiln.frontends.commands.record import Command, RunRecord
 from kernelkiln.frontends.commands.wrappers import only_passes_on, script_text
 from kernelkiln.report.failures import Provenance, out_of_memory
 from kernelkiln.run.own_gpus import OwnGpus
+from kernelkiln.run.service.holding import HeldCompilers
 from kernelkiln.run.service.in_place import CompilerFailed
-from kernelkiln.run.service.serving import DONE, Serving, WorkerFailed
+from kernelkiln.run.service.serving import Serving, WorkerFailed
 from kernelkiln.run.service.turns import Turns
+from kernelkiln.run.sharding.waiting import LeftToAnother, TooLate
 from kernelkiln.run.wire import Order, Request, message, receive_request
 from kernelkiln.schedule.events import Cause, Event, Failed
 
@@ -35,8 +37,10 @@ def _most_connections(jobs: int) -> int:
     return max(free - DESCRIPTORS_PER_JOB * jobs, free // (1 + DESCRIPTORS_PER_JOB), LEAST_CONNECTIONS)
 
 
-def _is_too_late(failure: Failed | None) -> bool:
-    return failure is not None and failure.cause is Cause.DEADLINE
+def _check_in_time(failure: Failed | None) -> Failed | None:
+    if failure is not None and failure.cause is Cause.DEADLINE:
+        raise TooLate
+    return failure
 
 
 def _last_words(failure: Failed | None) -> str:
@@ -59,6 +63,9 @@ class Service:
         self._engine, self.serving, self._turns, self._tell = engine, serving, turns, tell
         self._answering: set[asyncio.Task[None]] = set()
         self.record, self.tally = RunRecord(1, [], []), serving.tally
+        self.held, self.answered_at = HeldCompilers(), time.monotonic()
+        # Once it is set, no compiler gets an answer.
+        self.is_interrupting = False
 
     async def accept(self, listener: socket.socket) -> None:
         """Runs until it is cancelled."""
@@ -87,7 +94,7 @@ class Service:
     async def _converse(self, connection: socket.socket) -> None:
         with connection, contextlib.suppress(ConnectionError):
             try:
-                reply = await self._answer(await receive_request(connection))
+                reply = await self._answer_or_hold(await receive_request(connection))
             except ConnectionError:
                 raise
             except Exception as fault:
@@ -95,23 +102,36 @@ class Service:
                 reply = message(Order.GO_ON)
             await asyncio.get_running_loop().sock_sendall(connection, reply)
 
+    async def _answer_or_hold(self, request: Request) -> bytes:
+        try:
+            if not self.is_interrupting:
+                return await self._answer(request)
+        except TooLate:
+            self.tally.too_late.append(request.invocation.first_source)
+        except LeftToAnother:
+            self.tally.of_other_shards.append(request.invocation.first_source)
+        finally:
+            self.answered_at = time.monotonic()
+        await self.held.hold(request)
+
     async def _answer(self, request: Request) -> bytes:
         invocation = request.invocation
+        self._account.recorder.secrets.add(request.environ)
         if script_text(invocation.program):
             return await self._answer_wrapper(request)
         if order := self._own_gpus.order_for(request):
             return order
         with contextlib.suppress(KilnError, OSError, ValueError):
-            self._remember(invocation)
+            self._remember(request)
         if not (invocation.is_heavy or invocation.is_light):
-            return DONE if self.serving.passes_over_link(request) else message(Order.GO_ON)
+            return message(Order.GO_ON)
         self.tally.for_gpus += invocation.is_for_gpus
         try:
             return await self.serving.serve(request)
-        except ConnectionError:
+        except (ConnectionError, TooLate, LeftToAnother):
             raise
         except CompilerFailed as failed:
-            return self._after(failed, invocation)
+            return self._ending(_check_in_time(failed.failure))
         except WorkerFailed as failed:
             return await self._answer_after(failed, request)
         except (KilnError, OSError) as reason:
@@ -121,11 +141,7 @@ class Service:
         except Exception as fault:
             not_cached = "kernelkiln failed"
             self._engine.say_once(f"a compiler runs by itself, since kernelkiln failed: {fault!r}")
-        failure = None
-        if invocation.is_heavy:
-            failure = await self._turns.take(request)
-        if _is_too_late(failure):
-            return self._refuse_as_too_late(invocation)
+        failure = _check_in_time(await self._turns.take(request)) if invocation.is_heavy else None
         self._account.note_own_process(invocation, not_cached, has_failed=bool(failure))
         self.tally.turns += invocation.is_heavy
         return self._ending(failure) if invocation.is_heavy else message(Order.GO_ON)
@@ -133,12 +149,9 @@ class Service:
     async def _answer_after(self, failed: WorkerFailed, request: Request) -> bytes:
         """What has failed in a worker gets a turn too, so that every failure is the compiler's own."""
         invocation = request.invocation
-        before, (batch, position, _) = failed.failure, failed.slot
-        if _is_too_late(before):
-            return self._refuse_as_too_late(invocation)
-        failure = await self._turns.take(request)
-        if _is_too_late(failure):
-            return self._refuse_as_too_late(invocation)
+        before, (batch, position, _) = _check_in_time(failed.failure), failed.slot
+        failure = _check_in_time(await self._turns.take(request))
+        self.tally.has_failed_share |= bool(failure) and failed.is_of_a_share
         if failure and before:
             self._tell(before)
             self._account.note_served(batch, position, "")
@@ -149,11 +162,7 @@ class Service:
             self.tally.turns += not before
         return self._ending(failure)
 
-    def _after(self, failed: CompilerFailed, invocation: Invocation) -> bytes:
-        return self._refuse_as_too_late(invocation) if _is_too_late(failed.failure) else self._ending(failed.failure)
-
     def _ending(self, failure: Failed | None) -> bytes:
-        self.tally.failed += bool(failure)
         return message(Order.END, _advice(failure))
 
     async def _answer_wrapper(self, request: Request) -> bytes:
@@ -164,21 +173,19 @@ class Service:
                 try:
                     reply = await self.serving.serve(request)
                 except CompilerFailed as failed:
-                    reply = self._after(failed, invocation)
-                self._remember(invocation)
+                    reply = self._ending(_check_in_time(failed.failure))
+                self._remember(request)
                 self.tally.for_gpus += invocation.is_for_gpus
                 return reply
         return message(Order.GO_ON)
 
-    def _refuse_as_too_late(self, invocation: Invocation) -> bytes:
-        source = invocation.first_source
-        self.tally.too_late.append(source)
-        return message(Order.EXIT, f"kernelkiln: {source} is left for the next run: the deadline is too near\n", "75")
-
-    def _remember(self, invocation: Invocation) -> None:
+    def _remember(self, request: Request) -> None:
         """Response files may be gone when the record is read, so it has them opened."""
+        invocation = request.invocation
         found = invocation.source_and_output()
         if found:
             words = [invocation.words[0], *words_of(invocation.opened)]
             entry = Command(invocation.cwd, found[0], arguments=words, output=found[1])
             (self.record.compiles if entry.file else self.record.links).append(entry)
+            if not entry.file:
+                self._own_gpus.note_link(entry, request)

@@ -5,7 +5,7 @@ import contextlib
 import os
 import re
 import socket
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from pathlib import Path
 
@@ -27,29 +27,33 @@ from kernelkiln.run.processes import ancestry
 from kernelkiln.run.service.account import Account
 from kernelkiln.run.service.callers import check_files, name_started_by, stand_in_for
 from kernelkiln.run.service.endings import Endings
+from kernelkiln.run.service.holding import watching
 from kernelkiln.run.service.in_place import InPlace
-from kernelkiln.run.service.placeholders import Placeholders
 from kernelkiln.run.service.verification import Verification
+from kernelkiln.run.sharding.waiting import OtherShards
 from kernelkiln.run.speculation.batches import Batch
 from kernelkiln.run.speculation.speculation import BatchSlot, Speculation
 from kernelkiln.run.verdict import Tally
 from kernelkiln.run.wire import Delivery, Order, Request, message
 from kernelkiln.run.workspaces import Asked, Caller
-from kernelkiln.schedule.events import Event, Failed, Restored
+from kernelkiln.schedule.events import Cause, Event, Failed, Restored
 from kernelkiln.sharing.module_ids import clashing_symbol
 from kernelkiln.state.caches import cache_of
 from kernelkiln.state.journal import FileEntry
 from kernelkiln.state.receipts import read_log
 
 LOOKING_PAST_SHARE = 0.02
-DONE = message(Order.EXIT, "", "0")
 
 
 class WorkerFailed(Exception):
     """A worker's compile gave no object. `failure` is None if it was dropped."""
 
-    def __init__(self, failure: Failed | None, slot: BatchSlot) -> None:
-        self.failure, self.slot = failure, slot
+    def __init__(self, failure: Failed | None, slot: BatchSlot, is_of_a_share: bool) -> None:
+        self.failure, self.slot, self.is_of_a_share = failure, slot, is_of_a_share
+
+
+def _lacks_a_header(failure: Failed) -> bool:
+    return "No such file" in failure.log or "file not found" in failure.log
 
 
 class Serving:
@@ -71,7 +75,8 @@ class Serving:
         self._top_pid, self.account, self._tell = top_pid, account, tell
         self.verification = Verification(engine, endings, work / "plain")
         self._looking_past = Pace(LOOKING_PAST_SHARE)
-        self.tally, self.placeholders = Tally(), Placeholders()
+        self.tally, division = Tally(), speculation.division
+        self.other_shards = division and OtherShards(engine, speculation, division)
         # Nothing waits for a service that a launcher has started, so its compilers wait for the uploads.
         self.uploads_first = False
 
@@ -86,21 +91,8 @@ class Serving:
             with self._looking_past.doing(), contextlib.suppress(KilnError, OSError):
                 self._speculation.look_past(caller or self._caller(request))
 
-    def passes_over_link(self, request: Request) -> bool:
-        """Under `shard=`, what would be linked of a placeholder is one too. An archive may hold them."""
-        link = request.invocation
-        with contextlib.suppress(KilnError, OSError, ValueError):
-            if self.placeholders.are_read_by(link) and (name := link.linked_output):
-                output = os.path.join(link.cwd, name)
-                if link.words[0].endswith("ar"):
-                    self.placeholders.note(output)
-                    return False
-                self.placeholders.give(output, self._caller(request).around.installs and not name.endswith(".o"))
-                return True
-        return False
-
     async def serve(self, request: Request) -> bytes:
-        """Its last order. Raises `NotServed`, `WorkerFailed` or `CompilerFailed`."""
+        """Its last order. Raises `NotServed`, `WorkerFailed`, `CompilerFailed`, `LeftToAnother` or `TooLate`."""
         invocation, connection = request.invocation, request.connection
         one_step = read_one_step(invocation, request.environ)
         commands = one_step.compiles if one_step else [read_compile(invocation, request.environ)]
@@ -110,21 +102,14 @@ class Serving:
         for command in commands:
             check_files(command, request)
         asked = [Asked(replace(command, program=program), caller) for command in commands]
-        is_in_place = not self._speculation.goes_to_worker(commands[0]) and not invocation.uses_streams()
-        if is_in_place:
+        if not self._speculation.goes_to_worker(commands[0]) and not invocation.uses_streams():
             self.look_past(request, caller)
-            if self._speculation.is_ours(*asked[0]):
-                return await self._after_uploads(await self._serve_in_place(asked[0], request))
-        elif commands[0].kind is Kind.OFFLOADING_FILE:
+            return await self._after_uploads(await self._serve_in_place(asked[0], request))
+        if commands[0].kind is Kind.OFFLOADING_FILE:
             raise NotServed("it names a descriptor, a pipe or a device")
-        slots = [] if is_in_place else list(map(self._speculation.slot_of, asked))
-        made = [await self._made(each, slot, connection) for each, slot in zip(asked, slots, strict=False) if slot]
-        if len(made) < len(asked) or (one_step and self.placeholders.are_read_by(invocation)):
-            self.placeholders.give(commands[0].object_path, bool(one_step) and caller.around.installs)
-            self.tally.of_other_shards += len(asked) - len(made)
-            return DONE
+        slots = list(map(self._speculation.slot_of, asked))
+        made = [await self._made(each, slot, connection) for each, slot in zip(asked, slots, strict=True)]
         if one_step:
-            # The link prints nvcc's own warnings again.
             said = "".join(read_log(ready.stored) for _, ready in made)
             words = one_step.link_words([str(ready.stored.object) for _, ready in made])
             reply = message(Order.START_AS, re.sub(r"(?m)^nvcc warning.*\n", "", said), str(len(words)), *words)
@@ -133,13 +118,17 @@ class Serving:
             reply = message(Order.DELIVER, *self._delivery(commands[0], made[0][0].workspace, made[0][1]))
         files = [self._count(*each, commands[0].object_path) for each in made]
         if excess := past_the_limit(kernels_of(files), self._engine.settings.max_spills):
-            self.tally.failed += 1
+            self.tally.has_failed_share = True
             return message(Order.EXIT, f"kernelkiln: error: {excess}\n", "1")
         return await self._after_uploads(reply)
 
     async def _serve_in_place(self, asked: Asked, request: Request) -> bytes:
         planner = self._speculation.workspaces.planner(*asked)
+        if self.other_shards:
+            await self.other_shards.wait_for(asked, request.connection)
         ready = await self._in_place.serve(asked.command, planner, request)
+        if self.other_shards:
+            self.other_shards.note_compiled_in_place(asked)
         self.tally.delivered += 1
         if ready is None:
             # The progress lines follow the cluster's pool alone.
@@ -152,6 +141,14 @@ class Serving:
         if self.uploads_first and (remote := cache_of(self._engine.settings).remote):
             await asyncio.to_thread(remote.wait_for_uploads)
         return reply
+
+    def failures_ahead(self) -> Iterator[tuple[str, Failed]]:
+        """The files that a graph lists, and that did not compile before anybody asked."""
+        for batch in (batch for batch in self._speculation.batches if not batch.is_guess):
+            for position in sorted(batch.unasked):
+                failure = self._endings.failures.get(batch.items[position])
+                if failure and failure.cause is not Cause.DEADLINE and not _lacks_a_header(failure):
+                    yield batch.commands[position].source, failure
 
     def _check_module_id(self, command: CompileCommand, ready: Ready) -> None:
         """nvcc gives a file that defines nothing a new id each time, so that one program can hold it twice."""
@@ -171,7 +168,10 @@ class Serving:
             self._tell(Restored(Unit((ready.item,))))
         return self.account.note_served(batch, ready.item.order, output)
 
-    async def _made(self, asked: Asked, slot: BatchSlot, connection: socket.socket) -> tuple[Batch, Ready]:
+    async def _made(self, asked: Asked, slot: BatchSlot | None, connection: socket.socket) -> tuple[Batch, Ready]:
+        if self.other_shards:
+            await self.other_shards.wait_for(asked, connection)
+        slot = slot or self._speculation.slot_for_other_shards_file(asked)
         ready = await self._compiled(slot, connection)
         if slot.was_planned_earlier and self._is_outdated(slot, ready):
             slot = self._speculation.slot_anew(asked, slot)
@@ -180,21 +180,20 @@ class Serving:
         if ready is None:
             self._speculation.forget(batch, position)
             failure = self._endings.failures.get(batch.items[position])
-            raise WorkerFailed(failure and replace(failure, culprits=(batch.items[position],)), slot)
+            owner = self._speculation.division and self._speculation.division.owner(*asked)
+            # A feature test is a lone file, or is not started by Make or Ninja.
+            is_of_a_share = bool(owner and not owner.is_lone and asked.caller.around.tool)
+            raise WorkerFailed(failure and replace(failure, culprits=(batch.items[position],)), slot, is_of_a_share)
         batch.delivered.add(position)
         await self.verification.check(batch, ready)
         return batch, ready
 
     async def _compiled(self, slot: BatchSlot, connection: socket.socket) -> Ready | None:
-        """A compiler that waits sends nothing, so a socket that can be read has been closed."""
-        (batch, position, _), loop = slot, asyncio.get_running_loop()
+        batch, position, _ = slot
         with self._endings.of(batch.items[position]) as ending, self._speculation.waiting_for(slot):
             if not batch.build.has_settled(position):
-                loop.add_reader(connection, ending.set)
-                try:
+                with watching(connection, ending):
                     await ending.wait()
-                finally:
-                    loop.remove_reader(connection)
             if not batch.build.has_settled(position):
                 raise ConnectionResetError
         found = batch.build.objects([position])
@@ -209,7 +208,7 @@ class Serving:
                 ExistingObjects(slot.batch.workspace).input_change(ready.item.recipe, ready.stored.receipt)
             )
         failure = self._endings.failures.get(slot.batch.items[slot.position])
-        return failure is None or "No such file" in failure.log or "file not found" in failure.log
+        return failure is None or _lacks_a_header(failure)
 
     def _delivery(self, command: CompileCommand, workspace: Workspace, ready: Ready) -> Delivery:
         depfile, rule = command.depfile, None

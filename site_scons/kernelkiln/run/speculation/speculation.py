@@ -24,8 +24,8 @@ from kernelkiln.frontends.commands.record import last_compiles
 from kernelkiln.frontends.commands.remaining import RemainingCompiles, understood
 from kernelkiln.frontends.commands.siblings import Siblings
 from kernelkiln.run.processes import is_running
+from kernelkiln.run.sharding.division import Division
 from kernelkiln.run.speculation.batches import Batch, Compile
-from kernelkiln.run.speculation.shards import Shard
 from kernelkiln.run.workspaces import Asked, Caller, Workspaces
 from kernelkiln.toolkits.started import which
 
@@ -86,7 +86,7 @@ class Speculation:
     def __init__(self, engine: Engine, work: Path, last_run: Path, narrowing: Narrowing | None) -> None:
         self._engine, self._last_run, self._narrowing = engine, last_run, narrowing
         self.workspaces = Workspaces(engine, work, last_run)
-        self._shard = Shard(*engine.settings.shard, self.workspaces) if engine.settings.shard else None
+        self.division = Division(*engine.settings.shard, self.workspaces) if engine.settings.shard else None
         self.batches: list[Batch] = []
         self.has_read_graph = False
         self._tools: dict[psutil.Process, _Tool] = {}
@@ -98,7 +98,7 @@ class Speculation:
         self._asked_sources: set[tuple[str, str]] = set()
 
     def is_ours(self, command: CompileCommand, caller: Caller) -> bool:
-        return self._shard is None or self._shard.owns(command, caller)
+        return self.division is None or self.division.is_ours(command, caller)
 
     def goes_to_worker(self, command: CompileCommand) -> bool:
         """Only nvcc's files go to a cluster."""
@@ -132,7 +132,6 @@ class Speculation:
         With `only_after_a_miss`, the others are only looked up if the cache has the asked one.
         """
         by_planner: dict[Planner, dict[Compile, CompileCommand]] = defaultdict(dict)
-        asked = {key: command for key, command in asked.items() if self.is_ours(command, caller)}
         by_planner |= {key.planner: {key: command} for key, command in asked.items()}
         key_of = self._keys_beside(caller)
         for command in _with_programs_found(filter(self.goes_to_worker, others), caller):
@@ -160,11 +159,11 @@ class Speculation:
             with contextlib.suppress(psutil.Error):
                 upcoming = look_ahead(process.name(), process.cwd(), process.cmdline()[1:])
             self._tools[process] = _Tool(RemainingCompiles(upcoming, caller.environ, self._narrowing))
-            if self._shard:
+            if self.division:
                 listed = self._tools[process].remaining.listed
                 found = {each.object_path: each for each in _with_programs_found((c for c, _ in listed), caller)}
                 known = (each for each in listed if each.command.object_path in found)
-                self._shard.divide_graph([e._replace(command=found[e.command.object_path]) for e in known], caller)
+                self.division.divide_graph([e._replace(command=found[e.command.object_path]) for e in known], caller)
         return self._tools[process]
 
     def look_past(self, caller: Caller) -> None:
@@ -199,7 +198,7 @@ class Speculation:
                 self._give_up(batch)
         return is_usual
 
-    def _start_with_guesses(self, asked: Asked, key: Compile) -> list[Batch]:
+    def _start_with_guesses(self, asked: Asked, key: Compile, own: Mapping[Compile, CompileCommand]) -> list[Batch]:
         command, caller = asked
         if self._siblings is None:
             entries = (entry for entry in last_compiles(self._last_run) if entry.arguments)
@@ -219,24 +218,25 @@ class Speculation:
             by_folder = self._note_surprise(folder, (key.planner, command.meaning_without_macro_values))
             is_repeat = (command.cwd, command.source) in self._asked_sources
             guesses = self._siblings.guess(command, by_folder or is_repeat, is_planned, is_repeat)
-        batches = self._start(caller, {key: command}, guesses, are_guesses=True, only_after_a_miss=self._shard is None)
+        batches = self._start(caller, own, guesses, are_guesses=True, only_after_a_miss=self.division is None)
         folder.untested += batches if guesses else []
         return batches
 
     def _plan(self, asked: Asked, key: Compile) -> None:
         command, caller = asked
         tool = self._tool(caller.around.tool, caller) if caller.around.tool else None
+        own = {key: command} if self.is_ours(command, caller) else {}
         if tool and command in tool.remaining:
             self.has_read_graph, remaining = True, tool.remaining
             is_sure = remaining.is_as_listed(command) and not caller.around.launcher
             self._note_surprise(tool.source, digest(sorted(key.planner.workspace.environ.items())))
             others = [*remaining.take_with(command), *(_unhindered(remaining, caller) if is_sure else ())]
-            batches = self._start(caller, {key: command}, others, not is_sure or remaining.has_other_reason(command))
+            batches = self._start(caller, own, others, not is_sure or remaining.has_other_reason(command))
             tool.source.untested += (batch for batch in batches if batch.keys[1:])
         elif caller.around.may_compile_more:
-            batches = self._start_with_guesses(asked, key)
+            batches = self._start_with_guesses(asked, key, own)
         else:
-            batches = self._start(caller, {key: command}, (), are_guesses=False)
+            batches = self._start(caller, own, (), are_guesses=False)
         if tool:
             tool.batches += batches
 
@@ -254,6 +254,12 @@ class Speculation:
         self._asked_alike.add(_likeness(key, asked.command))
         self._asked_sources.add((asked.command.cwd, asked.command.source))
         return self._taken(key, was_planned_earlier) if key in self._slots else None
+
+    def slot_for_other_shards_file(self, asked: Asked) -> BatchSlot:
+        key = Compile.of(asked.command, self.workspaces.planner(*asked))
+        if not (was_planned_earlier := key in self._slots):
+            self._start(asked.caller, {key: asked.command}, (), are_guesses=False)
+        return self._taken(key, was_planned_earlier)
 
     def slot_anew(self, asked: Asked, old: BatchSlot) -> BatchSlot:
         """The command's earlier compile failed or is out of date. Others of its batch that are out of date join it."""
