@@ -51,6 +51,7 @@ parser.add_argument(
     "--variables", nargs="+", default=[], help="for own and advice: those of `kernelkiln run`, such as arch=sm_90"
 )
 parser.add_argument("--shards", type=int, default=4, help="for shards: how many")
+parser.add_argument("--plain", action="store_true", help="for shards: build plainly beside them, and compare wheels")
 parser.add_argument("--remote", help="for shards: the remote store; by default a folder")
 parser.add_argument("--keep", type=Path, help="for own and shards: a new folder for the builds, which then stay")
 parser.add_argument(

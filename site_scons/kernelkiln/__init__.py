@@ -1,6 +1,6 @@
 """kernelkiln builds large CUDA kernel libraries. Pass `generate` to SCons as a tool."""
 
-__version__ = "0.5.0"
+__version__ = "0.6.0"
 __all__ = ["exists", "generate"]
 
 

@@ -7,8 +7,9 @@ import subprocess
 import pytest
 
 from support.foreign import cuda_files, returned
+from support.fuzz_store import check_seed
 from support.projects import manifest
-from support.stores import HttpStore, s3_server
+from support.stores import LOGIN_PAGE, Answer, HttpStore, aws_variables, rclone_server
 
 C_BUILD = ["--", "sh", "-c", "gcc -fPIC -c a.c && gcc -shared a.o -o a.so"]
 
@@ -52,7 +53,7 @@ def test_objects_and_steps_travel_by_get_and_put_alone(empty, machine, store, to
     assert "gave 0 objects, and took 1" in compile_for(80, 90)
     assert "compiled 0 files" in compile_for(80, 90)
     assert "from 4 cached steps" in compile_for(80)
-    assert {method for method, _ in store.requests} == {"GET", "PUT"}
+    assert store.methods == {"GET", "PUT"} and not store.written_twice_in_a_second
 
 
 def test_each_version_of_a_header_keeps_its_object(machine):
@@ -74,7 +75,7 @@ def test_what_the_cache_had_before_is_uploaded_once(machine, store):
     assert "and took 1" in build(first)
     store.requests.clear()
     build(first)
-    assert {method for method, _ in store.requests} == {"GET"}
+    assert store.methods == {"GET"}
     assert "took 1 from the cache" in build(machine())
 
 
@@ -88,19 +89,28 @@ def test_it_can_be_read_only(machine, store, variable):
     assert second.root.with_name("cache").exists() == variable.startswith("remote")
 
 
+def quoting(status, *methods):
+    """Real stores quote what they were sent."""
+    return lambda _, asked: Answer(status, asked.headers["Authorization"].encode()) if asked.method in methods else None
+
+
 @pytest.mark.parametrize(
-    "fault, warning",
+    "answer, warning",
     [
-        (lambda store: store.close(), "cannot be reached"),
-        (lambda store: setattr(store, "hangs", True), "has not answered"),
-        (lambda store: store.statuses.update(GET=500), "answers with status 500"),
-        (lambda store: store.statuses.update(GET=403, PUT=403), "refuses us (status 403)"),
-        (lambda store: store.statuses.update(PUT=405), "status 405; going on without writing"),
+        pytest.param(None, "it refuses connections", id="gone"),
+        pytest.param(lambda store, _: store.closed.wait() and Answer(0), "has not answered", id="silent"),
+        pytest.param(quoting(500, "GET"), "answers with status 500", id="broken"),
+        pytest.param(quoting(403, "GET", "PUT"), "refuses us (status 403)", id="closed"),
+        pytest.param(quoting(405, "PUT"), "status 405; going on without 1 upload", id="takes nothing"),
+        pytest.param(lambda *_: Answer(200, LOGIN_PAGE), "a login page", id="login page"),
+        pytest.param(lambda _, asked: Answer(201) if asked.method == "PUT" else None, "does not keep", id="forgets"),
+        pytest.param(lambda _, asked: Answer(307, b"", [("Location", asked.path)]), "in a circle", id="circle"),
     ],
-    ids=["gone", "silent", "broken", "closed", "takes nothing"],
 )
-def test_a_store_that_fails_costs_one_warning_and_shows_no_credential(machine, store, fault, warning):
-    fault(store)
+def test_a_store_that_fails_costs_one_warning_and_shows_no_credential(machine, store, answer, warning):
+    store.answer = lambda request: answer(store, request)
+    if answer is None:
+        store.close()
     tree = machine()
     output = build(tree, f"remote_cache={store.url.replace('//', '//me:s3cr%40t@')}", "verbose=1", "build=../state")
     assert output.count("the remote cache") == 1 and warning in output
@@ -110,33 +120,74 @@ def test_a_store_that_fails_costs_one_warning_and_shows_no_credential(machine, s
 
 
 def test_a_store_may_say_forbidden_of_what_it_lacks(machine, store):
-    store.missing_status = 403
+    store.answer = lambda asked: Answer(403) if asked.method == "GET" and asked.path not in store.entries else None
     assert "refuses" not in build(machine())
     assert "took 1 from the cache" in build(machine())
 
 
 def test_the_usual_credentials_reach_an_http_store(machine, store, tmp_path):
-    store.authorization = f"Basic {base64.b64encode(b'me:p@ss').decode()}"
+    wanted = f"Basic {base64.b64encode(b'me:p@ss').decode()}"
+    store.answer = lambda request: None if request.headers["Authorization"] == wanted else Answer(401)
     assert "and took 1" in build(machine(), f"remote_cache={store.url.replace('//', '//me:p%40ss@')}")
     (tmp_path / "netrc").write_text("machine 127.0.0.1 login me password p@ss\n")
     assert "gave 1 object" in build(machine(), NETRC=str(tmp_path / "netrc"))
-    store.authorization = "Bearer token"
+    wanted = "Bearer token"
     assert "gave 1 object" in build(machine(), KERNELKILN_REMOTE_TOKEN="token")
 
 
-def test_a_real_s3_server(machine, needs, tmp_path):
+def test_a_redirect_keeps_the_method_and_no_credential_follows_it_to_another_server(machine, store):
+    other = HttpStore()
+    store.answer = lambda request: Answer(302, b"", [("Location", other.origin + request.path)])
+    assert "and took 1" in build(machine(), KERNELKILN_REMOTE_TOKEN="token")
+    assert "gave 1 object" in build(machine(), KERNELKILN_REMOTE_TOKEN="token")
+    assert {request.headers["Authorization"] for request in other.requests} == {None}
+    other.close()
+
+
+@pytest.mark.parametrize("seed", [1, 2, 3, *(pytest.param(seed, marks=pytest.mark.slow) for seed in (4, 5, 6))])
+def test_a_store_that_fails_at_random(seed):
+    assert check_seed(seed)
+
+
+@pytest.fixture
+def rclone(needs):
     needs("rclone")
     if subprocess.run(["rclone", "serve", "s3", "--auth-key=a,b", "--help"], capture_output=True).returncode:
         pytest.skip("this rclone cannot serve S3")
+    return rclone_server
+
+
+def test_a_real_s3_server(machine, rclone, tmp_path):
     (tmp_path / "s3/team").mkdir(parents=True)
-    (tmp_path / "credentials").write_text("[ci]\naws_access_key_id = key\naws_secret_access_key = secret\n")
-    with s3_server(tmp_path / "s3", "key", "secret") as endpoint:
-        store, common = "remote_cache=s3://team/kiln", {"AWS_ENDPOINT_URL": endpoint}
-        keys = {"AWS_ACCESS_KEY_ID": "key", "AWS_SECRET_ACCESS_KEY": "secret", **common}
+    with rclone("s3", tmp_path / "s3", "--auth-key=dummy,dummy") as endpoint:
+        store, keys = "remote_cache=s3://team/kiln", aws_variables(endpoint, tmp_path)
         assert "and took 1" in build(machine(), store, **keys)
-        profile = {"AWS_SHARED_CREDENTIALS_FILE": str(tmp_path / "credentials"), "AWS_PROFILE": "ci", **common}
-        assert "gave 1 object" in build(machine(), store, **profile)
+        assert "gave 1 object" in build(machine(), store, **keys)
         assert "refuses us" in build(machine(), store, **keys | {"AWS_SECRET_ACCESS_KEY": "wrong"})
+        assert "NoSuchBucket" in build(machine(), "remote_cache=s3://absent/kiln", **keys)
+
+
+def test_a_real_webdav_server(machine, rclone, tmp_path):
+    (tmp_path / "dav").mkdir()
+    with rclone("webdav", tmp_path / "dav") as address:
+        assert "and took 1" in build(machine(), f"remote_cache={address}/team/kiln")
+        assert "gave 1 object" in build(machine(), f"remote_cache={address}/team/kiln")
+
+
+def test_a_shard_fails_until_its_objects_are_in_the_store(fake, machine, store):
+    manifests, foreign = machine(fake), machine().write({"a.cu": "int a;\n"})
+    commands = [
+        lambda **options: manifests.scons("shard=1/1", **options),
+        lambda **options: foreign.kiln("run", "shard=1/1", "--", "nvcc", "-c", "a.cu", **options),
+    ]
+    store.answer = lambda request: Answer(400) if request.method == "PUT" else None
+    for command in commands:
+        assert "did not reach the remote cache" in command(fails=True)
+    store.answer = lambda request: None
+    for command in commands:
+        command()
+    assert machine(fake).scons().compiled == 0
+    assert "gave 1 object" in machine(foreign).kiln("run", "--", "nvcc", "-c", "a.cu")
 
 
 def test_shards_of_manifests_and_their_costs_travel_through_a_folder(fake, machine, tmp_path):

@@ -4,10 +4,13 @@ import os
 import re
 import subprocess
 import sys
+import zipfile
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from support.foreign import HEADER, returned, source
+from support.objects import strong_symbols
 
 NAMES = [f"f{number}" for number in range(6)]
 C_FILES = {f"src/{name}.c": f"int {name}() {{ return {name[1]}; }}\n" for name in NAMES}
@@ -56,39 +59,76 @@ def runners(project, tmp_path, number):
         yield runner
 
 
-def test_shards_of_a_graph_keep_families_together_and_each_builds_the_generator(empty, toolkit, tmp_path):
-    empty.environ["LIBRARY_PATH"] = ":".join(toolkit.library_dirs)
+def at_once(shards, *words):
+    """Each one's output."""
+
+    def run(number):
+        return shards[number - 1].kiln("run", f"shard={number}/{len(shards)}", *words)
+
+    with ThreadPoolExecutor(len(shards)) as threads:
+        return list(threads.map(run, range(1, len(shards) + 1)))
+
+
+@pytest.fixture
+def cuda(empty, toolkit):
+    empty.environ |= {"LIBRARY_PATH": ":".join(toolkit.library_dirs), "NVCC_APPEND_FLAGS": "-Xcompiler=-fPIC"}
+    return empty
+
+
+def test_shards_of_a_graph_keep_families_together_and_each_builds_the_generator(cuda, toolkit, tmp_path):
     files = {f"{name[0]}/{name}.cu": source(name, "MADE") for name in ("a1", "a2", "b1", "b2")}
     files |= {f"{family}/fill.cuh": f'#include "made.h"\n{HEADER}' for family in "ab"}
     files["generator.c"] = '#include <stdio.h>\nint main() { puts("#define MADE 5"); }\n'
-    empty.write(files | {"build.ninja": NINJA_FILE.replace("NVCC", f"{toolkit.bin}/nvcc")})
-    *shards, last = runners(empty, tmp_path, 3)
-    for number, runner in enumerate(shards, 1):
-        assert "(2 fused)" in runner.kiln("run", f"shard={number}/2", "fuse=2", "--", "ninja")
-        assert len(list(runner.root.glob("[ab]?.o"))) == 2 and not (runner.root / "all.so").exists()
+    cuda.write(files | {"build.ninja": NINJA_FILE.replace("NVCC", f"{toolkit.bin}/nvcc")})
+    first, second, last = runners(cuda, tmp_path, 3)
+    output = first.kiln("run", "shard=1/2", "fuse=2", "--", "sh", "-c", "ninja || touch failed; touch went-on")
+    assert "(2 fused)" in output and "this shard stopped before" in output and "FAILED" not in output
+    assert not any((first.root / name).exists() for name in ("all.so", "failed", "went-on"))
+    assert all(strong_symbols(path) >= {path.stem} for path in first.root.glob("[ab]?.o"))
+    assert "(2 fused)" in second.kiln("run", "shard=2/2", "fuse=2", "--", "ninja")
     assert compiled(last.kiln("run", "--", "ninja")) == 0
-    assert returned(last.root / "all.so", "a1", "b2") == [5, 5]
+    first.run("ninja")
+    assert [returned(runner.root / "all.so", "a1", "b2") for runner in (first, second, last)] == [[5, 5]] * 3
 
 
-def test_shards_of_a_build_with_no_graph_compile_each_file_once(empty, tmp_path):
-    *shards, last = runners(empty.write(C_FILES | {"Makefile": MAKEFILE}), tmp_path, 4)
-    assert [compiled(runner.kiln("run", f"shard={n}/3", "--", "make")) for n, runner in enumerate(shards, 1)] == [2] * 3
-    assert compiled(last.kiln("run", "--", "make", "-j2")) == 0
-    shards[0].run("make")
-    for runner in (last, shards[0]):
-        assert returned(runner.root / "all.so", *NAMES) == list(range(6))
+SETUP = """\
+import subprocess
+from setuptools import Extension, setup
+from setuptools.command.build_ext import build_ext
+
+class Build(build_ext):
+    def build_extension(self, extension):
+        for source in extension.sources:
+            subprocess.run(["nvcc", "-c", source, "-o", source + ".o"], check=True)
+        objects = [source + ".o" for source in extension.sources]
+        self.mkpath(self.build_lib)
+        subprocess.run(["nvcc", "-shared", *objects, "-o", self.get_ext_fullpath(extension.name)], check=True)
+
+modules = [Extension(name, [f"{name}/{name}1.cu", f"{name}/{name}2.cu"]) for name in "ab"]
+setup(name="p", version="1", ext_modules=modules, cmdclass={"build_ext": Build})
+"""
 
 
-def test_a_shard_makes_no_wheel_and_fails_only_for_its_own_files(empty):
-    setup = (
-        "import glob, setuptools as s\ns.setup(name='m', ext_modules=[s.Extension('m', sorted(glob.glob('src/*.c')))])"
-    )
-    empty.write(C_FILES | {"setup.py": setup})
-    command = ["--", sys.executable, "setup.py", "-q", "bdist_wheel"]
-    assert status_of(empty, "run", "shard=1/2", *command)[0] == 0
-    assert not list(empty.root.rglob("*.whl")) and not list(empty.root.rglob("*.so"))
-    empty.write(dict.fromkeys(C_FILES, "wrong"))
-    assert status_of(empty, "run", "shard=1/2", *command)[0] == 1
+def test_shards_divide_an_sdist_with_several_extensions_and_no_graph(cuda, tmp_path):
+    names = ["a1", "a2", "b1", "b2"]
+    files = {f"p-1/{name[0]}/{name}.cu": f'extern "C" int {name}() {{ return {name[1]}; }}\n' for name in names}
+    cuda.write(files | {"p-1/setup.py": SETUP, "p-1/pyproject.toml": ""}).run("tar", "czf", "p-1.tar.gz", "p-1")
+    cuda.environ["PIP_CACHE_DIR"] = str(tmp_path / "pip-cache")
+    *shards, last = runners(cuda, tmp_path, 3)
+    command = ["--", sys.executable, "-m", "pip", "wheel", "--no-index", "--no-build-isolation", "p-1.tar.gz"]
+    assert list(map(compiled, at_once(shards, *command))) == [2, 2]
+    assert compiled(last.kiln("run", *command)) == 0
+    zipfile.ZipFile(*last.root.glob("*.whl")).extractall(tmp_path / "wheel")
+    libraries = sorted((tmp_path / "wheel").glob("*.so"))
+    assert [returned(library, *names) for library in libraries] == [[1, 2, None, None], [None, None, 1, 2]]
+
+
+def test_a_shard_alone_installs_nothing_and_fails_only_for_its_own_files(cuda):
+    makefile = "install: a.o b.o ; touch installed\n%.o: %.cu ; nvcc -c $<\n"
+    cuda.write({"Makefile": makefile, "a.cu": "int a;\n", "b.cu": "int b;\n"})
+    assert compiled(cuda.kiln("run", "shard=1/2", "--", "make")) == 1 and not (cuda.root / "installed").exists()
+    cuda.write({"a.cu": "wrong", "b.cu": "wrong"})
+    assert status_of(cuda, "run", "shard=1/2", "--", "make", "-k", "-j2")[0] not in (0, 75)
 
 
 @pytest.fixture
@@ -100,14 +140,31 @@ def slow_tree(empty):
     return empty
 
 
-def test_a_build_that_its_deadline_stops_goes_on_with_nothing_compiled_twice(slow_tree):
-    slow_tree.environ["NAP"], statuses = "0.6", []
-    for deadline in ("1.9s", "1.9s", "1h"):
+def test_a_build_that_its_deadline_stops_twice_ends_with_nothing_compiled_twice(slow_tree, toolkit):
+    makefile = f"all.so: {OBJECTS} ; nvcc -shared $^ -o $@\n%.o: src/%.cu ; nvcc -Xcompiler=-fPIC,-Bslow/ -c $<\n"
+    slow_tree.write({"Makefile": makefile} | {f"{name}u": f'extern "C" {text}' for name, text in C_FILES.items()})
+    slow_tree.environ |= {"NAP": "1", "LIBRARY_PATH": ":".join(toolkit.library_dirs)}
+    statuses, compiles = [], []
+    for deadline in ("2.5s", "3.5s", "1h"):
         slow_tree.run("sh", "-c", "rm -f *.o")
-        statuses.append(status_of(slow_tree, "run", "jobs=1", f"deadline={deadline}", "--", "make")[0])
-    assert statuses == [75, 75, 0]
+        status, output = status_of(slow_tree, "run", "jobs=1", "fuse=off", f"deadline={deadline}", "--", "make")
+        assert "Error" not in output
+        statuses.append(status), compiles.append(compiled(output))
+    assert statuses == [75, 75, 0] and sum(compiles) == len(NAMES)
     assert len((slow_tree.root / "calls").read_text()) == len(NAMES)
     assert returned(slow_tree.root / "all.so", *NAMES) == list(range(6))
+
+
+@pytest.mark.parametrize("shell", ["sh", "bash"])
+def test_a_feature_test_that_comes_too_late_has_no_result(empty, shell):
+    """Another has failed before, as it was meant to."""
+    script = "gcc -c no.c; sleep 2; if gcc -c yes.c; then echo 1; else echo 0; fi > have; echo went on"
+    empty.write({"no.c": "#include <absent.h>\n", "yes.c": "int yes;\n", "Makefile": f"have:\n\t{script}\n"})
+    status, output = status_of(empty, "run", "deadline=2s", "--", shell, "-c", f"make -s SHELL={shell} || echo failed")
+    assert status == 75 and "went on" not in output and "\nfailed" not in output
+    assert not (empty.root / "have").exists()
+    empty.run("make")
+    assert (empty.root / "have").read_text() == "1\n"
 
 
 @pytest.mark.slow

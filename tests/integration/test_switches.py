@@ -10,6 +10,8 @@ from kernelkiln.compilers.nvcc import flags
 from kernelkiln.compilers.nvcc.codes import codes_in
 from kernelkiln.toolkits.home import EXPECTED
 from support.foreign import cuda_files, returned
+from support.projects import wait_until
+from support.runs import RUN, service_of
 
 TWO = "-gencode arch=compute_80,code=sm_80 -gencode arch=compute_90,code=sm_90"
 GRAPH = f"""
@@ -40,11 +42,73 @@ def test_a_graph_is_fused_for_my_gpu_and_gets_its_other_targets_back(tree, archs
     output = tree.kiln("run", "arch=native", "fuse=2", "--", "ninja", TORCH_CUDA_ARCH_LIST="9.0")
     assert "compiled 2 files in 1 unit (2 fused);" in output and "2 files only for sm_86" in output
     assert archs("libtree.so") == ["sm_80"] and returned(tree.root / "libtree.so", "k1", "k2") == [1, 2]
-    assert "so does a wheel" in tree.kiln("run", "arch=native", "--", "ninja")
-    assert "has left libtree.so" in tree.kiln("run", "--", "true") and archs("k1.o") == ["sm_80"]
-    output = tree.kiln("run", "fuse=2", "--", "ninja", TORCH_CUDA_ARCH_LIST="9.0")
-    assert "removed 2 objects" in output and "has left" not in output
-    assert archs("k1.o") == ["sm_80", "sm_90"]
+    again = tree.kiln("run", "arch=native", "--", "ninja")
+    assert "no work to do" in again and "so does a wheel" in again
+    tree.kiln("run", "fuse=2", "--", "ninja", "-j3", TORCH_CUDA_ARCH_LIST="9.0")
+    assert archs("libtree.so") == ["sm_80", "sm_90"]
+
+
+SETUP = f"""
+    import subprocess, setuptools
+    from setuptools.command.build_ext import build_ext
+    class Build(build_ext):
+        def build_extensions(self):
+            command = "nvcc {TWO} -Xcompiler -fPIC -c src/k1.cu -o".split()
+            self.compiler.src_extensions.append(".cu")
+            self.compiler._compile = lambda made, *_: subprocess.run([*command, made], check=True)
+            super().build_extensions()
+    extension = setuptools.Extension("k", ["src/k1.cu"])
+    setuptools.setup(name="p", version="1", ext_modules=[extension], packages=[], cmdclass={{"build_ext": Build}})
+"""
+
+
+@pytest.mark.parametrize(
+    "files, command, product",
+    [
+        ({}, "ninja", "libtree.so"),
+        ({"build.ninja": GRAPH.replace("rule link", "  restat = 1\n    rule link")}, "ninja", "libtree.so"),
+        (
+            {"Makefile": f"k: k.o ; cp k.o k\nk.o: src/k1.cu ; nvcc {TWO} -c $< -o $@.tmp && mv $@.tmp $@\n"},
+            "make",
+            "k",
+        ),
+        ({"Makefile": f"k: src/k1.cu ; nvcc {TWO} -Xcompiler -fPIC -shared $< -o $@\n"}, "make", "k"),
+        ({"setup.py": SETUP}, "python setup.py build_ext -i", "k.*.so"),
+    ],
+    ids=["ninja", "restat", "renamed", "one step", "setuptools"],
+)
+def test_a_plain_build_makes_again_what_arch_has_made(tree, archs, files, command, product):
+    tree.write(files).kiln("run", "arch=sm_80", "--", *command.split())
+    assert archs(*tree.root.glob(product)) == ["sm_80"]
+    tree.run(*command.split())
+    assert archs(*tree.root.glob(product)) == ["sm_80", "sm_90"]
+
+
+def test_also_after_its_service_was_killed(tree, archs):
+    process = tree.start(*RUN, "arch=sm_80", "--", "sh", "-c", "ninja; touch built; until [ -e go ]; do sleep .1; done")
+    wait_until((tree.root / "built").exists)
+    service_of(process.pid).kill()
+    tree.write({"go": ""}), process.communicate()
+    tree.run("ninja")
+    assert archs("libtree.so") == ["sm_80", "sm_90"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("installer", ["pip", "uv pip"])
+def test_no_installer_keeps_a_wheel_with_fewer_targets(tree, archs, installer):
+    tree.write({"setup.py": SETUP, "pyproject.toml": ""})
+    tree.run("sh", "-c", "mkdir p-1 && mv setup.py pyproject.toml src p-1 && tar czf p-1.tar.gz p-1")
+    tree.environ |= dict.fromkeys(["PIP_CACHE_DIR", "UV_CACHE_DIR"], str(tree.root / "kept"))
+    command = f"python -m {installer} install --no-index --no-build-isolation -f . p==1 --target".split()
+    tree.kiln("run", "arch=sm_80", "--", *command, "few")
+    tree.run(*command, "all")
+    assert [archs(*tree.root.glob(f"{name}/*.so")) for name in ("few", "all")] == [["sm_80"], ["sm_80", "sm_90"]]
+
+
+def test_all_targets_with_code_for_the_linker(tree):
+    output = tree.kiln("run", "arch=sm_90", "--", "nvcc", "-arch=all-major", "-dlto", "-dc", "src/k1.cu")
+    assert "1 file only for sm_90" in output
+    tree.run("nvcc", "-arch=sm_90", "-dlto", "-dlink", "k1.o")
 
 
 def test_a_compile_in_its_own_process_a_wheel_and_a_file_with_other_targets(tree, archs):

@@ -96,7 +96,7 @@ class Project:
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
-            text=True,
+            errors="replace",
             start_new_session=True,
         )
 
@@ -150,6 +150,8 @@ def clean_environment(cache):
         "SLURM_",
         "PYTEST_",
         "AWS_",
+        "AZURE_",
+        "GOOGLE_",
     )
     kept = ("KERNELKILN_TOOLS", "KERNELKILN_OFFLINE")
     environ = {name: text for name, text in os.environ.items() if name in kept or not name.startswith(inherited)}

@@ -1,31 +1,59 @@
-"""An HTTP store on loopback that can misbehave, and a real S3 server where one is installed."""
+"""An HTTP or S3 store on loopback that can misbehave, and real servers where they are installed."""
 
 import contextlib
+import itertools
+import os
 import socket
 import subprocess
 import threading
+import time
 import urllib.error
 import urllib.request
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from typing import NamedTuple
 
 from support.projects import wait_until
 
+LOGIN_PAGE = b"<html>Sign in</html>"
+
+
+class Request(NamedTuple):
+    method: str
+    path: str
+    headers: object
+    body: bytes
+
+
+class Answer(NamedTuple):
+    """With no status, the connection is closed. One that `is_cut` ends in the middle of its body."""
+
+    status: int
+    body: bytes = b""
+    headers: tuple = ()
+    is_chunked: bool = False
+    is_cut: bool = False
+
+
+def s3_error(status, code, *headers):
+    return Answer(status, f"<Error><Code>{code}</Code></Error>".encode(), headers)
+
 
 class HttpStore(ThreadingHTTPServer):
-    """`statuses` gives a method's answer to every request. One that `hangs` gives none, and the others are logged."""
+    """`answer` is asked first, and may leave a request to `as_a_store`. With `folders`, it is WebDAV."""
 
-    daemon_threads = True
+    daemon_threads, request_queue_size = True, 128
 
-    def __init__(self):
+    def __init__(self, tls=None):
         super().__init__(("127.0.0.1", 0), _Handler)
-        self.entries, self.requests, self.statuses = {}, [], {}
-        self.hangs, self.missing_status, self.authorization = False, 404, None
-        self.closed = threading.Event()
+        if tls:
+            self.socket = tls.wrap_socket(self.socket, server_side=True, do_handshake_on_connect=False)
+        self.origin = f"http{'s' * bool(tls)}://127.0.0.1:{self.server_port}"
+        self.url, self.entries, self.requests, self.folders = f"{self.origin}/kiln", {}, [], None
+        self.answer, self.closed, self._write_times = lambda request: None, threading.Event(), {}
         threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
 
-    @property
-    def url(self):
-        return f"http://127.0.0.1:{self.server_port}/kiln"
+    def handle_error(self, *_):
+        """Clients hang up."""
 
     def close(self):
         self.closed.set()
@@ -37,40 +65,59 @@ class HttpStore(ThreadingHTTPServer):
             data = self.entries[path]
             self.entries[path] = data[:-5] + bytes([data[-5] ^ 1]) + data[-4:]
 
+    @property
+    def methods(self):
+        return {request.method for request in self.requests}
+
+    @property
+    def written_twice_in_a_second(self):
+        return [path for path, at in self._write_times.items() if any(b - a < 1 for a, b in itertools.pairwise(at))]
+
+    def as_a_store(self, request):
+        method, path, _, body = request
+        if method == "GET":
+            return Answer(200, self.entries[path]) if path in self.entries else s3_error(404, "NoSuchKey")
+        if self.folders is not None and os.path.dirname(path.rstrip("/")) not in self.folders:
+            return Answer(409)
+        if method == "MKCOL":
+            was_there = path.rstrip("/") in self.folders
+            self.folders.add(path.rstrip("/"))
+            return Answer(405 if was_there else 201)
+        self.entries[path] = body
+        self._write_times.setdefault(path, []).append(time.monotonic())
+        return Answer(200)
+
 
 class _Handler(BaseHTTPRequestHandler):
+    protocol_version, disable_nagle_algorithm = "HTTP/1.1", True
+
     def _answer(self):
         store, body = self.server, self.rfile.read(int(self.headers.get("Content-Length", 0)))
-        if store.hangs:
-            store.closed.wait()
+        store.requests.append(request := Request(self.command, self.path, self.headers, body))
+        status, data, headers, is_chunked, is_cut = store.answer(request) or store.as_a_store(request)
+        self.close_connection = not status or is_cut
+        if not status:
             return
-        store.requests.append((self.command, self.path))
-        given = self.headers.get("Authorization")
-        if status := store.statuses.get(self.command) or (store.authorization not in (None, given) and 401):
-            # Real stores quote what they were sent.
-            data = f"refused: {given}".encode()
-        elif self.command == "PUT":
-            store.entries[self.path], status, data = body, 201, b""
-        else:
-            status, data = (
-                200 if self.path in store.entries else store.missing_status,
-                store.entries.get(self.path, b""),
-            )
         self.send_response(status)
-        self.send_header("Content-Length", str(len(data)))
+        size = ("Transfer-Encoding", "chunked") if is_chunked else ("Content-Length", len(data))
+        for header in (size, ("ETag", '"0"'), ("Last-Modified", self.date_time_string()), *headers):
+            self.send_header(*header)
         self.end_headers()
-        self.wfile.write(data)
+        if is_chunked:
+            chunks = [*filter(None, (data[:7], data[7:])), b""]
+            data = b"".join(b"%x\r\n%s\r\n" % (len(chunk), chunk) for chunk in chunks)
+        self.wfile.write(data[: len(data) // 2] if is_cut else data)
 
-    do_GET = do_PUT = do_PROPFIND = do_HEAD = do_MKCOL = _answer
+    do_GET = do_PUT = do_POST = do_HEAD = do_MKCOL = _answer
 
     def log_message(self, *_):
         pass
 
 
-def _free_port():
+def _free_address():
     with socket.socket() as listener:
         listener.bind(("127.0.0.1", 0))
-        return listener.getsockname()[1]
+        return f"127.0.0.1:{listener.getsockname()[1]}"
 
 
 def _answers(url):
@@ -83,13 +130,20 @@ def _answers(url):
 
 
 @contextlib.contextmanager
-def s3_server(folder, key, secret):
-    """rclone's, which checks signatures. Yields its endpoint; each folder in `folder` is a bucket."""
-    address = f"127.0.0.1:{_free_port()}"
-    command = ["rclone", "serve", "s3", "--config=", f"--addr={address}", f"--auth-key={key},{secret}", folder]
+def rclone_server(protocol, folder, *options):
+    """Yields its address. As S3, it checks signatures, and each folder in `folder` is a bucket."""
+    address = _free_address()
+    command = ["rclone", "serve", protocol, "--config=", f"--addr={address}", *options, folder]
     with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as server:
         try:
             wait_until(lambda: _answers(f"http://{address}"))
             yield f"http://{address}"
         finally:
             server.kill()
+
+
+def aws_variables(endpoint, folder):
+    """Dummy keys, with no way to any other endpoint or login."""
+    files = {"AWS_CONFIG_FILE": f"{folder}/config", "AWS_SHARED_CREDENTIALS_FILE": f"{folder}/credentials"}
+    keys = {"AWS_ACCESS_KEY_ID": "dummy", "AWS_SECRET_ACCESS_KEY": "dummy"}
+    return {"AWS_ENDPOINT_URL": endpoint, "AWS_EC2_METADATA_DISABLED": "true", **files, **keys}

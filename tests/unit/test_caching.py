@@ -38,18 +38,23 @@ def test_a_family_stays_together_only_where_that_saves_work():
     assert list(map(len, deal([family(8, 90, 4)], 4))) == [2] * 4
 
 
-def test_a_store_whose_every_answer_is_slow_is_given_up(monkeypatch):
+def test_a_store_whose_every_answer_is_slow_is_left_alone_for_a_while(monkeypatch):
     now = [0.0]
 
     class Slow:
+        def log_in(self):
+            pass
+
         def get(self, key):
             now[0] += 2
             yield b"data"
 
     monkeypatch.setattr(connection.time, "monotonic", lambda: now[0])
-    store = connection.Connection(Slow, may_write=False)
+    store = connection.Connection(Slow)
     assert [store.get("key") for _ in range(5)] == [b"data"] * 3 + [b""] * 2
     assert "too slow" in store.trouble
+    now[0] += connection.FIRST_REST_SECONDS
+    assert store.get("key") == b"data"
 
 
 @pytest.mark.parametrize("text, seconds", [("5h", 18000), ("1H30M", 5400), ("90 min", 5400), ("1.5 hours", 5400)])

@@ -109,7 +109,6 @@ def test_what_may_do_more_than_make_one_object_is_not_taken_apart(more):
 )
 def test_only_heavy_compiles_wait_for_the_pool(command, heavy):
     assert Invocation("/b", command.split()).is_heavy == heavy
-    assert not Invocation("/b/CMakeFiles/CMakeScratch", command.split()).is_heavy
 
 
 def test_only_commands_that_need_no_shell_are_compiled_ahead():

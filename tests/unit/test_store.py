@@ -2,11 +2,13 @@
 
 import os
 import random
+import tracemalloc
+import zlib
 from pathlib import Path
 
 import pytest
 
-from kernelkiln.cache import pruning
+from kernelkiln.cache import encoding, pruning
 from kernelkiln.cache.action_cache import MOST_CANDIDATES, ActionCache, Query, entries_of
 from kernelkiln.cache.encoding import pack, unpack
 from kernelkiln.cache.locks import ActionLocks
@@ -25,6 +27,17 @@ def cache(tmp_path):
 def object_for(cache, header):
     (hit,) = cache.find([Query(ACTION.digest, lambda _, inputs: inputs == {"a.h": header})])
     return hit and (cache.outputs(hit) or {}).get("object")
+
+
+@pytest.mark.parametrize("header", [b'{"data": 1}\n', b'{"data": 99999999999}\n', b'{"a": -1, "b": 2}\n', b""])
+def test_an_entry_never_unpacks_past_its_stated_size(header):
+    body = zlib.compress(header + bytes(2**25))
+    data = encoding._head("key", body) + body
+    tracemalloc.start()
+    assert unpack("key", data) is None
+    peak_bytes = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak_bytes < 2**20
 
 
 @pytest.mark.parametrize("seed", range(20))

@@ -47,7 +47,7 @@ class Uploads:
         # When the running tries began, and when each key may be written again.
         self._running: dict[Upload, float] = {}
         self._free_at: dict[str, float] = {}
-        self._progress_at, self._is_stalled = 0.0, False
+        self._progress_at, self._is_stalled, self._has_time = 0.0, False, True
         for _ in range(WRITERS):
             threading.Thread(target=self._work, daemon=True).start()
 
@@ -101,7 +101,8 @@ class Uploads:
         del self._running[upload]
         self._free_at[upload.key] = now + KEY_INTERVAL_SECONDS
         if isinstance(failure, Unavailable):
-            upload.pause_seconds = max(upload.pause_seconds * PAUSE_GROWTH, KEY_INTERVAL_SECONDS)
+            longer_seconds = upload.pause_seconds * PAUSE_GROWTH if self._has_time else 0
+            upload.pause_seconds = max(longer_seconds, KEY_INTERVAL_SECONDS)
             self._put(upload, now + min(max(upload.pause_seconds, failure.pause_seconds), LONGEST_PAUSE_SECONDS))
             return
         self._progress_at, self._is_stalled, self.refusal = now, False, self.refusal or upload.failure
@@ -125,11 +126,9 @@ class Uploads:
             return list(self._pending)
 
     def hurry(self) -> None:
-        """Long pauses end now, and whoever waits has new patience."""
+        """The build has ended. Pauses are short from now on, and whoever waits has new patience."""
         with self._change:
-            soon, self._is_stalled = time.monotonic() + KEY_INTERVAL_SECONDS, False
-            for _, _, upload in self._queue:
-                upload.pause_seconds = 0
+            soon, self._is_stalled, self._has_time = time.monotonic() + KEY_INTERVAL_SECONDS, False, False
             self._queue = sorted((min(due, soon), number, upload) for due, number, upload in self._queue)
             self._change.notify_all()
 
