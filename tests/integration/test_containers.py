@@ -4,12 +4,13 @@ import os
 import shutil
 import subprocess
 import sys
+import sysconfig
 import tempfile
 from pathlib import Path
 
 import pytest
 
-from support.projects import Project, clean_environment
+from support.projects import REPOSITORY, Project, clean_environment
 from support.runs import RUN
 
 NO_ACCOUNT = 54321
@@ -17,7 +18,7 @@ NO_ACCOUNT = 54321
 
 @pytest.fixture
 def stranger(needs):
-    """A tree whose commands run as a user who has no account and no HOME."""
+    """A tree whose commands run as a user who has no account and no HOME, and may not search all of PATH."""
     if os.geteuid():
         pytest.skip("only root can become another user")
     needs("setpriv")
@@ -27,10 +28,16 @@ def stranger(needs):
         environ.pop(name, None)
     become = ["setpriv", f"--reuid={NO_ACCOUNT}", f"--regid={NO_ACCOUNT}", "--clear-groups"]
 
+    (top / "closed").mkdir(mode=0)
+    environ["PATH"] = f"{top}/closed/bin:{environ['PATH']}"
+    # This Python may lie in root's home.
+    python = shutil.which(f"python3.{sys.version_info.minor}", path=os.defpath) or sys.executable
+    environ["PYTHONPATH"] = f"{REPOSITORY}/site_scons:{sysconfig.get_path('purelib')}"
+
     class Stranger(Project):
         def start(self, *command, **environ):
             subprocess.run(["chown", "-R", str(NO_ACCOUNT), top], check=True)
-            return super().start(*become, *command, **environ)
+            return super().start(*become, "env", *(python if w == sys.executable else w for w in command), **environ)
 
     tree = Stranger(top / "tree", environ).write({"a.cu": "__global__ void a() {}\n"})
     if tree.start(sys.executable, "-c", "import kernelkiln.cli.main").wait():

@@ -154,4 +154,4 @@ def test_the_report_shows_no_password_and_survives_a_removed_folder(empty):
     script = 'mkdir gone; cd gone; rmdir ../gone; gcc -c a.c; cd "$1"; gcc -c a.c'
     words = ["sh", "-c", script, "--index-url=https://me:secret@host/simple", empty.root]
     assert "compiled 1 file" in empty.write({"a.c": "int a;\n"}).kiln("run", "--", *words)
-    assert empty.json("report")["command"][3] == "--index-url=https://host/simple"
+    assert empty.json("report")["command"][3] == "--index-url=…"

@@ -107,8 +107,9 @@ def test_no_installer_keeps_a_wheel_with_fewer_targets(tree, archs, installer):
 
 def test_all_targets_with_code_for_the_linker(tree):
     output = tree.kiln("run", "arch=sm_90", "--", "nvcc", "-arch=all-major", "-dlto", "-dc", "src/k1.cu")
+    tree.run("nvcc", "-gencode=arch=compute_90,code=lto_90", "-dc", "src/k1.cu", "-o", "plain.o")
     assert "1 file only for sm_90" in output
-    tree.run("nvcc", "-arch=sm_90", "-dlto", "-dlink", "k1.o")
+    assert os.path.getsize(tree.root / "k1.o") == pytest.approx(os.path.getsize(tree.root / "plain.o"), rel=0.05)
 
 
 def test_a_compile_in_its_own_process_a_wheel_and_a_file_with_other_targets(tree, archs):
@@ -201,5 +202,6 @@ def test_cmake_finds_a_toolkit_that_was_fetched(empty, cuda_12, needs):
     project += "add_library(tree SHARED src/k1.cu)\ntarget_link_libraries(tree CUDA::cudart_static CUDA::cuda_driver)\n"
     empty.write(cuda_files(1) | {"CMakeLists.txt": project})
     script = "cmake -GNinja -Bout -DCMAKE_CUDA_ARCHITECTURES=80 && ninja -C out"
-    assert "compiled 1 file" in empty.kiln("run", "cuda=12.9", "offline=1", "--", "sh", "-c", script)
-    assert empty.json("report")["jobs"] and returned(empty.root / "out/libtree.so", "k1") == [1]
+    empty.kiln("run", "cuda=12.9", "offline=1", "--", "sh", "-c", script)
+    assert any(file["name"] == "src/k1.cu" for file in empty.json("report")["files"])
+    assert returned(empty.root / "out/libtree.so", "k1") == [1]

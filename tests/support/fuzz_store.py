@@ -109,7 +109,7 @@ def check_seed(seed):
     values, has_cuda, is_whole = dict.fromkeys(NAMES, 0), seed % 5 == 0, False
     with tempfile.TemporaryDirectory() as folder:
         for number, meets_faults in enumerate([True, True, False]):
-            top = Path(folder, str(number))
+            top, store.write_times = Path(folder, str(number)), {}
             project = Project(top / "tree", clean_environment(top / "cache") | aws_variables(store.origin, top))
             if meets_faults:
                 values[chance.choice(NAMES)] = chance.randrange(1, 1000)

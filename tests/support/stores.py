@@ -49,7 +49,7 @@ class HttpStore(ThreadingHTTPServer):
             self.socket = tls.wrap_socket(self.socket, server_side=True, do_handshake_on_connect=False)
         self.origin = f"http{'s' * bool(tls)}://127.0.0.1:{self.server_port}"
         self.url, self.entries, self.requests, self.folders = f"{self.origin}/kiln", {}, [], None
-        self.answer, self.closed, self._write_times = lambda request: None, threading.Event(), {}
+        self.answer, self.closed, self.write_times = lambda request: None, threading.Event(), {}
         threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
 
     def handle_error(self, *_):
@@ -71,7 +71,7 @@ class HttpStore(ThreadingHTTPServer):
 
     @property
     def written_twice_in_a_second(self):
-        return [path for path, at in self._write_times.items() if any(b - a < 1 for a, b in itertools.pairwise(at))]
+        return [path for path, at in self.write_times.items() if any(b - a < 1 for a, b in itertools.pairwise(at))]
 
     def as_a_store(self, request):
         method, path, _, body = request
@@ -84,7 +84,7 @@ class HttpStore(ThreadingHTTPServer):
             self.folders.add(path.rstrip("/"))
             return Answer(405 if was_there else 201)
         self.entries[path] = body
-        self._write_times.setdefault(path, []).append(time.monotonic())
+        self.write_times.setdefault(path, []).append(time.monotonic())
         return Answer(200)
 
 
@@ -146,4 +146,5 @@ def aws_variables(endpoint, folder):
     """Dummy keys, with no way to any other endpoint or login."""
     files = {"AWS_CONFIG_FILE": f"{folder}/config", "AWS_SHARED_CREDENTIALS_FILE": f"{folder}/credentials"}
     keys = {"AWS_ACCESS_KEY_ID": "dummy", "AWS_SECRET_ACCESS_KEY": "dummy"}
-    return {"AWS_ENDPOINT_URL": endpoint, "AWS_EC2_METADATA_DISABLED": "true", **files, **keys}
+    proxies = {"http_proxy": endpoint, "https_proxy": endpoint, "no_proxy": "127.0.0.1"}
+    return {"AWS_ENDPOINT_URL": endpoint, "AWS_EC2_METADATA_DISABLED": "true", **files, **keys, **proxies}

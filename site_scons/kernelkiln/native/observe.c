@@ -65,9 +65,17 @@ static void note(char kind, int folder, const char* name) {
   errno = given_errno;
 }
 
+/* After a call has failed. What lies behind a folder that may not be searched, as root's home on PATH, is missing too. */
+static int is_missing(int folder, const char* path) {
+  int given_errno = errno;
+  int is_hidden = given_errno == EACCES && syscall(SYS_faccessat, folder, path, F_OK) < 0;
+  errno = given_errno;
+  return is_hidden || given_errno == ENOENT || given_errno == ENOTDIR;
+}
+
 static void note_outcome(char kind, int folder, const char* path, int has_failed) {
   if (is_shell && kind == READ && !has_failed) note(SCRIPT, folder, path);
-  if (has_failed && kind != WRITTEN && kind != APPENDED) kind = errno == ENOENT || errno == ENOTDIR ? MISSING : FOUND;
+  if (has_failed && kind != WRITTEN && kind != APPENDED) kind = is_missing(folder, path) ? MISSING : FOUND;
   if (path && *path) note(kind, folder, path);
 }
 

@@ -112,6 +112,10 @@ class Connection:
         except Unusable as failure:
             self.trouble, self._unusable = self.trouble or str(failure), failure
             raise
+        except StoreFailed:
+            raise
+        except Exception as fault:
+            raise StoreFailed(f"has given an answer that kernelkiln cannot handle ({type(fault).__name__})") from None
         self.has_answered = True
 
     def _note_answer(self, began: float) -> None:

@@ -29,8 +29,6 @@ from kernelkiln.cache.remote.client import (
 TOKEN_VARIABLE = "KERNELKILN_REMOTE_TOKEN"
 MOST_REDIRECTS, MOST_CONNECTIONS = 5, 32
 _MISSING, _LACKS_FOLDER = (404, 410), (404, 409)
-# RFC 4918 gives this answer to whoever makes a folder second.
-_FOLDER_EXISTS = 405
 
 
 def _basic(user: str, password: str) -> str:
@@ -98,9 +96,8 @@ class HttpClient:
         is_upgrade = (own.scheme, own.port, other.scheme, other.port) == ("http", None, "https", None)
         return own.hostname == other.hostname and (is_upgrade or (own.scheme, own.port) == (other.scheme, other.port))
 
-    def _ask(self, method: str, path: str, data: bytes | None = None) -> tuple[urllib3.BaseHTTPResponse, bool]:
+    def _ask(self, method: str, url: str, data: bytes | None = None) -> tuple[urllib3.BaseHTTPResponse, bool]:
         """The last answer, and whether a redirect led there. The method is kept, or an upload would become a GET."""
-        url = f"{self._url}/{path}"
         for redirects in range(MOST_REDIRECTS + 1):
             parts, headers = urlsplit(url), {} if data is None else {"Content-Length": str(len(data))}
             if self._authorization and self._may_have_credentials(url):
@@ -125,7 +122,7 @@ class HttpClient:
         raise StoreFailed("redirects in a circle")
 
     def _start_of(self, key: str) -> bytes:
-        answer, _ = self._ask("GET", key)
+        answer, _ = self._ask("GET", f"{self._url}/{key}")
         start = _finish(answer)
         if answer.status not in (200, 403, *_MISSING):
             raise _failure(answer)
@@ -133,7 +130,7 @@ class HttpClient:
 
     def get(self, key: str) -> Iterator[bytes]:
         with _network_errors():
-            answer, _ = self._ask("GET", key)
+            answer, _ = self._ask("GET", f"{self._url}/{key}")
             if answer.status != 200:
                 _finish(answer)
                 if answer.status in _MISSING:
@@ -150,23 +147,25 @@ class HttpClient:
                 answer.close()
                 answer.release_conn()
 
-    def _make_folder(self, path: str) -> None:
-        answer, _ = self._ask("MKCOL", path)
+    def _make_folder_of(self, url: str) -> None:
+        """Another upload may be first. RFC 4918 then answers 405, which is no failure."""
+        folder = urljoin(url.rstrip("/"), ".")
+        answer, _ = self._ask("MKCOL", folder)
         _finish(answer)
-        if answer.status in _LACKS_FOLDER and path:
-            self._make_folder(os.path.dirname(path))
-            answer, _ = self._ask("MKCOL", path)
+        if answer.status in _LACKS_FOLDER and urlsplit(folder).path != "/":
+            self._make_folder_of(folder)
+            answer, _ = self._ask("MKCOL", folder)
             _finish(answer)
         if isinstance(failure := _failure(answer), Unavailable):
             raise failure
 
     def put(self, key: str, data: bytes) -> None:
         with _network_errors():
-            answer, was_redirected = self._ask("PUT", key, data)
+            answer, was_redirected = self._ask("PUT", url := f"{self._url}/{key}", data)
             said = _finish(answer)
             if answer.status in _LACKS_FOLDER:
-                self._make_folder(os.path.dirname(key))
-                answer, was_redirected = self._ask("PUT", key, data)
+                self._make_folder_of(url)
+                answer, was_redirected = self._ask("PUT", url, data)
                 said = _finish(answer)
             if answer.status >= 400:
                 raise _failure(answer)

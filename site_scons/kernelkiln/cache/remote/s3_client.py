@@ -37,6 +37,7 @@ _CONFIG = Config(
     response_checksum_validation="when_required",
 )
 _EXPIRED = ("ExpiredToken", "TokenRefreshRequired")
+_OTHER_REGION = ("301", "PermanentRedirect", "TemporaryRedirect", "AuthorizationHeaderMalformed")
 _NETWORK_ERRORS = (exceptions.ConnectionError, exceptions.HTTPClientError, exceptions.IncompleteReadError, HTTPError)
 # Their own texts may quote a file or a program's output.
 _LOGIN_ERRORS = {
@@ -55,10 +56,18 @@ def _no_prompt(_: str) -> str:
     raise Unusable("has no login: the role has an mfa_serial, and a build cannot ask for a code")
 
 
+def _code_of(error: Any) -> str:
+    return str(error.response.get("Error", {}).get("Code", ""))
+
+
+def _failure_of(error: Any) -> StoreFailed:
+    about = error.response["ResponseMetadata"]
+    return failure_of_status(about["HTTPStatusCode"], _code_of(error), about["HTTPHeaders"].get("retry-after", ""))
+
+
 def _why_no_login(error: Exception, session: Any) -> str:
     if isinstance(error, exceptions.ClientError):
-        status, code = error.response["ResponseMetadata"]["HTTPStatusCode"], error.response["Error"].get("Code", "")
-        return f"{error.operation_name} {failure_of_status(status, code)}"
+        return f"{error.operation_name} {_failure_of(error)}"
     if isinstance(error, _NETWORK_ERRORS):
         return f"the service that gives its tokens {failure_of_network(error)}"
     if known := next((text for kind, text in _LOGIN_ERRORS.items() if isinstance(error, kind)), ""):
@@ -81,9 +90,9 @@ class S3Client:
 
     def _open(self) -> None:
         session = self._session
-        # The `aws` command reads AWS_REGION, and botocore does not.
-        if region := os.environ.get("AWS_REGION"):
-            session.set_config_variable("region", region)
+        # The `aws` command reads AWS_REGION, and botocore does not. S3 says where a bucket is if it is elsewhere.
+        region = os.environ.get("AWS_REGION") or session.get_config_variable("region") or "us-east-1"
+        session.set_config_variable("region", region)
         session.get_component("credential_provider").get_provider("assume-role")._prompter = _no_prompt
         is_anonymous = os.environ.get("AWS_SKIP_SIGNATURE", "").lower() in ("1", "true")
         self._credentials = None if is_anonymous else session.get_credentials()
@@ -127,13 +136,12 @@ class S3Client:
         try:
             yield
         except exceptions.ClientError as error:
-            about, code = error.response["ResponseMetadata"], error.response["Error"].get("Code", "")
-            failure = failure_of_status(about["HTTPStatusCode"], code, about["HTTPHeaders"].get("retry-after", ""))
+            failure, code = _failure_of(error), _code_of(error)
             if code in _EXPIRED:
                 # Another program may have written new keys into the files.
                 is_renewed = self._keys() != keys or self._keys(anew=True) != keys
                 raise (Unavailable if is_renewed else StoreFailed)(f"{failure}: the session has expired") from None
-            if about["HTTPStatusCode"] in (301, 307) or code == "AuthorizationHeaderMalformed":
+            if code in _OTHER_REGION:
                 raise StoreFailed(f"{failure}: the bucket is in another region; set AWS_REGION") from None
             raise (Unavailable(str(failure)) if code == "RequestTimeout" else failure) from None
         except exceptions.ParamValidationError:
@@ -149,7 +157,7 @@ class S3Client:
             try:
                 answer = self._client.get_object(**self._place(key))
             except exceptions.ClientError as error:
-                if error.response["Error"].get("Code") in ("NoSuchKey", "404"):
+                if _code_of(error) in ("NoSuchKey", "404"):
                     return
                 raise
             with contextlib.closing(answer["Body"]) as body:
