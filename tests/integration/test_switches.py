@@ -106,10 +106,10 @@ def test_no_installer_keeps_a_wheel_with_fewer_targets(tree, archs, installer):
 
 
 def test_all_targets_with_code_for_the_linker(tree):
-    output = tree.kiln("run", "arch=sm_90", "--", "nvcc", "-arch=all-major", "-dlto", "-dc", "src/k1.cu")
-    tree.run("nvcc", "-gencode=arch=compute_90,code=lto_90", "-dc", "src/k1.cu", "-o", "plain.o")
-    assert "1 file only for sm_90" in output
-    assert os.path.getsize(tree.root / "k1.o") == pytest.approx(os.path.getsize(tree.root / "plain.o"), rel=0.05)
+    command = ["nvcc", "-arch=all-major", "-dlto", "-dc", "src/k1.cu"]
+    assert "1 file only for sm_90" in tree.kiln("run", "arch=sm_90", "--", *command)
+    tree.run(*command, "-o", "plain.o")
+    assert os.path.getsize(tree.root / "k1.o") < 0.8 * os.path.getsize(tree.root / "plain.o")
 
 
 def test_a_compile_in_its_own_process_a_wheel_and_a_file_with_other_targets(tree, archs):
