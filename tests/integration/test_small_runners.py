@@ -131,6 +131,32 @@ def test_a_shard_alone_installs_nothing_and_fails_only_for_its_own_files(cuda):
     assert status_of(cuda, "run", "shard=1/2", "--", "make", "-k", "-j2")[0] not in (0, 75)
 
 
+@pytest.mark.parametrize(
+    "first, status",
+    [("gcc -c wrong.c", 2), ("-gcc -c wrong.c", 0), ("gcc -c wrong.c 2>/dev/null || true", 0)],
+    ids=["failure", "ignored", "feature test"],
+)
+def test_after_a_failure_the_command_has_the_last_word(cuda, first, status):
+    makefile = f"all: first a.o b.o\nfirst: ; {first}\n%.o: %.cu ; nvcc -c $<\n"
+    cuda.write({"Makefile": makefile, "a.cu": "int a;\n", "b.cu": "int b;\n", "wrong.c": "wrong"})
+    ended_with, output = status_of(cuda, "run", "shard=1/2", "--", "make", "-k", "-j3")
+    assert ended_with == status and ("this shard stopped before" in output) == ("/dev/null" in first)
+
+
+@pytest.mark.slow
+def test_shards_divide_a_file_that_is_compiled_in_many_ways(cuda, tmp_path):
+    """The ways are dealt out by a hash, and one in 32,768 gives all to one shard."""
+    objects = " ".join(f"k{number}.o" for number in range(16))
+    cuda.write({"Makefile": f"all: {objects}\nk%.o: k.cu ; nvcc -DN=$* -c $< -o $@\n", "k.cu": "int n = N;\n"})
+    shares = list(map(compiled, at_once(list(runners(cuda, tmp_path, 2)), "--", "make", "-j16")))
+    assert min(shares) > 0 and sum(shares) == 16
+
+
+def test_a_shard_that_may_not_upload_fails(cuda, tmp_path):
+    words = ["shard=1/1", f"remote_cache={tmp_path}/store", "remote_cache_readonly=1", "--", "nvcc", "-c", "a.cu"]
+    assert "may only read the remote cache" in cuda.write({"a.cu": "int a;\n"}).kiln("run", *words, fails=True)
+
+
 @pytest.fixture
 def slow_tree(empty):
     """Its assembler notes each call, and then takes `$NAP` seconds."""
@@ -165,6 +191,34 @@ def test_a_feature_test_that_comes_too_late_has_no_result(empty, shell):
     assert not (empty.root / "have").exists()
     empty.run("make")
     assert (empty.root / "have").read_text() == "1\n"
+
+
+TRAPPING = "trap 'touch cleaned' EXIT INT TERM; sleep 1.5; gcc -c yes.c; echo $? > have"
+THREADED = """\
+import concurrent.futures, pathlib, subprocess, time
+time.sleep(1.5)
+def probe():
+    pathlib.Path("have").write_text(str(subprocess.call("gcc -c yes.c && true", shell=True)))
+with concurrent.futures.ThreadPoolExecutor() as threads:
+    threads.submit(probe)
+"""
+
+
+@pytest.mark.parametrize(
+    "command", [("sh", TRAPPING), ("bash", TRAPPING), (sys.executable, THREADED)], ids=["sh", "bash", "threads"]
+)
+def test_what_would_outlive_ctrl_c_never_sees_its_compiler_end(empty, command):
+    program, script = command
+    status, _ = status_of(empty.write({"yes.c": "int yes;\n"}), "run", "deadline=1s", "--", program, "-c", script)
+    assert status == 75 and not (empty.root / "have").exists()
+    assert (empty.root / "cleaned").exists() == (program == "bash")
+
+
+def test_other_steps_end_before_the_interruption(empty):
+    makefile = "all: table late\ntable: ; (echo 1; sleep 5; echo 2) > $@\nlate: ; sleep 1.5; gcc -c yes.c\n"
+    empty.write({"yes.c": "int yes;\n", "Makefile": makefile})
+    assert status_of(empty, "run", "deadline=1s", "--", "make", "-j2")[0] == 75
+    assert (empty.root / "table").read_text() == "1\n2\n"
 
 
 @pytest.mark.slow

@@ -62,6 +62,10 @@ SETUP = f"""
 """
 
 
+INNER = f"k.o: src/k1.cu ; nvcc {TWO} -c $< -o $@\n"
+OUTER = "rule outer\n  command = {}\n  restat = 1\nbuild k: outer src/k1.cu\n"
+
+
 @pytest.mark.parametrize(
     "files, command, product",
     [
@@ -74,14 +78,37 @@ SETUP = f"""
         ),
         ({"Makefile": f"k: src/k1.cu ; nvcc {TWO} -Xcompiler -fPIC -shared $< -o $@\n"}, "make", "k"),
         ({"setup.py": SETUP}, "python setup.py build_ext -i", "k.*.so"),
+        (
+            {"Makefile": "k: stamp ; cp k.o k\nstamp: src/k1.cu ; $(MAKE) -f inner && touch $@\n", "inner": INNER},
+            "make",
+            "k",
+        ),
+        ({"build.ninja": OUTER.format("make -f inner && cp k.o k"), "inner": INNER}, "ninja", "k"),
+        (
+            {"build.ninja": OUTER.format("cd . && exec=1 sh s"), "s": "make -f inner; cp k.o k", "inner": INNER},
+            "ninja",
+            "k",
+        ),
     ],
-    ids=["ninja", "restat", "renamed", "one step", "setuptools"],
+    ids=["ninja", "restat", "renamed", "one step", "setuptools", "stamp", "nested", "script"],
 )
 def test_a_plain_build_makes_again_what_arch_has_made(tree, archs, files, command, product):
     tree.write(files).kiln("run", "arch=sm_80", "--", *command.split())
     assert archs(*tree.root.glob(product)) == ["sm_80"]
     tree.run(*command.split())
     assert archs(*tree.root.glob(product)) == ["sm_80", "sm_90"]
+
+
+def test_a_recipes_target_is_dated_back_only_while_no_run_wants_those_gpus(tree, archs):
+    """The first run ends before the stamp is there. A phony target has the name of a file."""
+    makefile = "notes: stamp\nstamp: src/k1.cu ; $(MAKE) -f inner && test -e go && touch $@\n"
+    tree.write({"Makefile": makefile, "inner": INNER, "notes": ""})
+    os.utime(tree.root / "notes", (10**9, 10**9))
+    tree.kiln("run", "arch=sm_80", "--", "make", fails=True)
+    tree.write({"go": ""}).kiln("run", "arch=sm_80", "--", "make")
+    assert "inner" not in tree.kiln("run", "arch=sm_80", "--", "make")
+    tree.run("make")
+    assert archs("k.o") == ["sm_80", "sm_90"] and (tree.root / "notes").stat().st_mtime == 10**9
 
 
 def test_also_after_its_service_was_killed(tree, archs):
@@ -94,15 +121,16 @@ def test_also_after_its_service_was_killed(tree, archs):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("installer", ["pip", "uv pip"])
+@pytest.mark.parametrize("installer", ["pip", "uv pip", "pip --isolated"])
 def test_no_installer_keeps_a_wheel_with_fewer_targets(tree, archs, installer):
     tree.write({"setup.py": SETUP, "pyproject.toml": ""})
     tree.run("sh", "-c", "mkdir p-1 && mv setup.py pyproject.toml src p-1 && tar czf p-1.tar.gz p-1")
-    tree.environ |= dict.fromkeys(["PIP_CACHE_DIR", "UV_CACHE_DIR"], str(tree.root / "kept"))
+    tree.environ |= dict.fromkeys(["PIP_CACHE_DIR", "UV_CACHE_DIR", "XDG_CACHE_HOME"], str(tree.root / "kept"))
     command = f"python -m {installer} install --no-index --no-build-isolation -f . p==1 --target".split()
     tree.kiln("run", "arch=sm_80", "--", *command, "few")
     tree.run(*command, "all")
-    assert [archs(*tree.root.glob(f"{name}/*.so")) for name in ("few", "all")] == [["sm_80"], ["sm_80", "sm_90"]]
+    assert archs(*tree.root.glob("all/*.so")) == ["sm_80", "sm_90"]
+    assert archs(*tree.root.glob("few/*.so")) == (["sm_80", "sm_90"] if "isolated" in installer else ["sm_80"])
 
 
 def test_all_targets_with_code_for_the_linker(tree):

@@ -35,8 +35,9 @@ def test_a_usual_command_can_still_be_told(tmp_path, monkeypatch):
         ("-DAPI_KEY=abc became -DAPI_KEY='d e'", "-DAPI_KEY=… became -DAPI_KEY=…"),
         ("env GH_TOKEN=abc ccache", "env GH_TOKEN=… ccache"),
         ("-DURL=https://me:abc@host/x", "-DURL=https://host/x"),
+        ('-DLICENCE="a-pw1234" is new', "-DLICENCE=… is new"),
         ("-DKEY_BITS=32, -DTOKENIZER=fast", "-DKEY_BITS=32, -DTOKENIZER=fast"),
     ],
 )
 def test_flags_lose_only_their_secrets(text, shown):
-    assert Secrets({"HF_TOKEN": "hunter2", "TOKENIZERS_PARALLELISM": "became"}).hide(text) == shown
+    assert Secrets({"HF_TOKEN": "hunter2", "TOKENIZERS_PARALLELISM": "became", "DB_PWD": "pw1234"}).hide(text) == shown

@@ -11,6 +11,7 @@ HIDDEN = "…"
 LEAST_SECRET_CHARACTERS = 6
 _SECRET_NAME = r"[\w.-]*(?:token|secret|passw(?:or)?d|passphrase|credentials?|auth|[_-]pass|[_-]pat|key)(?:[_-][\w-]*)?"
 _NAMED_SECRET = re.compile(rf"(?<![\w.-])({_SECRET_NAME}=)(?!\d{{1,5}}\b)(?:\"[^\"]*\"|'[^']*'|[^\s,])+", re.IGNORECASE)
+_MACRO = re.compile(r"""(-D\w+=)((?:"[^"]*"|'[^']*'|[^\s,])+)""")
 _IS_SECRET_NAME = re.compile(_SECRET_NAME, re.IGNORECASE).fullmatch
 _OPTION_OR_NUMBER = re.compile(r"--|--[a-z][a-z-]*|-[A-Za-z]\d{0,3}|\d{1,3}")
 _NAME_BEFORE_VALUE = re.compile(r"(-{0,2}[A-Za-z_][\w.-]*=)[^=]|(-[A-Za-z]).")
@@ -33,22 +34,28 @@ def shown_command(words: Sequence[str]) -> list[str]:
 
 
 class Secrets:
-    """The values of variables whose names say that they are secret."""
+    """The values of variables whose names say that they are secret, and macros that hold any variable's value."""
 
     def __init__(self, environ: Mapping[str, str]) -> None:
         self._values: frozenset[str] = frozenset()
         self._plain_names: set[str] = set()
+        self._all_values: frozenset[str] = frozenset()
         self.add(environ)
 
     def add(self, environ: Mapping[str, str]) -> None:
+        self._all_values |= {value for value in environ.values() if len(value) >= LEAST_SECRET_CHARACTERS}
         for name in environ.keys() - self._plain_names:
             if not _IS_SECRET_NAME(name):
                 self._plain_names.add(name)
             elif len(environ[name]) >= LEAST_SECRET_CHARACTERS:
                 self._values |= {environ[name]}
 
+    def _shown_macro(self, macro: re.Match[str]) -> str:
+        return macro[1] + HIDDEN if any(value in macro[2] for value in self._all_values) else macro[0]
+
     def hide(self, text: str) -> str:
         """Without those values, the values of flags and macros with such names, and the credentials of URLs."""
         for value in sorted(self._values, key=len, reverse=True):
             text = text.replace(value, HIDDEN)
-        return _NAMED_SECRET.sub(rf"\1{HIDDEN}", without_credentials_inside(text))
+        text = _MACRO.sub(self._shown_macro, without_credentials_inside(text))
+        return _NAMED_SECRET.sub(rf"\1{HIDDEN}", text)

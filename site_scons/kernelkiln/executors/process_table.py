@@ -42,7 +42,15 @@ def ending_signal(pid: int) -> int:
 
 
 def ignored_signals(pid: int) -> set[int]:
-    found = re.search(r"^SigIgn:\s*(\w+)", _read(pid, "status"), re.MULTILINE)
+    return _signals(pid, "SigIgn")
+
+
+def caught_signals(pid: int) -> set[int]:
+    return _signals(pid, "SigCgt")
+
+
+def _signals(pid: int, field: str) -> set[int]:
+    found = re.search(rf"^{field}:\s*(\w+)", _read(pid, "status"), re.MULTILINE)
     mask = int(found[1], 16) if found else 0
     return {bit + 1 for bit in range(mask.bit_length()) if mask >> bit & 1}
 

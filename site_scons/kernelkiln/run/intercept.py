@@ -16,6 +16,7 @@ from kernelkiln.native import built
 
 SOCKET_VARIABLE = "KERNELKILN_RUN_SOCKET"
 # PyTorch puts ccache or sccache before the compilers, if one is installed, unless this is set.
+TARGET_VARIABLE = "KERNELKILN_MAKE_TARGET"
 NO_LAUNCHER_VARIABLE = "TORCH_NO_COMPILER_WRAPPER"
 SOCKET_NAME = "socket"
 # Compilers that do not fit wait in connect().
@@ -60,7 +61,9 @@ def without_interception(environ: Mapping[str, str]) -> dict[str, str]:
     libraries = [
         name for name in re.split("[ :]", environ.get("LD_PRELOAD", "")) if name and not _OUR_LIBRARY.search(name)
     ]
-    rest = {name: text for name, text in environ.items() if name not in (SOCKET_VARIABLE, "LD_PRELOAD")}
+    rest = {
+        name: text for name, text in environ.items() if name not in (SOCKET_VARIABLE, TARGET_VARIABLE, "LD_PRELOAD")
+    }
     return rest | {"LD_PRELOAD": ":".join(libraries)} if libraries else rest
 
 

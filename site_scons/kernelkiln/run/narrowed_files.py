@@ -33,6 +33,7 @@ class _Product(msgspec.Struct):
     """A file with code for only some `gpus`. `made_ns` is its real date while it is dated back to `old_ns`.
 
     `ninjas` are the commands of the Ninja processes that it was built under, each with its folder first.
+    `targets` are what the build tools were making meanwhile.
     """
 
     gpus: str
@@ -41,6 +42,7 @@ class _Product(msgspec.Struct):
     old_ns: int = LONG_AGO_NS
     ninjas: list[tuple[str, ...]] = []
     is_dated_back: bool = True
+    targets: list[str] = []
 
 
 def _set_date(path: str, date_ns: int) -> None:
@@ -122,14 +124,17 @@ class NarrowedFiles:
                     _set_date(path, product.made_ns)
         _tell_ninja(self._own)
 
-    def note(self, path: str, source: str, is_link: bool, around: Ancestry) -> None:
+    def note(self, path: str, source: str, is_link: bool, around: Ancestry, targets: list[str]) -> None:
         """Before it is made. Make and Ninja link again by themselves, and a copy may depend on a link's date."""
         try:
-            self._list_file_of(path)
+            for each in (path, *targets):
+                self._list_file_of(each)
         except OSError as error:
             raise KilnError(f"the record of such files cannot be written to {self._folder}: {error.strerror}") from None
         old_ns = max(min(LONG_AGO_NS, (mtime_ns(source) or 2 * LONG_AGO_NS) - _COARSEST_TICK_NS), 0)
-        self._own[path] = _Product(self._gpus, None, 0, old_ns, [*around.ninjas], not (is_link and around.tool))
+        self._own[path] = _Product(
+            self._gpus, None, 0, old_ns, [*around.ninjas], not (is_link and around.tool), targets
+        )
         self._sources[path] = source
         self._under_scons.update([path] if around.is_under_scons and not is_link else [])
 
@@ -151,6 +156,13 @@ class NarrowedFiles:
                 self._own[output] = _Product(gpus, None, 0, old_ns, ninjas, not is_linked_again)
                 self.linked_for_others |= {output: gpus} if gpus != self._gpus else {}
 
+    def _add_targets(self) -> None:
+        """Only what this run has written: a phony target may have the name of a source."""
+        for product in list(self._own.values()):
+            for target in product.targets:
+                if os.path.isfile(target) and (mtime_ns(target) or 0) > self._began_ns:
+                    self._own[target] = msgspec.structs.replace(product, is_dated_back=True)
+
     def _date_back(self, products: dict[str, _Product], recorded: dict[str, _Product]) -> None:
         for path, product in products.items():
             product.made_ns = mtime_ns(path) or 0
@@ -170,6 +182,7 @@ class NarrowedFiles:
             for other in () if os.path.exists(path) else _renamed(path, source, self._began_ns):
                 self._own[other] = msgspec.structs.replace(self._own[path])
         self._add_links(earlier)
+        self._add_targets()
         # SCons goes by contents, and never looks at those of its own objects.
         for path in self._under_scons:
             Path(path).unlink(missing_ok=True)

@@ -14,6 +14,7 @@ from kernelkiln.frontends.commands.narrowing import Narrowed, Narrowing, NoneFit
 from kernelkiln.frontends.commands.record import Command
 from kernelkiln.run.narrowed_files import NarrowedFiles
 from kernelkiln.run.processes import ancestry
+from kernelkiln.run.recipe_targets import naming_targets, targets_above
 from kernelkiln.run.wire import Order, Request, message
 from kernelkiln.settings import Settings, about_arch
 from kernelkiln.toolkits import spelling
@@ -50,8 +51,10 @@ class OwnGpus:
         # The files that keep all their targets, by the reason.
         self.kept_their_own: dict[str, list[str]] = defaultdict(list)
 
-    def variables(self, is_before_installers: bool) -> Mapping[str, str]:
-        return _FOR_CCACHE | (_FOR_INSTALLERS if is_before_installers else {}) if self.narrowing else {}
+    def variables(self, environ: Mapping[str, str], is_before_installers: bool) -> Mapping[str, str]:
+        if not self.narrowing:
+            return {}
+        return _FOR_CCACHE | naming_targets(environ) | (_FOR_INSTALLERS if is_before_installers else {})
 
     def _refusal(self, request: Request, narrowed: Narrowed) -> str:
         """A build may try targets out, so what nvcc refuses must stay as it is."""
@@ -82,10 +85,10 @@ class OwnGpus:
         if invocation.is_nvcc and (why := self._refusal(request, narrowed)):
             raise KilnError(why)
         source = os.path.normpath(os.path.join(invocation.cwd, invocation.first_source))
+        targets = targets_above(request.pid, self._top_pid) if invocation.is_heavy else []
         for output in invocation.outputs:
-            self.files.note(
-                os.path.normpath(os.path.join(invocation.cwd, output)), source, not invocation.is_heavy, around
-            )
+            path = os.path.normpath(os.path.join(invocation.cwd, output))
+            self.files.note(path, source, not invocation.is_heavy, around, targets)
         self._makes_wheel |= around.makes_wheel
         self.narrowed_files += invocation.is_heavy
         return narrowed

@@ -58,7 +58,7 @@ def _drives_a_build(process: psutil.Process) -> bool:
     return name not in (*LAUNCHERS, "nvcc") and not runs_one_line
 
 
-def _parents(pid: int) -> Iterator[psutil.Process]:
+def parents_of(pid: int) -> Iterator[psutil.Process]:
     with contextlib.suppress(psutil.Error):
         process = psutil.Process(pid)
         while parent := process.ppid():
@@ -93,8 +93,8 @@ def _caching_installer(process: psutil.Process, python_words: Sequence[str], cwd
             is_off = is_told_not_to or "-n" in words or process.environ().get("UV_NO_CACHE", "").lower() in _TRUE
             return "" if is_off else "uv"
         if any(_PIP.fullmatch(os.path.basename(word)) for word in _python_words(process)[1:4]):
-            names_one = any(word.startswith("--cache") for word in words)
-            is_off = is_told_not_to or (bool(process.environ().get("PIP_NO_CACHE_DIR")) and not names_one)
+            heeds_variable = not any(word.startswith(("--cache", "--isolated")) for word in words)
+            is_off = is_told_not_to or (heeds_variable and bool(process.environ().get("PIP_NO_CACHE_DIR")))
             return "" if is_off or not any(map(_UNPACKED_BY_PIP.search, cwds)) else "pip"
     return ""
 
@@ -108,7 +108,7 @@ def _as_ninja(process: psutil.Process) -> tuple[str, ...]:
 
 def ancestry(pid: int, cwd: str, top_pid: int) -> Ancestry:
     """`top_pid` is the front above the command, or the build tool, or this process if it is the build."""
-    parent = next(_parents(pid), None)
+    parent = next(parents_of(pid), None)
     status = parent and status_of(parent.pid)
     return _ancestry_from(parent, status and status.name, cwd, top_pid)
 
@@ -117,7 +117,7 @@ def ancestry(pid: int, cwd: str, top_pid: int) -> Ancestry:
 def _ancestry_from(parent: psutil.Process | None, _name: object, cwd: str, top_pid: int) -> Ancestry:
     """One process starts many compilers. It has another name if it has become another program."""
     cwds, tool, is_direct, launcher, may_compile_more = [cwd], None, True, "", False
-    parents, starter = [parent, *_parents(parent.pid)] if parent else [], None
+    parents, starter = [parent, *parents_of(parent.pid)] if parent else [], None
     with contextlib.suppress(psutil.Error):
         # What the command has left in the background is process 1's by now.
         for process in (process for process in parents if process.pid != 1 or top_pid == 1):

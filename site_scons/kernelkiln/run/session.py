@@ -28,7 +28,7 @@ from kernelkiln.report.progress import Progress, budget_line
 from kernelkiln.report.reasons import reason_lines, reasons_json
 from kernelkiln.run import closing, intercept
 from kernelkiln.run.intercept import Programs
-from kernelkiln.run.interrupt import interrupt
+from kernelkiln.run.interrupt import interrupt, runs_other_steps
 from kernelkiln.run.own_gpus import OwnGpus
 from kernelkiln.run.processes import BuildProcesses
 from kernelkiln.run.service.account import Account
@@ -49,6 +49,8 @@ from kernelkiln.toolkits.toolkit import Toolkit
 POLL_SECONDS = 0.2
 # A build that cannot end is interrupted when nothing has been compiled or asked for in this time.
 QUIET_SECONDS = 1.0
+# Its other steps get this long. One may be waiting for a compiler, too.
+OTHER_STEPS_SECONDS = 10.0
 
 
 @dataclass(frozen=True)
@@ -107,7 +109,7 @@ class Session:
         self.variables = intercept.intercepting(environ, programs.intercept, self.private)
         self.variables |= intercept.without_pytorchs_launcher(environ)
         self._start, self._own_gpus = start, OwnGpus(start.narrowing, self._folder, top_pid)
-        self.variables |= self._own_gpus.variables(is_before_installers=bool(start.command))
+        self.variables |= self._own_gpus.variables(environ, is_before_installers=bool(start.command))
         self.narrowed = self._own_gpus.files
         self.narrowed.open(may_restore=private is None)
         budget, self._speculation = (
@@ -178,7 +180,6 @@ class Session:
         if self._settings.shard and not self._was_interrupted:
             yield cache_of(self._settings).why_share_is_lost
         if self._settings.shard and self._has_interrupted:
-            yield "a file of this shard did not compile" if service.tally.has_failed_share else ""
             for source, failure in service.serving.failures_ahead():
                 yield f"{source} did not compile:\n{failure.log.rstrip() or failure.cause.value}"
 
@@ -191,6 +192,11 @@ class Session:
         if is_out_of_time and not self._was_interrupted:
             return Verdict.OUT_OF_TIME
         return Verdict.SHARE_DONE if self._has_interrupted else Verdict.AS_THE_COMMAND
+
+    def _is_stuck(self, service: Service, quiet_seconds: float) -> bool:
+        if quiet_seconds < QUIET_SECONDS or not service.held.are_stuck:
+            return False
+        return quiet_seconds > OTHER_STEPS_SECONDS or not runs_other_steps(self._top_pid, service.held.pids)
 
     async def _interrupt(self, service: Service) -> None:
         why = "the deadline is too near" if service.tally.too_late else "this shard has done its share"
@@ -211,8 +217,8 @@ class Session:
                 service.serving.other_shards.tell()
             if not (self._engine.is_idle and self._local_engine.is_idle):
                 busy_at = time.monotonic()
-            is_quiet = time.monotonic() > max(busy_at, service.answered_at) + QUIET_SECONDS
-            if service.held.pids and is_quiet and not self._has_interrupted:
+            quiet_seconds = time.monotonic() - max(busy_at, service.answered_at, service.held.last_came_at)
+            if not self._has_interrupted and self._is_stuck(service, quiet_seconds):
                 await self._interrupt(service)
             with contextlib.suppress(asyncio.TimeoutError):
                 await asyncio.wait_for(is_readable.wait(), POLL_SECONDS)

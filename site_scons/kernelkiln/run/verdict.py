@@ -21,6 +21,5 @@ class Tally:
     for_gpus: int = 0
     delivered: int = 0
     turns: int = 0
-    has_failed_share: bool = False
     of_other_shards: list[str] = field(default_factory=list)
     too_late: list[str] = field(default_factory=list)

@@ -61,6 +61,8 @@ class Cache(ActionCache):
         """After the uploads: what a later job will not find of a shard's objects. Empty if it finds all."""
         if self.has_failed:
             return "this shard could not write its objects to the cache"
+        if self.remote and not self.remote.may_write and self._objects - self.remote.fetched:
+            return "this shard may only read the remote cache, so its objects are not there; build without shard="
         owed = self._objects & self.remote.owed if self.remote else set()
         return f"{count(len(owed), 'object')} of this shard did not reach the remote cache" if owed else ""
 

@@ -30,7 +30,7 @@ class RemoteStore:
 
     def __init__(self, address: str | Path, local: Store, may_write: bool) -> None:
         self._name, self._local = f"the remote cache {without_credentials(str(address))}", local
-        self.connection = Connection(functools.partial(client_for, address))
+        self.connection, self.may_write = Connection(functools.partial(client_for, address)), may_write
         self._uploads, self._offering = Uploads() if may_write else None, threading.Lock()
         self._costs = self.connection.soon(lambda: _costs_in(self.connection.get(_COSTS_PATH)))
         self._contents: dict[Entry, Upload] = {}

@@ -84,11 +84,15 @@ def _is_older(cwd: str, output: str, inputs: Iterable[str]) -> bool:
     return made_ns is None or any(changed_ns is None or changed_ns > made_ns for changed_ns in times)
 
 
+def graph_in(cwd: str, file: str) -> ninja.Graph:
+    return ninja.read_graph(file, functools.partial(_read, cwd))
+
+
 class _NinjaBuild:
     def __init__(self, cwd: str, arguments: Sequence[str]) -> None:
         file, self._targets = ninja_arguments(arguments)
         self._cwd = cwd
-        self._graph = ninja.read_graph(file, functools.partial(_read, cwd))
+        self._graph = graph_in(cwd, file)
         self._producers = self._graph.producers
         self._generated = functools.cache(self._find_generated)
         self._recorded: dict[str, list[str]] = {}

@@ -6,10 +6,14 @@ Any answer but the object would be false. So they wait until the command is inte
 import asyncio
 import contextlib
 import socket
-from collections.abc import Iterator
+import time
+from collections.abc import Callable, Iterator
 from typing import NoReturn
 
+from kernelkiln.base.conditions import never
 from kernelkiln.run.wire import Request
+
+POLL_SECONDS = 0.2
 
 
 @contextlib.contextmanager
@@ -24,17 +28,30 @@ def watching(connection: socket.socket, event: asyncio.Event) -> Iterator[None]:
 
 
 class HeldCompilers:
-    """`pids` has those that wait now. Any thread may read it."""
+    """`pids` has those that wait now, and any thread may read it. `last_came_at` is by the monotonic clock."""
 
     def __init__(self) -> None:
-        self.pids = frozenset[int]()
+        self.pids, self.last_came_at = frozenset[int](), 0.0
+        self._may_go_on: dict[int, Callable[[], bool]] = {}
 
-    async def hold(self, request: Request) -> NoReturn:
-        """Raises `ConnectionResetError` when it has ended."""
+    @property
+    def are_stuck(self) -> bool:
+        return not all(may_go_on() for may_go_on in self._may_go_on.values())
+
+    async def hold_until(self, request: Request, may_go_on: Callable[[], bool]) -> None:
+        """Raises `ConnectionResetError` if the compiler ends first."""
+        self._may_go_on[request.pid], self.last_came_at = may_go_on, time.monotonic()
         self.pids |= {request.pid}
         try:
             with watching(request.connection, has_ended := asyncio.Event()):
-                await has_ended.wait()
+                while not may_go_on():
+                    if has_ended.is_set():
+                        raise ConnectionResetError
+                    await asyncio.sleep(POLL_SECONDS)
         finally:
             self.pids -= {request.pid}
+            self._may_go_on.pop(request.pid, None)
+
+    async def hold(self, request: Request) -> NoReturn:
+        await self.hold_until(request, never)
         raise ConnectionResetError

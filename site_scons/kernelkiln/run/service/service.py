@@ -15,11 +15,10 @@ from kernelkiln.frontends.commands.record import Command, RunRecord
 from kernelkiln.frontends.commands.wrappers import only_passes_on, script_text
 from kernelkiln.report.failures import Provenance, out_of_memory
 from kernelkiln.run.own_gpus import OwnGpus
-from kernelkiln.run.service.holding import HeldCompilers
 from kernelkiln.run.service.in_place import CompilerFailed
 from kernelkiln.run.service.serving import Serving, WorkerFailed
 from kernelkiln.run.service.turns import Turns
-from kernelkiln.run.sharding.waiting import LeftToAnother, TooLate
+from kernelkiln.run.sharding.waiting import TooLate
 from kernelkiln.run.wire import Order, Request, message, receive_request
 from kernelkiln.schedule.events import Cause, Event, Failed
 
@@ -63,7 +62,7 @@ class Service:
         self._engine, self.serving, self._turns, self._tell = engine, serving, turns, tell
         self._answering: set[asyncio.Task[None]] = set()
         self.record, self.tally = RunRecord(1, [], []), serving.tally
-        self.held, self.answered_at = HeldCompilers(), time.monotonic()
+        self.held, self.answered_at = serving.held, time.monotonic()
         # Once it is set, no compiler gets an answer.
         self.is_interrupting = False
 
@@ -108,8 +107,6 @@ class Service:
                 return await self._answer(request)
         except TooLate:
             self.tally.too_late.append(request.invocation.first_source)
-        except LeftToAnother:
-            self.tally.of_other_shards.append(request.invocation.first_source)
         finally:
             self.answered_at = time.monotonic()
         await self.held.hold(request)
@@ -128,10 +125,10 @@ class Service:
         self.tally.for_gpus += invocation.is_for_gpus
         try:
             return await self.serving.serve(request)
-        except (ConnectionError, TooLate, LeftToAnother):
+        except (ConnectionError, TooLate):
             raise
         except CompilerFailed as failed:
-            return self._ending(_check_in_time(failed.failure))
+            return self._ending(request, _check_in_time(failed.failure))
         except WorkerFailed as failed:
             return await self._answer_after(failed, request)
         except (KilnError, OSError) as reason:
@@ -144,14 +141,13 @@ class Service:
         failure = _check_in_time(await self._turns.take(request)) if invocation.is_heavy else None
         self._account.note_own_process(invocation, not_cached, has_failed=bool(failure))
         self.tally.turns += invocation.is_heavy
-        return self._ending(failure) if invocation.is_heavy else message(Order.GO_ON)
+        return self._ending(request, failure) if invocation.is_heavy else message(Order.GO_ON)
 
     async def _answer_after(self, failed: WorkerFailed, request: Request) -> bytes:
         """What has failed in a worker gets a turn too, so that every failure is the compiler's own."""
         invocation = request.invocation
         before, (batch, position, _) = _check_in_time(failed.failure), failed.slot
         failure = _check_in_time(await self._turns.take(request))
-        self.tally.has_failed_share |= bool(failure) and failed.is_of_a_share
         if failure and before:
             self._tell(before)
             self._account.note_served(batch, position, "")
@@ -160,9 +156,11 @@ class Service:
             not_cached = f"it ran by itself, after a worker had failed: {_last_words(before)}"
             self._account.note_own_process(invocation, not_cached, has_failed=bool(failure))
             self.tally.turns += not before
-        return self._ending(failure)
+        return self._ending(request, failure)
 
-    def _ending(self, failure: Failed | None) -> bytes:
+    def _ending(self, request: Request, failure: Failed | None) -> bytes:
+        if failure:
+            self.serving.note_failure(request)
         return message(Order.END, _advice(failure))
 
     async def _answer_wrapper(self, request: Request) -> bytes:
@@ -173,7 +171,7 @@ class Service:
                 try:
                     reply = await self.serving.serve(request)
                 except CompilerFailed as failed:
-                    reply = self._ending(_check_in_time(failed.failure))
+                    reply = self._ending(request, _check_in_time(failed.failure))
                 self._remember(request)
                 self.tally.for_gpus += invocation.is_for_gpus
                 return reply

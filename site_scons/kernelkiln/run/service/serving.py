@@ -27,7 +27,7 @@ from kernelkiln.run.processes import ancestry
 from kernelkiln.run.service.account import Account
 from kernelkiln.run.service.callers import check_files, name_started_by, stand_in_for
 from kernelkiln.run.service.endings import Endings
-from kernelkiln.run.service.holding import watching
+from kernelkiln.run.service.holding import HeldCompilers, watching
 from kernelkiln.run.service.in_place import InPlace
 from kernelkiln.run.service.verification import Verification
 from kernelkiln.run.sharding.waiting import OtherShards
@@ -48,8 +48,8 @@ LOOKING_PAST_SHARE = 0.02
 class WorkerFailed(Exception):
     """A worker's compile gave no object. `failure` is None if it was dropped."""
 
-    def __init__(self, failure: Failed | None, slot: BatchSlot, is_of_a_share: bool) -> None:
-        self.failure, self.slot, self.is_of_a_share = failure, slot, is_of_a_share
+    def __init__(self, failure: Failed | None, slot: BatchSlot) -> None:
+        self.failure, self.slot = failure, slot
 
 
 def _lacks_a_header(failure: Failed) -> bool:
@@ -75,8 +75,8 @@ class Serving:
         self._top_pid, self.account, self._tell = top_pid, account, tell
         self.verification = Verification(engine, endings, work / "plain")
         self._looking_past = Pace(LOOKING_PAST_SHARE)
-        self.tally, division = Tally(), speculation.division
-        self.other_shards = division and OtherShards(engine, speculation, division)
+        self.tally, self.held, division = Tally(), HeldCompilers(), speculation.division
+        self.other_shards = division and OtherShards(engine, speculation, division, self.held, self.tally)
         # Nothing waits for a service that a launcher has started, so its compilers wait for the uploads.
         self.uploads_first = False
 
@@ -92,8 +92,8 @@ class Serving:
                 self._speculation.look_past(caller or self._caller(request))
 
     async def serve(self, request: Request) -> bytes:
-        """Its last order. Raises `NotServed`, `WorkerFailed`, `CompilerFailed`, `LeftToAnother` or `TooLate`."""
-        invocation, connection = request.invocation, request.connection
+        """Its last order. Raises `NotServed`, `WorkerFailed`, `CompilerFailed` or `TooLate`."""
+        invocation = request.invocation
         one_step = read_one_step(invocation, request.environ)
         commands = one_step.compiles if one_step else [read_compile(invocation, request.environ)]
         if invocation.uses_streams(but_for="-MF"):
@@ -108,7 +108,7 @@ class Serving:
         if commands[0].kind is Kind.OFFLOADING_FILE:
             raise NotServed("it names a descriptor, a pipe or a device")
         slots = list(map(self._speculation.slot_of, asked))
-        made = [await self._made(each, slot, connection) for each, slot in zip(asked, slots, strict=True)]
+        made = [await self._made(each, slot, request) for each, slot in zip(asked, slots, strict=True)]
         if one_step:
             said = "".join(read_log(ready.stored) for _, ready in made)
             words = one_step.link_words([str(ready.stored.object) for _, ready in made])
@@ -118,14 +118,14 @@ class Serving:
             reply = message(Order.DELIVER, *self._delivery(commands[0], made[0][0].workspace, made[0][1]))
         files = [self._count(*each, commands[0].object_path) for each in made]
         if excess := past_the_limit(kernels_of(files), self._engine.settings.max_spills):
-            self.tally.has_failed_share = True
+            self.note_failure(request)
             return message(Order.EXIT, f"kernelkiln: error: {excess}\n", "1")
         return await self._after_uploads(reply)
 
     async def _serve_in_place(self, asked: Asked, request: Request) -> bytes:
         planner = self._speculation.workspaces.planner(*asked)
         if self.other_shards:
-            await self.other_shards.wait_for(asked, request.connection)
+            await self.other_shards.wait_for(asked, request)
         ready = await self._in_place.serve(asked.command, planner, request)
         if self.other_shards:
             self.other_shards.note_compiled_in_place(asked)
@@ -141,6 +141,10 @@ class Serving:
         if self.uploads_first and (remote := cache_of(self._engine.settings).remote):
             await asyncio.to_thread(remote.wait_for_uploads)
         return reply
+
+    def note_failure(self, request: Request) -> None:
+        if self.other_shards:
+            self.other_shards.note_failure(request.pid)
 
     def failures_ahead(self) -> Iterator[tuple[str, Failed]]:
         """The files that a graph lists, and that did not compile before anybody asked."""
@@ -168,22 +172,19 @@ class Serving:
             self._tell(Restored(Unit((ready.item,))))
         return self.account.note_served(batch, ready.item.order, output)
 
-    async def _made(self, asked: Asked, slot: BatchSlot | None, connection: socket.socket) -> tuple[Batch, Ready]:
+    async def _made(self, asked: Asked, slot: BatchSlot | None, request: Request) -> tuple[Batch, Ready]:
         if self.other_shards:
-            await self.other_shards.wait_for(asked, connection)
+            await self.other_shards.wait_for(asked, request)
         slot = slot or self._speculation.slot_for_other_shards_file(asked)
-        ready = await self._compiled(slot, connection)
+        ready = await self._compiled(slot, request.connection)
         if slot.was_planned_earlier and self._is_outdated(slot, ready):
             slot = self._speculation.slot_anew(asked, slot)
-            ready = await self._compiled(slot, connection)
+            ready = await self._compiled(slot, request.connection)
         batch, position, _ = slot
         if ready is None:
             self._speculation.forget(batch, position)
             failure = self._endings.failures.get(batch.items[position])
-            owner = self._speculation.division and self._speculation.division.owner(*asked)
-            # A feature test is a lone file, or is not started by Make or Ninja.
-            is_of_a_share = bool(owner and not owner.is_lone and asked.caller.around.tool)
-            raise WorkerFailed(failure and replace(failure, culprits=(batch.items[position],)), slot, is_of_a_share)
+            raise WorkerFailed(failure and replace(failure, culprits=(batch.items[position],)), slot)
         batch.delivered.add(position)
         await self.verification.check(batch, ready)
         return batch, ready

@@ -20,7 +20,7 @@ from kernelkiln.model.items import Item, Kind
 from kernelkiln.plan.costs import Weight
 from kernelkiln.plan.pack import Group
 from kernelkiln.plan.shard import deal
-from kernelkiln.run.speculation.batches import items_of, portable_path
+from kernelkiln.run.speculation.batches import items_of, portable_path, recipe_of
 from kernelkiln.run.workspaces import Caller, Workspaces
 
 
@@ -106,7 +106,11 @@ class Division:
             alike = alike if any(each.source == command.source for each in alike) else [command]
             owners = self._divide(alike, caller, ())
             self._by_source = {each.source_path: owners.get(each) for each in alike} | self._by_source
-        return self._by_source[command.source_path]
+        if (owner := self._by_source[command.source_path]) is None:
+            return None
+        # One source may be compiled in many ways.
+        turn = int(digest(recipe_of(command, self._workspaces.planner(command, caller)).key), 16)
+        return owner._replace(number=(owner.number + turn) % self.shards + 1)
 
     def is_ours(self, command: CompileCommand, caller: Caller) -> bool:
         owner = self.owner(command, caller)

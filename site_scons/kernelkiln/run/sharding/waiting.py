@@ -5,6 +5,9 @@ import contextlib
 import os
 import socket
 from collections.abc import Iterator
+from typing import NamedTuple
+
+import psutil
 
 from kernelkiln.base.files import digest, file_digest
 from kernelkiln.engine.engine import Engine
@@ -12,24 +15,28 @@ from kernelkiln.engine.planner import Planner
 from kernelkiln.engine.reuse import ExistingObjects
 from kernelkiln.frontends.commands.command import CompileCommand
 from kernelkiln.model.items import Recipe
-from kernelkiln.run.service.holding import watching
+from kernelkiln.run.processes import is_running
+from kernelkiln.run.service.holding import POLL_SECONDS, HeldCompilers, watching
 from kernelkiln.run.sharding.board import Board
-from kernelkiln.run.sharding.division import Division
+from kernelkiln.run.sharding.division import Division, Owner
 from kernelkiln.run.sharding.peers import Advice
 from kernelkiln.run.speculation.batches import Batch, items_of, recipe_of
 from kernelkiln.run.speculation.speculation import Speculation
+from kernelkiln.run.verdict import Tally
+from kernelkiln.run.wire import Request
 from kernelkiln.run.workspaces import Asked
 from kernelkiln.state.caches import cache_of
-
-POLL_SECONDS = 0.2
-
-
-class LeftToAnother(Exception):
-    """The file's shard is not at work."""
 
 
 class TooLate(Exception):
     """The deadline has come."""
+
+
+class _Asker(NamedTuple):
+    """What tells whether a compiler's failure may be the build's. `tool` is its Make or Ninja."""
+
+    is_of_a_share: bool
+    tool: psutil.Process | None
 
 
 def _name_of(command: CompileCommand, recipe: Recipe) -> str:
@@ -42,12 +49,16 @@ def _name_of(command: CompileCommand, recipe: Recipe) -> str:
 class OtherShards:
     """Only the service's loop uses it."""
 
-    def __init__(self, engine: Engine, speculation: Speculation, division: Division) -> None:
+    def __init__(
+        self, engine: Engine, speculation: Speculation, division: Division, held: HeldCompilers, tally: Tally
+    ) -> None:
         self._engine, self._speculation, self._division, settings = engine, speculation, division, engine.settings
         self._board = Board(division.number, division.shards, cache_of(settings), settings.writes_to_remote)
         division.on_dividing = self._board.join
         self._untold: dict[Batch, set[int]] = {}
-        self._waiting = 0
+        self._waiting, self._held, self._tally = 0, held, tally
+        self._askers: dict[int, _Asker] = {}
+        self._failed: set[_Asker] = set()
 
     def _planner(self, asked: Asked) -> Planner:
         return self._speculation.workspaces.planner(*asked)
@@ -67,6 +78,19 @@ class OtherShards:
     def note_compiled_in_place(self, asked: Asked) -> None:
         if self._division.owner(*asked):
             self._board.note_done([_name_of(asked.command, recipe_of(asked.command, self._planner(asked)))])
+
+    def _note_asking(self, asked: Asked, pid: int, owner: Owner | None) -> None:
+        """A compile whose messages are thrown away is a feature test."""
+        with contextlib.suppress(OSError):
+            if not os.path.samefile(f"/proc/{pid}/fd/2", os.devnull):
+                self._askers[pid] = _Asker(bool(owner and not owner.is_lone), asked.caller.around.tool)
+
+    def note_failure(self, pid: int) -> None:
+        self._failed.update([self._askers[pid]] if pid in self._askers else [])
+
+    def _may_have_failed(self) -> bool:
+        """Only the command knows whether a failure counts. It then runs to its end, so that it can tell."""
+        return any(asker.is_of_a_share or (asker.tool and is_running(asker.tool)) for asker in self._failed)
 
     async def _is_in_store(self, asked: Asked) -> bool:
         planner = self._planner(asked)
@@ -89,18 +113,22 @@ class OtherShards:
             self._waiting -= 1
         return advice
 
-    async def wait_for(self, asked: Asked, connection: socket.socket) -> None:
-        """Returns when this shard may serve it, from the store or by a compile. Raises `LeftToAnother` or `TooLate`."""
-        if (owner := self._division.owner(*asked)) is None:
+    async def wait_for(self, asked: Asked, request: Request) -> None:
+        """Returns when this shard may serve it, from the store or by a compile. Raises `TooLate`."""
+        owner = self._division.owner(*asked)
+        self._note_asking(asked, request.pid, owner)
+        if owner is None:
             return
         name = _name_of(asked.command, recipe_of(asked.command, self._planner(asked)))
         if owner.number == self._division.number:
             if owner.is_lone:
                 self._board.note_begun(name)
         elif not await self._is_in_store(asked):
-            advice = await self._advice(owner.number, name, owner.is_lone, connection)
+            advice = await self._advice(owner.number, name, owner.is_lone, request.connection)
             if not await self._is_in_store(asked) and advice is Advice.STOP:
-                raise LeftToAnother
+                self._tally.of_other_shards.append(asked.command.source)
+                await self._held.hold_until(request, self._may_have_failed)
+                self._tally.of_other_shards.remove(asked.command.source)
 
     def leave(self) -> None:
         self.tell()
