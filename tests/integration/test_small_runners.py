@@ -200,7 +200,7 @@ time.sleep(1.5)
 def probe():
     pathlib.Path("have").write_text(str(subprocess.call("gcc -c yes.c && true", shell=True)))
 with concurrent.futures.ThreadPoolExecutor() as threads:
-    threads.submit(probe)
+    threads.submit(probe).result()
 """
 
 
