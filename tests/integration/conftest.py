@@ -14,6 +14,7 @@ from kernelkiln.settings import read_settings
 from kernelkiln.toolkits.choice import make_locator
 from kernelkiln.toolkits.fit import Requirements
 from support.projects import REPOSITORY, Project, clean_environment, write_tree
+from support.stores import HttpStore
 from support.toolkits import installer_layout
 
 SUPPORT = REPOSITORY / "tests/support"
@@ -172,3 +173,10 @@ def released(tmp_path_factory):
         return environ
 
     return released
+
+
+@pytest.fixture
+def store():
+    store = HttpStore()
+    yield store
+    store.close()

@@ -23,13 +23,6 @@ def in_seconds(seconds):
 
 
 @pytest.fixture
-def store():
-    store = HttpStore()
-    yield store
-    store.close()
-
-
-@pytest.fixture
 def tree(empty, store, tmp_path):
     """Its default profile has keys too, and no other login may fall through to them."""
     empty.environ |= aws_variables(store.origin, empty.root) | {"HOME": str(empty.root)}

@@ -9,16 +9,9 @@ import pytest
 from support.foreign import cuda_files, returned
 from support.fuzz_store import check_seed
 from support.projects import manifest
-from support.stores import LOGIN_PAGE, Answer, HttpStore, aws_variables, rclone_server
+from support.stores import LOGIN_PAGE, Answer, HttpStore, aws_variables, nginx_server, rclone_server
 
 C_BUILD = ["--", "sh", "-c", "gcc -fPIC -c a.c && gcc -shared a.o -o a.so"]
-
-
-@pytest.fixture
-def store():
-    store = HttpStore()
-    yield store
-    store.close()
 
 
 @pytest.fixture
@@ -172,6 +165,19 @@ def test_a_real_webdav_server(machine, rclone, tmp_path):
     with rclone("webdav", tmp_path / "dav") as address:
         assert "and took 1" in build(machine(), f"remote_cache={address}/team/kiln")
         assert "gave 1 object" in build(machine(), f"remote_cache={address}/team/kiln")
+
+
+def test_nginx_that_makes_no_folders_by_itself(machine, tmp_path, needs):
+    needs("nginx")
+    with nginx_server(tmp_path / "dav") as address:
+        assert "and took 1" in build(machine(), f"remote_cache={address}/team/kiln")
+        assert "gave 1 object" in build(machine(), f"remote_cache={address}/team/kiln")
+
+
+def test_a_webdav_server_that_wants_no_slash_after_a_folder(machine, store):
+    store.folders = {"/"}
+    store.answer = lambda request: Answer(409) if request.path.endswith("/") else None
+    assert "and took 1" in build(machine())
 
 
 def test_a_shard_fails_until_its_objects_are_in_the_store(fake, machine, store):

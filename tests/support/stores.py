@@ -79,6 +79,8 @@ class HttpStore(ThreadingHTTPServer):
             return Answer(200, self.entries[path]) if path in self.entries else s3_error(404, "NoSuchKey")
         if self.folders is not None and os.path.dirname(path.rstrip("/")) not in self.folders:
             return Answer(409)
+        if method == "MKCOL" and self.folders is None:
+            return Answer(501)
         if method == "MKCOL":
             was_there = path.rstrip("/") in self.folders
             self.folders.add(path.rstrip("/"))
@@ -130,16 +132,28 @@ def _answers(url):
 
 
 @contextlib.contextmanager
-def rclone_server(protocol, folder, *options):
-    """Yields its address. As S3, it checks signatures, and each folder in `folder` is a bucket."""
-    address = _free_address()
-    command = ["rclone", "serve", protocol, "--config=", f"--addr={address}", *options, folder]
+def _serving(command, address):
     with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as server:
         try:
             wait_until(lambda: _answers(f"http://{address}"))
             yield f"http://{address}"
         finally:
             server.kill()
+
+
+def rclone_server(protocol, folder, *options):
+    """Yields its address. As S3, it checks signatures, and each folder in `folder` is a bucket."""
+    address = _free_address()
+    return _serving(["rclone", "serve", protocol, "--config=", f"--addr={address}", *options, folder], address)
+
+
+def nginx_server(folder):
+    address = _free_address()
+    folders = "".join(f"{name}_temp_path .; " for name in ("client_body", "proxy", "fastcgi", "uwsgi", "scgi"))
+    server = f"server {{ listen {address}; root .; dav_methods PUT MKCOL; }}"
+    folder.mkdir()
+    (folder / "conf").write_text(f"pid pid; error_log stderr; events {{}} http {{ access_log off; {folders}{server} }}")
+    return _serving(["nginx", "-p", folder, "-c", "conf", "-g", "daemon off; master_process off;"], address)
 
 
 def aws_variables(endpoint, folder):

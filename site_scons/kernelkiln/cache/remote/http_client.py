@@ -147,15 +147,22 @@ class HttpClient:
                 answer.close()
                 answer.release_conn()
 
+    def _ask_for_folder(self, folder: str) -> urllib3.BaseHTTPResponse:
+        """nginx wants a slash at the end, and other servers want none."""
+        for url in (folder.rstrip("/"), folder):
+            answer, _ = self._ask("MKCOL", url)
+            _finish(answer)
+            if answer.status not in _LACKS_FOLDER:
+                break
+        return answer
+
     def _make_folder_of(self, url: str) -> None:
         """Another upload may be first. RFC 4918 then answers 405, which is no failure."""
         folder = urljoin(url.rstrip("/"), ".")
-        answer, _ = self._ask("MKCOL", folder)
-        _finish(answer)
+        answer = self._ask_for_folder(folder)
         if answer.status in _LACKS_FOLDER and urlsplit(folder).path != "/":
             self._make_folder_of(folder)
-            answer, _ = self._ask("MKCOL", folder)
-            _finish(answer)
+            answer = self._ask_for_folder(folder)
         if isinstance(failure := _failure(answer), Unavailable):
             raise failure
 
@@ -167,6 +174,10 @@ class HttpClient:
                 self._make_folder_of(url)
                 answer, was_redirected = self._ask("PUT", url, data)
                 said = _finish(answer)
+            elif answer.status == 500:
+                # That is nginx's answer for a missing folder. The upload is tried again later.
+                with contextlib.suppress(Unavailable):
+                    self._make_folder_of(url)
             if answer.status >= 400:
                 raise _failure(answer)
             # A login page answers with success too, so an upload is read back if there is any doubt.
