@@ -148,8 +148,8 @@ class HttpClient:
                 answer.release_conn()
 
     def _ask_for_folder(self, folder: str) -> urllib3.BaseHTTPResponse:
-        """nginx wants a slash at the end, and other servers want none."""
-        for url in (folder.rstrip("/"), folder):
+        """RFC 4918 advises a slash at the end, and nginx insists on it. Some servers want none."""
+        for url in (folder, folder.rstrip("/")):
             answer, _ = self._ask("MKCOL", url)
             _finish(answer)
             if answer.status not in _LACKS_FOLDER:
