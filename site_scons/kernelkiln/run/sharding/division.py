@@ -35,6 +35,11 @@ def _is_cheap(command: CompileCommand) -> bool:
     return not command.needs_worker and command.kind is not Kind.OFFLOADING_FILE
 
 
+def _is_named_as_its_source(command: CompileCommand) -> bool:
+    source, output = (os.path.basename(path).partition(".")[0] for path in (command.source, command.output))
+    return source == output
+
+
 class Division:
     """As shard `number` of so many sees it. A graph is divided as a whole. With no graph, each folder of sources is.
 
@@ -106,9 +111,10 @@ class Division:
             alike = alike if any(each.source == command.source for each in alike) else [command]
             owners = self._divide(alike, caller, ())
             self._by_source = {each.source_path: owners.get(each) for each in alike} | self._by_source
-        if (owner := self._by_source[command.source_path]) is None:
-            return None
-        # One source may be compiled in many ways.
+        owner = self._by_source[command.source_path]
+        if owner is None or (_is_named_as_its_source(command) and not owner.is_lone):
+            return owner
+        # This source may be compiled in many ways, so its flags count too.
         turn = int(digest(recipe_of(command, self._workspaces.planner(command, caller)).key), 16)
         return owner._replace(number=(owner.number + turn) % self.shards + 1)
 
