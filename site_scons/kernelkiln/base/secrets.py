@@ -34,7 +34,7 @@ def shown_command(words: Sequence[str]) -> list[str]:
 
 
 class Secrets:
-    """The values of variables whose names say that they are secret, and macros that hold any variable's value."""
+    """The values of variables whose names say that they are secret, and macros that hold any variable but a path."""
 
     def __init__(self, environ: Mapping[str, str]) -> None:
         self._values: frozenset[str] = frozenset()
@@ -51,7 +51,8 @@ class Secrets:
                 self._values |= {environ[name]}
 
     def _shown_macro(self, macro: re.Match[str]) -> str:
-        return macro[1] + HIDDEN if any(value in macro[2] for value in self._all_values) else macro[0]
+        held = (value for value in self._all_values if value in macro[2])
+        return macro[0] if all(map(os.path.lexists, held)) else macro[1] + HIDDEN
 
     def hide(self, text: str) -> str:
         """Without those values, the values of flags and macros with such names, and the credentials of URLs."""
