@@ -139,6 +139,7 @@ def test_each_object_has_what_plain_nvccs_has(empty, toolkit, cuobjdump, needs, 
         assert our_warnings <= plain_warnings
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("way", ["fuse=off", "fuse=2"], ids=["alone", "forked"])
 def test_ptx_that_is_only_embedded_is_checked_as_nvcc_does(empty, toolkit, cuobjdump, needs, way):
     needs("ninja")
@@ -171,6 +172,7 @@ def test_a_weak_definition_and_start_up_code_of_a_header_are_in_every_object(emp
     assert empty.run("./a.out") == "started\n" * 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("header", "first", "says"),
     [

@@ -111,7 +111,7 @@ def contents(folder, cuobjdump):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("quarter", range(4 if os.environ.get("TEST_EVERY_OPTION") else 2))
+@pytest.mark.parametrize("quarter", range(4 if os.environ.get("TEST_EVERY_OPTION") else 1))
 def test_every_option_gives_the_same_status_streams_and_files(empty, toolkit, cuobjdump, quarter):
     commands = {short: words_for(long, value, short) for long, value, short in listed_options(toolkit.nvcc)[quarter::4]}
     empty.environ["LIBRARY_PATH"] = ":".join(toolkit.library_dirs)

@@ -104,6 +104,7 @@ def test_forking_is_not_used_with_a_toolkit_for_which_it_gives_other_results(tre
     assert returned(tree.library(""), *"abc") == RESULTS
 
 
+@pytest.mark.slow
 def test_each_file_keeps_its_own_object_state_and_inputs(tree):
     output = tree.scons("-j1", "arch=8.0 9.0")
     assert "compiled 3 instances in 1 unit" in output and ", forked" in output

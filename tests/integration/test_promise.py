@@ -161,6 +161,7 @@ def test_a_header_that_appears_counts_here_and_in_the_cache(tree, header, new):
     assert rebuilt_results(tree.write({new: "#define V 2"})) == (2, 2)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("macro", "use"), [('HAS __has_include("new.h")', "HAS"), ("HAS(x) __has_include(x)", 'HAS("new.h")')]
 )

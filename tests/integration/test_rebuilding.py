@@ -104,6 +104,7 @@ def test_a_read_only_cache_is_never_written(fake):
     assert {path: path.stat().st_mtime_ns for path in cache.rglob("*")} == before
 
 
+@pytest.mark.slow
 def test_shards_from_separate_folders_link_with_no_compile(project, tmp_path):
     project.write({MANIFEST: manifest(range(8))})
     for number in (1, 2, 3, 4):

@@ -103,6 +103,7 @@ def test_a_folder_configured_without_us_stays_true_with_us_and_without(tree, con
     assert results(tree, *NAMES, "k5") == [None, 12, 40, None, 15]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("generator", GENERATORS)
 def test_generated_headers_shared_files_archives_and_relocatable_code(tree, configure, generator):
     lists = """

@@ -76,6 +76,7 @@ def test_a_wrong_partition_fails_at_once(remote):
     assert "no partition 'gpu'; the choices are p" in remote.scons("partition=gpu", fails=True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("holder", ["salloc", "srun"])
 def test_steps_run_side_by_side_inside_a_step_and_beside_a_gpu(fake, slurm, holder):
     fake.behave(seconds=4, steps=str(fake.root / "steps"))

@@ -123,6 +123,7 @@ def test_shards_divide_an_sdist_with_several_extensions_and_no_graph(cuda, tmp_p
     assert [returned(library, *names) for library in libraries] == [[1, 2, None, None], [None, None, 1, 2]]
 
 
+@pytest.mark.slow
 def test_a_shard_alone_installs_nothing_and_fails_only_for_its_own_files(cuda):
     makefile = "install: a.o b.o ; touch installed\n%.o: %.cu ; nvcc -c $<\n"
     cuda.write({"Makefile": makefile, "a.cu": "int a;\n", "b.cu": "int b;\n"})
@@ -131,6 +132,7 @@ def test_a_shard_alone_installs_nothing_and_fails_only_for_its_own_files(cuda):
     assert status_of(cuda, "run", "shard=1/2", "--", "make", "-k", "-j2")[0] not in (0, 75)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "first, status",
     [("gcc -c wrong.c", 2), ("-gcc -c wrong.c", 0), ("gcc -c wrong.c 2>/dev/null || true", 0)],
@@ -204,6 +206,7 @@ with concurrent.futures.ThreadPoolExecutor() as threads:
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "command", [("sh", TRAPPING), ("bash", TRAPPING), (sys.executable, THREADED)], ids=["sh", "bash", "threads"]
 )

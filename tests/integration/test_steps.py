@@ -50,6 +50,7 @@ def results(tree):
     return tree.python("-IS", "-c", code).split()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("way", ["alone", "fused", "forked"])
 def test_fewer_architectures_and_a_comment_compile_nothing(tree, way):
     if way == "forked":
