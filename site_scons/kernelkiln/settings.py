@@ -65,6 +65,12 @@ def _files(text: str) -> int:
     return int(text)
 
 
+def _lazy(text: str) -> str | None:
+    if text.lower() not in (*_NO, *_YES, "all"):
+        raise KilnError("write 1, all or 0")
+    return None if text.lower() in _NO else "1" if text.lower() in _YES else "all"
+
+
 def _spills(text: str) -> int | None:
     if text.lower() in ("off", "none"):
         return None
@@ -160,7 +166,12 @@ class Settings:
         lambda text: tuple(re.findall(r"[^\s,;'\"]+", text)),
         (),
     )
-    usage: Path | None = _variable("A usage log, or a folder of them: build what it lists.", _path)
+    usage: Path | None = _variable(
+        "A usage log, or a folder of them: build what it lists. Under `kernelkiln run`, it needs `lazy=`.", _path
+    )
+    lazy: str | None = _variable(
+        "For `kernelkiln run`: `1` compiles each costly kernel on its first use, and `all` cheap ones too.", _lazy
+    )
     profile: str = _variable(
         "`release`; `dev` to optimise less, so that light kernels compile faster, to slower code; "
         "or `debug` for `-G` and `-g`, in `build/debug`.",

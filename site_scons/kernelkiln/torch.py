@@ -41,7 +41,7 @@ def _serving(session: Session) -> Iterator[None]:
     before, (reading, writing) = dict(os.environ), os.pipe()
     thread = threading.Thread(target=session.serve, args=(reading,), kwargs={"is_whole_build": False}, daemon=True)
     # setuptools still copies the libraries, and goes by their dates.
-    atexit.register(session.narrowed.close)
+    atexit.register(session.backdated.close)
     thread.start()
     os.environ.update(session.variables)
     try:

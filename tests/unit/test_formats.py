@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from kernelkiln.base.quantities import GIB
-from kernelkiln.frontends.manifest.usage import read_usage
+from kernelkiln.frontends.usage import read_usage
 from kernelkiln.library.record import read_record
 from kernelkiln.state.archive import import_cache
 from kernelkiln.state.learned import COMMITTED_FILE, COSTS_FILE, Learned

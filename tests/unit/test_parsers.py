@@ -9,7 +9,7 @@ from kernelkiln.compilers.endings import classify
 from kernelkiln.compilers.gcc.depfile import parse_depfile
 from kernelkiln.compilers.nvcc.listing import UnknownListing, split_words
 from kernelkiln.compilers.nvcc.ptxas import Resources, parse_resources
-from kernelkiln.frontends.manifest.usage import parse_usage, read_usage
+from kernelkiln.frontends.usage import parse_usage, read_usage
 from kernelkiln.model.outcome import Ending
 from kernelkiln.sharing.fusing.prologue import split_source
 from kernelkiln.toolkits.binary import parse_sass

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from kernelkiln.base.files import PARTIAL_SUFFIX
+from kernelkiln.cache.kernel_files import KERNEL_FILE
 from kernelkiln.cache.store import KINDS, LAYOUT, RESULTS, SHARDS, Entry, SizeCounter, Store
 from kernelkiln.model.action import Result
 
@@ -18,6 +19,7 @@ PRUNED_SHARE = 0.8
 ABANDONED_SECONDS = 3600
 _KEY, _PARTIAL = "[0-9a-f]{32}", rf"\.[0-9a-f]{{16}}{re.escape(PARTIAL_SUFFIX)}"
 ENTRY = re.compile(rf"{LAYOUT}/(?:{'|'.join(KINDS)})/[0-9a-f]{{2}}/{_KEY}")
+_COUNTED = re.compile(f"{ENTRY.pattern}|{KERNEL_FILE.pattern}")
 # Nothing uses these any more.
 FORMAT_1_ENTRY = re.compile(
     rf"v1/(?:inputs/{_KEY}\.json|units/{_KEY}/{_KEY}\.(?:json|o|log)|steps/[0-9a-f]{{2}}/{_KEY}\.step"
@@ -40,7 +42,7 @@ def listing(folder: Path) -> Iterator[tuple[str, os.stat_result]]:
         for parent, _, names in os.walk(folder / top):
             for path in (os.path.relpath(parent, folder) + "/" + name for name in names):
                 with contextlib.suppress(OSError):
-                    if ENTRY.fullmatch(path) or FORMAT_1_ENTRY.fullmatch(path) or _ABANDONED.fullmatch(path):
+                    if any(kind.fullmatch(path) for kind in (_COUNTED, FORMAT_1_ENTRY, _ABANDONED)):
                         yield path, os.lstat(folder / path)
 
 
@@ -61,7 +63,7 @@ def usage(folder: Path) -> Usage:
 def prune(folder: Path, limit_bytes: int) -> None:
     """Remove the least recently used entries if not all fit, and what is of no use."""
     files = sorted(listing(folder), key=lambda file: -file[1].st_mtime)
-    entries = {path: status.st_size for path, status in files if ENTRY.fullmatch(path)}
+    entries = {path: status.st_size for path, status in files if _COUNTED.fullmatch(path)}
     room_bytes = limit_bytes if sum(entries.values()) <= limit_bytes else limit_bytes * PRUNED_SHARE
     total_bytes = kept_bytes = 0
     for path, status in files:

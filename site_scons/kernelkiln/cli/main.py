@@ -29,6 +29,8 @@ COMMANDS = {
     "run": _Command("running", "run any build, with its nvcc compiles pooled, cached and fused", "-- COMMAND ..."),
     "launch": _Command("running", "the same from inside a build, as CMake's compiler launcher", "COMPILER ..."),
     "serve": _Command("running", "", "FOLDER PID", 2),
+    "warm": _Command("warming", "compile the kernels of what lazy= built into the cache", "FILE ...", 1000),
+    "first-use": _Command("warming", "", "FILE", 1),
     "plan": _Command("previews", "what will be built and skipped, in what time and memory"),
     "doctor": _Command("doctor", "check this machine, and print what a bug report needs"),
     "report": _Command(
@@ -102,7 +104,8 @@ def _run(options: argparse.Namespace, other_command: Sequence[str], console: Con
     call = Call(
         operands or other_command, variables, os.environ, _folder(name), console, options.json, options.markdown
     )
-    return int(getattr(importlib.import_module(f"kernelkiln.cli.{command.module}"), name)(call))
+    module = importlib.import_module(f"kernelkiln.cli.{command.module}")
+    return int(getattr(module, name.replace("-", "_"))(call))
 
 
 def _split(arguments: list[str]) -> tuple[list[str], list[str]]:

@@ -60,6 +60,7 @@ def _keep_standard_output() -> int:
 
 
 def run(call: Call) -> NoReturn:
+    from kernelkiln.frontends.usage import read_used_kernels
     from kernelkiln.run.front import run_command
     from kernelkiln.run.own_gpus import narrowing_for
     from kernelkiln.run.session import Session, Start
@@ -70,6 +71,7 @@ def run(call: Call) -> NoReturn:
     command = _command(call, usage)
     settings = run_settings(call.variables, environ, call.cwd, call.console, has_front=True)
     narrowing, toolkit_home = narrowing_for(settings, environ), None
+    used = read_used_kernels(settings.usage, call.console.say) if settings.usage else None
     if settings.cuda:
         from kernelkiln.run.own_toolkit import own_toolkit
 
@@ -96,7 +98,7 @@ def run(call: Call) -> NoReturn:
     except (KilnError, OSError) as error:
         go_on_without_us(error)
     try:
-        start = Start(command, narrowing, toolkit_home, data)
+        start = Start(command, narrowing, toolkit_home, data, used)
         session = Session(settings, environ, call.cwd, call.console, programs, os.getpid(), start)
         run_command(session, programs, command, environ, call.console, bool(settings.shard))
     except OSError as error:

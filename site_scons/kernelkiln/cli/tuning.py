@@ -16,7 +16,8 @@ from kernelkiln.base.errors import KilnError, suggest
 from kernelkiln.base.files import digest, file_digest, write_atomic
 from kernelkiln.base.quantities import count, show_seconds, some
 from kernelkiln.cli.call import Call
-from kernelkiln.frontends.manifest import tuned, usage
+from kernelkiln.frontends import usage
+from kernelkiln.frontends.manifest import tuned
 from kernelkiln.library.layout import Layout
 from kernelkiln.library.record import Record, read_record
 from kernelkiln.model.arch import named

@@ -130,6 +130,7 @@ class UnitCompiler:
             precompiles=allowance.is_crowded and self._gains_from_precompiling(unit),
             lists_system_headers=unit.recipe.lists_system_headers,
             traces=self._planner.traces(unit.recipe),
+            laziness=workspace.laziness if unit.recipe.is_lazy else None,
         )
 
     def _gains_from_precompiling(self, unit: Unit) -> bool:

@@ -16,6 +16,7 @@ from kernelkiln.model.items import Item, Recipe, Unit
 from kernelkiln.model.plan import Demand, Forecast, Plan, Reason
 from kernelkiln.plan import shard
 from kernelkiln.plan.admission import Capacity, forecast
+from kernelkiln.plan.costs import Weight
 from kernelkiln.plan.pack import STABLE_UNIT_INSTANCES, Group, pack, pack_fixed
 from kernelkiln.settings import UNLIMITED
 
@@ -23,6 +24,8 @@ if TYPE_CHECKING:
     from kernelkiln.engine.preloads import Preloads
 
 LONG_OWN_RATIO = 1
+# `lazy=1` defers the kernels of a file that uses CUTLASS, or whose kernels are predicted to take this long.
+COSTLY_WEIGHTS, COSTLY_SECONDS = (Weight.CUTLASS_2, Weight.CUTLASS, Weight.TORCH_AND_CUTLASS), 6
 
 
 class Planner:
@@ -58,6 +61,14 @@ class Planner:
         """
         may_not_fuse = item.recipe.would_fuse and (item.recipe.against_cutting or self.pricing.cohort(item))
         return self.includes.pytorch_start(item) or (self.includes.survey(item).weight if may_not_fuse else None)
+
+    def why_not_lazy(self, item: Item) -> str:
+        """Under `lazy=`, why a CUDA file's kernels are compiled now. Shards must agree, so they go by the sources."""
+        if item.recipe.against_deferring or self.workspace.settings.lazy == "all":
+            return item.recipe.against_deferring
+        seconds = self.pricing.kernel_seconds(item, by_sources_alone=bool(self.workspace.settings.shard))
+        is_costly = self.includes.survey(item).weight in COSTLY_WEIGHTS or seconds >= COSTLY_SECONDS
+        return "" if is_costly else "its kernels are cheap; lazy=all defers those too"
 
     def traces(self, recipe: Recipe) -> bool:
         """Whether its items are compiled anew, with nvcc's time trace."""

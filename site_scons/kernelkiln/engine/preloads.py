@@ -25,6 +25,21 @@ _TRIAL_FILES = {
 }
 
 
+def _put_first(environ: Mapping[str, str], **added: str) -> dict[str, str]:
+    return {name: ":".join(filter(None, [text, environ.get(name)])) for name, text in added.items() if text}
+
+
+def step_variables(
+    environ: Mapping[str, str], is_for_nvcc: bool, library: str, huge_page_library: str
+) -> tuple[dict[str, str], dict[str, str]]:
+    """Those of every step, and those that give one huge pages. Either library may be empty."""
+    always = _put_first(environ, LD_PRELOAD=library)
+    # cicc allocates with jemalloc, which otherwise pads each of its many large blocks by a page.
+    always |= {"MALLOC_CONF": "cache_oblivious:false"} if is_for_nvcc and "MALLOC_CONF" not in environ else {}
+    huge = _put_first({**environ, **always}, LD_PRELOAD=huge_page_library, GLIBC_TUNABLES="glibc.malloc.hugetlb=1")
+    return always, huge if huge_page_library else {}
+
+
 class Preloads:
     """Any thread may ask. `say` is told if forking is not to be trusted with this toolkit."""
 
@@ -48,19 +63,12 @@ class Preloads:
         with self._lock:
             return self._library("observe")
 
-    def _put_first(self, environ: Mapping[str, str], **added: str) -> dict[str, str]:
-        return {name: ":".join(filter(None, [text, environ.get(name)])) for name, text in added.items() if text}
-
     def variables(self, is_for_nvcc: bool, with_huge_pages: bool) -> tuple[dict[str, str], dict[str, str]]:
         """Those of every step, and those that give one huge pages."""
-        environ = self._workspace.environ
         with self._lock:
-            always = self._put_first(environ, LD_PRELOAD=self._library("prompt_stub")) if is_for_nvcc else {}
-            library = self._library("huge_pages") if with_huge_pages else ""
-        # cicc allocates with jemalloc, which otherwise pads each of its many large blocks by a page.
-        always |= {"MALLOC_CONF": "cache_oblivious:false"} if is_for_nvcc and "MALLOC_CONF" not in environ else {}
-        huge = self._put_first({**environ, **always}, LD_PRELOAD=library, GLIBC_TUNABLES="glibc.malloc.hugetlb=1")
-        return always, huge if library else {}
+            for_nvcc = self._library("prompt_stub") if is_for_nvcc else ""
+            for_huge_pages = self._library("huge_pages") if with_huge_pages else ""
+        return step_variables(self._workspace.environ, is_for_nvcc, for_nvcc, for_huge_pages)
 
     def _trial(self, library: str) -> list[object]:
         """The objects and messages of two small files, whose front ends fork if there is a library."""

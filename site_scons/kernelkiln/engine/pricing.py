@@ -59,6 +59,8 @@ class Pricing:
     def _for_files(self, cost: Cost, item: Item, text: OwnText) -> Cost:
         if item.recipe.kind is not Kind.CUDA_FILE:
             return cost
+        if item.recipe.is_lazy:
+            return cost.for_files_like(OwnText(text.instances), 0)
         sized = cost.for_files_like(text, self._includes.survey(item).device_code_bytes)
         return replace(sized, instance_bytes=cost.instance_bytes) if item.recipe.memory_hint_bytes else sized
 
@@ -91,6 +93,12 @@ class Pricing:
 
     def of(self, item: Item) -> Cost:
         return self._of_alike([item])
+
+    def kernel_seconds(self, item: Item, by_sources_alone: bool) -> float:
+        """What a file's own kernels take: the larger of the guess from its text, and of what was measured of it."""
+        guess = self._for_files(self._library_guess(item), item, self._includes.own_text(item))
+        cost = guess if by_sources_alone else self.of(item)
+        return max(guess.instance_seconds, cost.instance_seconds * cost.measured)
 
     def of_unit(self, unit: Unit) -> Cost:
         if unit.is_forked:

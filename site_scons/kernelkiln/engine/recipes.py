@@ -18,12 +18,14 @@ from kernelkiln.compilers.gcc.host import NVCC_FLAG_VARIABLES
 from kernelkiln.compilers.gcc.lookups import SYSTEM_FOLDERS
 from kernelkiln.compilers.nvcc import flags
 from kernelkiln.engine.workspace import Workspace
+from kernelkiln.model import lazy
 from kernelkiln.model.items import Kind, Recipe
 from kernelkiln.model.path_use import PathUse
 from kernelkiln.sharing.cuttable import (
     MOST_MEMBERS_WITH_DEBUG_INFORMATION,
     flag_against_cutting,
     has_plain_device_steps,
+    why_not_deferred,
 )
 from kernelkiln.toolkits.dry_runs import targets_of_nvcc
 from kernelkiln.toolkits.spelling import has_keyword_for_targets
@@ -32,6 +34,7 @@ from kernelkiln.toolkits.spelling import has_keyword_for_targets
 REVISION = 5
 MAX_OPTIONS_FILE_BYTES = 16 * MIB
 FLAGS_PART = "its flags"
+LAZY_PART = "lazy="
 _GPUS_PART = "the GPUs that its flags stand for"
 _MACHINE_PART = "the machine that `native` means"
 _IN_STEP_PLATFORM = ("the toolkit", "the host compiler", "the way of compiling", _MACHINE_PART)
@@ -162,6 +165,7 @@ def _with_steps(recipe: Recipe, workspace: Workspace, arguments: Arguments, host
         against_cutting=against_cutting,
         step_platform=digest(list(map(recipe.parts.get, _IN_STEP_PLATFORM))) if caches_steps else "",
         may_patch_object=is_plain and not recipe.path_use.has_other_tables,
+        against_deferring=why_not_deferred(whole, words_of(host)),
         relocatable_macros=tuple(macros) if flags.is_relocatable(whole) else None,
         threads=flags.threads(without_threads(whole), len(recipe.targets), cores),
     )
@@ -181,3 +185,9 @@ def complete(recipe: Recipe, workspace: Workspace, arguments: Arguments, cores: 
     if is_cuda:
         return _with_steps(recipe, workspace, arguments, host, cores)
     return replace(recipe, runs_whole=True, limit=1)
+
+
+def as_lazy(recipe: Recipe, workspace: Workspace) -> Recipe:
+    """Its compiles cost much less, so they are learned apart."""
+    parts = {**recipe.parts, LAZY_PART: digest(lazy.FORMAT, workspace.laziness.is_whole)}
+    return replace(recipe, is_lazy=True, parts=parts, cost_key=f"lazy/{recipe.cost_key}")

@@ -17,6 +17,7 @@ from kernelkiln.compilers.gcc.host import HostCompiler
 from kernelkiln.model.action import Action, Inputs
 from kernelkiln.model.assignment import StandIn
 from kernelkiln.model.items import Item, Recipe
+from kernelkiln.model.lazy import Laziness
 from kernelkiln.model.receipt import Receipt
 from kernelkiln.settings import Settings
 from kernelkiln.state.caches import Cache, cache_of
@@ -71,6 +72,11 @@ class Workspace:
 
     def input_states(self, recipe: Recipe) -> InputStates:
         return InputStates(self.paths, self.environ, self.state.digests, recipe.path_use.prefix_maps)
+
+    @property
+    def laziness(self) -> Laziness:
+        """`fuse=off` asks for plain nvcc's code, and a kernel that is compiled alone may differ from that."""
+        return Laziness(self.toolkit.nvcc_version, self.toolkit.ptxas_version, self.settings.most_members == 1)
 
     @property
     def prefix_maps(self) -> list[str]:

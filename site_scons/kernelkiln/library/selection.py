@@ -14,7 +14,7 @@ from kernelkiln.frontends.manifest.expand import instance_name
 from kernelkiln.frontends.manifest.instances import Instance
 from kernelkiln.frontends.manifest.items import Recipes
 from kernelkiln.frontends.manifest.select import select
-from kernelkiln.frontends.manifest.usage import read_usage
+from kernelkiln.frontends.usage import read_usage
 from kernelkiln.model.plan import Plan
 
 

@@ -5,6 +5,7 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
+from kernelkiln.model.lazy import Laziness
 from kernelkiln.model.path_use import PathUse
 
 ANSWER_PREFIX = "kernelkiln-answer "
@@ -24,6 +25,7 @@ class Way(str, enum.Enum):
     HOST = "one C or C++ file, in place of another tool's compiler"
     FORKED = "files that share the parse of their headers"
     FUSED = "files that share a translation unit"
+    KERNELS = "some kernels of a lazy file"
 
 
 class Source(NamedTuple):
@@ -71,6 +73,8 @@ class StepOptions(NamedTuple):
     lists_system_headers: bool = True
     # Whether cicc and ptxas write time traces.
     traces: bool = False
+    # If it is given, the kernels are left for their first use.
+    laziness: Laziness | None = None
 
 
 class Caching(NamedTuple):
@@ -103,6 +107,13 @@ class StandIn(NamedTuple):
     cpus: Sequence[int] = ()
 
 
+class KernelOrder(NamedTuple):
+    """The kernels that a lazy file's text has switched on, and the `commands` of its pass."""
+
+    kernels: Sequence[str]
+    commands: Sequence[Sequence[str]]
+
+
 class Assignment(NamedTuple):
     """One compile, or with `relay` a scheduler's client that starts another worker on that text.
 
@@ -130,6 +141,7 @@ class Assignment(NamedTuple):
     sample_with: Sequence[str] = ()
     relay: str = ""
     stand_in: StandIn | None = None
+    kernel_order: KernelOrder | None = None
 
     @property
     def own_folders(self) -> list[str]:
@@ -145,4 +157,8 @@ class Assignment(NamedTuple):
         steps, stand_in = StepOptions(*fields["steps"]), fields["stand_in"] and StandIn(*fields["stand_in"])
         way, caching = Way(fields["way"]), Caching(*fields["caching"])
         caching = caching._replace(path_use=PathUse.from_json(caching.path_use))
-        return cls(**fields)._replace(way=way, sources=sources, steps=steps, caching=caching, stand_in=stand_in)
+        steps = steps._replace(laziness=steps.laziness and Laziness(*steps.laziness))
+        order = fields["kernel_order"] and KernelOrder(*fields["kernel_order"])
+        return cls(**fields)._replace(
+            way=way, sources=sources, steps=steps, caching=caching, stand_in=stand_in, kernel_order=order
+        )

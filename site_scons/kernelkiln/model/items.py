@@ -79,6 +79,9 @@ class Recipe:
     may_patch_object: bool = False
     # Its macros, if its device code is relocatable. Module ids then tell apart even files that have no code.
     relocatable_macros: tuple[str, ...] | None = None
+    # Why its kernels cannot be left for their first use, and whether they are.
+    against_deferring: str = "its product is no object of nvcc's own steps"
+    is_lazy: bool = False
 
     @cached_property
     def arch(self) -> str:

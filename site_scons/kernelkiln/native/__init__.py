@@ -1,4 +1,7 @@
-"""The C sources of a run's front, and of the libraries that are preloaded. Each is built on first use, and kept."""
+"""The C sources of a run's front, of the libraries that are preloaded and of lazy objects' runtime.
+
+Each is built on first use, and kept.
+"""
 
 import contextlib
 import functools
@@ -18,6 +21,11 @@ from kernelkiln.base.user import claim_folder, real_user
 _SOURCES = Path(__file__).parent
 # With no C library of its own, a library asks for no version of one, and so loads beside any glibc.
 _LIBRARY_FLAGS = ("-shared", "-fPIC", "-nostdlib", "-fno-stack-protector", "-U_FORTIFY_SOURCE", "-Wl,-z,lazy")
+# The runtime is linked into others' objects, so it asks for nothing that their C library may lack.
+_OBJECT_FLAGS = ("-c", "-Os", "-fPIC", "-fno-stack-protector", "-U_FORTIFY_SOURCE", "-fno-asynchronous-unwind-tables")
+# Those objects may say that all their code is ready for these checks.
+_BRANCH_FLAGS = {"x86_64": ["-fcf-protection=full"], "aarch64": ["-mbranch-protection=standard"]}
+_FILE_NAMES = {"front": "kernelkiln", "lazy": "kernelkiln-lazy.o"}
 # These are loaded into compilers alone, and call `dlsym`, which an older glibc keeps apart.
 _FOR_COMPILERS = ("forking", "observe", "prompt_stub")
 # A socket's path has 107 bytes at most, and the loader splits its list of libraries at spaces and colons.
@@ -46,6 +54,7 @@ def _build(name: str, path: Path, environ: Mapping[str, str], compiler: str) -> 
     if not (compiler := next(filter(None, on_path), compiler)):
         raise KilnError("there is no gcc on PATH")
     flags = [*_LIBRARY_FLAGS] if path.suffix == ".so" else []
+    flags += [*_OBJECT_FLAGS, *_BRANCH_FLAGS.get(os.uname().machine, ())] if path.suffix == ".o" else []
     flags += ["-Wl,--no-as-needed", "-l:libdl.so.2"] if name in _FOR_COMPILERS else []
     with replacing(path) as partial:
         tool_output([compiler, "-x", "c", "-O1", "-pipe", _SOURCES / f"{name}.c", "-o", partial, *flags], environ)
@@ -62,7 +71,7 @@ def version() -> str:
 def built(name: str, tools: Path, environ: Mapping[str, str], compiler: str = "") -> Path:
     """What is made of `name`.c. `compiler` serves where PATH has none."""
     for home in _homes(tools):
-        path = home / f"native-{version()}" / ("kernelkiln" if name == "front" else f"kernelkiln-{name}.so")
+        path = home / f"native-{version()}" / _FILE_NAMES.get(name, f"kernelkiln-{name}.so")
         # The loader splits its list of libraries at spaces and colons.
         if not re.search(r"[\s:$]", str(home)):
             with contextlib.suppress(OSError):

@@ -4,7 +4,7 @@
  *
  * It passes signals on, and ends as the command does. Before that, it writes one byte to the descriptor LINE, which
  * says whether the command was interrupted, and waits for the service's closing lines. If the service has died, it
- * removes the two folders itself, dates the files in LIST back as narrowed_files.py does, and fails a shard. */
+ * removes the two folders itself, dates the files in LIST back as backdated_files.py does, and fails a shard. */
 #include "common.h"
 #include <dirent.h>
 #include <ftw.h>

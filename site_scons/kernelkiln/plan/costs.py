@@ -93,6 +93,9 @@ class Weight(enum.Enum):
     TORCH_AND_CUTLASS = Cost(90.0, 4.5, 5.0e9, 0.26e9, 64)
 
 
+_NAMED_LIBRARIES = {"/cutlass/": Weight.CUTLASS, "/ATen/": Weight.TORCH, "/cub/": Weight.CCCL}
+
+
 def first_guess(weight: Weight, targets: Sequence[Target], threads: int, memory_hint_bytes: int | None) -> Cost:
     """nvcc compiles targets one after another, or `threads` of them at once, each with its own memory."""
     cost = weight.value
@@ -103,6 +106,13 @@ def first_guess(weight: Weight, targets: Sequence[Target], threads: int, memory_
         cost = cost.scaled(memory=memory_hint_bytes / cost.demand(1).peak_bytes)
     rounds = -(-max(len(targets), 1) // threads)
     return replace(cost.scaled(seconds=0.35 + 0.65 * rounds, memory=threads), cores=threads)
+
+
+def kernels_guess(text: str, kernels: int) -> Cost:
+    """Of the device steps for some kernels of a lazy file, by the libraries that its preprocessed text names."""
+    weight = next((weight for name, weight in _NAMED_LIBRARIES.items() if name in text), Weight.LIGHT)
+    demand = weight.value.demand(round(max(kernels, 1) ** MEMORY_EXPONENT))
+    return Cost(demand.seconds, 0, demand.peak_bytes, 0)
 
 
 def forked_cost(alone: Sequence[Cost], architectures: int = 1) -> Cost:

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from kernelkiln.base.quantities import count, some
 from kernelkiln.report.progress import Progress
+from kernelkiln.run.backdated_files import BackdatedFiles
 from kernelkiln.run.verdict import Tally
 from kernelkiln.settings import Settings
 from kernelkiln.state.caches import cache_of
@@ -24,6 +25,13 @@ def cache_lines(settings: Settings, names_other_trees: bool) -> Iterator[str]:
         yield "`__FILE__` in a reused object names the folder of its first build; paths=exact forbids that"
     if any(moved := cache_of(settings).remote_counts()):
         yield f"the remote cache gave {count(moved[0], 'object')}, and took {moved[1]}"
+
+
+def lazy_lines(backdated: BackdatedFiles) -> Iterator[str]:
+    """For a run without `lazy=`."""
+    if backdated.linked_lazily:
+        files = some(list(map(os.path.basename, backdated.linked_lazily)), 2)
+        yield f"an earlier run's lazy objects were linked into {files}"
 
 
 def unfinished_lines(tally: Tally, has_compiled: bool) -> Iterator[str]:

@@ -70,6 +70,6 @@ def run_command(
     os.close(starting)
     os.read(started, 1)
     os.set_inheritable(writing, True)
-    files = session.private, session.work, session.narrowed.list_file
+    files = session.private, session.work, session.backdated.list_file
     words = ["kernelkiln run", str(service), str(writing), *map(str, files), str(int(is_shard)), *command]
     become(programs.front, words, {**environ, **session.variables})

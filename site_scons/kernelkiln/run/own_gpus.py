@@ -4,27 +4,20 @@ import contextlib
 import os
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
-from pathlib import Path
 
 from kernelkiln.base.errors import KilnError, explain
 from kernelkiln.base.quantities import count, some
 from kernelkiln.compilers.nvcc import flags
 from kernelkiln.frontends.commands.invocation import Invocation
 from kernelkiln.frontends.commands.narrowing import Narrowed, Narrowing, NoneFits
-from kernelkiln.frontends.commands.record import Command
-from kernelkiln.run.narrowed_files import NarrowedFiles
+from kernelkiln.run.backdated_files import BackdatedFiles
+from kernelkiln.run.other_caches import why_kept_elsewhere
 from kernelkiln.run.processes import ancestry
-from kernelkiln.run.recipe_targets import naming_targets, targets_above
 from kernelkiln.run.wire import Order, Request, message
 from kernelkiln.settings import Settings, about_arch
 from kernelkiln.toolkits import spelling
 from kernelkiln.toolkits.dry_runs import nvcc_accepts
 from kernelkiln.toolkits.gpus import gpu_numbers_asked_apart
-
-# ccache would keep the object under the command that the build gave.
-_FOR_CCACHE = {"CCACHE_READONLY": "1"}
-# They would keep the wheel under a name that does not tell its targets.
-_FOR_INSTALLERS = {"PIP_NO_CACHE_DIR": "1", "UV_NO_CACHE": "1"}
 
 
 def narrowing_for(settings: Settings, environ: Mapping[str, str]) -> Narrowing | None:
@@ -42,19 +35,14 @@ def narrowing_for(settings: Settings, environ: Mapping[str, str]) -> Narrowing |
 class OwnGpus:
     """One run's. Without a `narrowing`, it only watches what earlier runs have left."""
 
-    def __init__(self, narrowing: Narrowing | None, folder: Path, top_pid: int) -> None:
-        self.narrowing, self._top_pid = narrowing, top_pid
+    def __init__(self, narrowing: Narrowing | None, files: BackdatedFiles) -> None:
+        self.narrowing = narrowing
         self._gpus, self._makes_wheel = str(narrowing or ""), False
         self._asking_again: set[int] = set()
         self._refusals: dict[object, str] = {}
-        self.files, self.narrowed_files = NarrowedFiles(folder, self._gpus), 0
+        self.files, self.narrowed_files = files, 0
         # The files that keep all their targets, by the reason.
         self.kept_their_own: dict[str, list[str]] = defaultdict(list)
-
-    def variables(self, environ: Mapping[str, str], is_before_installers: bool) -> Mapping[str, str]:
-        if not self.narrowing:
-            return {}
-        return _FOR_CCACHE | naming_targets(environ) | (_FOR_INSTALLERS if is_before_installers else {})
 
     def _refusal(self, request: Request, narrowed: Narrowed) -> str:
         """A build may try targets out, so what nvcc refuses must stay as it is."""
@@ -75,26 +63,15 @@ class OwnGpus:
         narrowed = self.narrowing.of(invocation, request.environ)
         if narrowed is None:
             return None
-        around = ancestry(request.pid, invocation.cwd, self._top_pid)
-        if around.launcher and (around.launcher != "ccache" or not _FOR_CCACHE.items() <= request.environ.items()):
-            raise KilnError(f"{around.launcher} would keep the object as one for all targets; build without it")
-        if around.caching_installer:
-            raise KilnError(
-                f"{around.caching_installer} would keep the wheel as one for all targets; add --no-cache-dir"
-            )
+        around = ancestry(request.pid, invocation.cwd, self.files.top_pid)
+        if why := why_kept_elsewhere(around, request.environ, "one for all targets"):
+            raise KilnError(why)
         if invocation.is_nvcc and (why := self._refusal(request, narrowed)):
             raise KilnError(why)
-        source = os.path.normpath(os.path.join(invocation.cwd, invocation.first_source))
-        targets = targets_above(request.pid, self._top_pid) if invocation.is_heavy else []
-        for output in invocation.outputs:
-            path = os.path.normpath(os.path.join(invocation.cwd, output))
-            self.files.note(path, source, not invocation.is_heavy, around, targets)
+        self.files.note_outputs(request, around)
         self._makes_wheel |= around.makes_wheel
         self.narrowed_files += invocation.is_heavy
         return narrowed
-
-    def note_link(self, link: Command, request: Request) -> None:
-        self.files.note_link(link, bool(self.narrowing and ancestry(request.pid, link.directory, self._top_pid).tool))
 
     def would_narrow(self, request: Request) -> bool:
         with contextlib.suppress(NoneFits, KilnError, OSError, ValueError):

@@ -14,11 +14,13 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from kernelkiln.base.conditions import never
+from kernelkiln.base.files import digest
 from kernelkiln.engine.engine import Engine
 from kernelkiln.engine.recording import Recorder
 from kernelkiln.frontends.commands.command import is_plain_path
 from kernelkiln.frontends.commands.narrowing import Narrowing
 from kernelkiln.frontends.commands.record import run_folder, write_record
+from kernelkiln.frontends.usage import UsedKernels
 from kernelkiln.model.items import HOST
 from kernelkiln.native import temporary_folder
 from kernelkiln.report.architectures import lacking_gpu_lines
@@ -27,8 +29,10 @@ from kernelkiln.report.kernels import change_lines, changes_json, kernels_of, pa
 from kernelkiln.report.progress import Progress, budget_line
 from kernelkiln.report.reasons import reason_lines, reasons_json
 from kernelkiln.run import closing, intercept
+from kernelkiln.run.backdated_files import BackdatedFiles
 from kernelkiln.run.intercept import Programs
 from kernelkiln.run.interrupt import interrupt, runs_other_steps
+from kernelkiln.run.lazy.objects import LazyObjects
 from kernelkiln.run.own_gpus import OwnGpus
 from kernelkiln.run.processes import BuildProcesses
 from kernelkiln.run.service.account import Account
@@ -55,7 +59,7 @@ OTHER_STEPS_SECONDS = 10.0
 
 @dataclass(frozen=True)
 class Start:
-    """How a run was started: by `command`, if it has a front, and with what `arch=` and `cuda=` chose.
+    """How a run was started: by `command`, if it has a front, and with what `arch=`, `cuda=` and `usage=` chose.
 
     For `--json`, the result goes to the descriptor `data`.
     """
@@ -64,6 +68,7 @@ class Start:
     narrowing: Narrowing | None = None
     toolkit_home: Path | None = None
     data: int | None = None
+    used: UsedKernels | None = None
 
 
 def _make_work_folder(parent: Path) -> Path:
@@ -108,10 +113,11 @@ class Session:
         self._listener = intercept.listen(self.private, cores, programs.kills)
         self.variables = intercept.intercepting(environ, programs.intercept, self.private)
         self.variables |= intercept.without_pytorchs_launcher(environ)
-        self._start, self._own_gpus = start, OwnGpus(start.narrowing, self._folder, top_pid)
-        self.variables |= self._own_gpus.variables(environ, is_before_installers=bool(start.command))
-        self.narrowed = self._own_gpus.files
-        self.narrowed.open(may_restore=private is None)
+        lazy = digest(settings.lazy, settings.most_members == 1, sorted(start.used or ())) if settings.lazy else ""
+        self.backdated = BackdatedFiles(self._folder, str(start.narrowing or ""), lazy, top_pid)
+        self._start, self._own_gpus = start, OwnGpus(start.narrowing, self.backdated)
+        self.variables |= self.backdated.variables(environ, is_before_installers=bool(start.command))
+        self.backdated.open(may_restore=private is None)
         budget, self._speculation = (
             self._engine.budget,
             Speculation(self._engine, self.work, self._folder, start.narrowing),
@@ -144,7 +150,7 @@ class Session:
         """Serve until the build `is_over`, or the descriptor `line` can be read.
 
         A zero byte on the line says that the build ended by itself. Unless that `is_whole_build`, the caller closes
-        `narrowed`.
+        `backdated`.
         """
         try:
             with (self.work / "starting").open("w") as alive:
@@ -155,7 +161,7 @@ class Session:
                     service = asyncio.run(self._serve(line, is_over))
                 finally:
                     if is_whole_build:
-                        self.narrowed.close()
+                        self.backdated.close()
             self.verdict = self._verdict(service, has_failed=bool(self._settings.shard))
             in_vain = self._speculation.compiled_in_vain()
             self._account.note_in_vain(in_vain)
@@ -173,7 +179,7 @@ class Session:
         for error in filter(None, errors):
             self._console.error(error)
         if self._start.data is not None:
-            self._print_json(self._start.data, journal)
+            self._print_json(self._start.data, journal, service.serving.lazy)
         return self.verdict
 
     def _errors_of_shard(self, service: Service) -> Iterator[str]:
@@ -237,6 +243,9 @@ class Session:
             self._engine, self._speculation, in_place, endings, self.work, self._top_pid, self._account, self._progress
         )
         serving.uploads_first = line is None
+        if self._settings.lazy:
+            used, folders = self._start.used, (self.work, self.private)
+            serving.lazy = LazyObjects(self._local_engine, endings, self.backdated, used, self._environ, *folders)
         service = Service(self._engine, serving, turns, self._own_gpus, self._progress)
         accepting = asyncio.create_task(service.accept(self._listener))
         try:
@@ -277,7 +286,8 @@ class Session:
             *service.serving.verification.lines(),
             *reason_lines(journal.files, settings.verbose),
             *change_lines(journal.changes, settings.verbose),
-            *(self._own_gpus.lines()),
+            *self._own_gpus.lines(),
+            *(service.serving.lazy.lines() if service.serving.lazy else closing.lazy_lines(self.backdated)),
             *(() if self._start.narrowing or self._was_interrupted else lacking_gpu_lines(journal, self._environ)),
             *closing.cache_lines(settings, bool(progress.restored) and self._speculation.workspaces.ignores_trees),
             *closing.unfinished_lines(tally, bool(progress.compiled)),
@@ -289,10 +299,11 @@ class Session:
         if progress.total or progress.restored or tally.delivered or tally.for_gpus:
             progress.finish(self._was_interrupted, closing.more_about_the_compiled(progress, tally, in_vain))
 
-    def _print_json(self, descriptor: int, journal: Journal) -> None:
+    def _print_json(self, descriptor: int, journal: Journal, lazy: LazyObjects | None) -> None:
         outcomes = Counter(file.outcome.value for file in journal.files)
         data = {"seconds": journal.seconds, "outcomes": outcomes, **reasons_json(journal.files)}
         data |= {"kernel_changes": changes_json(journal.changes), "advice": list(self._account.advice)}
         data |= {"narrowed": self._own_gpus.narrowed_files, "kept_their_targets": self._own_gpus.kept_their_own}
+        data |= {"lazy": lazy.as_json()} if lazy else {}
         with contextlib.suppress(OSError), open(descriptor, "w") as stream:
             stream.write(json.dumps(data) + "\n")

@@ -9,9 +9,9 @@ from kernelkiln.report.console import Console
 from kernelkiln.settings import COMMAND_LINE, Settings, read_settings
 
 # These are the build's own business under `run`.
-_NOT_FOR_A_RUN = ("cxx", "only", "usage", "profile", "launcher")
-# These need the front, which gives the command its environment and the run its status.
-_NOT_FROM_INSIDE = ("cuda", "shard", "deadline")
+_NOT_FOR_A_RUN = ("cxx", "only", "profile", "launcher")
+# These need the front, which gives the command its environment, and the run its status and its closing lines.
+_NOT_FROM_INSIDE = ("cuda", "shard", "deadline", "lazy", "usage")
 
 
 def _is_our_own(origin: str) -> bool:
@@ -24,6 +24,8 @@ def run_settings(
     settings, problems = read_settings(variables, environ, None, cwd), Problems()
     unused = dict.fromkeys(_NOT_FOR_A_RUN, "under `run`, the build's own flags decide that")
     unused |= {} if has_front else dict.fromkeys(_NOT_FROM_INSIDE, "it needs `kernelkiln run --` before the build")
+    if has_front and not settings.lazy:
+        unused["usage"] = "without lazy=1, every kernel is compiled anyway"
     if settings.remote_cache_readonly and not settings.remote_cache:
         console.say("remote_cache_readonly is not used: there is no remote_cache=")
     for name, why in unused.items():
@@ -37,4 +39,5 @@ def run_settings(
     # PyTorch's and CMake's lists of architectures are what the build asks for.
     arch = settings.arch if _is_our_own(settings.origin("arch")) else None
     settings = replace(settings, arch=arch, launcher=(), profile="release")
-    return settings if has_front else replace(settings, cuda=None, shard=None, deadline=None)
+    settings = settings if has_front else replace(settings, cuda=None, shard=None, deadline=None, lazy=None)
+    return settings if settings.lazy else replace(settings, usage=None)

@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -26,6 +27,7 @@ from kernelkiln.frontends.commands.trees import (
 )
 from kernelkiln.model.assignment import StandIn
 from kernelkiln.model.items import Kind
+from kernelkiln.run.lazy.exceptions import why_not_lazy_here
 from kernelkiln.run.processes import Ancestry
 from kernelkiln.state.folders import Folders
 from kernelkiln.toolkits.started import Compilers, StartedCompilers
@@ -104,8 +106,11 @@ class Workspaces:
         if word := next((f.words[0] for f in command.meaning if f.words[0].partition("=")[0] in unknown), None):
             raise NotServed(f"{word} is newer than this kernelkiln")
         paths = self._paths(command, caller, toolkit)
+        if settings.lazy and why_not_lazy_here(cwd, command.source, caller.around, caller.environ):
+            settings = replace(settings, lazy=None)
         compilers = command.program, toolkit.identity, host.path, host.identity
-        identity = digest(cwd, compilers, sorted(paths.roots.items()), paths.relocatable, variables, caller.stand_in)
+        roots = sorted(paths.roots.items()), paths.relocatable
+        identity = digest(cwd, compilers, roots, variables, caller.stand_in, settings.lazy)
         if identity not in self.planners:
             self.ignores_trees |= not all(map(is_environment, paths.relocatable))
             folders = Folders(self._work, str(len(self.planners)))

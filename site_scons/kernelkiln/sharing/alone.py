@@ -8,7 +8,7 @@ from kernelkiln.compilers.gcc.objects import UnknownObject
 from kernelkiln.compilers.nvcc.depfile import headers_in
 from kernelkiln.compilers.nvcc.listing import Step, ask_for_listing
 from kernelkiln.model.assignment import Assignment, Way, member_object
-from kernelkiln.model.task import Graph, Load, Product, Run, Task, TaskContext, Work
+from kernelkiln.model.task import Graph, Load, Product, Run, StepFailed, Task, TaskContext, Work
 from kernelkiln.sharing.module_ids import name_module
 from kernelkiln.sharing.preprocess import preprocess, read_bytes_as_text, write_text_as_bytes
 from kernelkiln.sharing.reuse.cuda import CachedSteps
@@ -69,26 +69,29 @@ class OwnUnit:
 
     def one_pass(self, number: int, instead: Work | None = None) -> list[Task]:
         """The host's front end for 0, and otherwise one architecture's cicc and ptxas."""
-        front_end, *assemblers = self._listing.devices[number - 1] if number else [self._listing.host_front_end]
+        front_end = self._listing.front_ends[number]
         work = instead or self.cached.front_end(front_end, self.steps.running(front_end))
         return [
             self.steps.front_end(front_end, work).after(self._looked),
-            *(self.steps.assembler(step, front_end.output, self.cached.assembler) for step in assemblers),
+            *(self.steps.assembling(self._listing.devices[number - 1], self.cached.assembler) if number else ()),
         ]
 
     def closing(self, compile_host_code: Work | None = None) -> list[Task]:
         steps, listing = self.steps, self._listing
-        images = [step.output for chain in listing.devices for step in chain]
-        joins = [for_source(step, self._source) for step in listing.joins]
+        images, joins = steps.images, [for_source(step, self._source) for step in listing.joins]
 
         def in_nvccs_order(context: TaskContext) -> str:
-            return "".join(map(context.run, [*(step.command for step in joins), steps.host_command()]))
+            return "".join(map(context.run, [*map(steps.joining, joins), steps.host_command()]))
 
         def before_the_fatbin(context: TaskContext) -> str:
             steps.write_empty_fatbin(context)
             return compile_host_code(context) if compile_host_code else context.run(steps.host_command())
 
         if not steps.may_patch_object:
+            if steps.assignment.steps.laziness:
+                raise StepFailed(
+                    1, "its kernels cannot be deferred: nvcc makes its fatbin in a way that is not known\n"
+                )
             inputs = [*images, *steps.host_inputs]
             unlock = steps.task(self._unlock, images, [])
             return [steps.task(self.cached.host_compile(in_nvccs_order), inputs, [], Load.HOST_COMPILER), unlock]
@@ -102,11 +105,12 @@ class OwnUnit:
             except UnknownObject:
                 # A wrapper around the host compiler may have added flags.
                 in_nvccs_order(context)
+            steps.defer_kernels(self.cached.texts, self.cached.module_id)
             return self._unlock(context)
 
         return [
             steps.task(self.cached.host_compile(before_the_fatbin), steps.host_inputs, [output], Load.HOST_COMPILER),
-            steps.fatbin(joins[0], images),
+            steps.fatbin(joins[0]),
             steps.task(put_fatbin_in, [fatbin_of(joins[0]), output], []),
         ]
 

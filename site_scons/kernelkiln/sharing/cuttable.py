@@ -1,5 +1,6 @@
-"""The flags under which a unit's result can be cut, and those that the cut adds."""
+"""The flags under which a unit's result can be cut or a file's kernels deferred, and those that the cut adds."""
 
+import itertools
 import re
 from collections.abc import Sequence
 
@@ -62,6 +63,16 @@ def has_plain_device_steps(parsed: Sequence[Flag]) -> bool:
     """Whether cicc writes only PTX and a stub, and they spell the module id as text."""
     is_for_lto = any("lto_" in value for value in flags.values(parsed, *flags.TARGET_FLAGS))
     return not is_for_lto and not any(flag.name in _NVCC_FLAGS_AGAINST for flag in parsed)
+
+
+def why_not_deferred(parsed: Sequence[Flag], host_words: Sequence[str]) -> str:
+    """Empty if the kernels can be left for their first use. The switches on their bodies are C++14."""
+    if flags.is_relocatable(parsed):
+        return "relocatable device code is linked with other files'"
+    own = (" ".join(flag.words) for flag in parsed if not has_plain_device_steps([flag]))
+    old = (f"-std={value}" for value in flags.values(parsed, "-std")[-1:] if value in ("c++03", "c++11"))
+    flag = next(itertools.chain(own, old, (word for word in host_words if not CHANGES_ONLY_CODE.fullmatch(word))), "")
+    return flag and f"kernels cannot be deferred under {flag}"
 
 
 def cut_flags(gcc_version: int | None) -> list[str]:

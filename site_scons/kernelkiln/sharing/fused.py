@@ -70,16 +70,13 @@ class _Member:
 
         def put_fatbin_in(_: TaskContext) -> str:
             steps.put_fatbin_in(join)
+            steps.defer_kernels(self.cached.texts, self.cached.module_id)
             return ""
 
         return [
             steps.task(take_what_is_cached, [divided], self.ptx_files),
-            *(
-                steps.assembler(step, chain[0].output, self.cached.assembler)
-                for chain in listing.devices
-                for step in chain[1:]
-            ),
-            steps.fatbin(join, [step.output for chain in listing.devices for step in chain]),
+            *(task for chain in listing.devices for task in steps.assembling(chain, self.cached.assembler)),
+            steps.fatbin(join),
             steps.task(write_host_part, self.ptx_files, [output]),
             steps.task(put_fatbin_in, [fatbin_of(join), output], []),
         ]

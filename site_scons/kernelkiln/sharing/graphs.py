@@ -28,4 +28,8 @@ def graph_of(assignment: Assignment, run: Run, cache: StepCache) -> Graph:
         from kernelkiln.sharing.alone import alone_graph
 
         return alone_graph(assignment, run, cache)
+    if assignment.way is Way.KERNELS:
+        from kernelkiln.sharing.lazy.kernels import kernels_graph
+
+        return kernels_graph(assignment)
     return whole_graph(assignment, cache)

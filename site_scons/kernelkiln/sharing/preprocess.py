@@ -17,6 +17,7 @@ from kernelkiln.model.observation import Observation, Seen
 from kernelkiln.model.outcome import Refusal, Refused
 from kernelkiln.model.task import StepFailed, TaskContext
 from kernelkiln.sharing.fusing.prologue import read_source, split_source
+from kernelkiln.sharing.lazy.guards import with_guards
 
 _BOUNDARY = "#pragma kernelkiln_member\n"
 # As a string, this is an error in `#if` and in pasting, and shows in the output everywhere else.
@@ -74,7 +75,7 @@ def write_source(path: str, text: str) -> None:
 def preprocess(
     step: Step, source: str, assignment: Assignment, context: TaskContext, more: Sequence[str] = (), given: bytes = b""
 ) -> str:
-    """Run a pass's preprocessor on `source`. Returns what it said."""
+    """Run a pass's preprocessor on `source`. Returns what it said. For a lazy object, the kernels' bodies are off."""
     depfile = f"{step.output}.d"
     program, *flags = step.command[:-3]
     command = [program, "-MD", "-MF", depfile, *assignment.steps.host_flags, *flags, *more, source]
@@ -82,6 +83,8 @@ def preprocess(
     context.observed.check_against(
         (path for path in read_depfile(depfile) if not assignment.owns(path)), assignment.cwd
     )
+    if assignment.steps.laziness:
+        write_text_as_bytes(step.output, with_guards(read_bytes_as_text(step.output)))
     return said
 
 

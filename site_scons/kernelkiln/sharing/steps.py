@@ -1,7 +1,7 @@
 """nvcc's steps as tasks. Every way of sharing puts its graph together from these."""
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -10,7 +10,9 @@ from kernelkiln.compilers.nvcc.listing import Listing, Step
 from kernelkiln.compilers.nvcc.stub import END_OF_STUB, FATBIN_SECTION, RELOCATABLE_FATBIN_SECTION
 from kernelkiln.model.assignment import Assignment, Source
 from kernelkiln.model.task import EarlyOutput, Load, Task, TaskContext, Work
+from kernelkiln.sharing.lazy.deferral import defer_kernels, without_kernels, write_without_kernels
 from kernelkiln.sharing.reading import Reading
+from kernelkiln.sharing.reuse.texts import Text
 
 # Below this much PTX, ptxas ends before more threads would pay.
 SPLIT_PTX_BYTES = 2**20
@@ -109,7 +111,27 @@ class Steps:
         stub = EarlyOutput(step.stub, END_OF_STUB)
         return self.task(work, inputs, [step.output, stub.path], Load.DEVICE_FRONT_END, stub, step.arch)
 
-    def assembler(self, step: Step, ptx: str, unless_cached: Callable[[Step, str, Work], Work]) -> Task:
+    def _for_assembly(self, step: Step) -> Step:
+        """A lazy object's fatbin has no kernel."""
+        for ptx in (chain[0].output for chain in self.listing.devices) if self.assignment.steps.laziness else ():
+            step = step.replacing(ptx, without_kernels(ptx))
+        return step
+
+    def assembling(self, chain: Sequence[Step], unless_cached: Callable[[Step, str, Work], Work]) -> list[Task]:
+        """What follows one pass's cicc."""
+        ptx = chain[0].output
+        if not self.assignment.steps.laziness:
+            return [self._assembler(step, ptx, unless_cached) for step in chain[1:]]
+
+        def leave_kernels_out(_: TaskContext) -> str:
+            write_without_kernels(ptx)
+            return ""
+
+        rest = without_kernels(ptx)
+        assemblers = (self._assembler(self._for_assembly(step), rest, unless_cached) for step in chain[1:])
+        return [self.task(leave_kernels_out, [ptx], [rest]), *assemblers]
+
+    def _assembler(self, step: Step, ptx: str, unless_cached: Callable[[Step, str, Work], Work]) -> Task:
         def assemble(context: TaskContext) -> str:
             is_large = self.assignment.steps.may_split_ptxas and os.path.getsize(ptx) > SPLIT_PTX_BYTES
             may_split = is_large and not step.is_check and not any("split-compile" in word for word in step.command)
@@ -136,6 +158,21 @@ class Steps:
         words = [word for word in join.command if not word.startswith(("--image", _CREATE))]
         context.run([*words, f"{_CREATE}{fatbin_of(join)}.empty"])
 
-    def fatbin(self, join: Step, images: Sequence[str]) -> Task:
+    @property
+    def images(self) -> list[str]:
+        """What a fatbin waits for."""
+        return [self._for_assembly(step).output for chain in self.listing.devices for step in chain]
+
+    def joining(self, join: Step) -> list[str]:
+        return self._for_assembly(join).command
+
+    def fatbin(self, join: Step) -> Task:
         """The fatbin as a file alone."""
-        return self.task([word for word in join.command if not word.startswith(_EMBEDDED)], images, [fatbin_of(join)])
+        command = [word for word in self.joining(join) if not word.startswith(_EMBEDDED)]
+        return self.task(command, self.images, [fatbin_of(join)])
+
+    def defer_kernels(self, texts: Mapping[str, Text], module_id: str) -> None:
+        """If the member's finished object is to be lazy."""
+        if (laziness := self.assignment.steps.laziness) and self.member is not None:
+            name = os.path.basename(self.assignment.sources[self.member].label)
+            defer_kernels(self.listing, texts, name, module_id, laziness)

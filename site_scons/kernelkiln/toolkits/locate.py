@@ -122,6 +122,10 @@ class Locator:
                 seen.add(home)
                 yield Found(toolkit, origin)
 
+    def at(self, place: str) -> list[Toolkit]:
+        """The one in this folder or with this nvcc, if there is one."""
+        return [self._probe(nvcc)] if (nvcc := self._nvcc_at(place)) else []
+
     def _candidates(self) -> Iterator[tuple[Path, str]]:
         places = [(self.environ[name], name) for name in VARIABLES if self.environ.get(name)] + [("nvcc", "PATH")]
         yield from ((nvcc, origin) for place, origin in places if (nvcc := self._nvcc_at(place)))

@@ -15,7 +15,7 @@ from kernelkiln.frontends.manifest.family import Family
 from kernelkiln.frontends.manifest.models import Scalar, for_json
 from kernelkiln.frontends.manifest.operator import Operator
 from kernelkiln.frontends.manifest.passing import Passing
-from kernelkiln.frontends.manifest.usage import MAX_LOG_BYTES, usage_records
+from kernelkiln.frontends.usage import MAX_LOG_BYTES, usage_records
 from kernelkiln.tuning.tables import is_blank, name_meant, read_table
 
 MAX_SHAPES = 2000

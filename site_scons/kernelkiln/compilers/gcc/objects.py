@@ -12,13 +12,17 @@ SYMBOL = struct.Struct("<IBBHQQ")
 _RELOCATION = struct.Struct("<QIIq")
 Relocation = tuple[int, int, int, int]
 
-SYMTAB, STRTAB, RELA, NOTE, NOBITS, REL, GROUP, SYMTAB_SHNDX = 2, 3, 4, 7, 8, 9, 17, 18
+PROGBITS, SYMTAB, STRTAB, RELA, NOTE, NOBITS, REL, GROUP, SYMTAB_SHNDX = 1, 2, 3, 4, 7, 8, 9, 17, 18
 INIT_ARRAY, FINI_ARRAY = 14, 15
 START_UP_LISTS = (INIT_ARRAY, FINI_ARRAY)
-WRITE, ALLOC, EXECUTE, LINK_ORDER = 0x1, 0x2, 0x4, 0x80
-LOCAL, GLOBAL = 0, 1
+WRITE, ALLOC, EXECUTE, INFO_LINK, LINK_ORDER, IN_GROUP = 0x1, 0x2, 0x4, 0x40, 0x80, 0x200
+LOCAL, GLOBAL, WEAK = 0, 1, 2
+HIDDEN = 2
 OBJECT, FUNCTION, FILE, TLS = 1, 2, 4, 6
-X86_64 = 62
+X86_64, AARCH64 = 62, 183
+# Each machine's relocations for an address, and for a distance in 32 bits.
+ADDRESSING = {X86_64: (1, 2), AARCH64: (257, 261)}
+_COMDAT = struct.pack("<I", 1)
 _FIRST_RESERVED, _EXTENDED, _RESERVED_END = 0xFF00, 0xFFFF, 0x10000
 # These tables are written anew. Those of LLVM are only hints, and name symbols by their numbers.
 _TABLES = (0, SYMTAB, STRTAB, RELA, GROUP, SYMTAB_SHNDX, 0x6FFF4C03, 0x6FFF4C09)
@@ -144,6 +148,32 @@ class ObjectFile:
                 section = extended[number] if section == _EXTENDED else section - _RESERVED_END
             symbols.append(Symbol(string_at(names, name), info, other, section, value, size))
         return symbols
+
+    def add_symbol(self, symbol: Symbol) -> int:
+        self.symbols.append(symbol)
+        return len(self.symbols) - 1
+
+    def add_group(self, signature: int) -> int:
+        """Of the groups whose symbols have one name, a linker keeps the first."""
+        number = self.add_section(Section(".group", GROUP, 0, 0, 0, signature, 4, 4, _COMDAT))
+        self.groups[number] = []
+        return number
+
+    def add_section(self, section: Section, group: int | None = None) -> int:
+        self.sections.append(section if group is None else section._replace(flags=section.flags | IN_GROUP))
+        if group is not None:
+            self.groups[group].append(len(self.sections) - 1)
+        return len(self.sections) - 1
+
+    def add_relocations(self, section: int, relocations: Sequence[Relocation]) -> None:
+        if section not in self.relocations:
+            name, flags = f".rela{self.sections[section].name}", INFO_LINK | self.sections[section].flags & IN_GROUP
+            self.add_section(Section(name, RELA, flags, 0, 0, section, 8, _RELOCATION.size, b""))
+        self.relocations[section] = [*self.relocations.get(section, ()), *relocations]
+
+    def encode(self) -> bytes:
+        contents = {number: section.data for number, section in enumerate(self.sections) if section.is_content}
+        return self.part(contents, self.relocations, range(len(self.symbols)), bytes)
 
     def part(
         self,

@@ -1,5 +1,6 @@
 """cicc's PTX, as pieces that refer to each other by name."""
 
+import functools
 import re
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator
@@ -89,6 +90,17 @@ class Module:
             self.dynamic_shared += [variable[1]] if re.match(r"\.extern\s+\.shared\b", code) else []
             return variable[1]
         raise UnknownPtx(f"`{code[:40]}`")
+
+    @functools.cached_property
+    def _texts(self) -> dict[str, str]:
+        texts: dict[str, str] = defaultdict(str)
+        for piece in self._pieces:
+            texts[piece.name] += piece.text
+        return texts
+
+    def text_of(self, name: str) -> str:
+        """Its declarations and its definition."""
+        return self._texts[name]
 
     def reach(self, roots: Iterable[str]) -> set[str]:
         reached = self.names.intersection(roots)

@@ -118,8 +118,12 @@ class Service:
             return await self._answer_wrapper(request)
         if order := self._own_gpus.order_for(request):
             return order
-        with contextlib.suppress(KilnError, OSError, ValueError):
-            self._remember(request)
+        lazy = self.serving.lazy
+        if not (lazy and lazy.is_asking_again(request)):
+            with contextlib.suppress(KilnError, OSError, ValueError):
+                self._remember(request)
+            if lazy and (order := await lazy.order_for_link(request)):
+                return order
         if not (invocation.is_heavy or invocation.is_light):
             return message(Order.GO_ON)
         self.tally.for_gpus += invocation.is_for_gpus
@@ -139,13 +143,12 @@ class Service:
             not_cached = "kernelkiln failed"
             self._engine.say_once(f"a compiler runs by itself, since kernelkiln failed: {fault!r}")
         failure = _check_in_time(await self._turns.take(request)) if invocation.is_heavy else None
-        self._account.note_own_process(invocation, not_cached, has_failed=bool(failure))
+        self._note_own_process(request, not_cached, has_failed=bool(failure))
         self.tally.turns += invocation.is_heavy
         return self._ending(request, failure) if invocation.is_heavy else message(Order.GO_ON)
 
     async def _answer_after(self, failed: WorkerFailed, request: Request) -> bytes:
         """What has failed in a worker gets a turn too, so that every failure is the compiler's own."""
-        invocation = request.invocation
         before, (batch, position, _) = _check_in_time(failed.failure), failed.slot
         failure = _check_in_time(await self._turns.take(request))
         if failure and before:
@@ -154,9 +157,14 @@ class Service:
             self._account.note_failure(batch.workspace, before.log)
         else:
             not_cached = f"it ran by itself, after a worker had failed: {_last_words(before)}"
-            self._account.note_own_process(invocation, not_cached, has_failed=bool(failure))
+            self._note_own_process(request, not_cached, has_failed=bool(failure))
             self.tally.turns += not before
         return self._ending(request, failure)
+
+    def _note_own_process(self, request: Request, why: str, has_failed: bool) -> None:
+        self._account.note_own_process(request.invocation, why, has_failed)
+        if self.serving.lazy and request.invocation.is_heavy and not has_failed:
+            self.serving.lazy.note_own_process(request, why)
 
     def _ending(self, request: Request, failure: Failed | None) -> bytes:
         if failure:
@@ -186,4 +194,4 @@ class Service:
             entry = Command(invocation.cwd, found[0], arguments=words, output=found[1])
             (self.record.compiles if entry.file else self.record.links).append(entry)
             if not entry.file:
-                self._own_gpus.note_link(entry, request)
+                self._own_gpus.files.note_link(entry, request)

@@ -15,6 +15,7 @@ from kernelkiln.base.pacing import Pace
 from kernelkiln.compilers.nvcc.depfile import host_rule_text, rule_text
 from kernelkiln.engine.delivery import time_to_give_ns
 from kernelkiln.engine.engine import Engine
+from kernelkiln.engine.planner import Planner
 from kernelkiln.engine.reuse import ExistingObjects
 from kernelkiln.engine.workspace import Workspace
 from kernelkiln.frontends.commands.command import CompileCommand, read_compile
@@ -23,6 +24,7 @@ from kernelkiln.frontends.commands.one_step import read_one_step
 from kernelkiln.model.items import Kind, Unit
 from kernelkiln.model.plan import Ready
 from kernelkiln.report.kernels import kernels_of, past_the_limit
+from kernelkiln.run.lazy.objects import LazyObjects
 from kernelkiln.run.processes import ancestry
 from kernelkiln.run.service.account import Account
 from kernelkiln.run.service.callers import check_files, name_started_by, stand_in_for
@@ -79,6 +81,7 @@ class Serving:
         self.other_shards = division and OtherShards(engine, speculation, division, self.held, self.tally)
         # Nothing waits for a service that a launcher has started, so its compilers wait for the uploads.
         self.uploads_first = False
+        self.lazy: LazyObjects | None = None
 
     def _caller(self, request: Request) -> Caller:
         return Caller(
@@ -109,18 +112,23 @@ class Serving:
             raise NotServed("it names a descriptor, a pipe or a device")
         slots = list(map(self._speculation.slot_of, asked))
         made = [await self._made(each, slot, request) for each, slot in zip(asked, slots, strict=True)]
+        if not one_step:
+            self._check_module_id(commands[0], made[0][1])
+        objects = [await self._to_deliver(ready, batch.build.planner, request) for batch, ready in made]
         if one_step:
             said = "".join(read_log(ready.stored) for _, ready in made)
-            words = one_step.link_words([str(ready.stored.object) for _, ready in made])
+            words = one_step.link_words(objects)
             reply = message(Order.START_AS, re.sub(r"(?m)^nvcc warning.*\n", "", said), str(len(words)), *words)
         else:
-            self._check_module_id(commands[0], made[0][1])
-            reply = message(Order.DELIVER, *self._delivery(commands[0], made[0][0].workspace, made[0][1]))
+            reply = message(Order.DELIVER, *self._delivery(commands[0], made[0][0].workspace, made[0][1], objects[0]))
         files = [self._count(*each, commands[0].object_path) for each in made]
         if excess := past_the_limit(kernels_of(files), self._engine.settings.max_spills):
             self.note_failure(request)
             return message(Order.EXIT, f"kernelkiln: error: {excess}\n", "1")
         return await self._after_uploads(reply)
+
+    async def _to_deliver(self, ready: Ready, planner: Planner, request: Request) -> str:
+        return str(await self.lazy.to_deliver(ready, planner, request) if self.lazy else ready.stored.object)
 
     async def _serve_in_place(self, asked: Asked, request: Request) -> bytes:
         planner = self._speculation.workspaces.planner(*asked)
@@ -133,9 +141,12 @@ class Serving:
         if ready is None:
             # The progress lines follow the cluster's pool alone.
             self.tally.turns += bool(self._engine.budget.cluster)
+            if self.lazy:
+                self.lazy.note_own_process(request, "only nvcc's kernels can be deferred")
             return message(Order.END, "")
         self._tell(Restored(Unit((ready.item,))))
-        return message(Order.DELIVER, *self._delivery(asked.command, planner.workspace, ready))
+        stored = await self._to_deliver(ready, planner, request)
+        return message(Order.DELIVER, *self._delivery(asked.command, planner.workspace, ready, stored))
 
     async def _after_uploads(self, reply: bytes) -> bytes:
         if self.uploads_first and (remote := cache_of(self._engine.settings).remote):
@@ -211,7 +222,7 @@ class Serving:
         failure = self._endings.failures.get(slot.batch.items[slot.position])
         return failure is None or _lacks_a_header(failure)
 
-    def _delivery(self, command: CompileCommand, workspace: Workspace, ready: Ready) -> Delivery:
+    def _delivery(self, command: CompileCommand, workspace: Workspace, ready: Ready, stored: str) -> Delivery:
         depfile, rule = command.depfile, None
         if depfile:
             if command.is_cuda:
@@ -221,7 +232,7 @@ class Serving:
             if rule is None:
                 raise NotServed("only the compiler can tell what its depfile lists")
         return Delivery(
-            stored=str(ready.stored.object),
+            stored=stored,
             partial=os.path.join(os.path.dirname(command.output), f".{os.urandom(8).hex()}{PARTIAL_SUFFIX}"),
             object=command.output,
             depfile=depfile.path if depfile else "",

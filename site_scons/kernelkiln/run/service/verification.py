@@ -42,7 +42,8 @@ class Verification:
 
     async def check(self, batch: Batch, ready: Ready) -> None:
         """Compare the object, if it was cut from a fused unit and more are to be compared."""
-        if not ready.stored.receipt.unit or len(self._checks) >= self._engine.settings.verify:
+        is_fused = ready.stored.receipt.unit and not ready.item.recipe.is_lazy
+        if not is_fused or len(self._checks) >= self._engine.settings.verify:
             return
         item = ready.item._replace(recipe=replace(ready.item.recipe, kind=Kind.COMMAND, targets=()))
         unfinished = Comparison(differences=[f"{item.source} could not be compared"])

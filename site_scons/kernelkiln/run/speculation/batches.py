@@ -11,7 +11,7 @@ from kernelkiln.compilers.arguments import Flag, given, has
 from kernelkiln.engine.build import Build
 from kernelkiln.engine.engine import Engine
 from kernelkiln.engine.planner import Planner
-from kernelkiln.engine.recipes import Arguments, complete
+from kernelkiln.engine.recipes import Arguments, as_lazy, complete
 from kernelkiln.frontends.commands.command import CompileCommand
 from kernelkiln.frontends.sources import file_item
 from kernelkiln.model.items import Item, Recipe
@@ -66,7 +66,15 @@ def item_of(command: CompileCommand, recipe: Recipe, paths: PathMap, order: int)
 def items_of(commands: Sequence[CompileCommand], planner: Planner) -> list[Item]:
     """Each one's order is its position."""
     recipes = {meaning: recipe_of(each, planner) for meaning, each in {each.meaning: each for each in commands}.items()}
-    return [item_of(each, recipes[each.meaning], planner.workspace.paths, order) for order, each in enumerate(commands)]
+    workspace = planner.workspace
+    items = [item_of(each, recipes[each.meaning], workspace.paths, order) for order, each in enumerate(commands)]
+    if not workspace.settings.lazy:
+        return items
+    lazy = {recipe: as_lazy(recipe, workspace) for recipe in recipes.values()}
+    return [
+        item if planner.why_not_lazy(item) else item_of(command, lazy[item.recipe], workspace.paths, item.order)
+        for command, item in zip(commands, items, strict=True)
+    ]
 
 
 class Batch:

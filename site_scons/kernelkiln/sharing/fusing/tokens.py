@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
 
 _TOKEN = re.compile(
     r"""^[ \t]*\#[^\n]*
@@ -12,6 +13,7 @@ _TOKEN = re.compile(
     |::|->|&&|\.\.\.|\+\+|--|<<(?!<)|<%|%>|<:(?!:)|:>|[<>=!]=|\S""",
     re.MULTILINE | re.VERBOSE | re.ASCII,
 )
+RAW_STRING = re.compile(r'R"([^\s()\\]{0,16})\(.*?\)\1"', re.DOTALL)
 _LINE_MARKER = re.compile(r"\s*#\s*(?:\d|line\b)")
 _DIGRAPHS = {"<%": "{", "%>": "}", "<:": "[", ":>": "]"}
 _CLOSERS = {"(": ")", "[": "]", "{": "}"}
@@ -57,14 +59,25 @@ def read_tokens(text: str) -> Brackets:
     return open_groups[0]
 
 
+class Token(NamedTuple):
+    """One, with its place. A whole directive is one too."""
+
+    text: str
+    start: int
+    end: int
+
+
+def tokens_from(text: str, start: int) -> Iterator[Token]:
+    return (Token(_DIGRAPHS.get(match[0], match[0]), *match.span()) for match in _TOKEN.finditer(text, start))
+
+
 def body_at(text: str, start: int) -> str:
     """The text from behind an opening brace up to its closing one."""
     depth = 1
-    for match in _TOKEN.finditer(text, start):
-        token = _DIGRAPHS.get(match[0], match[0])
-        depth += (token == "{") - (token == "}")
+    for token in tokens_from(text, start):
+        depth += (token.text == "{") - (token.text == "}")
         if not depth:
-            return text[start : match.start()]
+            return text[start : token.start]
     return text[start:]
 
 

@@ -15,6 +15,7 @@ from kernelkiln.base.files import digest
 from kernelkiln.cache.inputs import InputStates, Naming
 from kernelkiln.cache.naming import ASKS_FOR_FILE, ASKS_FOR_POSITION, named_by_flags
 from kernelkiln.model.path_use import PathUse
+from kernelkiln.sharing.fusing.tokens import RAW_STRING
 from kernelkiln.sharing.preprocess import marker_name
 
 # New line numbers start here, so that they stand out in a message.
@@ -23,7 +24,6 @@ _NEW_LINE = re.compile(r"(?:(?<=\S[(:])|(?<=line )|(?<=^# ))7\d{7}\b", re.MULTIL
 _LIKE_A_NEW_LINE = re.compile(r"\(70\d{6}\b|:70\d{6}\b")
 _PATH_IN_QUOTES = re.compile(r'"/[^"\n]*"')
 _MARKER = re.compile(r'\n# (\d+) ("[^\n]*")([^\n"]*)(?=\n)')
-_RAW_STRING = re.compile(r'R"([^\s()\\]{0,16})\(.*?\)\1"', re.DOTALL)
 _UNNAMED_NAMESPACE = re.compile(r"namespace\s*(?:\{|<%|\[\[|__attribute__)")
 _ENTERS, _LEAVES = " 1", " 2"
 _UNNAMED = '"unit.cu"'
@@ -73,7 +73,7 @@ class Text:
         self._names: set[str] = {chunk.name for chunk in self._chunks} | (before._names if before else set())
         code = "\n".join(chunk.code for chunk in self._chunks if chunk.code)
         # In a raw string, empty lines and what looks like a marker are data.
-        long_strings = [found[0] for found in _RAW_STRING.finditer(text) if "\n" in found[0]]
+        long_strings = [found[0] for found in RAW_STRING.finditer(text) if "\n" in found[0]]
         self._must_stay = not _MARKER.match(f"\n{text}") or any(map(_MARKER.search, long_strings))
         self._needs_lines = self._must_stay or bool(
             long_strings or ASKS_FOR_POSITION.search(code) or _LIKE_A_NEW_LINE.search(code)
@@ -168,6 +168,17 @@ class Text:
 
     def whole(self, is_renumbered: bool) -> str:
         return self._first_line(is_renumbered) + "".join(part._own_form(is_renumbered).text for part in self._parts)
+
+    def for_later(self) -> str:
+        """With its real lines. Files have their portable names, unless the device code can tell."""
+        text, can_tell = (
+            self.whole(is_renumbered=False),
+            (part._must_stay or part._asks_for_file for part in self._parts),
+        )
+        if self._use.has_device_debug_information or any(can_tell):
+            return text
+        portable = functools.cache(self._portable_name)
+        return _MARKER.sub(lambda found: f"\n# {found[1]} {portable(found[2])}{found[3]}", f"\n{text}")[1:]
 
     def digest(self, is_renumbered: bool) -> str:
         """Of the `whole` in its portable form. It does not depend on how `plus` divided it."""

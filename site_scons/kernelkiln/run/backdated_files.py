@@ -1,7 +1,7 @@
-"""Files that `arch=` has left with fewer targets than their commands name.
+"""Files that are not what their commands ask for: `arch=` has left targets out, or `lazy=` kernels.
 
-A build tool cannot know that. So between runs they are dated back, and any build makes them again. A run for the same
-GPUs gives them their dates back first.
+A build tool cannot know that. So between runs they are dated back, and any build makes them again. A run with the same
+`arch=` and `lazy=` gives them their dates back first.
 """
 
 import contextlib
@@ -10,7 +10,7 @@ import os
 import subprocess
 import time
 from collections import ChainMap
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 import msgspec
@@ -19,7 +19,10 @@ from kernelkiln.base.errors import KilnError
 from kernelkiln.base.files import mtime_ns, read_state, stamp, write_state
 from kernelkiln.compilers.gcc.linking import library_candidates
 from kernelkiln.frontends.commands.record import Command
-from kernelkiln.run.processes import Ancestry
+from kernelkiln.run.other_caches import FOR_CCACHE, FOR_INSTALLERS
+from kernelkiln.run.processes import Ancestry, ancestry
+from kernelkiln.run.recipe_targets import naming_targets, targets_above
+from kernelkiln.run.wire import Request
 
 FORMAT = 1
 _RECORD_FILE, _LISTS = "narrowed.json", "narrowed-*.list"
@@ -30,7 +33,7 @@ _COARSEST_TICK_NS = 2 * 10**9
 
 
 class _Product(msgspec.Struct):
-    """A file with code for only some `gpus`. `made_ns` is its real date while it is dated back to `old_ns`.
+    """A file with code for only some `gpus`, or a `lazy` one. `made_ns` is its real date while it has `old_ns`.
 
     `ninjas` are the commands of the Ninja processes that it was built under, each with its folder first.
     `targets` are what the build tools were making meanwhile.
@@ -43,6 +46,7 @@ class _Product(msgspec.Struct):
     ninjas: list[tuple[str, ...]] = []
     is_dated_back: bool = True
     targets: list[str] = []
+    lazy: str = ""
 
 
 def _set_date(path: str, date_ns: int) -> None:
@@ -70,11 +74,14 @@ def _renamed(path: str, source: str, since_ns: int) -> Iterator[str]:
                     yield from [entry.path] if stream.read(4) == b"\x7fELF" else []
 
 
-class NarrowedFiles:
-    """One run's, for these `gpus` or for all. Each file is in `list_file` before it is made, in case of a kill."""
+class BackdatedFiles:
+    """One run's, for these `gpus` or for all. Each file is in `list_file` before it is made, in case of a kill.
 
-    def __init__(self, folder: Path, gpus: str) -> None:
-        self._folder, self._gpus = folder, gpus
+    `lazy` is a digest of what decides the run's lazy objects, or is empty. The build is `top_pid` and all below it.
+    """
+
+    def __init__(self, folder: Path, gpus: str, lazy: str, top_pid: int) -> None:
+        self._folder, self._gpus, self._lazy, self.top_pid = folder, gpus, lazy, top_pid
         self.list_file = folder / _LISTS.replace("*", os.urandom(8).hex())
         self._list: int | None = None
         self._began_ns = time.time_ns() - _COARSEST_TICK_NS
@@ -84,10 +91,22 @@ class NarrowedFiles:
         self._under_scons: set[str] = set()
         # What this run has linked of an earlier one's objects for other GPUs.
         self.linked_for_others: dict[str, str] = {}
+        # And of its lazy objects.
+        self.linked_lazily: list[str] = []
+
+    @property
+    def may_have_any(self) -> bool:
+        return bool(self._gpus or self._lazy)
 
     @property
     def are_any(self) -> bool:
         return bool(self._own)
+
+    def variables(self, environ: Mapping[str, str], is_before_installers: bool) -> Mapping[str, str]:
+        """What the command's environment needs."""
+        if not self.may_have_any:
+            return {}
+        return FOR_CCACHE | naming_targets(environ) | (FOR_INSTALLERS if is_before_installers else {})
 
     def _recorded(self) -> dict[str, _Product]:
         """Those that nothing has made again since."""
@@ -118,13 +137,13 @@ class NarrowedFiles:
         self._date_back({path: each for path, each in recorded.items() if not each.made_ns}, recorded)
         for path, product in recorded.items() if may_restore else ():
             with contextlib.suppress(OSError):
-                if product.gpus == self._gpus:
+                if (product.gpus, product.lazy) == (self._gpus, self._lazy):
                     self._list_file_of(path)
                     self._own[path] = product
                     _set_date(path, product.made_ns)
         _tell_ninja(self._own)
 
-    def note(self, path: str, source: str, is_link: bool, around: Ancestry, targets: list[str]) -> None:
+    def _note(self, path: str, source: str, is_link: bool, around: Ancestry, targets: list[str]) -> None:
         """Before it is made. Make and Ninja link again by themselves, and a copy may depend on a link's date."""
         try:
             for each in (path, *targets):
@@ -133,12 +152,22 @@ class NarrowedFiles:
             raise KilnError(f"the record of such files cannot be written to {self._folder}: {error.strerror}") from None
         old_ns = max(min(LONG_AGO_NS, (mtime_ns(source) or 2 * LONG_AGO_NS) - _COARSEST_TICK_NS), 0)
         self._own[path] = _Product(
-            self._gpus, None, 0, old_ns, [*around.ninjas], not (is_link and around.tool), targets
+            self._gpus, None, 0, old_ns, [*around.ninjas], not (is_link and around.tool), targets, self._lazy
         )
         self._sources[path] = source
         self._under_scons.update([path] if around.is_under_scons and not is_link else [])
 
-    def note_link(self, link: Command, is_by_a_tool: bool) -> None:
+    def note_outputs(self, request: Request, around: Ancestry) -> None:
+        """Raises `KilnError` if they cannot be recorded."""
+        invocation = request.invocation
+        source = os.path.normpath(os.path.join(invocation.cwd, invocation.first_source))
+        is_compile = invocation.is_heavy or invocation.is_light
+        targets = targets_above(request.pid, self.top_pid) if is_compile else []
+        for output in invocation.outputs:
+            self._note(os.path.normpath(os.path.join(invocation.cwd, output)), source, not is_compile, around, targets)
+
+    def note_link(self, link: Command, request: Request) -> None:
+        is_by_a_tool = self.may_have_any and bool(ancestry(request.pid, link.directory, self.top_pid).tool)
         self._links.append((link, is_by_a_tool))
 
     def _add_links(self, earlier: dict[str, _Product]) -> None:
@@ -151,10 +180,12 @@ class NarrowedFiles:
             output = os.path.normpath(os.path.join(link.directory, link.output))
             if parts := [path for path in inputs if path in known and path != output]:
                 gpus, ninjas = known[parts[0]].gpus, known[parts[0]].ninjas
+                lazy = max(known[part].lazy for part in parts)
                 is_linked_again = is_by_a_tool and all(map(os.path.exists, parts))
                 old_ns = min(known[part].old_ns for part in parts)
-                self._own[output] = _Product(gpus, None, 0, old_ns, ninjas, not is_linked_again)
-                self.linked_for_others |= {output: gpus} if gpus != self._gpus else {}
+                self._own[output] = _Product(gpus, None, 0, old_ns, ninjas, not is_linked_again, lazy=lazy)
+                self.linked_for_others |= {output: gpus} if gpus not in ("", self._gpus) else {}
+                self.linked_lazily += [output] if lazy and not self._lazy else []
 
     def _add_targets(self) -> None:
         """Only what this run has written: a phony target may have the name of a source."""

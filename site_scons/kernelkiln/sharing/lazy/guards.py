@@ -1,0 +1,96 @@
+"""A switch on each kernel's body, in preprocessed text. A front end does not instantiate a body that is switched off.
+
+Each instance of a kernel has a key, which is a hash of its own name. An instance that is switched off leaves that key
+in its PTX, so the keys are read and never predicted.
+"""
+
+import re
+from collections.abc import Collection, Iterator
+
+from kernelkiln.sharing.fusing.tokens import RAW_STRING, tokens_from
+
+_KERNEL = re.compile(r"__attribute__\(\(global\)\)")
+_MANAGED = re.compile(r"__attribute__\(\(managed\)\)")
+# cudafe++ puts code of its own at the first function that it meets, and that code needs cuda_runtime.h.
+_BEHIND_FIRST_HEADER = re.compile(r'\n(# \d+ "<[\w -]+>") 2\b[^\n]*\n')
+# Braces that one of these follows belong to an expression within the kernel's declaration.
+_CONTINUES = frozenset([*"<>,({.=+-*/%&|^?", "&&", "==", "!=", "<=", ">=", "<<"])
+_WANTED = "return key != key;"
+# Warning 2912 says that `if constexpr` is newer than C++14.
+_PRELUDE = f"""# 1 "<switches of kernelkiln>" 3
+#pragma nv_diag_suppress 2912
+namespace kernelkiln_lazy {{
+__attribute__((host)) __attribute__((device)) constexpr long long key_of(const char* name) {{
+  unsigned long long hash = 14695981039346656037ull;
+  while (*name) hash = (hash ^ (unsigned char)*name++) * 1099511628211ull;
+  return (long long)(hash >> 1);
+}}
+__attribute__((host)) __attribute__((device)) constexpr bool is_wanted(long long key) {{ {_WANTED} }}
+template <long long Key> __attribute__((device)) __inline__ __attribute__((always_inline)) void leave_out() {{
+  __asm__ volatile("trap; // kernelkiln left out %0" :: "n"(Key));
+}}
+}}
+"""
+_KEY = "::kernelkiln_lazy::key_of(__PRETTY_FUNCTION__)"
+_OPENING = f" if constexpr (::kernelkiln_lazy::is_wanted({_KEY})) {{"
+_CLOSING = f"}} else {{ ::kernelkiln_lazy::leave_out<{_KEY}>(); }} "
+_LEFT_OUT = re.compile(r"trap; // kernelkiln left out (\d+)")
+
+
+def _in_code(pattern: re.Pattern[str], text: str) -> Iterator[int]:
+    """Where it ends, each time that it stands outside a string or a directive."""
+    matches = list(pattern.finditer(text))
+    long_strings = [found.span() for found in RAW_STRING.finditer(text) if "\n" in found[0]] if matches else []
+    for match in matches:
+        line = text.rfind("\n", 0, match.start()) + 1
+        start = next((start for start, end in long_strings if start < line < end), line)
+        if next(token for token in tokens_from(text, start) if token.end > match.start()).start == match.start():
+            yield match.end()
+
+
+def _body_behind(text: str, start: int) -> tuple[int, int] | None:
+    """What lies between the braces of the function whose declaration goes on at `start`."""
+    depth, opening, body = 0, 0, None
+    for token in tokens_from(text, start):
+        if token.text.lstrip().startswith("#"):
+            continue
+        if body and token.text not in _CONTINUES:
+            break
+        body = None
+        if not depth and token.text == ";":
+            break
+        opening = token.end if not depth and token.text == "{" else opening
+        depth += (token.text in ("(", "[", "{")) - (token.text in (")", "]", "}"))
+        if depth < 0:
+            break
+        if not depth and token.text == "}":
+            body = opening, token.start
+    return body
+
+
+def with_guards(text: str) -> str:
+    """All bodies are switched off. A text with `__managed__` stays as it is: the host reads those with no call."""
+    place = _BEHIND_FIRST_HEADER.search(text, max(text.find('cuda_runtime.h" 1'), 0))
+    if not place or any(_in_code(_MANAGED, text)):
+        return text
+    parts, done = [text[: place.end()], _PRELUDE, f"{place[1]}\n"], place.end()
+    for start in _in_code(_KERNEL, text):
+        if start > done and (body := _body_behind(text, start)):
+            parts += [text[done : body[0]], _OPENING, text[body[0] : body[1]], _CLOSING]
+            done = body[1]
+    return "".join([*parts, text[done:]])
+
+
+def without_guards(text: str) -> str:
+    return text.replace(_OPENING, "").replace(_CLOSING, "")
+
+
+def switched_on(text: str, keys: Collection[int]) -> str:
+    condition = " || ".join(f"key == {key}ll" for key in sorted(keys))
+    return text.replace(_WANTED, f"return {condition};", 1) if keys else text
+
+
+def key_in(ptx: str) -> int | None:
+    """That of the first body which is switched off."""
+    found = _LEFT_OUT.search(ptx)
+    return int(found[1]) if found else None
