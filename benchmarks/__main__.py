@@ -9,6 +9,7 @@ from benchmarks import (
     caches,
     compare,
     launch,
+    lazy_launch,
     overhead,
     own_build,
     plot,
@@ -30,6 +31,7 @@ parser.add_argument(
     choices=[
         *(*WORKLOADS, *trees.TREES, *caches.WORKLOADS),
         *("own", "advice", "shards", "scale", "service", "overhead", "unit", "simulate", "tuning", "launch", "plot"),
+        "lazy-launch",
     ],
 )
 parser.add_argument("--contenders", nargs="+", default=[compare.OURS, "ninja"], choices=compare.CONTENDERS)
@@ -79,6 +81,8 @@ elif options.workload == "service":
     service.main()
 elif options.workload == "overhead":
     overhead.main(options.rounds)
+elif options.workload == "lazy-launch":
+    lazy_launch.main()
 elif options.workload == "launch":
     launch.main(options.build)
 else:

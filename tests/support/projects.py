@@ -123,7 +123,7 @@ class Project:
         return self.python("-m", "kernelkiln", *words, **options)
 
     def json(self, *words, **options):
-        output = self.kiln(*words, "--json", **options)
+        output = self.kiln(words[0], "--json", *words[1:], **options)
         return json.loads(output[re.search(r"^\{", output, re.MULTILINE).start() :])
 
     def library(self, arch="sm_80", build="build"):

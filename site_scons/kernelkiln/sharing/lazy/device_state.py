@@ -1,7 +1,7 @@
 """Whether a kernel means the same in a module of its own. It does if it uses nothing that has an address there."""
 
 import re
-from collections.abc import Iterable
+from collections import Counter, defaultdict
 
 from kernelkiln.compilers.nvcc.ptx import Module
 from kernelkiln.sharing.lazy.guards import key_in
@@ -13,20 +13,32 @@ _INDIRECT_CALL = re.compile(r"\.(?:callprototype|calltargets)\b")
 _CALL = re.compile(r"\bcall(?:\.uni)?\s+(?:\([^)]*\)\s*,\s*)?[\w$]+")
 _COMMENT = re.compile(r"//[^\n]*|^\s*\.loc\b[^\n]*", re.MULTILINE)
 _NAME = re.compile(r"[A-Za-z_$][\w$]*")
-_VARIABLE = re.compile(rb"(?:static|extern)? +__(?:device|constant)__ ([^=;\n]*?)(\b_ZZ\w+)(?:\[\d*\])*[ )]*[=;(]")
-_IS_CONSTANT = re.compile(rb"\bconst\b[^*]*$")
+# In the front end's listing: the start of a function or a variable, the names that it gives, and a function's static.
+_ENTITY = re.compile(r"^(?=(?:static|extern)? *_{2,3}(?:device|global|constant)__)", re.MULTILINE)
+_DECLARED = re.compile(r"\b(?!_{2,3}[a-z]\w*__\b)(\w+)(?=\)* ?[(\[=;])")
+_STATIC = re.compile(r"^(?:static|extern)? +__(?:device|constant)__ ([^=;\n]*?)\b(_ZZ\w+)(?:\[\d*\])*[ )]*[=;(]", re.M)
+_IS_CONSTANT = re.compile(r"\bconst\b[^*]*$")
 
 
-def folded_variable(listing: Iterable[bytes], module: Module) -> str:
-    """A function's static variable that the optimiser has removed, though a body that was off may use it too.
+def users_of_folded_variables(listing: str, module: Module) -> dict[str, str]:
+    """The functions that use a function's static variable which the optimiser has removed, each with that variable.
 
-    The `listing` is the front end's, which has every variable that the kernels use.
+    It removes one that is only read or only written, though a body that is switched off may do the other. The
+    `listing` is that of cicc's front end, which has the code before that.
     """
-    for line in listing:
-        found = _VARIABLE.match(line)
-        if found and not _IS_CONSTANT.search(found[1]) and found[2].decode() not in module.names:
-            return found[2].decode()
-    return ""
+    statics = Counter(name for kind, name in _STATIC.findall(listing) if not _IS_CONSTANT.search(kind))
+    found = {name: name for name in statics if name not in module.names and listing.count(name) > statics[name]}
+    users: dict[str, set[str]] = defaultdict(set)
+    for entity in _ENTITY.split(listing)[1:] if found else ():
+        declared = _DECLARED.findall(entity.partition("\n")[0])
+        for name in set(_NAME.findall(entity)):
+            users[name].update(declared)
+    pending = list(found)
+    while pending:
+        used = pending.pop()
+        pending += (new := users[used] - found.keys())
+        found |= dict.fromkeys(new, found[used])
+    return found
 
 
 def why_not_alone(kernel: str, module: Module) -> str:

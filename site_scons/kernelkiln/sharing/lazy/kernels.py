@@ -15,7 +15,7 @@ from kernelkiln.compilers.nvcc.stub import END_OF_STUB
 from kernelkiln.model.assignment import Assignment, KernelOrder, member_object
 from kernelkiln.model.lazy import WHOLE_FILE
 from kernelkiln.model.task import EarlyOutput, Graph, Load, Product, Task, TaskContext
-from kernelkiln.sharing.lazy.device_state import folded_variable, why_not_alone
+from kernelkiln.sharing.lazy.device_state import users_of_folded_variables, why_not_alone
 from kernelkiln.sharing.preprocess import read_bytes_as_text, write_text_as_bytes
 from kernelkiln.sharing.steps import fatbin_of
 
@@ -32,12 +32,12 @@ def _parts(order: KernelOrder, cicc: Step) -> tuple[dict[str, str], dict[str, st
         return {WHOLE_FILE: text}, {}
     try:
         module = Module(text)
-        with open(cicc.value_of("--gen_device_file_name"), "rb") as listing:
-            folded = folded_variable(listing, module)
+        folded = users_of_folded_variables(read_bytes_as_text(cicc.value_of("--gen_device_file_name")), module)
     except (UnknownPtx, FileNotFoundError):
         return {}, dict.fromkeys(order.kernels, "cannot be shown to stand alone")
     reasons = {
-        name: f"may use the variable {folded}" if folded else why_not_alone(name, module) for name in order.kernels
+        name: f"uses a static variable of {folded[name]}" if name in folded else why_not_alone(name, module)
+        for name in order.kernels
     }
     alone = {name: module.part(module.reach([name])) for name, reason in reasons.items() if not reason}
     return alone, {name: reason for name, reason in reasons.items() if reason}
