@@ -144,6 +144,7 @@ def test_a_kernel_stands_alone_only_if_it_uses_no_address(body, helper, expected
 def test_a_writable_static_that_the_ptx_lacks_was_folded(declaration, expected):
     listing = f"""\
 static  __device__  __var_used__ {declaration}
+___device__(static  __no_sc__) int *_Z1fv(void);
 ___device__(static  __no_sc__) int *_Z1fv(void){{
 return _ZZ1fvE1a + _ZZ1fvE1p + _ZZ1fvE1s + _ZZ1fvE1g + _ZZ1fvE1c + _ZZ1fvE1q;
 }}

@@ -15,7 +15,7 @@ _COMMENT = re.compile(r"//[^\n]*|^\s*\.loc\b[^\n]*", re.MULTILINE)
 _NAME = re.compile(r"[A-Za-z_$][\w$]*")
 # In the front end's listing: the start of a function or a variable, the names that it gives, and a function's static.
 _ENTITY = re.compile(r"^(?=(?:static|extern)? *_{2,3}(?:device|global|constant)__)", re.MULTILINE)
-_DECLARED = re.compile(r"\b(?!_{2,3}[a-z]\w*__\b)(\w+)(?=\)* ?[(\[=;])")
+_DECLARED = re.compile(r"\b(?!_{2,3}[a-z]\w*__\b)\w+(?=[(\[;]| =)|(?<=\(\*)\w+")
 _STATIC = re.compile(r"^(?:static|extern)? +__(?:device|constant)__ ([^=;\n]*?)\b(_ZZ\w+)(?:\[\d*\])*[ )]*[=;(]", re.M)
 _IS_CONSTANT = re.compile(r"\bconst\b[^*]*$")
 
