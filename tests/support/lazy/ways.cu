@@ -24,7 +24,6 @@ __global__ void count(int* out) { *out = ++counter; }
 __global__ void scale(int* out) { *out = counter * factors[1] + per_type<int>; }
 __global__ void with_shared(int* out) { extern __shared__ int big[]; big[20000 + threadIdx.x] = 14; __syncthreads(); *out = big[20000]; }
 __global__ void cooperative(int* out) { cooperative_groups::this_grid().sync(); *out = 15; }
-__global__ void __cluster_dims__(2) clustered(int* out) { *out = cooperative_groups::this_cluster().num_blocks(); }
 
 __device__ int& function_static() { static int value; return value; }
 template <int> __device__ int& lambda_static() { return []() -> int& { static int value; return value; }(); }
@@ -108,8 +107,11 @@ void occupancy() {
   CHECK(cudaOccupancyMaxActiveBlocksPerMultiprocessor(&blocks, address<9>(), 128, 0));
   CHECK(cudaOccupancyMaxPotentialBlockSize(&grid, &block, put<10>));
   CHECK(cudaOccupancyAvailableDynamicSMemPerBlock(&bytes, put<11>, 2, 128));
-  CHECK(cudaOccupancyMaxActiveClusters(&clusters, clustered, &how));
   CHECK(cudaOccupancyMaxPotentialClusterSize(&size, put<12>, &how));
+  cudaLaunchAttribute cluster = {cudaLaunchAttributeClusterDimension};
+  cluster.val.clusterDim = {2, 1, 1};
+  how.attrs = &cluster, how.numAttrs = 1;
+  CHECK(cudaOccupancyMaxActiveClusters(&clusters, put<30>, &how));
   printf("%d %d %d %zu %d %d\n", blocks, grid, block, bytes, clusters, size);
 }
 void by_symbol() {
