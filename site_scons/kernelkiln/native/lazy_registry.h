@@ -20,8 +20,8 @@ enum { BUCKETS = 1 << 13 };
 /* What nvcc hands to the CUDA runtime in order to register a fatbin. */
 typedef struct { int magic, version; const void* fatbin; const Record* records; } Wrapper;
 
-/* A fatbin that was registered after the program's start. */
-typedef struct Loaded { struct Loaded* next; Wrapper wrapper; void** handle; } Loaded;
+/* A fatbin that was registered under a `handle`, or was loaded as a `library`. */
+typedef struct Loaded { struct Loaded* next; Wrapper wrapper; void **handle, *library; } Loaded;
 
 typedef struct Entity {
   struct Entity *next_in_bucket, *next_in_file;
@@ -35,8 +35,8 @@ typedef struct Entity {
   pthread_mutex_t first_use;
   int is_logged, is_registered, is_ready;
   time_t failed_at;
-  /* The CUDA runtime's own handle of a kernel. */
-  void* kernel;
+  /* The CUDA runtime's own handle of a kernel, and its library if it was not registered but loaded. */
+  void *kernel, *library;
 } Entity;
 
 typedef struct File {

@@ -174,6 +174,13 @@ void symbols() {
   CHECK(cudaMemcpyFromSymbol(&value, counter, sizeof value));
   printf("%d\n", value);
 }
+void symbols_in_streams() {
+  int value = 9;
+  CHECK(cudaMemcpyToSymbolAsync(factors, &value, sizeof value, sizeof value, cudaMemcpyHostToDevice, stream));
+  CHECK(cudaMemcpyFromSymbolAsync(out, factors, sizeof value, sizeof value, cudaMemcpyDeviceToDevice, stream)); show();
+  printf("%d", cudaMemcpyToSymbol(factors, &value, sizeof value, 2 * sizeof value));
+  printf(" %d\n", cudaGetLastError());
+}
 void symbol_address() {
   void* place;
   size_t size;
@@ -188,6 +195,18 @@ void symbol_in_graph() {
   cudaGraphNode_t node;
   CHECK(cudaGraphAddMemcpyNodeFromSymbol(&node, graph, nullptr, 0, out, counter, sizeof(int), 0, cudaMemcpyDeviceToDevice));
   launch(instantiated(graph));
+  const auto within = cudaMemcpyDeviceToDevice;
+  CHECK(cudaGraphMemcpyNodeSetParamsToSymbol(node, factors, out, sizeof(int), sizeof(int), within));
+  auto made = instantiated(graph);
+  launch(made);
+  CHECK(cudaGraphExecMemcpyNodeSetParamsFromSymbol(made, node, out, per_type<int>, sizeof(int), 0, within));
+  launch(made);
+  CHECK(cudaGraphExecMemcpyNodeSetParamsToSymbol(made, node, counter, out, sizeof(int), 0, within));
+  launch(made);
+  CHECK(cudaGraphMemcpyNodeSetParamsFromSymbol(node, out, factors, sizeof(int), sizeof(int), within));
+  CHECK(cudaGraphAddMemcpyNodeToSymbol(&node, graph, &node, 1, per_type<int>, out, sizeof(int), 0, within));
+  launch(instantiated(graph));
+  scale<<<1, 1>>>(out); show();
 }
 void state_after_others() { put<22><<<1, 1>>>(out); show(); count<<<1, 1>>>(out); symbols(); put<22><<<1, 1>>>(out); show(); }
 void function_statics() { write_function_static<<<1, 1>>>(out); read_function_static<<<1, 1>>>(out); show(); }
@@ -222,6 +241,7 @@ int main(int, char** words) {
       WAY(chevrons), WAY(odd_names), WAY(literals), WAY(launch_kernel), WAY(launch_ex), WAY(launch_cooperative),
       WAY(bad_launch), WAY(set_attribute), WAY(get_attributes), WAY(occupancy), WAY(by_symbol), WAY(get_kernel),
       WAY(graph_nodes), WAY(generic_graph_nodes), WAY(capture), WAY(symbols), WAY(symbol_address), WAY(symbol_in_graph),
+      WAY(symbols_in_streams),
       WAY(state_after_others), WAY(function_statics), WAY(lambda_statics), WAY(virtual_calls), WAY(function_addresses),
       WAY(to_cxx_file), WAY(from_cuda_file), WAY(in_both_files), WAY(threads), WAY(each_gpu), WAY(after_reset), WAY(at_exit),
   };
