@@ -299,7 +299,7 @@ def hooked_arguments():
     source = (Path(native.__file__).parent / "lazy.c").read_text()
     return {
         name: set(map(int, re.findall(r"\ba(\d)", how)))
-        for name, how in re.findall(r"^(?:HOOKED|ANSWERED)\((\w+), ([^,]*)", source, re.M)
+        for name, how in re.findall(r"^(?:HOOKED|ANSWERED)\((\w+), ([^,\n]*)", source, re.M)
     }
 
 
