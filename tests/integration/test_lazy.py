@@ -156,6 +156,12 @@ def test_a_static_variable_that_the_optimiser_would_remove_is_state_too(moved):
     assert "since peek uses a static variable of peek" in moved.run("./app", "p")
 
 
+def test_a_first_use_does_not_depend_on_the_programs_streams_or_python(moved):
+    moved.write({"hiding/select.py": "1 / 0"})
+    output = moved.run("sh", "-c", "./app 2 2>&- <&-", PYTHONHOME="/nowhere", PYTHONPATH="hiding")
+    assert output == "used _Z3addILi2EEvPi from 1.fatbin\n"
+
+
 def test_ranks_and_threads_compile_a_kernel_once(moved):
     ranks = [moved.start("./app", "t") for _ in range(4)]
     output = "".join(rank.communicate()[0] for rank in ranks)
@@ -255,7 +261,12 @@ def test_pointers_pass_to_other_libraries_and_to_what_only_the_link_sees(built, 
     empty.run("g++", "main.o", "libk.a", "-o", "with-archive", *cudart.split())
     one_step = ["g++", f"-I{toolkit.include_dirs[0]}", "-flto", "main.cpp", "libk.a", "-o", "one-step", *cudart.split()]
     empty.kiln("run", "lazy=all", "--", *one_step)
-    for program in ("./with-library", "./with-archive", "./one-step"):
+    empty.run("ar", "rcT", "thin.a", "a.o", "b.o")
+    empty.kiln(
+        "run", "lazy=all", "--", *(word.replace("libk.a", "thin.a").replace("one-step", "thin") for word in one_step)
+    )
+    assert empty.json("warm", "thin.a", "arch=sm_80")["files"] == 2
+    for program in ("./with-library", "./with-archive", "./one-step", "./thin"):
         assert empty.run(program, "3").endswith("used _Z3addILi3EEvPi from 1.fatbin\n")
 
 
@@ -270,9 +281,24 @@ def test_what_cannot_be_deferred_is_compiled_now_with_a_reason(empty, toolkit):
     assert lazy["files"] == 0 and lazy["compiled_now"] == {
         "relocatable device code is linked with other files'": ["rdc.cu"],
         "kernels cannot be deferred under -std=c++11": ["old.cu"],
-        "the host reads `__managed__` variables with no call to CUDA": ["managed.cu"],
+        "`__managed__` variables, and templates of device variables, are registered only by a whole compile": [
+            "managed.cu"
+        ],
     }
     assert all(read_contents(empty.root / f"{name}.o").kernels for name in ("old", "managed", "probe"))
+
+
+def test_what_only_a_body_uses_gets_no_warning_and_is_never_missing(empty, toolkit):
+    helper = "static __device__ int f() { return 1; }\ntemplate <int> __global__ void k(int* o) { *o = f(); }\n"
+    child = "template <int> __global__ void child() {}\n"
+    child += "template <int N> __global__ void k(void** o) { *o = (void*)child<N>; }\n"
+    child += "void other() {\n#ifndef __CUDA_ARCH__\nchild<0><<<1, 1>>>();\n#endif\n}\n"
+    launch = "void launch() { k<0><<<1, 1>>>(0); }"
+    empty.write({"helper.cu": helper + launch, "own/child.cu": child + launch})
+    script = "$0 -Werror all-warnings -c helper.cu && $0 -O2 -c own/child.cu"
+    lazy = empty.json("run", "lazy=all", "--", "sh", "-c", script, toolkit.nvcc)["lazy"]
+    ((why, files),) = lazy["compiled_now"].items()
+    assert lazy["files"] == 1 and files == ["child.cu"] and "only another kernel's body" in why
 
 
 def test_lazy_1_defers_only_costly_kernels_and_their_errors_come_late(empty, toolkit):

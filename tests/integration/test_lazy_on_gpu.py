@@ -85,6 +85,7 @@ def test_a_gpu_that_no_target_fits_gets_plain_nvccs_error(empty, toolkit):
 
 
 def test_ptx_for_an_older_gpu_is_compiled_by_the_driver(empty, toolkit):
-    program = '#include <cstdio>\n__global__ void k() { printf("ran"); }\nint main() { k<<<1, 1>>>(); cudaDeviceSynchronize(); }'
+    program = '#include <cstdio>\n__global__ void k() { printf("ran"); }\n'
+    program += "int main() { k<<<1, 1>>>(); cudaDeviceSynchronize(); }"
     empty.write({"a.cu": program}).kiln("run", "lazy=all", "--", toolkit.nvcc, "-arch=compute_80", "a.cu")
     assert empty.run("./a.out").endswith("for compute_80, on its first use\nran")

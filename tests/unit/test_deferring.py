@@ -44,10 +44,20 @@ def test_exactly_the_bodies_get_switches_and_lose_them_again(seed):
     assert "return key == 3ll || key == 7ll;" in switched_on(guarded, [7, 3])
 
 
-def test_a_text_with_managed_variables_gets_no_switch():
-    text = f"{START}{G} void k() {{}}\n"
-    assert with_guards(text + "__attribute__((managed)) int m;") == text + "__attribute__((managed)) int m;"
-    assert "if constexpr" in with_guards(text + 'auto s = "__attribute__((managed))";')
+@pytest.mark.parametrize(
+    ("code", "is_guarded"),
+    [
+        ("__attribute__((managed)) int m;", False),
+        ('auto s = "__attribute__((managed))";', True),
+        ("template <class T> static __attribute__((device)) array<T, 3> v = {};", False),
+        ("template <int N>\n__attribute__((constant)) const float v[N];", False),
+        ("template <class T> __attribute__((device)) constexpr T v = 1;", True),
+        ("template <class T> __attribute__((device)) __attribute__((always_inline)) pair<T, T> f(T = 1) {}", True),
+        ("struct S { template <class T> __attribute__((device)) S& operator=(T); };", True),
+    ],
+)
+def test_variables_that_need_a_whole_compile_leave_a_text_as_it_is(code, is_guarded):
+    assert ("if constexpr" in with_guards(f"{START}{G} void k() {{}}\n{code}")) == is_guarded
 
 
 @pytest.mark.parametrize("seed", range(10))
@@ -95,6 +105,7 @@ PTX = """.version 9.0
 ;
 .global .align 1 .b8 $str$1[2] = {104};
 .global .align 4 .u32 state;
+.global .align 4 .u32 __const_own;
 .const .align 4 .b8 table[16];
 .extern .shared .align 16 .b8 dynamic[];
 .func helper()
@@ -121,12 +132,14 @@ CALL = "call.uni (retval0), \n\thelper, \n\t(\n\t);"
         (CALL, "st.global.u32 [state], %r1;", "uses the variable state"),
         (f"{CALL}\n\tmov.u64 %rd1, helper;", "", "takes the address of helper"),
         ("prototype_0 : .callprototype ()_ ();", "", "calls a function through a pointer"),
+        (CALL, "{ .global .u32 own; atom.global.inc.u32 %r1, [own], 9; }", "declares a variable"),
+        ("ld.global.u32 %r1, [__const_own];", "", "uses the variable __const_own"),
         ("mov.u64 %rd1, other;", "", "takes the address of"),
         ("trap; // kernelkiln left out 6", "", "is not found by itself"),
     ],
 )
 def test_a_kernel_stands_alone_only_if_it_uses_no_address(body, helper, expected):
-    reason = why_not_alone("k", Module(PTX.replace("BODY", body).replace("HELPER", helper)))
+    reason = why_not_alone("k", Module(PTX.replace("BODY", body).replace("HELPER", helper)), "int __const_own;")
     assert reason.startswith(expected) and bool(reason) == bool(expected)
 
 
@@ -134,6 +147,7 @@ def test_a_kernel_stands_alone_only_if_it_uses_no_address(body, helper, expected
     ("declaration", "expected"),
     [
         ("int _ZZ1fvE1a[4];", "_ZZ1fvE1a"),
+        ("int _ZZ1fvE1a __attribute__((__aligned__(16)));", "_ZZ1fvE1a"),
         ("const char *_ZZ1fvE1p = 0;", "_ZZ1fvE1p"),
         ("struct _ZZ1fvE1S _ZZ1fvE1s;", "_ZZ1fvE1s"),
         ("int (*_ZZ1fvE1g)(int);", "_ZZ1fvE1g"),

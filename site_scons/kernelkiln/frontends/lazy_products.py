@@ -15,6 +15,8 @@ from kernelkiln.base.errors import KilnError
 from kernelkiln.sharing.lazy.embedding import is_lazy
 from kernelkiln.sharing.lazy.records import Payload, payloads_of, records_in
 
+# A thin archive has a table of its members' paths.
+_MEMBER = re.compile(rb"^(.+)/$", re.MULTILINE)
 _BINARY = re.compile(r"\.(?:so(?:\.\d+)*|a|o)$")
 
 
@@ -33,6 +35,8 @@ def _in_file(path: Path) -> Iterator[Payload]:
     elif path.is_file() and path.stat().st_size:
         with path.open("rb") as stream, mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ) as data:
             yield from _in_data(data)
+            for member in _MEMBER.findall(data) if data[:8] == b"!<thin>\n" else ():
+                yield from _in_file(path.parent / os.fsdecode(member))
 
 
 def _installed(name: str) -> list[Path]:

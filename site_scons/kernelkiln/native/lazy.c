@@ -111,8 +111,6 @@ HOOKED(cudaFuncGetName, may_use(&a1))
 HOOKED(cudaFuncGetParamCount, may_use(&a0))
 HOOKED(cudaFuncGetParamInfo, may_use(&a0))
 HOOKED(cudaFuncSetAttribute, may_use(&a0))
-HOOKED(cudaFuncSetCacheConfig, may_use(&a0))
-HOOKED(cudaFuncSetSharedMemConfig, may_use(&a0))
 HOOKED(cudaKernelSetAttributeForDevice, may_use(&a0))
 HOOKED(cudaOccupancyAvailableDynamicSMemPerBlock, may_use(&a1))
 HOOKED(cudaOccupancyMaxActiveBlocksPerMultiprocessor, may_use(&a1))
@@ -167,11 +165,14 @@ static int give(Word* result, Word value) {
   return 0;
 }
 
+static int call_driver(const char* name, Word first, Word second) {
+  int (*function)(Word, Word) = NULL;
+  return cudaGetDriverEntryPoint(name, &function, 0, NULL) ?: function && !function(first, second) ? 0 : refusal();
+}
+
 /* The question about the kernel makes a context current, which the driver needs. */
 static int give_function(Word* result, const Entity* kernel) {
-  int (*get_function)(Word*, Word) = NULL;
-  int error = ask_about(kernel->kernel) ?: cudaGetDriverEntryPoint("cuKernelGetFunction", &get_function, 0, NULL);
-  return error ?: get_function && !get_function(result, kernel->kernel) ? 0 : refusal();
+  return ask_about(kernel->kernel) ?: call_driver("cuKernelGetFunction", result, kernel->kernel);
 }
 
 /* Where so many bytes of a variable lie on the current GPU. Past its end, CUDA is given a value that it refuses. */
@@ -186,6 +187,8 @@ static int find_bytes(Word* at, const Entity* variable, Word count, Word offset)
 #define AT(count, offset) find_bytes(&at, entity, count, offset) ?:
 ANSWERED(cudaGetKernel, a1, give(a0, entity->kernel))
 ANSWERED(cudaGetFuncBySymbol, a1, give_function(a0, entity))
+ANSWERED(cudaFuncSetCacheConfig, a0, give_function(&at, entity) ?: call_driver("cuFuncSetCacheConfig", at, a1))
+ANSWERED(cudaFuncSetSharedMemConfig, a0, give_function(&at, entity) ?: call_driver("cuFuncSetSharedMemConfig", at, a1))
 ANSWERED(cudaGetSymbolAddress, a1, find_bytes(a0, entity, 0, 0))
 ANSWERED(cudaGetSymbolSize, a1, give(a0, (Word)entity->size))
 ANSWERED(cudaMemcpyToSymbol, a0, AT(a2, a3) cudaMemcpy(at, a1, a2, a4))

@@ -165,14 +165,21 @@ static const char* find_kernelkiln(const Record* file, const char* holder, char 
   return builder && is_trusted_program(data_of(builder)) ? data_of(builder) : "kernelkiln";
 }
 
-/* With the socket as its input and output. It inherits neither a sanitiser's runtime nor the handling of signals. */
+static int sets(const char* assignment, const char* name) {
+  return !strncmp(assignment, name, strlen(name)) && assignment[strlen(name)] == '=';
+}
+
+/* With the socket as its input and output. It inherits neither the program's handling of signals, nor what is meant for
+   that program's own loader or Python. PYTHONPATH goes behind the standard library: see _kernelkiln_start.py. */
 static int start_kernelkiln(pid_t* child, const char* program, const char* holder, int socket) {
   size_t count = 0, kept = 0;
   while (environ && environ[count]) ++count;
-  char **variables = calloc(count + 1, sizeof *variables), *arguments[] = {(char*)program, "first-use", "--", (char*)holder, NULL};
-  if (!variables) return ENOMEM;
-  for (size_t at = 0; at < count; ++at) {
-    if (strncmp(environ[at], "LD_PRELOAD=", strlen("LD_PRELOAD="))) variables[kept++] = environ[at];
+  char *arguments[] = {(char*)program, "first-use", "--", (char*)holder, NULL}, *later_path = NULL;
+  char** variables = calloc(count + 2, sizeof *variables);
+  if (!variables || asprintf(&later_path, "KERNELKILN_PYTHONPATH=%s", variable("PYTHONPATH") ?: "") < 0) return ENOMEM;
+  variables[kept++] = later_path;
+  for (char** each = environ; count--; ++each) {
+    if (!sets(*each, "LD_PRELOAD") && !sets(*each, "PYTHONHOME") && !sets(*each, "PYTHONPATH")) variables[kept++] = *each;
   }
   sigset_t none, child_ended;
   sigemptyset(&none);
@@ -187,10 +194,12 @@ static int start_kernelkiln(pid_t* child, const char* program, const char* holde
   posix_spawn_file_actions_init(&actions);
   posix_spawn_file_actions_adddup2(&actions, socket, STDIN_FILENO);
   posix_spawn_file_actions_adddup2(&actions, socket, STDOUT_FILENO);
+  if (fcntl(STDERR_FILENO, F_GETFD)) posix_spawn_file_actions_addopen(&actions, STDERR_FILENO, "/dev/null", O_WRONLY, 0);
   int error = posix_spawnp(child, program, &actions, &attributes, arguments, variables);
   posix_spawn_file_actions_destroy(&actions);
   posix_spawnattr_destroy(&attributes);
   free(variables);
+  free(later_path);
   return error;
 }
 

@@ -14,14 +14,14 @@
 
 __device__ int counter = 5;
 __constant__ int factors[2];
-template <class T> __device__ T per_type = 7;
+static __device__ int seven = 7;
 namespace { __global__ void unnamed(int* out) { *out = 11; } }
 static __global__ void file_local(int* out) { *out = 12; }
 extern "C" __global__ void with_c_name(int* out) { *out = 13; }
 template <class F> __global__ void apply(F f, int* out) { *out = f(); }
 __global__ void chatty(int* out) { assert(out); printf("from the GPU\n"); *out = sinf(*out + 1e10f) < 2; }
 __global__ void count(int* out) { *out = ++counter; }
-__global__ void scale(int* out) { *out = counter * factors[1] + per_type<int>; }
+__global__ void scale(int* out) { *out = counter * factors[1] + seven; }
 __global__ void with_shared(int* out) { extern __shared__ int big[]; big[20000 + threadIdx.x] = 14; __syncthreads(); *out = big[20000]; }
 __global__ void cooperative(int* out) { cooperative_groups::this_grid().sync(); *out = 15; }
 
@@ -184,7 +184,7 @@ void symbols_in_streams() {
 void symbol_address() {
   void* place;
   size_t size;
-  CHECK(cudaGetSymbolAddress(&place, per_type<int>));
+  CHECK(cudaGetSymbolAddress(&place, seven));
   CHECK(cudaGetSymbolSize(&size, factors));
   CHECK(cudaMemset(place, 0, sizeof(int)));
   scale<<<1, 1>>>(out); show();
@@ -199,12 +199,12 @@ void symbol_in_graph() {
   CHECK(cudaGraphMemcpyNodeSetParamsToSymbol(node, factors, out, sizeof(int), sizeof(int), within));
   auto made = instantiated(graph);
   launch(made);
-  CHECK(cudaGraphExecMemcpyNodeSetParamsFromSymbol(made, node, out, per_type<int>, sizeof(int), 0, within));
+  CHECK(cudaGraphExecMemcpyNodeSetParamsFromSymbol(made, node, out, seven, sizeof(int), 0, within));
   launch(made);
   CHECK(cudaGraphExecMemcpyNodeSetParamsToSymbol(made, node, counter, out, sizeof(int), 0, within));
   launch(made);
   CHECK(cudaGraphMemcpyNodeSetParamsFromSymbol(node, out, factors, sizeof(int), sizeof(int), within));
-  CHECK(cudaGraphAddMemcpyNodeToSymbol(&node, graph, &node, 1, per_type<int>, out, sizeof(int), 0, within));
+  CHECK(cudaGraphAddMemcpyNodeToSymbol(&node, graph, &node, 1, seven, out, sizeof(int), 0, within));
   launch(instantiated(graph));
   scale<<<1, 1>>>(out); show();
 }

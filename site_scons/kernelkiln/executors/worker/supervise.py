@@ -45,6 +45,7 @@ from kernelkiln.model.outcome import Attempt, Ending, MemberAnswer, Refused
 from kernelkiln.model.task import Product, StepFailed, Watch
 from kernelkiln.model.timing import Timed, Trace
 from kernelkiln.sharing.graphs import graph_of
+from kernelkiln.sharing.lazy.guards import without_guards
 from kernelkiln.sharing.module_ids import named_by_module_id
 from kernelkiln.sharing.reuse.step_cache import StepCache
 
@@ -130,7 +131,7 @@ def _cut(log: str) -> str:
 
 def _log(done: Iterable[Done], assignment: Assignment) -> str:
     """The host and device passes read the same text, and often say the same about it. nvcc prints it all."""
-    messages = [each.messages for each in done]
+    messages = [without_guards(each.messages) for each in done]
     return _cut("".join(messages if assignment.stand_in else dict.fromkeys(messages)))
 
 
@@ -188,7 +189,7 @@ class _Compile:
         of_all = dict(set.intersection(*each_ones)) if each_ones else {}
         done = [each for each in self._runner.done if not products or each.task.member in (None, *products)]
         usages = [resource.getrusage(who) for who in (resource.RUSAGE_CHILDREN, resource.RUSAGE_SELF)]
-        log = _cut(_log(done, self._assignment) + last_words)
+        log = _cut(_log(done, self._assignment) + without_guards(last_words))
         return Attempt(
             ending=classify(status, log),
             log=log,

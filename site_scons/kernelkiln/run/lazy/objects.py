@@ -35,7 +35,7 @@ from kernelkiln.sharing.lazy.embedding import Runtime, is_lazy
 from kernelkiln.sharing.lazy.records import Kind, Payload, Record, payloads_of, records_in
 from kernelkiln.toolkits.device_tools import DeviceTools, device_tools
 
-_MANAGED = "the host reads `__managed__` variables with no call to CUDA"
+_VARIABLES = "`__managed__` variables, and templates of device variables, are registered only by a whole compile"
 _WITHOUT_DEFERRED = {"verify": "compare", "max_spills": "check", "time_trace": "trace"}
 
 
@@ -128,7 +128,7 @@ class LazyObjects:
             changed = self._hooked(data, request)
             if item.recipe.kind.is_cuda and b"__cudaRegisterFunction\0" in data:
                 self._note_compiled_now(
-                    request, item.source, _MANAGED if item.recipe.is_lazy else planner.why_not_lazy(item)
+                    request, item.source, _VARIABLES if item.recipe.is_lazy else planner.why_not_lazy(item)
                 )
         if changed is None:
             return ready.stored.object
@@ -151,11 +151,11 @@ class LazyObjects:
     def is_asking_again(self, request: Request) -> bool:
         return any(str(self._for_links) in word for word in request.invocation.words[1:3])
 
-    async def order_for_link(self, request: Request) -> bytes | None:
+    def order_for_link(self, request: Request) -> bytes | None:
         """The order to ask again with the runtime. None if the command stays as it is."""
         link = request.invocation
         with contextlib.suppress(KilnError, OSError, ValueError):
-            if links.is_link(link) and await asyncio.to_thread(links.has_lazy_input, link):
+            if links.may_be_wrapped(link, self._runtime.machine) and self._why_not_here(request) != TESTS_THE_COMPILER:
                 if not self._for_links.exists():
                     write_atomic(self._for_links, self._runtime.for_wrapping())
                 words = [*links.wrapping_words(link, self._for_links, self._runtime.public_hooks), *link.words[1:]]

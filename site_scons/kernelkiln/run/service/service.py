@@ -122,7 +122,7 @@ class Service:
         if not (lazy and lazy.is_asking_again(request)):
             with contextlib.suppress(KilnError, OSError, ValueError):
                 self._remember(request)
-            if lazy and (order := await lazy.order_for_link(request)):
+            if lazy and (order := lazy.order_for_link(request)):
                 return order
         if not (invocation.is_heavy or invocation.is_light):
             return message(Order.GO_ON)

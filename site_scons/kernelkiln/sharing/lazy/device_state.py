@@ -9,6 +9,7 @@ from kernelkiln.sharing.lazy.guards import key_in
 # cicc's own constants: strings, the names of functions, the first values of local arrays, and the tables of libdevice.
 _LITERAL = re.compile(r"\$str(?:\$\d+)?|__unnamed_\d+|__const[_$]\w*(?:\$\w+)*|__cudart_\w+")
 _IN_MEMORY = re.compile(r"\s*(?://.*\s+)*(?:\.(?:visible|weak|extern|common)\s+)*\.(?:global|const|tex|surf)")
+_DECLARES_MEMORY = re.compile(r"(?:^|[{};])\s*\.(?:global|const)\b", re.MULTILINE)
 _INDIRECT_CALL = re.compile(r"\.(?:callprototype|calltargets)\b")
 _CALL = re.compile(r"\bcall(?:\.uni)?\s+(?:\([^)]*\)\s*,\s*)?[\w$]+")
 _COMMENT = re.compile(r"//[^\n]*|^\s*\.loc\b[^\n]*", re.MULTILINE)
@@ -16,7 +17,9 @@ _NAME = re.compile(r"[A-Za-z_$][\w$]*")
 # In the front end's listing: the start of a function or a variable, the names that it gives, and a function's static.
 _ENTITY = re.compile(r"^(?=(?:static|extern)? *_{2,3}(?:device|global|constant)__)", re.MULTILINE)
 _DECLARED = re.compile(r"\b(?!_{2,3}[a-z]\w*__\b)\w+(?=[(\[;]| =)|(?<=\(\*)\w+")
-_STATIC = re.compile(r"^(?:static|extern)? +__(?:device|constant)__ ([^=;\n]*?)\b(_ZZ\w+)(?:\[\d*\])*[ )]*[=;(]", re.M)
+_STATIC = re.compile(
+    r"^(?:static|extern)? +__(?:device|constant)__ ([^=;\n]*?)(?<!struct )(?<!union )(?<!enum )\b(_ZZ\w+)", re.MULTILINE
+)
 _IS_CONSTANT = re.compile(r"\bconst\b[^*]*$")
 
 
@@ -41,8 +44,8 @@ def users_of_folded_variables(listing: str, module: Module) -> dict[str, str]:
     return found
 
 
-def why_not_alone(kernel: str, module: Module) -> str:
-    """Empty if it may have a module of its own."""
+def why_not_alone(kernel: str, module: Module, listing: str) -> str:
+    """Empty if it may have a module of its own. A name in the front end's `listing` is no literal of cicc's."""
     if kernel not in module.kernels:
         return "is not found by itself"
     reached = module.reach([kernel])
@@ -51,10 +54,12 @@ def why_not_alone(kernel: str, module: Module) -> str:
         text = module.text_of(name)
         if key_in(text) is not None:
             return "takes the address of a kernel" if name != kernel else "is not found by itself"
-        if _IN_MEMORY.match(text) and not _LITERAL.fullmatch(name):
+        if _IN_MEMORY.match(text) and (not _LITERAL.fullmatch(name) or name in listing):
             return f"uses the variable {name}"
         if name in functions:
             body = _CALL.sub("", _COMMENT.sub("", text).partition("{")[2])
+            if _DECLARES_MEMORY.search(body):
+                return "declares a variable in inline PTX"
             if _INDIRECT_CALL.search(body):
                 return "calls a function through a pointer"
             if taken := functions.intersection(_NAME.findall(body)):

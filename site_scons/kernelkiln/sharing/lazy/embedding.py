@@ -7,6 +7,7 @@ from collections.abc import Iterable, Sequence
 
 from kernelkiln.compilers.gcc import objects
 from kernelkiln.compilers.gcc.objects import ObjectFile, Section, Symbol, UnknownObject, section_headers
+from kernelkiln.sharing.lazy.guards import UNREGISTERED
 from kernelkiln.sharing.lazy.records import ALIGNMENT, HEADER, Kind, Record
 
 # The runtime stands in for a function of CUDA's under this prefix. The number is that of the records' format.
@@ -53,6 +54,8 @@ def with_records(data: bytes, records: Sequence[Record], chunks: Iterable[Record
     """The object cannot be linked until it has the runtime too. Raises `UnknownObject`."""
     file = ObjectFile(data)
     wrapper, undefined = _section_named(file, _WRAPPER_SECTION), _undefined(file)
+    if UNREGISTERED in undefined:
+        raise UnknownObject("the host uses an instance of a kernel that only another kernel's body instantiates")
     unknown = [name for name in undefined if name.startswith("__cudaRegister") and name not in _HELD_BACK]
     if unknown or wrapper is None or _REGISTERS_FATBIN not in undefined or file.machine not in objects.ADDRESSING:
         raise UnknownObject(f"it calls {unknown[0]}" if unknown else "it does not register its kernels as nvcc does")
@@ -80,6 +83,7 @@ class Runtime:
 
     def __init__(self, data: bytes) -> None:
         self._data, self._file = data, ObjectFile(data)
+        self.machine = self._file.machine
         defined = (symbol.name for symbol in self._file.symbols if symbol.section > 0)
         self.hooks = sorted(name.removeprefix(HOOK) for name in defined if name.startswith(HOOK))
         # Any file may call these with a kernel or a variable of another file.
@@ -90,8 +94,13 @@ class Runtime:
         return b"cuda" in data and any(name.encode() + b"\0" in data for name in self.public_hooks)
 
     def for_wrapping(self) -> bytes:
-        """An object for a link with `--wrap` for each public hook. It works beside the copy in the other objects."""
+        """An object for a link with `--wrap` for each public hook. It works beside the copy in the other objects.
+
+        The link's own calls no longer name CUDA's runtime, so one strong reference keeps that in the link.
+        """
         file = ObjectFile(self._data)
+        kept = _undefined(file)["cudaGetDeviceCount"]
+        file.symbols[kept] = file.symbols[kept]._replace(info=objects.GLOBAL << 4)
         for number, symbol in enumerate(file.symbols):
             if symbol.name.startswith(HOOK):
                 _rename(file, number, f"__wrap_{symbol.name.removeprefix(HOOK)}")

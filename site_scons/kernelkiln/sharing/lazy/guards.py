@@ -11,14 +11,19 @@ from kernelkiln.sharing.fusing.tokens import RAW_STRING, tokens_from
 
 _KERNEL = re.compile(r"__attribute__\(\(global\)\)")
 _MANAGED = re.compile(r"__attribute__\(\(managed\)\)")
+_SPECIFIERS = r"(?:(?:static|inline|extern|volatile)\s+|# \d[^\n]*\s+)*"
+_VARIABLE_TEMPLATE = re.compile(
+    rf"template\s*<[^;{{}}()]*>\s*{_SPECIFIERS}__attribute__\(\((?:constant\)\)|device\)\)(?![^(;{{=]*\bconst))"
+    r"(?![^(;{=]*\boperator\b)(?:__attribute__\(\(\w+(?:\(\w+\))?\)\)|[^(;{=<]|<[^;{}()]*>)*[;={]"
+)
 # cudafe++ puts code of its own at the first function that it meets, and that code needs cuda_runtime.h.
 _BEHIND_FIRST_HEADER = re.compile(r'\n(# \d+ "<[\w -]+>") 2\b[^\n]*\n')
 # Braces that one of these follows belong to an expression within the kernel's declaration.
 _CONTINUES = frozenset([*"<>,({.=+-*/%&|^?", "&&", "==", "!=", "<=", ">=", "<<"])
 _WANTED = "return key != key;"
-# Warning 2912 says that `if constexpr` is newer than C++14.
+# Warning 2912 says that `if constexpr` is newer than C++14. The others would call unused what only a body uses.
 _PRELUDE = f"""# 1 "<switches of kernelkiln>" 3
-#pragma nv_diag_suppress 2912
+#pragma nv_diag_suppress 177, 550, 2912
 namespace kernelkiln_lazy {{
 __attribute__((host)) __attribute__((device)) constexpr long long key_of(const char* name) {{
   unsigned long long hash = 14695981039346656037ull;
@@ -34,6 +39,7 @@ template <long long Key> __attribute__((device)) __inline__ __attribute__((alway
 _KEY = "::kernelkiln_lazy::key_of(__PRETTY_FUNCTION__)"
 _OPENING = f" if constexpr (::kernelkiln_lazy::is_wanted({_KEY})) {{"
 _CLOSING = f"}} else {{ ::kernelkiln_lazy::leave_out<{_KEY}>(); }} "
+_EMPTY_LAUNCH, UNREGISTERED = b"::cudaLaunchKernel(0, 0, 0, 0, 0, 0);", "kernelkiln_unregistered"
 _LEFT_OUT = re.compile(r"trap; // kernelkiln left out (\d+)")
 
 
@@ -69,9 +75,12 @@ def _body_behind(text: str, start: int) -> tuple[int, int] | None:
 
 
 def with_guards(text: str) -> str:
-    """All bodies are switched off. A text with `__managed__` stays as it is: the host reads those with no call."""
+    """All bodies are switched off, unless the text has variables that only a whole compile registers rightly.
+
+    The host reads `__managed__` ones with no call. It may also use an instance of a template that only a body makes.
+    """
     place = _BEHIND_FIRST_HEADER.search(text, max(text.find('cuda_runtime.h" 1'), 0))
-    if not place or any(_in_code(_MANAGED, text)):
+    if not place or any(_in_code(_MANAGED, text)) or _VARIABLE_TEMPLATE.search(text):
         return text
     parts, done = [text[: place.end()], _PRELUDE, f"{place[1]}\n"], place.end()
     for start in _in_code(_KERNEL, text):
@@ -83,6 +92,16 @@ def with_guards(text: str) -> str:
 
 def without_guards(text: str) -> str:
     return text.replace(_OPENING, "").replace(_CLOSING, "")
+
+
+def with_marked_launches(host_code: bytes) -> bytes:
+    """cudafe++'s output, in which a kernel's instance that the stub lacks leaves `UNREGISTERED` in the object.
+
+    The host's pass can have an instance that the device's has only through a body.
+    """
+    return host_code.replace(
+        _EMPTY_LAUNCH, b'__asm__ volatile(".globl %s"); %s' % (UNREGISTERED.encode(), _EMPTY_LAUNCH)
+    )
 
 
 def switched_on(text: str, keys: Collection[int]) -> str:

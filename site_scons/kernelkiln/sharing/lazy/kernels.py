@@ -31,14 +31,12 @@ def _parts(order: KernelOrder, cicc: Step) -> tuple[dict[str, str], dict[str, st
     if WHOLE_FILE in order.kernels:
         return {WHOLE_FILE: text}, {}
     try:
-        module = Module(text)
-        folded = users_of_folded_variables(read_bytes_as_text(cicc.value_of("--gen_device_file_name")), module)
+        module, listing = Module(text), read_bytes_as_text(cicc.value_of("--gen_device_file_name"))
     except (UnknownPtx, FileNotFoundError):
         return {}, dict.fromkeys(order.kernels, "cannot be shown to stand alone")
-    reasons = {
-        name: f"uses a static variable of {folded[name]}" if name in folded else why_not_alone(name, module)
-        for name in order.kernels
-    }
+    folded = users_of_folded_variables(listing, module)
+    reasons = {name: why_not_alone(name, module, listing) for name in order.kernels}
+    reasons |= {name: f"uses a static variable of {folded[name]}" for name in order.kernels if name in folded}
     alone = {name: module.part(module.reach([name])) for name, reason in reasons.items() if not reason}
     return alone, {name: reason for name, reason in reasons.items() if reason}
 

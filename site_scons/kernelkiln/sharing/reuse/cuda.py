@@ -19,6 +19,7 @@ from kernelkiln.cache.snapshot import Snapshot
 from kernelkiln.compilers.nvcc.listing import Step
 from kernelkiln.model.action import Action, Result
 from kernelkiln.model.task import Product, StepFailed, TaskContext, Work
+from kernelkiln.sharing.lazy.guards import with_marked_launches
 from kernelkiln.sharing.preprocess import write_text_as_bytes
 from kernelkiln.sharing.reuse.actions import action_of, file_name
 from kernelkiln.sharing.reuse.step_cache import Cached, StepCache
@@ -188,6 +189,10 @@ class CachedSteps:
         self.made_from.append(made := Snapshot(inputs | text.named_folders, flaw))
         return made
 
+    def _mark_launches(self, step: Step) -> None:
+        if self._steps.assignment.steps.laziness and step is self._listing.host_front_end:
+            Path(step.output).write_bytes(with_marked_launches(Path(step.output).read_bytes()))
+
     def _front_end(self, step: Step, work: Work, context: TaskContext) -> str:
         if not self.must_run(step):
             return self.take(step)
@@ -195,6 +200,7 @@ class CachedSteps:
             raw = self._portable(step, work(context))
         except StepFailed as failure:
             raise StepFailed(failure.status, self._spelled(step, failure.output)) from None
+        self._mark_launches(step)
         made = self._note_run(step, step, self._spelled(step, raw), context)
         if step in self._devices and not made.flaw:
             files = {file_name(step.output): Path(step.output).read_bytes(), file_name(step.stub): self.stub_of(step)}
@@ -227,6 +233,7 @@ class CachedSteps:
             self.has_real_lines = True
             write_text_as_bytes(front_end.text, self._text_of(front_end).whole(is_renumbered=False))
             context.run(front_end.command)
+            self._mark_launches(front_end)
         self._write_stub(False, change_stub)
         return work(context)
 
