@@ -60,6 +60,16 @@ def test_the_largest_cause_comes_first(cause):
     assert first.cause == cause and 19 <= first.saved_seconds <= 41
 
 
+def test_a_run_that_its_kernels_bound_is_advised_to_defer_them():
+    def deferring(*files, **options):
+        return [change for change in changes(journal_of(*files, **options)) if "lazy=1" in change.remedy]
+
+    (change,) = deferring(*[{"optimiser": 20, "ptxas": 10, "headers": 4}] * 4)
+    assert change.saved_seconds == pytest.approx(60, abs=1)
+    assert not deferring(*[{"optimiser": 8, "headers": 20}] * 4) and not deferring(*[{"optimiser": 3}] * 4)
+    assert not deferring(*[{"optimiser": 20}] * 4, entry_point=EntryPoint.SCONS)
+
+
 def test_one_long_file_is_to_be_divided():
     (first, *_) = changes(journal_of({"optimiser": 100, "kernels": 8}, {}, {}, cores=4))
     assert first.cause == "long file" and first.saved_seconds == pytest.approx(75, abs=2)

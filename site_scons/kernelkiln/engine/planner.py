@@ -16,7 +16,7 @@ from kernelkiln.model.items import Item, Recipe, Unit
 from kernelkiln.model.plan import Demand, Forecast, Plan, Reason
 from kernelkiln.plan import shard
 from kernelkiln.plan.admission import Capacity, forecast
-from kernelkiln.plan.costs import Weight
+from kernelkiln.plan.costs import COSTLY_SECONDS, COSTLY_WEIGHTS
 from kernelkiln.plan.pack import STABLE_UNIT_INSTANCES, Group, pack, pack_fixed
 from kernelkiln.settings import UNLIMITED
 
@@ -24,8 +24,6 @@ if TYPE_CHECKING:
     from kernelkiln.engine.preloads import Preloads
 
 LONG_OWN_RATIO = 1
-# `lazy=1` defers the kernels of a file that uses CUTLASS, or whose kernels are predicted to take this long.
-COSTLY_WEIGHTS, COSTLY_SECONDS = (Weight.CUTLASS_2, Weight.CUTLASS, Weight.TORCH_AND_CUTLASS), 6
 
 
 class Planner:

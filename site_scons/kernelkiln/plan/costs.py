@@ -93,6 +93,8 @@ class Weight(enum.Enum):
     TORCH_AND_CUTLASS = Cost(90.0, 4.5, 5.0e9, 0.26e9, 64)
 
 
+# `lazy=1` defers the kernels of a file that uses CUTLASS, or whose kernels are predicted to take this long.
+COSTLY_WEIGHTS, COSTLY_SECONDS = (Weight.CUTLASS_2, Weight.CUTLASS, Weight.TORCH_AND_CUTLASS), 6
 _NAMED_LIBRARIES = {"/cutlass/": Weight.CUTLASS, "/ATen/": Weight.TORCH, "/cub/": Weight.CCCL}
 
 

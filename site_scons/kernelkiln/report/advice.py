@@ -10,6 +10,7 @@ from kernelkiln.base.quantities import count, show_seconds, show_size, some
 from kernelkiln.compilers.nvcc.profiles import FIRST_WITH_FAST_COMPILE
 from kernelkiln.model.timing import ALWAYS_INCLUDED, OTHER_HEADERS, Timed, Traced
 from kernelkiln.model.version import Version
+from kernelkiln.plan.costs import COSTLY_SECONDS
 from kernelkiln.report import analysis
 from kernelkiln.report.architectures import ForGpus, has_several_architectures, targets_of
 from kernelkiln.report.causes import (
@@ -32,6 +33,8 @@ from kernelkiln.state.journal import EntryPoint, JobEntry
 MOST_CHANGES = 3
 LEAST_SAVED_SHARE = 0.05
 LEAST_INSTANCES = 8
+# Kernels bound a build if they take this share of its work.
+BOUND_SHARE = 0.5
 # A template whose own time is this share of all is named, and not those that instantiate it.
 HEAVY_SHARE = 0.4
 # A change that gives something up, such as kernels or their speed, is ranked by this share of what it saves.
@@ -194,6 +197,17 @@ class _Adviser:
         saved = self._saved_without(lambda _, step: max(step.seconds - START_SECONDS, 0) * (1 - left.get(step.load, 1)))
         yield Change(cause, f"{finding}.", remedy, saved, weight=COSTLY)
 
+    def deferring(self) -> Iterator[Change]:
+        """Only files that `lazy=1` will take for costly count."""
+        if self._entry_point is not EntryPoint.RUN or "lazy" in self._journal.variables:
+            return
+        own = {id(job): sum(self._own_seconds(job, step) for step in steps) for job, steps in self._measures.jobs}
+        costly = {id(job) for job in self._journal.jobs if own.get(id(job), 0) >= COSTLY_SECONDS * len(job.members)}
+        if (seconds := sum(own[job] for job in costly)) >= BOUND_SHARE * self._measures.work_seconds:
+            saved = self._saved_without(lambda job, step: self._own_seconds(job, step) * (id(job) in costly))
+            remedy = "If you run only some of them, add lazy=1: each is then compiled on its first use."
+            yield Change("kernels", f"Kernels took an estimated {self._took(seconds)}.", remedy, saved, True)
+
     def long_file(self) -> Iterator[Change]:
         job, steps = max(self._measures.jobs, key=lambda pair: chain_seconds([(s, s.seconds) for s in pair[1]]))
         shares = kernel_shares(self._measures, job)
@@ -293,4 +307,6 @@ def advise(measures: Measures, found: analysis.Analysis, gpus: Sequence[int]) ->
         *adviser.cores(),
     ]
     notable = (change for change in changes if change.saved_seconds >= LEAST_SAVED_SHARE * measures.seconds)
-    return sorted(notable, key=lambda change: -change.saved_seconds * change.weight)[:MOST_CHANGES]
+    ranked = sorted(notable, key=lambda change: -change.saved_seconds * change.weight)
+    # Deferring only moves the work, so the cause of that work comes first.
+    return [*ranked[:1], *adviser.deferring(), *ranked[1:]][:MOST_CHANGES]
