@@ -89,16 +89,22 @@ HOOK int kernelkiln1___cudaGetKernel(void** handle, void* host) {
   return 0;
 }
 
-static int has_real_handle(void** handle) {
+/* Returns an error. Where CUDA has no handle, as for a GPU that no target fits, it is asked for its reason. */
+static int find_real_handle(void** handle) {
   Entity* entity = find_entity(registry(), *handle);
-  if (!entity || (*handle = __atomic_load_n(&entity->kernel, __ATOMIC_ACQUIRE))) return 1;
-  if (!is_ready(entity) || __cudaGetKernel(handle, entity->host)) return 0;
+  if (!entity || (*handle = __atomic_load_n(&entity->kernel, __ATOMIC_ACQUIRE))) return 0;
+  if (!is_ready(entity)) return refusal();
+  if (__cudaGetKernel(handle, entity->host)) return ask_about((Word)entity->host) ?: refusal();
   __atomic_store_n(&entity->kernel, *handle, __ATOMIC_RELEASE);
-  return 1;
+  return 0;
 }
 
-HOOKED(__cudaLaunchKernel, has_real_handle(&a0))
-HOOKED(__cudaLaunchKernel_ptsz, has_real_handle(&a0))
+CUDA int __cudaLaunchKernel(WORDS);
+CUDA int __cudaLaunchKernel_ptsz(WORDS);
+HOOK int kernelkiln1___cudaLaunchKernel(WORDS) { return find_real_handle(&a0) ?: __cudaLaunchKernel(SAME_WORDS); }
+HOOK int kernelkiln1___cudaLaunchKernel_ptsz(WORDS) { return find_real_handle(&a0) ?: __cudaLaunchKernel_ptsz(SAME_WORDS); }
+
+/* The functions of CUDA 12 and 13 that take a kernel's address or its handle. */
 
 HOOKED(cudaLaunchKernel, may_use(&a0))
 HOOKED(cudaLaunchKernel_ptsz, may_use(&a0))

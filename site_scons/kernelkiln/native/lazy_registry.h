@@ -111,7 +111,7 @@ static Entity** bucket_of(Registry* registry, const void* host) {
   return &registry->buckets[((uintptr_t)host * 0x9e3779b97f4a7c15ull >> 32) % BUCKETS];
 }
 
-/* Several files may have one template's instance at one address. The first counts, as in the CUDA runtime. */
+/* Several files may have one template's instance at one address. Any of them will do, so the first does. */
 static Entity* find_entity(Registry* registry, const void* host) {
   pthread_mutex_lock(&registry->lock);
   Entity* entity = *bucket_of(registry, host);

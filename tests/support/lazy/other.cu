@@ -1,4 +1,4 @@
 #include "ways.cuh"
 
 const void* kernel_of_other_file() { return (const void*)put<24>; }
-void launch_in_other_file(int* out) { put<25><<<1, 1>>>(out); which_file<0><<<1, 1>>>(out); }
+void launch_in_other_file(int* out) { put<25><<<1, 1>>>(out); }

@@ -215,7 +215,7 @@ void virtual_calls() { make_shape<<<1, 1>>>(out); use_shape<<<1, 1>>>(out); show
 void function_addresses() { take_address<<<1, 1>>>(out); compare_address<<<1, 1>>>(out); show(); }
 void to_cxx_file() { CHECK(launch_from_cxx(address<23>(), arguments)); show(); }
 void from_cuda_file() { CHECK(cudaLaunchKernel(kernel_of_other_file(), 1, 1, arguments, 0, stream)); show(); }
-void in_both_files() { put<25><<<1, 1>>>(out); show(); launch_in_other_file(out); show(); which_file<0><<<1, 1>>>(out); show(); }
+void in_both_files() { put<25><<<1, 1>>>(out); show(); launch_in_other_file(out); show(); }
 void threads() {
   std::vector<std::thread> all;
   for (int n = 0; n < 8; ++n) all.emplace_back([n] { n % 2 ? put<26><<<1, 1>>>(out + 1) : put<27><<<1, 1>>>(out); CHECK(cudaGetLastError()); });

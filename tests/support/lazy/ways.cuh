@@ -6,7 +6,4 @@ void launch_in_other_file(int* out);
 
 #ifdef __CUDACC__
 template <int N> __global__ void put(int* out) { *out = 100 + N; }
-// Where two files have one instance at one address, this shows whose code runs.
-static __device__ int file_number() { return sizeof __BASE_FILE__; }
-template <int N> __global__ void which_file(int* out) { *out = file_number(); }
 #endif

@@ -79,7 +79,7 @@ def defer_kernels(listing: Listing, texts: Mapping[str, Text], name: str, module
         return
     for chain in listing.devices:
         module, pieces = _module_in(chain[0].output), chunks_of(texts[chain[0].text].for_later().encode("latin-1"))
-        chunks |= {piece: chunk_record(piece) for piece in pieces if piece not in chunks}
+        chunks |= {piece: chunk_record(piece) for piece in pieces}
         kernels = {kernel: key_in(module.text_of(kernel)) for kernel in module.kernels}
         keys = [chunks[piece].key.hex() for piece in pieces]
         passes.append(DevicePass(_targets(chain, join), _commands(chain, join), keys, kernels))

@@ -1,9 +1,10 @@
-"""The records that lazy objects carry, and that their runtime exchanges with kernelkiln. native/lazy.h reads them too.
+"""The records that lazy objects carry, and that their runtime exchanges with kernelkiln. See native/lazy_records.h.
 
 Each says what it is and how long, so they are found in any file that holds them: an object, an archive or a library.
 """
 
 import enum
+import functools
 import json
 import mmap
 import re
@@ -93,7 +94,9 @@ def chunks_of(text: bytes) -> list[bytes]:
     return list(map(b"".join, chunks))
 
 
+@functools.cache
 def chunk_record(chunk: bytes) -> Record:
+    """The members of a unit have most chunks in common."""
     return _packed(Kind.CHUNK, chunk)
 
 
