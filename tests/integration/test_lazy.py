@@ -23,7 +23,7 @@ template <int N> __global__ void add(int* out) { *out += 0x5eed1234 * (out[N] !=
 A = """#include "common.cuh"
 __device__ int counter;
 __global__ void count(int*) { ++counter; }
-template <int> __global__ void peek(int* out) { *out = [] { static int unwritten; return unwritten; }(); }
+template <int> __global__ void peek(int* out) { *out = [] { alignas(16) static int never_set; return never_set; }(); }
 namespace { __global__ void unnamed(int* out) { printf("%d", *out); } }
 const void* pointer() { return (const void*)add<3>; }
 void use_a(char what) {
@@ -229,7 +229,8 @@ def test_mistakes_are_named(moved, words, expected):
 def test_usage_builds_kernels_in_after_an_edit_and_a_later_build_is_whole(new_tree):
     tree, off = new_tree(), {"KERNELKILN_ON_DEMAND": "0", "KERNELKILN_CACHE": "off"}
     tree.kiln("run", "lazy=all", "--", "ninja")
-    assert "no work to do" in tree.kiln("run", "lazy=all", "--", "ninja")
+    said = tree.kiln("run", "lazy=all", "--", "ninja")
+    assert "no work to do" in said and "holds source text" in said
     tree.run("./app", "u2", KERNELKILN_USAGE_LOG="used.log", **off)
     tree.edit("a.cu", "__device__ int counter;", "__device__ int counter, more;")
     assert tree.json("run", "lazy=all", "usage=used.log", "--", "ninja")["lazy"]["built_in"] == 2
@@ -358,12 +359,13 @@ def test_cuda_12(new_tree, cuda_12):
     assert re.findall(r"from (\d)", output) == list("123") and "since peek uses a static variable of peek" in output
 
 
-def test_a_wheel_is_named_and_pip_keeps_none(empty, toolkit):
+def test_a_wheel_is_named_and_pip_keeps_none(empty, installed):
     setup = f"""
         import os, subprocess, setuptools
         assert os.environ["PIP_NO_CACHE_DIR"]
         if "bdist_wheel" in os.sys.argv:
-            subprocess.check_call([{toolkit.nvcc!r}, "-shared", "-Xcompiler=-fPIC", "k.cu", "-o", "tiny_lazy/k.so"])
+            nvcc = "{installed}/bin/nvcc"
+            subprocess.check_call([nvcc, "-shared", "-Xcompiler=-fPIC", "k.cu", "-o", "tiny_lazy/k.so"])
         setuptools.setup(name="tiny-lazy", packages=["tiny_lazy"], package_data={{"": ["*.so"]}})
     """
     empty.write({"tree/setup.py": setup, "tree/k.cu": "__global__ void k() {}", "tree/tiny_lazy/__init__.py": "1 / 0"})

@@ -102,7 +102,9 @@ static int find_real_handle(void** handle) {
 CUDA int __cudaLaunchKernel(WORDS);
 CUDA int __cudaLaunchKernel_ptsz(WORDS);
 HOOK int kernelkiln1___cudaLaunchKernel(WORDS) { return find_real_handle(&a0) ?: __cudaLaunchKernel(SAME_WORDS); }
-HOOK int kernelkiln1___cudaLaunchKernel_ptsz(WORDS) { return find_real_handle(&a0) ?: __cudaLaunchKernel_ptsz(SAME_WORDS); }
+HOOK int kernelkiln1___cudaLaunchKernel_ptsz(WORDS) {
+  return find_real_handle(&a0) ?: __cudaLaunchKernel_ptsz(SAME_WORDS);
+}
 
 /* The functions of CUDA 12 and 13 that take a kernel's address or its handle. */
 
@@ -209,5 +211,7 @@ ANSWERED(cudaGraphAddMemcpyNodeToSymbol, a4, AT(a6, a7) cudaGraphAddMemcpyNode1D
 ANSWERED(cudaGraphAddMemcpyNodeFromSymbol, a5, AT(a6, a7) cudaGraphAddMemcpyNode1D(a0, a1, a2, a3, a4, at, a6, a8))
 ANSWERED(cudaGraphMemcpyNodeSetParamsToSymbol, a1, AT(a3, a4) cudaGraphMemcpyNodeSetParams1D(a0, at, a2, a3, a5))
 ANSWERED(cudaGraphMemcpyNodeSetParamsFromSymbol, a2, AT(a3, a4) cudaGraphMemcpyNodeSetParams1D(a0, a1, at, a3, a5))
-ANSWERED(cudaGraphExecMemcpyNodeSetParamsToSymbol, a2, AT(a4, a5) cudaGraphExecMemcpyNodeSetParams1D(a0, a1, at, a3, a4, a6))
-ANSWERED(cudaGraphExecMemcpyNodeSetParamsFromSymbol, a3, AT(a4, a5) cudaGraphExecMemcpyNodeSetParams1D(a0, a1, a2, at, a4, a6))
+ANSWERED(cudaGraphExecMemcpyNodeSetParamsToSymbol, a2, AT(a4, a5)
+         cudaGraphExecMemcpyNodeSetParams1D(a0, a1, at, a3, a4, a6))
+ANSWERED(cudaGraphExecMemcpyNodeSetParamsFromSymbol, a3, AT(a4, a5)
+         cudaGraphExecMemcpyNodeSetParams1D(a0, a1, a2, at, a4, a6))

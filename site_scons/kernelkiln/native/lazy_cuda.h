@@ -1,5 +1,5 @@
-/* What the runtime of lazy objects uses of CUDA. It needs none of CUDA's headers, so that one copy serves every release.
-   Each reference is weak, since no release has all these functions. */
+/* What the runtime of lazy objects uses of CUDA. It needs none of CUDA's headers, so that one copy serves every
+   release. Each reference is weak, since no release has all these functions. */
 #pragma once
 #include <stddef.h>
 

@@ -14,7 +14,8 @@ static void log_use(const Entity* entity) {
   const char *path = variable("KERNELKILN_USAGE_LOG"), *kind = entity->is_variable ? "variable" : "kernel";
   if (!path) return;
   char* line;
-  int size = asprintf(&line, "{\"format\":1,\"file\":\"%s\",\"%s\":\"%s\"}\n", name_of(entity->file->records), kind, entity->name);
+  const char* file = name_of(entity->file->records);
+  int size = asprintf(&line, "{\"format\":1,\"file\":\"%s\",\"%s\":\"%s\"}\n", file, kind, entity->name);
   int log = size < 0 ? -1 : open(path, O_WRONLY | O_APPEND | O_CREAT | O_CLOEXEC, 0666);
   if (log < 0 || write(log, line, size) != size) dprintf(STDERR_FILENO, "kernelkiln: cannot write to %s: %m\n", path);
   if (log >= 0) close(log);
@@ -27,7 +28,8 @@ static int choose_passes(Search* search) {
   int gpus = 0, major, minor;
   if (cudaGetDeviceCount(&gpus)) return 0;
   for (int gpu = 0; gpu < gpus; ++gpu) {
-    if (cudaDeviceGetAttribute(&major, CAPABILITY_MAJOR, gpu) || cudaDeviceGetAttribute(&minor, CAPABILITY_MINOR, gpu)) return 0;
+    if (cudaDeviceGetAttribute(&major, CAPABILITY_MAJOR, gpu)) return 0;
+    if (cudaDeviceGetAttribute(&minor, CAPABILITY_MINOR, gpu)) return 0;
     unsigned char pass = pass_by_gpu[major * 10 + minor < LAST_GPU_NUMBER ? major * 10 + minor : LAST_GPU_NUMBER];
     int is_new = pass != NO_PASS && !memchr(search->passes, pass, search->count);
     if (is_new && search->count < MOST_PASSES) search->passes[search->count++] = pass;
@@ -60,7 +62,9 @@ static int needs_libraries(void) {
 static int register_entity(Entity* entity, const Loaded* loaded) {
   void** handle = loaded->handle;
   entity->library = loaded->library;
-  if (loaded->library) return entity->is_variable || !cudaLibraryGetKernel(&entity->kernel, loaded->library, entity->name);
+  if (loaded->library) {
+    return entity->is_variable || !cudaLibraryGetKernel(&entity->kernel, loaded->library, entity->name);
+  }
   if (entity->is_variable) {
     __cudaRegisterVar(handle, entity->host, entity->name, entity->name, entity->is_external, entity->size,
                       entity->is_constant, entity->is_global);

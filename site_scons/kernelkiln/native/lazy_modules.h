@@ -66,8 +66,9 @@ static void send_all(int socket, const void* data, size_t size) {
 
 /* The next module of the file, or NULL. The caller frees it. */
 static Record* read_module(int descriptor, const Record* file) {
-  Record header, *module = NULL;
-  if (read_all(descriptor, &header, sizeof header) && header.size <= MOST_MODULE_BYTES) module = malloc(bytes_of(&header));
+  Record header;
+  if (!read_all(descriptor, &header, sizeof header) || header.size > MOST_MODULE_BYTES) return NULL;
+  Record* module = malloc(bytes_of(&header));
   if (!module) return NULL;
   *module = header;
   if (read_all(descriptor, module + 1, bytes_of(&header) - sizeof header) && is_module_of(module, file)) return module;
@@ -179,7 +180,8 @@ static int start_kernelkiln(pid_t* child, const char* program, const char* holde
   if (!variables || asprintf(&later_path, "KERNELKILN_PYTHONPATH=%s", variable("PYTHONPATH") ?: "") < 0) return ENOMEM;
   variables[kept++] = later_path;
   for (char** each = environ; count--; ++each) {
-    if (!sets(*each, "LD_PRELOAD") && !sets(*each, "PYTHONHOME") && !sets(*each, "PYTHONPATH")) variables[kept++] = *each;
+    if (sets(*each, "LD_PRELOAD") || sets(*each, "PYTHONHOME") || sets(*each, "PYTHONPATH")) continue;
+    variables[kept++] = *each;
   }
   sigset_t none, child_ended;
   sigemptyset(&none);
@@ -194,7 +196,9 @@ static int start_kernelkiln(pid_t* child, const char* program, const char* holde
   posix_spawn_file_actions_init(&actions);
   posix_spawn_file_actions_adddup2(&actions, socket, STDIN_FILENO);
   posix_spawn_file_actions_adddup2(&actions, socket, STDOUT_FILENO);
-  if (fcntl(STDERR_FILENO, F_GETFD)) posix_spawn_file_actions_addopen(&actions, STDERR_FILENO, "/dev/null", O_WRONLY, 0);
+  if (fcntl(STDERR_FILENO, F_GETFD)) {
+    posix_spawn_file_actions_addopen(&actions, STDERR_FILENO, "/dev/null", O_WRONLY, 0);
+  }
   int error = posix_spawnp(child, program, &actions, &attributes, arguments, variables);
   posix_spawn_file_actions_destroy(&actions);
   posix_spawnattr_destroy(&attributes);
@@ -254,7 +258,7 @@ static int get_modules(Search* search) {
   if (search->modules[0]) return 1;
   const char* why = "compiling it failed. To try again outside this program, type";
   if (is_off) why = "KERNELKILN_ON_DEMAND is off. Unset that, or type";
-  if (error == ENOENT) why = "kernelkiln was not found. Install it and put it on PATH, or copy the cache that this fills";
+  if (error == ENOENT) why = "kernelkiln was not found. Put it on PATH, or copy the cache that this fills";
   else if (error) why = "kernelkiln could not be started. Type";
   dprintf(STDERR_FILENO, "kernelkiln: error: a kernel of %s is not compiled yet, and %s: kernelkiln warm %s\n",
           name_of(search->file), why, holder.path);

@@ -93,6 +93,7 @@ class BackdatedFiles:
         self.linked_for_others: dict[str, str] = {}
         # And of its lazy objects.
         self.linked_lazily: list[str] = []
+        self.has_restored = False
 
     @property
     def may_have_any(self) -> bool:
@@ -141,6 +142,7 @@ class BackdatedFiles:
                     self._list_file_of(path)
                     self._own[path] = product
                     _set_date(path, product.made_ns)
+        self.has_restored = bool(self._own)
         _tell_ninja(self._own)
 
     def _note(self, path: str, source: str, is_link: bool, around: Ancestry, targets: list[str]) -> None:
