@@ -290,12 +290,12 @@ def test_what_cannot_be_deferred_is_compiled_now_with_a_reason(empty, toolkit):
 
 
 def test_what_only_a_body_uses_gets_no_warning_and_is_never_missing(empty, toolkit):
-    helper = "static __device__ int f() { return 1; }\ntemplate <int> __global__ void k(int* o) { *o = f(); }\n"
+    helper = "static __device__ int f(int) { return 1; }\ntemplate <class T> __global__ void k(T* o) { *o = f(*o); }\n"
     child = "template <int> __global__ void child() {}\n"
     child += "template <int N> __global__ void k(void** o) { *o = (void*)child<N>; }\n"
     child += "void other() {\n#ifndef __CUDA_ARCH__\nchild<0><<<1, 1>>>();\n#endif\n}\n"
-    launch = "void launch() { k<0><<<1, 1>>>(0); }"
-    empty.write({"helper.cu": helper + launch, "own/child.cu": child + launch})
+    launch = "void launch() { k<%s><<<1, 1>>>(0); }"
+    empty.write({"helper.cu": helper + launch % "int", "own/child.cu": child + launch % 0})
     script = "$0 -Werror all-warnings -c helper.cu && $0 -O2 -c own/child.cu"
     lazy = empty.json("run", "lazy=all", "--", "sh", "-c", script, toolkit.nvcc)["lazy"]
     ((why, files),) = lazy["compiled_now"].items()
