@@ -12,7 +12,7 @@ from kernelkiln.model.arch import best_for, named
 from kernelkiln.model.lazy import DevicePass, Laziness, LazyFile
 from kernelkiln.model.task import StepFailed
 from kernelkiln.sharing.lazy.embedding import with_records
-from kernelkiln.sharing.lazy.guards import key_in
+from kernelkiln.sharing.lazy.guards import UNREGISTERED, key_in
 from kernelkiln.sharing.lazy.records import Kind, Record, chunk_record, chunks_of, file_record
 from kernelkiln.sharing.preprocess import read_bytes_as_text, write_text_as_bytes
 from kernelkiln.sharing.reuse.texts import Text
@@ -21,11 +21,16 @@ from kernelkiln.sharing.reuse.texts import Text
 GPU_NUMBERS, NO_PASS = range(256), 255
 
 
+def _not_deferred(why: object) -> StepFailed:
+    """nvcc then compiles the file itself."""
+    return StepFailed(1, f"its kernels cannot be deferred: {why}\n")
+
+
 def _module_in(path: str) -> Module:
     try:
         return Module(read_bytes_as_text(path))
     except UnknownPtx as error:
-        raise StepFailed(1, f"its kernels cannot be deferred: its PTX has {error}\n") from None
+        raise _not_deferred(f"its PTX has {error}") from None
 
 
 def without_kernels(ptx: str) -> str:
@@ -75,6 +80,9 @@ def _records(file: LazyFile) -> list[Record]:
 def defer_kernels(listing: Listing, texts: Mapping[str, Text], name: str, module_id: str, laziness: Laziness) -> None:
     """Give the finished object its records, unless it lacks nothing."""
     passes, chunks, join = [], dict[bytes, Record](), listing.joins[0]
+    output = Path(listing.host_compile.output)
+    if UNREGISTERED.encode() in (host_object := output.read_bytes()):
+        raise _not_deferred("the host uses an instance of a kernel that only another kernel's body instantiates")
     if all(key_in(read_bytes_as_text(chain[0].output)) is None for chain in listing.devices):
         return
     for chain in listing.devices:
@@ -83,8 +91,8 @@ def defer_kernels(listing: Listing, texts: Mapping[str, Text], name: str, module
         kernels = {kernel: key_in(module.text_of(kernel)) for kernel in module.kernels}
         keys = [chunks[piece].key.hex() for piece in pieces]
         passes.append(DevicePass(_targets(chain, join), _commands(chain, join), keys, kernels))
-    output, records = Path(listing.host_compile.output), _records(LazyFile(name, module_id, laziness, passes))
+    records = _records(LazyFile(name, module_id, laziness, passes))
     try:
-        output.write_bytes(with_records(output.read_bytes(), records, chunks.values()))
+        output.write_bytes(with_records(host_object, records, chunks.values()))
     except UnknownObject as error:
-        raise StepFailed(1, f"its kernels cannot be deferred: {error}\n") from None
+        raise _not_deferred(error) from None

@@ -7,7 +7,6 @@ from collections.abc import Iterable, Sequence
 
 from kernelkiln.compilers.gcc import objects
 from kernelkiln.compilers.gcc.objects import ObjectFile, Section, Symbol, UnknownObject, section_headers
-from kernelkiln.sharing.lazy.guards import UNREGISTERED
 from kernelkiln.sharing.lazy.records import ALIGNMENT, HEADER, Kind, Record
 
 # The runtime stands in for a function of CUDA's under this prefix. The number is that of the records' format.
@@ -54,8 +53,6 @@ def with_records(data: bytes, records: Sequence[Record], chunks: Iterable[Record
     """The object cannot be linked until it has the runtime too. Raises `UnknownObject`."""
     file = ObjectFile(data)
     wrapper, undefined = _section_named(file, _WRAPPER_SECTION), _undefined(file)
-    if UNREGISTERED in undefined:
-        raise UnknownObject("the host uses an instance of a kernel that only another kernel's body instantiates")
     unknown = [name for name in undefined if name.startswith("__cudaRegister") and name not in _HELD_BACK]
     if unknown or wrapper is None or _REGISTERS_FATBIN not in undefined or file.machine not in objects.ADDRESSING:
         raise UnknownObject(f"it calls {unknown[0]}" if unknown else "it does not register its kernels as nvcc does")

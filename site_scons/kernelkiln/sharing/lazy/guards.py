@@ -16,7 +16,7 @@ _VARIABLE_TEMPLATE = re.compile(
     rf"template\s*<[^;{{}}()]*>\s*{_SPECIFIERS}__attribute__\(\((?:constant\)\)|device\)\)(?![^(;{{=]*\bconst))"
     r"(?![^(;{=]*\boperator\b)(?:__attribute__\(\(\w+(?:\(\w+\))?\)\)|[^(;{=<]|<[^;{}()]*>)*[;={]"
 )
-# cudafe++ puts code of its own at the first function that it meets, and that code needs cuda_runtime.h.
+# The prelude goes here. With a device function before cuda_runtime.h, cudafe++'s output does not compile.
 _BEHIND_FIRST_HEADER = re.compile(r'\n(# \d+ "<[\w -]+>") 2\b[^\n]*\n')
 # Braces that one of these follows belong to an expression within the kernel's declaration.
 _CONTINUES = frozenset([*"<>,({.=+-*/%&|^?", "&&", "==", "!=", "<=", ">=", "<<"])
