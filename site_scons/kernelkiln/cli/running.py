@@ -60,7 +60,6 @@ def _keep_standard_output() -> int:
 
 
 def run(call: Call) -> NoReturn:
-    from kernelkiln.frontends.usage import read_used_kernels
     from kernelkiln.run.front import run_command
     from kernelkiln.run.own_gpus import narrowing_for
     from kernelkiln.run.session import Session, Start
@@ -71,7 +70,11 @@ def run(call: Call) -> NoReturn:
     command = _command(call, usage)
     settings = run_settings(call.variables, environ, call.cwd, call.console, has_front=True)
     narrowing, toolkit_home = narrowing_for(settings, environ), None
-    used = read_used_kernels(settings.usage, call.console.say) if settings.usage else None
+    used = None
+    if settings.usage:
+        from kernelkiln.frontends.usage import read_used_kernels
+
+        used = read_used_kernels(settings.usage, call.console.say)
     if settings.cuda:
         from kernelkiln.run.own_toolkit import own_toolkit
 

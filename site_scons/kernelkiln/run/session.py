@@ -12,6 +12,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from kernelkiln.base.conditions import never
 from kernelkiln.base.files import digest
@@ -20,7 +21,6 @@ from kernelkiln.engine.recording import Recorder
 from kernelkiln.frontends.commands.command import is_plain_path
 from kernelkiln.frontends.commands.narrowing import Narrowing
 from kernelkiln.frontends.commands.record import run_folder, write_record
-from kernelkiln.frontends.usage import UsedKernels
 from kernelkiln.model.items import HOST
 from kernelkiln.native import temporary_folder
 from kernelkiln.report.architectures import lacking_gpu_lines
@@ -32,7 +32,6 @@ from kernelkiln.run import closing, intercept
 from kernelkiln.run.backdated_files import BackdatedFiles
 from kernelkiln.run.intercept import Programs
 from kernelkiln.run.interrupt import interrupt, runs_other_steps
-from kernelkiln.run.lazy.objects import LazyObjects
 from kernelkiln.run.own_gpus import OwnGpus
 from kernelkiln.run.processes import BuildProcesses
 from kernelkiln.run.service.account import Account
@@ -49,6 +48,9 @@ from kernelkiln.state.caches import cache_of, remove_temporary_caches
 from kernelkiln.state.folders import Folders
 from kernelkiln.state.journal import EntryPoint, Journal, Outcome, save_journal
 from kernelkiln.toolkits.toolkit import Toolkit
+
+if TYPE_CHECKING:
+    from kernelkiln.frontends.usage import UsedKernels
 
 POLL_SECONDS = 0.2
 # A build that cannot end is interrupted when nothing has been compiled or asked for in this time.
@@ -68,7 +70,7 @@ class Start:
     narrowing: Narrowing | None = None
     toolkit_home: Path | None = None
     data: int | None = None
-    used: UsedKernels | None = None
+    used: "UsedKernels | None" = None
 
 
 def _make_work_folder(parent: Path) -> Path:
@@ -179,7 +181,7 @@ class Session:
         for error in filter(None, errors):
             self._console.error(error)
         if self._start.data is not None:
-            self._print_json(self._start.data, journal, service.serving.lazy)
+            self._print_json(self._start.data, journal, service)
         return self.verdict
 
     def _errors_of_shard(self, service: Service) -> Iterator[str]:
@@ -244,6 +246,8 @@ class Session:
         )
         serving.uploads_first = line is None
         if self._settings.lazy:
+            from kernelkiln.run.lazy.objects import LazyObjects
+
             used, folders = self._start.used, (self.work, self.private)
             serving.lazy = LazyObjects(self._local_engine, endings, self.backdated, used, self._environ, *folders)
         service = Service(self._engine, serving, turns, self._own_gpus, self._progress)
@@ -299,11 +303,11 @@ class Session:
         if progress.total or progress.restored or tally.delivered or tally.for_gpus:
             progress.finish(self._was_interrupted, closing.more_about_the_compiled(progress, tally, in_vain))
 
-    def _print_json(self, descriptor: int, journal: Journal, lazy: LazyObjects | None) -> None:
+    def _print_json(self, descriptor: int, journal: Journal, service: Service) -> None:
         outcomes = Counter(file.outcome.value for file in journal.files)
         data = {"seconds": journal.seconds, "outcomes": outcomes, **reasons_json(journal.files)}
         data |= {"kernel_changes": changes_json(journal.changes), "advice": list(self._account.advice)}
         data |= {"narrowed": self._own_gpus.narrowed_files, "kept_their_targets": self._own_gpus.kept_their_own}
-        data |= {"lazy": lazy.as_json()} if lazy else {}
+        data |= {"lazy": service.serving.lazy.as_json()} if service.serving.lazy else {}
         with contextlib.suppress(OSError), open(descriptor, "w") as stream:
             stream.write(json.dumps(data) + "\n")

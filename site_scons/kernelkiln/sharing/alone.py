@@ -8,7 +8,7 @@ from kernelkiln.compilers.gcc.objects import UnknownObject
 from kernelkiln.compilers.nvcc.depfile import headers_in
 from kernelkiln.compilers.nvcc.listing import Step, ask_for_listing
 from kernelkiln.model.assignment import Assignment, Way, member_object
-from kernelkiln.model.task import Graph, Load, Product, Run, StepFailed, Task, TaskContext, Work
+from kernelkiln.model.task import Graph, Load, Product, Run, Task, TaskContext, Work
 from kernelkiln.sharing.module_ids import name_module
 from kernelkiln.sharing.preprocess import preprocess, read_bytes_as_text, write_text_as_bytes
 from kernelkiln.sharing.reuse.cuda import CachedSteps
@@ -89,9 +89,9 @@ class OwnUnit:
 
         if not steps.may_patch_object:
             if steps.assignment.steps.laziness:
-                raise StepFailed(
-                    1, "its kernels cannot be deferred: nvcc makes its fatbin in a way that is not known\n"
-                )
+                from kernelkiln.sharing.lazy.deferral import not_deferred
+
+                raise not_deferred("nvcc makes its fatbin in a way that is not known")
             inputs = [*images, *steps.host_inputs]
             unlock = steps.task(self._unlock, images, [])
             return [steps.task(self.cached.host_compile(in_nvccs_order), inputs, [], Load.HOST_COMPILER), unlock]

@@ -10,7 +10,6 @@ from kernelkiln.compilers.nvcc.listing import Listing, Step
 from kernelkiln.compilers.nvcc.stub import END_OF_STUB, FATBIN_SECTION, RELOCATABLE_FATBIN_SECTION
 from kernelkiln.model.assignment import Assignment, Source
 from kernelkiln.model.task import EarlyOutput, Load, Task, TaskContext, Work
-from kernelkiln.sharing.lazy.deferral import defer_kernels, without_kernels, write_without_kernels
 from kernelkiln.sharing.reading import Reading
 from kernelkiln.sharing.reuse.texts import Text
 
@@ -34,6 +33,11 @@ def fatbin_of(join: Step) -> str:
 
 def for_source(join: Step, source: Source) -> Step:
     return join.replacing(f"--ident={ANY_SOURCE}", f"--ident={source.path}")
+
+
+def _without_kernels(ptx: str) -> str:
+    """The file that ptxas and fatbinary are given in place of this one, for a lazy object."""
+    return f"{ptx.removesuffix('.ptx')}.rest.ptx"
 
 
 @dataclass
@@ -114,7 +118,7 @@ class Steps:
     def _for_assembly(self, step: Step) -> Step:
         """A lazy object's fatbin has no kernel."""
         for ptx in (chain[0].output for chain in self.listing.devices) if self.assignment.steps.laziness else ():
-            step = step.replacing(ptx, without_kernels(ptx))
+            step = step.replacing(ptx, _without_kernels(ptx))
         return step
 
     def assembling(self, chain: Sequence[Step], unless_cached: Callable[[Step, str, Work], Work]) -> list[Task]:
@@ -122,12 +126,14 @@ class Steps:
         ptx = chain[0].output
         if not self.assignment.steps.laziness:
             return [self._assembler(step, ptx, unless_cached) for step in chain[1:]]
+        from kernelkiln.sharing.lazy.deferral import write_without_kernels
+
+        rest = _without_kernels(ptx)
 
         def leave_kernels_out(_: TaskContext) -> str:
-            write_without_kernels(ptx)
+            write_without_kernels(ptx, rest)
             return ""
 
-        rest = without_kernels(ptx)
         assemblers = (self._assembler(self._for_assembly(step), rest, unless_cached) for step in chain[1:])
         return [self.task(leave_kernels_out, [ptx], [rest]), *assemblers]
 
@@ -174,5 +180,7 @@ class Steps:
     def defer_kernels(self, texts: Mapping[str, Text], module_id: str) -> None:
         """If the member's finished object is to be lazy."""
         if (laziness := self.assignment.steps.laziness) and self.member is not None:
+            from kernelkiln.sharing.lazy.deferral import defer_kernels
+
             name = os.path.basename(self.assignment.sources[self.member].label)
             defer_kernels(self.listing, texts, name, module_id, laziness)

@@ -8,6 +8,7 @@ import socket
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from kernelkiln.base.errors import KilnError
 from kernelkiln.base.files import PARTIAL_SUFFIX, read_state, write_state
@@ -24,7 +25,6 @@ from kernelkiln.frontends.commands.one_step import read_one_step
 from kernelkiln.model.items import Kind, Unit
 from kernelkiln.model.plan import Ready
 from kernelkiln.report.kernels import kernels_of, past_the_limit
-from kernelkiln.run.lazy.objects import LazyObjects
 from kernelkiln.run.processes import ancestry
 from kernelkiln.run.service.account import Account
 from kernelkiln.run.service.callers import check_files, name_started_by, stand_in_for
@@ -43,6 +43,9 @@ from kernelkiln.sharing.module_ids import clashing_symbol
 from kernelkiln.state.caches import cache_of
 from kernelkiln.state.journal import FileEntry
 from kernelkiln.state.receipts import read_log
+
+if TYPE_CHECKING:
+    from kernelkiln.run.lazy.objects import LazyObjects
 
 LOOKING_PAST_SHARE = 0.02
 

@@ -21,7 +21,7 @@ from kernelkiln.sharing.reuse.texts import Text
 GPU_NUMBERS, NO_PASS = range(256), 255
 
 
-def _not_deferred(why: object) -> StepFailed:
+def not_deferred(why: object) -> StepFailed:
     """nvcc then compiles the file itself."""
     return StepFailed(1, f"its kernels cannot be deferred: {why}\n")
 
@@ -30,18 +30,13 @@ def _module_in(path: str) -> Module:
     try:
         return Module(read_bytes_as_text(path))
     except UnknownPtx as error:
-        raise _not_deferred(f"its PTX has {error}") from None
+        raise not_deferred(f"its PTX has {error}") from None
 
 
-def without_kernels(ptx: str) -> str:
-    """The file that ptxas and fatbinary are given in place of this one."""
-    return f"{ptx.removesuffix('.ptx')}.rest.ptx"
-
-
-def write_without_kernels(ptx: str) -> None:
+def write_without_kernels(ptx: str, rest: str) -> None:
     """PTX in which no body is switched off stays whole: it is what plain nvcc makes."""
     text = read_bytes_as_text(ptx)
-    write_text_as_bytes(without_kernels(ptx), text if key_in(text) is None else _module_in(ptx).part(()))
+    write_text_as_bytes(rest, text if key_in(text) is None else _module_in(ptx).part(()))
 
 
 def _commands(chain: Sequence[Step], join: Step) -> list[list[str]]:
@@ -82,7 +77,7 @@ def defer_kernels(listing: Listing, texts: Mapping[str, Text], name: str, module
     passes, chunks, join = [], dict[bytes, Record](), listing.joins[0]
     output = Path(listing.host_compile.output)
     if UNREGISTERED.encode() in (host_object := output.read_bytes()):
-        raise _not_deferred("the host uses an instance of a kernel that only another kernel's body instantiates")
+        raise not_deferred("the host uses an instance of a kernel that only another kernel's body instantiates")
     if all(key_in(read_bytes_as_text(chain[0].output)) is None for chain in listing.devices):
         return
     for chain in listing.devices:
@@ -95,4 +90,4 @@ def defer_kernels(listing: Listing, texts: Mapping[str, Text], name: str, module
     try:
         output.write_bytes(with_records(host_object, records, chunks.values()))
     except UnknownObject as error:
-        raise _not_deferred(error) from None
+        raise not_deferred(error) from None

@@ -105,9 +105,10 @@ class Runtime:
                 _rename(file, number, f"__real_{symbol.name}")
         return file.encode()
 
-    def _add_to(self, file: ObjectFile, redirected: dict[str, int], binding_of_calls: dict[str, int]) -> None:
+    def _add_to(self, file: ObjectFile, redirected: dict[str, int]) -> None:
         """`redirected` has the file's symbols that become hooks."""
         own, undefined = self._file, _undefined(file)
+        binding_of_calls = {name: file.symbols[number].binding for name, number in redirected.items()}
         if own.machine != file.machine:
             raise UnknownObject("it is for another processor than this machine's")
         signature = file.add_symbol(Symbol(_RUNTIME, objects.LOCAL << 4, 0, 0, 0, 0))
@@ -151,5 +152,5 @@ class Runtime:
             file.sections[records] = section._replace(data=section.data.removesuffix(_END) + more_records + _END)
         if not redirected:
             return None
-        self._add_to(file, redirected, {name: file.symbols[number].binding for name, number in redirected.items()})
+        self._add_to(file, redirected)
         return file.encode()

@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 from kernelkiln.base.errors import KilnError
 from kernelkiln.cache.action_cache import key_of
-from kernelkiln.model.lazy import FORMAT, WHOLE_FILE, DevicePass, Laziness, LazyFile
+from kernelkiln.model.lazy import FORMAT, DevicePass, Laziness, LazyFile
 
 MAGIC = b"\x89kiln\r\n\x1a"
 HEADER = struct.Struct("<8sII16s")
@@ -131,10 +131,6 @@ class Module(NamedTuple):
     pass_number: int
     kernel: str
     fatbin: bytes
-
-    @property
-    def is_whole(self) -> bool:
-        return self.kernel == WHOLE_FILE
 
     @property
     def name(self) -> str:
