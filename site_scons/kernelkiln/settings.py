@@ -17,6 +17,7 @@ from kernelkiln.base.user import claim_folder, is_writable, real_user
 
 COMMAND_LINE = "the command line"
 DEFAULT = "the default"
+MOST_PIECES = 128
 MAX_JOBS = 100_000
 # The most members of a unit, where nothing limits them.
 UNLIMITED = 10**9
@@ -55,6 +56,14 @@ def _fuse(text: str) -> str | int:
     if text.lower() in _NO:
         return 1
     return "stable" if text.lower() == "stable" else "auto"
+
+
+def _pieces(text: str) -> int | None:
+    if text.lower() in ("auto", *_NO):
+        return None if text.lower() == "auto" else 1
+    if not re.fullmatch("[0-9]{1,3}", text) or not 0 < int(text) <= MOST_PIECES:
+        raise KilnError(f"write auto, off, or a number from 1 to {MOST_PIECES}")
+    return int(text)
 
 
 def _files(text: str) -> int:
@@ -161,6 +170,11 @@ class Settings:
         _fuse,
         "auto",
     )
+    pieces: int | None = _variable(
+        "`auto` divides a file by kernel where the build would wait for it, and `off` never does. "
+        "A number divides every file, into that many pieces at most. Default: `auto`, and `off` under `fuse=off`.",
+        _pieces,
+    )
     only: tuple[str, ...] = _variable(
         "Globs of instance or family names, separated by commas.",
         lambda text: tuple(re.findall(r"[^\s,;'\"]+", text)),
@@ -197,7 +211,9 @@ class Settings:
         _choice("exact", "any"),
     )
     verify: int = _variable(
-        "For `kernelkiln run`: compile this many fused files, or `all`, again with plain nvcc, and compare.", _files, 0
+        "For `kernelkiln run`: compile this many fused or divided files, or `all`, again with plain nvcc, and compare.",
+        _files,
+        0,
     )
     launcher: tuple[str, ...] = _variable("A command put before each compile, such as `ccache`.", _command, ())
     huge_pages: bool = _variable("Give heavy compiles huge pages when memory is ample. Default: `1`.", _switch, True)
@@ -227,6 +243,10 @@ class Settings:
     @property
     def most_members(self) -> int:
         return self.fuse if isinstance(self.fuse, int) else UNLIMITED
+
+    @property
+    def may_divide(self) -> bool:
+        return self.most_members > 1 and self.pieces != 1
 
     @property
     def stable(self) -> bool:
@@ -310,6 +330,8 @@ def read_settings(
         for key in (f"KERNELKILN_{name.upper()}", *variable["also"]):
             if (text := without_credentials(environ.get(key, "").strip())) not in ("", given.get(name, ("",))[0]):
                 overridden.append((name, text, key))
+    if values.get("fuse") == 1 and (values.get("pieces") or 1) > 1:
+        problems.add(f"pieces={given['pieces'][0]} (from {given['pieces'][1]})", "fuse=off allows no pieces; drop one")
     problems.raise_any()
     values |= {name: _home(environ) / name for name in ("cache", "tools") if name not in values}
     if values.get("profile") == "debug" and given.get("build", ("", ""))[1] != COMMAND_LINE:

@@ -137,7 +137,7 @@ def test_any_graph_runs_in_order_within_its_cores(seed):
         for number in news.ready:
             assert tasks[number].outputs[0] not in ended
             ordered.append(number)
-            runner.go(Go(number))
+            runner.hear(Go(number))
 
     ended.clear()
     runner = GraphRunner({}, Observer("", ".", "."), tell=tell)

@@ -18,10 +18,10 @@ from kernelkiln.engine.preloads import Preloads
 from kernelkiln.engine.rivals import CacheRivals
 from kernelkiln.engine.workspace import Workspace, check_path_for_nvcc
 from kernelkiln.executors.runner import Allowance
-from kernelkiln.model.assignment import Assignment, Caching, Source, StepOptions, Way, member_object
+from kernelkiln.model.assignment import Assignment, Caching, Dividing, Source, StepOptions, Way, member_object
 from kernelkiln.model.items import Item, Recipe, Unit
 from kernelkiln.model.outcome import Attempt, Ending
-from kernelkiln.plan.costs import PARSE_SHARE, Cost
+from kernelkiln.plan.costs import PARSE_SHARE, Cost, Weight
 from kernelkiln.schedule.setbacks import pick
 from kernelkiln.sharing.cuttable import cut_flags
 
@@ -110,13 +110,25 @@ class UnitCompiler:
             has_remote=bool(self.remote) and not is_traced,
             most_members=min(workspace.settings.most_members, recipe.limit),
             twin_folder=twin_folder,
+            takes_pieces=workspace.settings.may_divide,
         )
+
+    def _dividing(self, unit: Unit) -> Dividing:
+        """A lazy object has no kernel to divide, and a trace is that of one cicc."""
+        settings, recipe = self._workspace.settings, unit.recipe
+        if not settings.may_divide or recipe.is_lazy or self._planner.traces(recipe):
+            return Dividing()
+        pieces = settings.pieces or (self._planner.stable_pieces(unit) if settings.stable else 0)
+        return Dividing(pieces, recipe.against_dividing)
 
     def _step_options(self, unit: Unit, allowance: Allowance) -> StepOptions:
         workspace, settings, maps = self._workspace, self._workspace.settings, self._workspace.prefix_maps
         is_heavy = self._planner.demand(unit).peak_bytes >= HUGE_PAGES_LEAST_PEAK_BYTES
         wants_huge_pages = allowance.is_directed and is_heavy and settings.huge_pages
         environ, huge_page_environ = self._preloads.variables(unit.recipe.kind.is_cuda, wants_huge_pages)
+        dividing = self._dividing(unit)
+        has_long_parse = self._planner.includes.survey(unit.members[0]).weight is not Weight.LIGHT
+        may_fork = bool(unit.members[1:]) or (has_long_parse and dividing.pieces != 1 and not dividing.against)
         return StepOptions(
             environ=environ,
             huge_page_environ=huge_page_environ,
@@ -126,11 +138,12 @@ class UnitCompiler:
             may_split_ptxas=not settings.stable,
             may_patch_object=unit.recipe.may_patch_object,
             is_relocatable=unit.recipe.relocatable_macros is not None,
-            fork_library=self._preloads.fork_library() if unit.members[1:] else "",
+            fork_library=self._preloads.fork_library() if may_fork else "",
             precompiles=allowance.is_crowded and self._gains_from_precompiling(unit),
             lists_system_headers=unit.recipe.lists_system_headers,
             traces=self._planner.traces(unit.recipe),
             laziness=workspace.laziness if unit.recipe.is_lazy else None,
+            dividing=dividing,
         )
 
     def _gains_from_precompiling(self, unit: Unit) -> bool:
@@ -196,7 +209,9 @@ class UnitCompiler:
                     pricing.learn(Unit((item,)), unshared_seconds, member.own_seconds, attempt.peak_bytes)
         elif attempt.ending is Ending.COMPILED:
             if attempt.measured and not any(member.reused_steps for member in attempt.members):
-                pricing.learn(unit, attempt.work_seconds, attempt.own_seconds, attempt.peak_bytes)
+                # A piece needs less than the whole would.
+                least_bytes = self._planner.demand(unit).peak_bytes if attempt.pieces > 1 else 0
+                pricing.learn(unit, attempt.work_seconds, attempt.own_seconds, max(attempt.peak_bytes, least_bytes))
         elif attempt.refusal:
             pricing.learn_cohorts((pick(unit, part) for part in attempt.refusal.parts), attempt.refusal.reason)
         elif attempt.ending in (Ending.KILLED, Ending.STOPPED, Ending.EXHAUSTED):

@@ -39,6 +39,7 @@ class Notes(NamedTuple):
     headers: str = ""
     unit: str = ""
     unit_size: int = 1
+    pieces: int = 1
 
 
 def _receipt(item: Item, inputs: str, own_inputs: Inputs, content: str, notes: Notes) -> Receipt:
@@ -130,7 +131,7 @@ class Keeper:
             log, data = shared_logs[position] * member.has_compiled + member.log, made[position].read_bytes()
             seconds = round(member.work_seconds + shared_seconds / len(unit.members), 2)
             whole = digest(unit.names, list(contents.values())) if unit_size > 1 else ""
-            notes = Notes(seconds, attempt.peak_bytes, len(data), member.headers, whole, unit_size)
+            notes = Notes(seconds, attempt.peak_bytes, len(data), member.headers, whole, unit_size, member.pieces)
             self.put_into_cache(item, Snapshot(inputs, member.flaw), data, log, notes)
             own_inputs, shared = self._split(item, inputs)
             receipt = _receipt(

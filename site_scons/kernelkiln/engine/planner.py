@@ -16,7 +16,7 @@ from kernelkiln.model.items import Item, Recipe, Unit
 from kernelkiln.model.plan import Demand, Forecast, Plan, Reason
 from kernelkiln.plan import shard
 from kernelkiln.plan.admission import Capacity, forecast
-from kernelkiln.plan.costs import COSTLY_SECONDS, COSTLY_WEIGHTS
+from kernelkiln.plan.costs import COSTLY_SECONDS, COSTLY_WEIGHTS, stable_pieces
 from kernelkiln.plan.pack import STABLE_UNIT_INSTANCES, Group, pack, pack_fixed
 from kernelkiln.settings import UNLIMITED
 
@@ -110,6 +110,10 @@ class Planner:
         """Groups that are the same on every machine. The `generated` files may be there on only some."""
         includes = Includes(self.workspace, hidden=generated) if generated else self.includes
         return self._groups(items, Pricing(self.workspace, includes, committed_only=True))
+
+    def stable_pieces(self, unit: Unit) -> int:
+        """As many as its sources suggest."""
+        return stable_pieces([self.pricing.guess(member) for member in unit.members])
 
     def _pack(self, groups: Sequence[Group], capacity: Capacity) -> list[Unit]:
         most = self.workspace.settings.most_members

@@ -94,6 +94,10 @@ class Pricing:
     def of(self, item: Item) -> Cost:
         return self._of_alike([item])
 
+    def guess(self, item: Item) -> Cost:
+        """From its sources alone."""
+        return self._for_files(self._library_guess(item), item, self._mean_text([item]))
+
     def kernel_seconds(self, item: Item, by_sources_alone: bool) -> float:
         """What a file's own kernels take: the larger of the guess from its text, and of what was measured of it."""
         guess = self._for_files(self._library_guess(item), item, self._includes.own_text(item))

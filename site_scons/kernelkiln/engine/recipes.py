@@ -26,12 +26,13 @@ from kernelkiln.sharing.cuttable import (
     flag_against_cutting,
     has_plain_device_steps,
     why_not_deferred,
+    why_not_divided,
 )
 from kernelkiln.toolkits.dry_runs import targets_of_nvcc
 from kernelkiln.toolkits.spelling import has_keyword_for_targets
 
 # Objects that an earlier way of compiling or checking made are not reused, so any change of that raises this.
-REVISION = 5
+REVISION = 6
 MAX_OPTIONS_FILE_BYTES = 16 * MIB
 FLAGS_PART = "its flags"
 LAZY_PART = "lazy="
@@ -104,7 +105,7 @@ def _path_use(workspace: Workspace, whole: Sequence[Flag], host: Sequence[Flag],
 
 def _with_key(recipe: Recipe, workspace: Workspace, arguments: Arguments, host: Sequence[Flag]) -> Recipe:
     """The compiler's files, and the variables that it asks for, are observed as it runs."""
-    paths, toolkit, compiler = workspace.paths, workspace.toolkit, workspace.host
+    paths, toolkit, compiler, settings = workspace.paths, workspace.toolkit, workspace.host, workspace.settings
     with_paths = flags.with_paths if recipe.kind.is_cuda else host_flags.with_host_paths
     portable = with_paths(arguments.whole, paths.portable)
     # A compiler finds its own files beside the name that it was started by.
@@ -116,7 +117,7 @@ def _with_key(recipe: Recipe, workspace: Workspace, arguments: Arguments, host: 
         "the headers that its generated code starts with": digest(recipe.kind.value, recipe.preamble),
         # nvcc alone writes the source's absolute path into an object, so a release takes only our own steps' work.
         "the way of compiling": digest(
-            REVISION, workspace.settings.stable, workspace.maps_paths, not workspace.stand_in
+            REVISION, settings.stable, settings.stable and settings.pieces, workspace.maps_paths, not workspace.stand_in
         ),
         **recipe.parts,
     }
@@ -166,6 +167,7 @@ def _with_steps(recipe: Recipe, workspace: Workspace, arguments: Arguments, host
         step_platform=digest(list(map(recipe.parts.get, _IN_STEP_PLATFORM))) if caches_steps else "",
         may_patch_object=is_plain and not recipe.path_use.has_other_tables,
         against_deferring=why_not_deferred(whole, words_of(host)),
+        against_dividing=why_not_divided(whole),
         relocatable_macros=tuple(macros) if flags.is_relocatable(whole) else None,
         threads=flags.threads(without_threads(whole), len(recipe.targets), cores),
     )

@@ -20,7 +20,7 @@ class ExistingObjects:
     """What the build folder and the cache hold for a workspace, against the files as they were when it first looked.
 
     The absolute paths in `about_to_change` count as changed. `rejected` has, by each item's order, what has changed
-    since its newest cached result. Those of the `unsuitable` orders were cut from a unit that `fuse=` forbids.
+    since its newest cached result. Those of the `unsuitable` orders were made in a way that a variable forbids.
     `outdated` has the keys of the sets of inputs that do not hold. Those that it is given are not looked at again.
     `__FILE__` is known not to name the `unnamed_roots`.
     """
@@ -69,8 +69,9 @@ class ExistingObjects:
         shared = functools.partial(self._workspace.input_sets.inputs, receipt.inputs)
         return self._first_change(recipe, receipt.own_inputs) or self._change(recipe, receipt.inputs, shared)
 
-    def _suits_fuse(self, item: Item, unit_size: int) -> bool:
-        return unit_size <= min(self._workspace.settings.most_members, item.recipe.limit)
+    def _suits_fuse(self, item: Item, unit_size: int, pieces: int) -> bool:
+        settings = self._workspace.settings
+        return unit_size <= min(settings.most_members, item.recipe.limit) and (pieces == 1 or settings.may_divide)
 
     def _in_build_folder(self, items: Iterable[Item]) -> Iterator[Ready]:
         for item in items:
@@ -97,7 +98,7 @@ class ExistingObjects:
             return not change
 
         def suits(result: Result) -> bool:
-            if not (is_suitable := self._suits_fuse(item, result.notes["unit_size"])):
+            if not (is_suitable := self._suits_fuse(item, result.notes["unit_size"], result.notes["pieces"])):
                 self.unsuitable.add(item.order)
             return is_suitable
 
@@ -117,7 +118,8 @@ class ExistingObjects:
 
     def reusable(self, eligible: Sequence[Item], needed: Collection[int]) -> list[Ready]:
         """An object for each item that has one. The cache is asked only for those whose order is `needed`."""
-        here = (r for r in self._in_build_folder(eligible) if self._suits_fuse(r.item, r.stored.receipt.unit_size))
+        receipts = ((ready, ready.stored.receipt) for ready in self._in_build_folder(eligible))
+        here = (ready for ready, receipt in receipts if self._suits_fuse(ready.item, receipt.unit_size, receipt.pieces))
         chosen = {ready.item.order: ready for ready in here}
         lacking = [item for item in eligible if item.order in needed and item.order not in chosen]
         chosen |= {ready.item.order: ready for ready in self.in_cache(lacking)}

@@ -15,7 +15,7 @@ from kernelkiln.cache.action_cache import Remote
 from kernelkiln.cache.store import Entry
 from kernelkiln.compilers.endings import classify
 from kernelkiln.model.assignment import ANSWER_PREFIX, FETCH_PREFIX, FETCHED, MEMBER_PREFIX, OFFER_PREFIX, Assignment
-from kernelkiln.model.directions import NEWS_PREFIX, Go, News
+from kernelkiln.model.directions import NEWS_PREFIX, News, Order, order_to_line
 from kernelkiln.model.outcome import Attempt, Ending
 from kernelkiln.model.plan import Demand
 
@@ -114,8 +114,8 @@ class Worker:
                 self._process.stdin.write(line.encode())
                 self._process.stdin.flush()
 
-    def go(self, order: Go) -> None:
-        self._send(f"{json.dumps(order)}\n")
+    def send(self, order: Order) -> None:
+        self._send(order_to_line(order))
 
     def stop(self) -> None:
         self.stopped = True

@@ -256,7 +256,7 @@ class Runner:
         while pool.orders:
             job, order = pool.orders.popleft()
             if isinstance(worker := self._workers[job.number], Worker):
-                worker.go(order)
+                worker.send(order)
         self._start(start, now)
         if pool.busy and now - self._reported >= REPORT_SECONDS:
             self._reported = now

@@ -52,6 +52,16 @@ def member_object(scratch: str, position: int) -> str:
     return f"{scratch}/{position}/unit.o"
 
 
+class Dividing(NamedTuple):
+    """Whether cicc's work is divided by kernel: into so many `pieces` at most, or with 0 wherever that pays.
+
+    If there is a reason `against` it, that is only told where it would have paid.
+    """
+
+    pieces: int = 1
+    against: str = ""
+
+
 class StepOptions(NamedTuple):
     """What nvcc's steps get beyond what nvcc gives them. `cut_flags` are for the host compile of a fused unit."""
 
@@ -65,7 +75,7 @@ class StepOptions(NamedTuple):
     # Whether the host compile may come before the fatbin, which is then put into its object.
     may_patch_object: bool = False
     is_relocatable: bool = False
-    # Without it, the front ends of a forked unit share nothing.
+    # Without it, the front ends of a forked unit or of pieces share nothing.
     fork_library: str = ""
     # Whether the host compiles of a forked unit share a precompiled header.
     precompiles: bool = False
@@ -75,13 +85,14 @@ class StepOptions(NamedTuple):
     traces: bool = False
     # If it is given, the kernels are left for their first use.
     laziness: Laziness | None = None
+    dividing: Dividing = Dividing()
 
 
 class Caching(NamedTuple):
     """What a worker needs in order to observe its programs, to name their inputs and to cache its steps.
 
-    Without a `platform`, no step is cached. What was cut from a unit of more than `most_members` is not used. A compile
-    waits for a twin that holds its lock in `twin_folder`.
+    Without a `platform`, no step is cached. What was cut from a unit of more than `most_members` is not used, nor is
+    what was made in pieces unless it `takes_pieces`. A compile waits for a twin that holds its lock in `twin_folder`.
     """
 
     observer: str = ""
@@ -95,6 +106,7 @@ class Caching(NamedTuple):
     has_remote: bool = False
     most_members: int = 1
     twin_folder: str = ""
+    takes_pieces: bool = False
 
 
 class StandIn(NamedTuple):
@@ -157,7 +169,9 @@ class Assignment(NamedTuple):
         steps, stand_in = StepOptions(*fields["steps"]), fields["stand_in"] and StandIn(*fields["stand_in"])
         way, caching = Way(fields["way"]), Caching(*fields["caching"])
         caching = caching._replace(path_use=PathUse.from_json(caching.path_use))
-        steps = steps._replace(laziness=steps.laziness and Laziness(*steps.laziness))
+        steps = steps._replace(
+            laziness=steps.laziness and Laziness(*steps.laziness), dividing=Dividing(*steps.dividing)
+        )
         order = fields["kernel_order"] and KernelOrder(*fields["kernel_order"])
         return cls(**fields)._replace(
             way=way, sources=sources, steps=steps, caching=caching, stand_in=stand_in, kernel_order=order

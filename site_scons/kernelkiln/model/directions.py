@@ -1,9 +1,10 @@
 """What a worker and the pool say to each other while a compile runs. Each message is one line of JSON."""
 
+import json
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from kernelkiln.model.task import Load
+from kernelkiln.model.task import Load, Offer, Portion
 
 NEWS_PREFIX = "kernelkiln-news "
 
@@ -15,24 +16,38 @@ class Outline(NamedTuple):
     member: int | None = None
     needs: Sequence[int] = ()
     needs_parsed: Sequence[int] = ()
+    is_divisible: bool = False
+
+
+class Subtask(NamedTuple):
+    """A task that the running task `parent` has added. It gets the next number."""
+
+    parent: int
+    load: Load
+    portion: Portion
 
 
 class News(NamedTuple):
     """What has happened in a graph. It has an `outline` at first, and a new one if the compile starts again.
 
     A `ready` task waits for its `Go`. One that has `passed` goes on with another load: cicc's front end has ended,
-    or the wait for a twin has begun.
+    or the wait for a twin has begun. One that is `waiting` has left its work to its subtasks.
     """
 
     outline: Sequence[Outline] = ()
     ready: Sequence[int] = ()
     passed: Sequence[int] = ()
     ended: Sequence[int] = ()
+    waiting: Sequence[int] = ()
+    added: Sequence[Subtask] = ()
 
     @classmethod
     def from_json(cls, fields: Sequence[Any]) -> "News":
-        outline, *numbers = fields
-        return cls([Outline(Load(load), *rest) for load, *rest in outline], *numbers)
+        plain = cls(*fields)
+        return plain._replace(
+            outline=[Outline(Load(load), *rest) for load, *rest in fields[0]],
+            added=[Subtask(parent, Load(load), Portion(*portion)) for parent, load, portion in plain.added],
+        )
 
 
 class Go(NamedTuple):
@@ -41,3 +56,15 @@ class Go(NamedTuple):
     task: int
     threads: int = 1
     huge_pages: bool = False
+
+
+Order = Go | Offer
+
+
+def order_to_line(order: Order) -> str:
+    return json.dumps([isinstance(order, Offer), *order]) + "\n"
+
+
+def order_from_line(line: bytes) -> Order:
+    is_offer, *fields = json.loads(line)
+    return Offer(*fields) if is_offer else Go(*fields)

@@ -82,6 +82,8 @@ class Recipe:
     # Why its kernels cannot be left for their first use, and whether they are.
     against_deferring: str = "its product is no object of nvcc's own steps"
     is_lazy: bool = False
+    # Why it cannot be compiled in pieces.
+    against_dividing: str = ""
 
     @cached_property
     def arch(self) -> str:

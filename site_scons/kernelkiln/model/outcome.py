@@ -57,6 +57,8 @@ class MemberAnswer(NamedTuple):
     reused_steps: int = 0
     has_compiled: bool = True
     cut_from: int = 1
+    pieces: int = 1
+    why_whole: str = ""
 
 
 class Attempt(NamedTuple):
@@ -82,6 +84,14 @@ class Attempt(NamedTuple):
     members: Sequence[MemberAnswer] = ()
     steps: Sequence[Timed] = ()
     trace: Trace = {}  # noqa: RUF012
+
+    @property
+    def pieces(self) -> int:
+        return max((member.pieces for member in self.members), default=1)
+
+    @property
+    def why_whole(self) -> str:
+        return next((member.why_whole for member in self.members if member.why_whole), "")
 
     @classmethod
     def from_json(cls, fields: Sequence[Any]) -> "Attempt":

@@ -15,7 +15,7 @@ class Receipt(msgspec.Struct, frozen=True, kw_only=True):
 
     `parts` are digests of what makes up `recipe`, and `members` has its one item's name and key. `inputs` is the key of
     a set that many objects may share, and `own_inputs` has the source. An object that was cut from a fused unit has
-    that `unit`'s digest and size.
+    that `unit`'s digest and size. Its device code was made in so many `pieces`.
     """
 
     format: Literal[2]
@@ -27,6 +27,7 @@ class Receipt(msgspec.Struct, frozen=True, kw_only=True):
     own_inputs: dict[str, str] = {}
     unit: str = ""
     unit_size: int = 1
+    pieces: int = 1
     sha256: Hex
     size_bytes: int
     seconds: float
@@ -36,6 +37,11 @@ class Receipt(msgspec.Struct, frozen=True, kw_only=True):
     @property
     def name(self) -> str:
         return next(iter(self.members))
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether the compilers were given the whole file and nothing else, as under plain nvcc."""
+        return not self.unit and self.pieces == 1
 
 
 @dataclass(frozen=True)

@@ -3,6 +3,7 @@
 import enum
 import os
 from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import Future
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple, Protocol
 
@@ -26,6 +27,8 @@ class StepFailed(Exception):
 WATCH_SECONDS = 0.04
 Watch = Callable[[int], bool]
 """It is called that often with a running program's process id, until it returns False."""
+KeepRunning = Callable[[], bool]
+"""It is called as often while a front end runs. If it returns False, that is killed."""
 
 
 class Run(Protocol):
@@ -42,11 +45,37 @@ class Observed(Protocol):
     def read(self, also_own: Sequence[str] = ()) -> Observation: ...
 
 
+class Offer(NamedTuple):
+    """What a running cicc could have if it were divided: so many `cores`, as far as the memory goes.
+
+    The `idle_cores` are free now, and the rest of the build keeps all busy for `others_seconds`. cicc should take
+    `fixed_seconds` whatever its kernels are. `seconds_left` is 0 unless an earlier build has measured it.
+    """
+
+    task: int
+    cores: int
+    idle_cores: int
+    others_seconds: float = 0.0
+    fixed_seconds: float = 0.0
+    seconds_left: float = 0.0
+
+
+class Subtasks(Protocol):
+    """A running task's way to add tasks to its graph. Any thread may use it."""
+
+    def start(self, task: "Task") -> "Future[str]":
+        """It waits for a core like any other, unless it is cancelled. Its messages or its failure go only here."""
+
+    def listen(self, listener: Callable[[Offer], None]) -> None: ...
+    def wait(self) -> None:
+        """From now on the task itself needs no core and no memory."""
+
+
 class TaskContext(NamedTuple):
     """What a task has while it runs. `environ` is that of its programs, and `observed` has what they have done.
 
     It calls `pass_on` when its load changes. A front end passes the seconds that it took over each header to
-    `note_headers`.
+    `note_headers`, and asks `keep_running`.
     """
 
     run: Run
@@ -56,6 +85,8 @@ class TaskContext(NamedTuple):
     threads: int = 1
     pass_on: Callable[[], None] = lambda: None
     note_headers: Callable[[Mapping[str, float]], None] = lambda _: None
+    subtasks: Subtasks | None = None
+    keep_running: KeepRunning | None = None
 
 
 Work = Callable[[TaskContext], str]
@@ -67,12 +98,13 @@ class Load(str, enum.Enum):
 
     LIGHT = "light"
     LOOK = "look for kept steps"
-    WAITING = "wait for a twin"
+    WAITING = "wait for others"
     PREPROCESSOR = "preprocess"
     SHARED_START = "parse the shared start"
     HOST_FRONT_END = "cudafe++"
     DEVICE_FRONT_END = "cicc's front end"
     OPTIMISER = "cicc's optimiser"
+    SURVEY = "list the kernels"
     ASSEMBLER = "ptxas"
     PRECOMPILER = "precompile the shared start"
     HOST_COMPILER = "host compile"
@@ -90,6 +122,22 @@ class EarlyOutput(NamedTuple):
     path: str
     ending: bytes
 
+    def is_there(self) -> bool:
+        try:
+            with open(self.path, "rb") as stream:
+                stream.seek(max(os.fstat(stream.fileno()).st_size - 2 * len(self.ending), 0))
+                return stream.read().rstrip().endswith(self.ending)
+        except OSError:
+            return False
+
+
+class Portion(NamedTuple):
+    """The `share` of a cicc's kernels that its subtask of this `number` has, and the time that this should take."""
+
+    number: int
+    share: float
+    seconds: float
+
 
 @dataclass(frozen=True, eq=False)
 class Task:
@@ -97,7 +145,7 @@ class Task:
 
     It waits until each of its `inputs` that is among others' `outputs` has been made. `environ` is added to the
     compile's own. `member` is the position of the member that it serves, or None if it serves all. `arch` is
-    the architecture that it works for, if there is one.
+    the architecture that it works for, if there is one. One that `is_divisible` gets offers of more cores.
     """
 
     arguments: Sequence[str] = ()
@@ -109,6 +157,8 @@ class Task:
     perform: Work | None = None
     early_output: EarlyOutput | None = None
     arch: str = ""
+    is_divisible: bool = False
+    portion: Portion | None = None
 
     def after(self, *outputs: str) -> "Task":
         return replace(self, inputs=[*self.inputs, *outputs])
@@ -121,6 +171,7 @@ class Product:
     `observed` is what a shared task has read for it alone. `inputs` are those of its cached steps, and the folders that
     it names. For a stand-in, `headers` has what each pass's text enters, by the pass's number. The host's pass is the
     first. Unless it `has_compiled`, it was rebuilt from cached steps, which may have been `cut_from` so many members.
+    Its device code was made in so many `pieces` at most. `why_whole` is given if pieces were wanted in vain.
     """
 
     observed: Observation = field(default_factory=Observation)
@@ -129,6 +180,8 @@ class Product:
     reused_steps: int = 0
     has_compiled: bool = False
     cut_from: int = 1
+    pieces: int = 1
+    why_whole: str = ""
     # The root whose folder its module id depends on, if there is one.
     module_root: str = ""
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 class Timed(NamedTuple):
     """One step that ran, by its `load`'s name. `arch` is empty for the host. `member` is None if it served all.
 
-    `headers` are those that a front end took longest over, with the seconds.
+    `headers` are those that a front end took longest over, with the seconds. Pieces are numbered from 1.
     """
 
     load: str
@@ -16,6 +16,7 @@ class Timed(NamedTuple):
     ended: float
     arch: str = ""
     headers: tuple[tuple[str, float], ...] = ()
+    piece: int = 0
 
     @property
     def seconds(self) -> float:
@@ -38,5 +39,7 @@ class Traced(str, enum.Enum):
 Trace = dict[str, dict[str, float]]
 """Seconds by the value of a `Traced`, and then by name."""
 
+# In place of a load: a whole compile that its pieces have overtaken, or pieces that it has overtaken.
+OVERTAKEN = "overtaken by a quicker way"
 # These stand for a header's name: nvcc includes `cuda_runtime.h` in every file.
 OWN_TEXT, ALWAYS_INCLUDED, OTHER_HEADERS = "", "cuda_runtime.h", "other headers"

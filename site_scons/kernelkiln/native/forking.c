@@ -4,15 +4,17 @@
  * child that is given the rest of a file does just what the program would have done with that whole file.
  *
  * KERNELKILN_FORK is "ANSWERS FOLDER INPUT": two descriptors and a path. The program names all its files through
- * FOLDER, as /proc/self/fd/FOLDER/NAME. At the end of INPUT it writes the line "ready" to ANSWERS. Each byte on
- * standard input is then a number N, and starts a child in which FOLDER is the neighbouring folder of that name. The
- * child reads on in INPUT.rest and prints into INPUT.log. When it has ended, the line "N WAIT_STATUS" follows. */
+ * FOLDER, as /proc/self/fd/FOLDER/NAME. At the end of INPUT it writes the line "ready" to ANSWERS. Standard input
+ * then has requests of two bytes: a letter and a number N. "s" starts a child in which FOLDER is the neighbouring folder
+ * of that name, and "k" kills it. The child reads on in INPUT.rest and prints into INPUT.log. When it has ended, the
+ * line "N WAIT_STATUS" follows. */
 #define _GNU_SOURCE
 #include <dirent.h>
 #include <dlfcn.h>
 #include <fcntl.h>
 #include <limits.h>
 #include <poll.h>
+#include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -88,11 +90,16 @@ static void fork_for_each_request(void) {
         if (children[number] == ended) dprintf(answers, "%d %d\n", number, status), children[number] = 0;
       }
     }
-    unsigned char number;
+    struct { unsigned char letter, number; } request;
     if (poll(&requests, 1, POLL_MILLISECONDS) <= 0) continue;
-    if (read(0, &number, 1) != 1) _exit(0);
-    if ((children[number] = fork()) < 0) _exit(1);
-    if (children[number] == 0) return become_child(number);
+    if (read(0, &request, sizeof request) != sizeof request) _exit(0);
+    pid_t* child = &children[request.number];
+    if (request.letter == 'k') {
+      if (*child) kill(*child, SIGKILL);
+      continue;
+    }
+    if ((*child = fork()) < 0) _exit(1);
+    if (*child == 0) return become_child(request.number);
   }
 }
 

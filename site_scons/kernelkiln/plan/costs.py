@@ -25,6 +25,8 @@ OWN_KILOBYTES_PER_SECOND, HEADER_BYTES_PER_SECOND = 1.5, 50_000
 MOST_ADDED_SECONDS = 15
 # The instances of one file share more of their memory than of their time.
 MEMORY_EXPONENT = 0.6
+# Under `fuse=stable`, a piece has at least this much work of its own: in fixed parts, and in seconds.
+STABLE_PIECE_RATIO, STABLE_PIECE_SECONDS, MOST_STABLE_PIECES = 1.5, 15, 8
 MAX_SAMPLES = 12
 MAX_SAMPLES_OF_A_SIZE = 3
 MAX_UNIT_INSTANCES = 256
@@ -125,6 +127,12 @@ def forked_cost(alone: Sequence[Cost], architectures: int = 1) -> Cost:
     parents_bytes = min(cost.fixed_bytes for cost in alone) * PARENT_SHARE * parents
     peak_bytes = max(cost.demand(1).peak_bytes for cost in alone) + parents_bytes
     return Cost(shared_seconds, each_seconds, peak_bytes, 0, measured=all(cost.measured for cost in alone))
+
+
+def stable_pieces(members: Sequence[Cost]) -> int:
+    """For a unit whose members cost this much alone. Each piece repeats the fixed part."""
+    each_seconds = max(*(cost.fixed_seconds * STABLE_PIECE_RATIO for cost in members), STABLE_PIECE_SECONDS)
+    return min(max(int(sum(cost.instance_seconds for cost in members) / each_seconds), 1), MOST_STABLE_PIECES)
 
 
 def remember(samples: Sequence[Sample], new: Sequence[Sample]) -> list[Sample]:

@@ -4,8 +4,8 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from kernelkiln.model.task import Load
-from kernelkiln.plan.costs import PARENT_SHARE, PARSE_SHARE, Cost
+from kernelkiln.model.task import Load, Portion
+from kernelkiln.plan.costs import MEMORY_EXPONENT, PARENT_SHARE, PARSE_SHARE, Cost
 
 
 class _Share(NamedTuple):
@@ -50,7 +50,7 @@ def divide(cost: Cost, members: int, loads: Sequence[Load]) -> dict[Load, Need]:
     for load, share in shares.items():
         seconds = cost.fixed_seconds * share.fixed_seconds / all_fixed + own_seconds * share.own_seconds / all_own
         # Each member of a fused unit has a ptxas of its own.
-        own_bytes_share = share.own_bytes / (members if load is Load.ASSEMBLER else 1)
+        own_bytes_share = share.own_bytes / (max(members, 1) if load is Load.ASSEMBLER else 1)
         needs[load] = Need(seconds, int(cost.fixed_bytes * share.fixed_bytes + own_bytes * own_bytes_share))
     return needs
 
@@ -61,4 +61,20 @@ def of_shared_tasks(cost: Cost) -> dict[Load, Need]:
     return {
         load: Need(cost.fixed_seconds * share.fixed_seconds, int(cost.fixed_bytes * share.fixed_bytes))
         for load, share in shares
+    }
+
+
+def portion_bytes(share: float, fixed_bytes: int, whole_bytes: int) -> int:
+    """The peak of a cicc that has this share of the kernels."""
+    return int(fixed_bytes + max(whole_bytes - fixed_bytes, 0) * share**MEMORY_EXPONENT)
+
+
+def of_portion(portion: Portion, fixed_bytes: int, whole_bytes: int) -> dict[Load, Need]:
+    """For a piece, or for the survey before the pieces."""
+    peak_bytes, optimiser = portion_bytes(portion.share, fixed_bytes, whole_bytes), _SHARES[Load.OPTIMISER]
+    optimiser_seconds = portion.seconds * optimiser.own_seconds
+    return {
+        Load.SURVEY: Need(portion.seconds, peak_bytes),
+        Load.DEVICE_FRONT_END: Need(portion.seconds - optimiser_seconds, peak_bytes),
+        Load.OPTIMISER: Need(optimiser_seconds, int(peak_bytes * optimiser.own_bytes)),
     }

@@ -11,7 +11,7 @@ from kernelkiln.compilers.gcc.lookups import SYSTEM_FOLDERS
 from kernelkiln.engine.budget import Budget
 from kernelkiln.engine.workspace import Workspace
 from kernelkiln.model.items import Kind, Recipe, Unit
-from kernelkiln.model.outcome import Ending, MemberAnswer
+from kernelkiln.model.outcome import Attempt, Ending, MemberAnswer
 from kernelkiln.model.plan import Plan
 from kernelkiln.report.condense import messages
 from kernelkiln.report.console import Console
@@ -48,6 +48,10 @@ def _is_foreign(place: str, workspace: Workspace) -> bool:
     return place.startswith((*SYSTEM_FOLDERS, "/usr/lib/", f"{workspace.toolkit.root}/", *libraries))
 
 
+def _in_pieces(attempt: Attempt) -> str:
+    return f", in {attempt.pieces} pieces" if attempt.pieces > 1 else ""
+
+
 class Progress:
     """Tells how the builds of a process go. Errors and warnings are shown only for plans that it `follow`s.
 
@@ -74,6 +78,7 @@ class Progress:
         self._began = time.monotonic()
         self._warnings: Counter[str] = Counter()
         self._warnings_shown = 0
+        self._whys_whole: set[str] = set()
         self._warned_in: Workspace | None = None
         self._errors: dict[object, list[str]] = {}
 
@@ -126,10 +131,17 @@ class Progress:
     def _member_compiled(self, event: MemberCompiled) -> None:
         (member,), unit = event.attempt.members, Unit((event.item,))
         self.compiled, self.forked = self.compiled + 1, self.forked + member.has_compiled
-        text = f"compiled {unit} in {show_seconds(member.work_seconds)}, forked"
+        text = f"compiled {unit} in {show_seconds(member.work_seconds)}, forked{_in_pieces(event.attempt)}"
         self._say_compiled(self._with_steps(text, unit, [member]), event.time)
+        self._say_why_whole(unit, event.attempt, event.time)
         if followed := self._followed.get(event.item.recipe):
             self._warn(event.attempt.log, followed[0])
+
+    def _say_why_whole(self, unit: Unit, attempt: Attempt, now: float) -> None:
+        """A flag would give the same line for every file."""
+        if attempt.why_whole and attempt.why_whole not in self._whys_whole:
+            self._whys_whole.add(attempt.why_whole)
+            self._line(f"{unit} was compiled whole: {attempt.why_whole}", now)
 
     def _with_steps(self, text: str, unit: Unit, members: Sequence[MemberAnswer]) -> str:
         steps, rebuilt = sum(each.reused_steps for each in members), sum(not each.has_compiled for each in members)
@@ -152,10 +164,11 @@ class Progress:
         if event.stored and not members:
             return
         text = f"compiled {event.unit} in {show_seconds(attempt.seconds)} and {show_size(attempt.peak_bytes)}"
-        text = self._with_steps(text + ", forked" * event.unit.is_forked, event.unit, members)
+        text = self._with_steps(text + ", forked" * event.unit.is_forked + _in_pieces(attempt), event.unit, members)
         if self._on_cluster:
             text += f" on {attempt.host}"
         self._say_compiled(text, event.time)
+        self._say_why_whole(event.unit, attempt, event.time)
         if followed := self._followed.get(event.unit.recipe):
             self._warn(attempt.log, followed[0])
 

@@ -5,10 +5,10 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
-from kernelkiln.model.directions import News, Outline
+from kernelkiln.model.directions import News, Outline, Subtask
 from kernelkiln.model.task import Load
 from kernelkiln.plan.costs import PARSE_SHARE, Cost
-from kernelkiln.plan.shares import Need, divide, of_shared_tasks
+from kernelkiln.plan.shares import Need, divide, of_portion, of_shared_tasks
 
 # A strand's prediction counts for as much as having measured this share of it.
 PRIOR_SHARE = 0.15
@@ -26,11 +26,13 @@ def seconds_left_of(predicted_seconds: float, elapsed_seconds: float) -> float:
 class Strand:
     """Tasks whose times go together: those of a job, or of one `member` of a forked unit.
 
-    `needs` and the seconds before `spent_seconds` are as first predicted. `pace` corrects them.
+    `needs` and the seconds before `spent_seconds` are as first predicted. `pace` corrects them. `fixed` is the part of
+    cicc's front end that does not depend on the kernels. Each subtask is a strand of its own.
     """
 
     member: int | None
     needs: dict[Load, Need]
+    fixed: Need = field(default_factory=lambda: Need(0, 0))
     all_seconds: float = 0.0
     unstarted_seconds: float = 0.0
     ended_seconds: float = 0.0
@@ -73,6 +75,10 @@ class Planned:
     after_passing_seconds: float = 0.0
     began: float = 0.0
     has_huge_pages: bool = False
+    is_divisible: bool = False
+    # When it started and when it last had an offer. `began` is about its present load.
+    started: float = 0.0
+    offered: float = 0.0
 
     @property
     def need(self) -> Need:
@@ -102,17 +108,21 @@ class Planned:
         return self.seconds_left(now) + self.behind_seconds * self.strand.pace(now)
 
 
+def _strand(member: int | None, cost: Cost, members: int, loads: Sequence[Load]) -> Strand:
+    return Strand(member, divide(cost, members, loads), divide(cost, 0, loads)[Load.DEVICE_FRONT_END])
+
+
 def _strands(outline: Sequence[Outline], members: int, costs: Sequence[Cost]) -> dict[int | None, Strand]:
     """By the member that a task serves. There is a cost for each member of a forked unit, and otherwise one."""
     if len(costs) == 1:
-        whole = Strand(None, divide(costs[0], members, [each.load for each in outline]))
+        whole = _strand(None, costs[0], members, [each.load for each in outline])
         return dict.fromkeys([None, *range(members)], whole)
     strands = {None: Strand(None, of_shared_tasks(min(costs, key=lambda cost: cost.fixed_seconds)))}
     loads = defaultdict(list)
     for each in outline:
         loads[each.member].append(each.load)
     forked = (replace(cost, fixed_seconds=cost.fixed_seconds * (1 - PARSE_SHARE)) for cost in costs)
-    return strands | {member: Strand(member, divide(cost, 1, loads[member])) for member, cost in enumerate(forked)}
+    return strands | {member: _strand(member, cost, 1, loads[member]) for member, cost in enumerate(forked)}
 
 
 class Course:
@@ -121,7 +131,10 @@ class Course:
     def __init__(self, outline: Sequence[Outline], members: int, costs: Sequence[Cost]) -> None:
         by_member = _strands(outline, members, costs)
         self.strands = list(dict.fromkeys(by_member.values()))
-        self._tasks = [Planned(n, each.load, each.member, by_member[each.member]) for n, each in enumerate(outline)]
+        self._tasks = [
+            Planned(number, each.load, each.member, by_member[each.member], is_divisible=each.is_divisible)
+            for number, each in enumerate(outline)
+        ]
         for task in self._tasks:
             task.strand.all_seconds += task.need.seconds + task.later_seconds
             task.strand.unstarted_seconds = task.strand.all_seconds
@@ -139,6 +152,7 @@ class Course:
         self._most_parents = _most_side_by_side(outline)
         self.has_begun_peak = False
         self.peak_passed: float | None = None
+        self.has_pieces = False
 
     @property
     def working(self) -> list[Planned]:
@@ -164,7 +178,7 @@ class Course:
 
     def start(self, task: Planned, now: float, has_huge_pages: bool) -> None:
         self.ready.remove(task)
-        task.began, task.has_huge_pages = now, has_huge_pages
+        task.began, task.started, task.has_huge_pages = now, now, has_huge_pages
         self._take_up(task)
         self.running.append(task)
         task.strand.running.append(task)
@@ -191,11 +205,33 @@ class Course:
         else:
             self._take_up(task)
             self.ready = [other for other in self.ready if other is not task]
+        self._skip_later_load(task)
+
+    def _skip_later_load(self, task: Planned) -> None:
         if task.later_seconds:
             task.load = task.load.later
             self._take_up(task)
 
-    def hear(self, news: News, now: float) -> None:
+    def _add(self, subtask: Subtask, seen_bytes: int) -> None:
+        parent, load = self._tasks[subtask.parent], subtask.load
+        whole_bytes = max(parent.strand.needs[Load.DEVICE_FRONT_END].peak_bytes, seen_bytes)
+        needs = of_portion(subtask.portion, parent.strand.fixed.peak_bytes, whole_bytes)
+        strand = Strand(parent.strand.member, needs, has_begun=True)
+        task = Planned(len(self._tasks), load, parent.member, strand, after_seconds=parent.after_seconds)
+        strand.all_seconds = strand.unstarted_seconds = task.need.seconds + task.later_seconds
+        self._tasks.append(task)
+        self.strands.append(strand)
+        self.has_pieces |= load is not Load.SURVEY
+
+    def hear(self, news: News, now: float, seen_bytes: int = 0) -> None:
+        """One cicc of the job is known to have needed `seen_bytes`."""
+        for subtask in news.added:
+            self._add(subtask, seen_bytes)
+        for task in (self._tasks[number] for number in news.waiting):
+            if task in self.running:
+                self._end_load(task, now)
+                self._skip_later_load(task)
+                task.load, task.began = Load.WAITING, now
         for task in (self._tasks[number] for number in news.passed):
             if task in self.running:
                 self._end_load(task, now)

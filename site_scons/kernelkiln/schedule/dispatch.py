@@ -13,7 +13,7 @@ from kernelkiln.schedule.jobs import Job
 CRITICAL_SHARE = 0.75
 # ptxas takes 0.4 of the time on so many threads. The build waits for a critical one, so it does not wait for cores.
 CRITICAL_THREADS = 4
-MAX_THREADS = 8
+MAX_THREADS = 16
 # Memory is lent on the assumption that the borrower needs it this much longer than predicted.
 LOAN_RATIO = 1.5
 # Past this share of the limit in use, a wrong prediction would soon stop a job, so nothing is lent.
@@ -24,13 +24,13 @@ class Room:
     """The memory that the running jobs have not claimed, and what they have claimed and will not need for a while."""
 
     def __init__(self, limit_bytes: int, running: Collection[Job], now: float, may_lend: bool) -> None:
-        self._limit_bytes, self._running, self._now = limit_bytes, running, now
+        self.limit_bytes, self._running, self._now = limit_bytes, running, now
         self._may_lend = may_lend and sum(job.used_bytes for job in running) < limit_bytes * LENDING_SHARE
         self.reserved_bytes = 0
 
     @property
     def free_bytes(self) -> int:
-        return self._limit_bytes - self.reserved_bytes - sum(job.claim_bytes for job in self._running)
+        return self.limit_bytes - self.reserved_bytes - sum(job.claim_bytes for job in self._running)
 
     def lent_for(self, seconds: float) -> float:
         """A front end's memory climbs steadily to its peak, so a short job can end before a long one needs it."""
@@ -131,4 +131,6 @@ class Dispatch:
             if task.load is Load.ASSEMBLER:
                 is_critical = task.chain_seconds(self._now) >= self._critical_seconds
                 threads = min(max(1 + idle_cores, CRITICAL_THREADS * is_critical), MAX_THREADS, all_cores)
+            elif task.is_divisible:
+                threads = min(job.cores + idle_cores, all_cores)
             yield job, Go(task.number, threads, task.has_huge_pages)

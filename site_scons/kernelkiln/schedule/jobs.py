@@ -84,6 +84,8 @@ class Job:
     stored: set[int] = field(default_factory=set)
     used_bytes: int = 0
     peak_bytes: int = 0
+    # The most that one of its tasks has been seen to use.
+    task_bytes: int = 0
     # Set when it is stopped in order to be split into so many parts.
     split_into: int = 0
 

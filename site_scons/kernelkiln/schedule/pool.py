@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from kernelkiln.base.quantities import GIB, count, show_size
 from kernelkiln.compilers.messages import blame
-from kernelkiln.model.directions import Go, News
+from kernelkiln.model.directions import News, Order
 from kernelkiln.model.items import Unit
 from kernelkiln.model.outcome import Attempt, Ending, Refusal
 from kernelkiln.model.plan import Demand
@@ -21,6 +21,7 @@ from kernelkiln.schedule.dispatch import CRITICAL_SHARE, Dispatch, Room
 from kernelkiln.schedule.events import Cause, Ended, Event, Failed, MemberCompiled, Noted, Queued, Restored, Tick
 from kernelkiln.schedule.guard import ADMIT_SHARE, PAUSE_SECONDS, Guard, Reading
 from kernelkiln.schedule.jobs import GROWTH, Job, State, Ticket
+from kernelkiln.schedule.offers import offers
 from kernelkiln.schedule.priority import queue_priority
 from kernelkiln.schedule.setbacks import after_error, after_refusal, parts_for_late_unit
 from kernelkiln.schedule.waiting import Waiting
@@ -60,7 +61,7 @@ class Pool:
         self.deadline: Deadline | None = None
         self.halted, self.may_halt, self.keeps_a_core = False, True, True
         self.events: deque[Event] = deque()
-        self.orders: deque[tuple[Job, Go]] = deque()
+        self.orders: deque[tuple[Job, Order]] = deque()
         self._lacks_memory = False
         self._guard = Guard(budget_bytes, capacity.memory_bytes, self.running.values(), self.events.append, isolated)
 
@@ -226,8 +227,12 @@ class Pool:
         dispatch.go_on(0 if is_held or guard.is_holding else self.idle_cores)
         started = [] if is_held else self._start_more(now, reading, dispatch, room, outlook)
         self.orders.extend(dispatch.orders(self.idle_cores, self._capacity.cores))
+        if not is_held and not guard.has_run_short:
+            idle_cores = 0 if self._queue else self.idle_cores
+            self.orders.extend(offers(self.running.values(), now, outlook, room, self._capacity.cores, idle_cores))
         for job in self.running.values():
             job.has_run_side_by_side |= job.cores > job.demand.cores
+            job.task_bytes = max(job.task_bytes, job.used_bytes // max(job.cores, 1))
         self._lacks_memory = dispatch.lacks_memory or bool(self._queue and self.idle_cores)
         return started, stop
 
@@ -257,7 +262,7 @@ class Pool:
             parts = [Unit((member,)) for member in job.unit.members] if job.unit.is_forked else [job.unit]
             job.course = Course(news.outline, len(job.unit.members), list(map(self._cost_of, parts)))
         if job.course:
-            job.course.hear(news, now)
+            job.course.hear(news, now, job.task_bytes)
             if news.passed and job.course.peak_passed == now and job.state is State.RUNNING:
                 self._guard.note_progress(now)
 
@@ -328,7 +333,7 @@ class Pool:
                 self._put_off(job, now)
         for job in jobs:
             job.number, job.began, job.state = next(self._numbers), now, State.RUNNING
-            job.used_bytes = job.peak_bytes = job.split_into = 0
+            job.used_bytes = job.peak_bytes = job.task_bytes = job.split_into = 0
             job.is_directed = job.has_run_side_by_side = False
             self.running[job.number] = job
         return jobs

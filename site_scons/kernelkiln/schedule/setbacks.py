@@ -53,10 +53,11 @@ def parts_for_late_unit(job: Job, now: float, idle_cores: int, free_bytes: int) 
     """Into how many parts a running unit should begin again, so as to end sooner. 0 if it should go on.
 
     Its kernels are taken to need as long again as they have had, and each part repeats the front end. A forked unit
-    spreads its members over the idle cores as it is.
+    spreads its members over the idle cores as it is, and so does one that is compiled in pieces.
     """
     elapsed, late_seconds = now - job.began, job.demand.seconds * LATE_RATIO
-    if not job.can_split or job.unit.forks or elapsed < max(late_seconds, LEAST_SPLIT_SECONDS):
+    is_spread = job.unit.forks or (job.course and job.course.has_pieces)
+    if not job.can_split or is_spread or elapsed < max(late_seconds, LEAST_SPLIT_SECONDS):
         return 0
     room = free_bytes + job.claim_bytes
     parts = min(len(job.unit.members), idle_cores + job.cores, room // max(job.peak_bytes, 1))

@@ -2,16 +2,21 @@
 
 import functools
 import os
+import time
 from pathlib import Path
 
+from kernelkiln.cache.snapshot import Snapshot
 from kernelkiln.compilers.gcc.objects import UnknownObject
 from kernelkiln.compilers.nvcc.depfile import headers_in
 from kernelkiln.compilers.nvcc.listing import Step, ask_for_listing
+from kernelkiln.model.action import Action
 from kernelkiln.model.assignment import Assignment, Way, member_object
 from kernelkiln.model.task import Graph, Load, Product, Run, Task, TaskContext, Work
 from kernelkiln.sharing.module_ids import name_module
+from kernelkiln.sharing.pieces.division import divisible
 from kernelkiln.sharing.preprocess import preprocess, read_bytes_as_text, write_text_as_bytes
 from kernelkiln.sharing.reuse.cuda import CachedSteps
+from kernelkiln.sharing.reuse.edits import LEAST_SECONDS, lineage
 from kernelkiln.sharing.reuse.step_cache import StepCache
 from kernelkiln.sharing.steps import ANY_SOURCE, HOST_CODE_SUFFIX, Steps, fatbin_of, for_source
 from kernelkiln.sharing.whole import whole_graph
@@ -24,7 +29,9 @@ class OwnUnit:
         self.steps, self.product, self._cache = steps, Product(), cache
         self._source, self._listing = steps.assignment.sources[position], steps.listing
         self.cached = CachedSteps(steps, cache, self.product)
-        self._looked = f"the cached steps of {position}"
+        self._looked, self._began = f"the cached steps of {position}", time.monotonic()
+        self._lineage: Action | None = None
+        self._is_edited = False
 
     @classmethod
     def listed(cls, assignment: Assignment, position: int, name: str, run: Run, cache: StepCache) -> "OwnUnit | None":
@@ -37,6 +44,29 @@ class OwnUnit:
             listing = listing.replacing(f"/{Path(ANY_SOURCE).stem}{HOST_CODE_SUFFIX}", f"/{stem}{HOST_CODE_SUFFIX}")
         return cls(Steps(listing, assignment, position), position, cache) if listing else None
 
+    def _id_before_edits(self, preprocessor: Step, host_text: str) -> str:
+        """A new id would change every step."""
+        assignment, source = self.steps.assignment, self._source
+        if self._cache.is_open and not assignment.steps.laziness:
+            self._lineage = lineage([assignment.cwd, source.module_name, source.root], preprocessor, host_text)
+        cached = self._lineage and self._cache.find_here(self._lineage)
+        self._is_edited = bool(cached)
+        return str(cached.result.notes["module_id"]) if cached else ""
+
+    @property
+    def _prepares_for_edits(self) -> bool:
+        is_slow = time.monotonic() - self._began >= LEAST_SECONDS
+        return bool(self._lineage) and (self._is_edited or is_slow or self.steps.assignment.steps.dividing.pieces > 1)
+
+    def _compile_host_code(self, context: TaskContext) -> str:
+        if not self._prepares_for_edits:
+            return context.run(self.steps.host_command())
+        return self.cached.compile_without_device_code(context)
+
+    def _keep_id(self) -> None:
+        if self._lineage and self._prepares_for_edits and not self._is_edited:
+            self._cache.put_here(self._lineage, Snapshot({}, ""), {}, module_id=self.cached.module_id)
+
     def _preprocess(self, step: Step, context: TaskContext) -> str:
         assignment, is_host_pass = self.steps.assignment, step is self._listing.preprocessors[0]
         said = preprocess(step, self._source.path, assignment, context)
@@ -47,7 +77,8 @@ class OwnUnit:
         if self._cache.is_open:
             self.cached.write_text(step.output)
         if is_host_pass:
-            self.cached.module_id = name_module(self._source, text, assignment, self._cache.states, self.product)
+            module_id = name_module(self._source, text, assignment, self._cache.states, self.product)
+            self.cached.module_id = self._id_before_edits(step, written) or module_id
             write_text_as_bytes(self.steps.module_id_file, self.cached.module_id)
         return self._listing.warnings * is_host_pass + said
 
@@ -67,10 +98,15 @@ class OwnUnit:
         texts = [step.output for step in self._listing.preprocessors]
         return [self.steps.task(look, texts, [self._looked], Load.LOOK)] if self._cache.is_open else []
 
+    def front_end(self, number: int, whole: Work) -> Work:
+        """From the cache, in pieces, or by `whole`."""
+        step = self._listing.front_ends[number]
+        return self.cached.front_end(step, divisible(self.steps, self.cached, step, whole))
+
     def one_pass(self, number: int, instead: Work | None = None) -> list[Task]:
         """The host's front end for 0, and otherwise one architecture's cicc and ptxas."""
         front_end = self._listing.front_ends[number]
-        work = instead or self.cached.front_end(front_end, self.steps.running(front_end))
+        work = instead or self.front_end(number, self.steps.running(front_end))
         return [
             self.steps.front_end(front_end, work).after(self._looked),
             *(self.steps.assembling(self._listing.devices[number - 1], self.cached.assembler) if number else ()),
@@ -85,7 +121,7 @@ class OwnUnit:
 
         def before_the_fatbin(context: TaskContext) -> str:
             steps.write_empty_fatbin(context)
-            return compile_host_code(context) if compile_host_code else context.run(steps.host_command())
+            return (compile_host_code or self._compile_host_code)(context)
 
         if not steps.may_patch_object:
             if steps.assignment.steps.laziness:
@@ -93,7 +129,7 @@ class OwnUnit:
 
                 raise not_deferred("nvcc makes its fatbin in a way that is not known")
             inputs = [*images, *steps.host_inputs]
-            unlock = steps.task(self._unlock, images, [])
+            unlock = steps.task(self._end, images, [])
             return [steps.task(self.cached.host_compile(in_nvccs_order), inputs, [], Load.HOST_COMPILER), unlock]
         output = listing.host_compile.output
 
@@ -106,7 +142,7 @@ class OwnUnit:
                 # A wrapper around the host compiler may have added flags.
                 in_nvccs_order(context)
             steps.defer_kernels(self.cached.texts, self.cached.module_id)
-            return self._unlock(context)
+            return self._end(context)
 
         return [
             steps.task(self.cached.host_compile(before_the_fatbin), steps.host_inputs, [output], Load.HOST_COMPILER),
@@ -114,7 +150,8 @@ class OwnUnit:
             steps.task(put_fatbin_in, [fatbin_of(joins[0]), output], []),
         ]
 
-    def _unlock(self, _: TaskContext) -> str:
+    def _end(self, _: TaskContext) -> str:
+        self._keep_id()
         self._cache.unlock(self)
         return ""
 

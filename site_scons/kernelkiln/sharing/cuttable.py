@@ -1,4 +1,4 @@
-"""The flags under which a unit's result can be cut or a file's kernels deferred, and those that the cut adds."""
+"""The flags under which a unit's result can be cut, or kernels deferred or divided, and the cut's own."""
 
 import itertools
 import re
@@ -65,13 +65,25 @@ def has_plain_device_steps(parsed: Sequence[Flag]) -> bool:
     return not is_for_lto and not any(flag.name in _NVCC_FLAGS_AGAINST for flag in parsed)
 
 
-def why_not_deferred(parsed: Sequence[Flag], host_words: Sequence[str]) -> str:
-    """Empty if the kernels can be left for their first use. The switches on their bodies are C++14."""
-    if flags.is_relocatable(parsed):
-        return "relocatable device code is linked with other files'"
+def _flag_against_switches(parsed: Sequence[Flag]) -> str:
+    """The switches on kernels' bodies are C++14, and what they have done is read from the PTX."""
     own = (" ".join(flag.words) for flag in parsed if not has_plain_device_steps([flag]))
     old = (f"-std={value}" for value in flags.values(parsed, "-std")[-1:] if value in ("c++03", "c++11"))
-    flag = next(itertools.chain(own, old, (word for word in host_words if not CHANGES_ONLY_CODE.fullmatch(word))), "")
+    return next(itertools.chain(own, old), "")
+
+
+def why_not_divided(parsed: Sequence[Flag]) -> str:
+    """Empty if cicc's work can be divided by kernel."""
+    flag = _flag_against_switches(parsed)
+    return flag and f"there are no pieces under {flag}"
+
+
+def why_not_deferred(parsed: Sequence[Flag], host_words: Sequence[str]) -> str:
+    """Empty if the kernels can be left for their first use."""
+    if flags.is_relocatable(parsed):
+        return "relocatable device code is linked with other files'"
+    for_host = (word for word in host_words if not CHANGES_ONLY_CODE.fullmatch(word))
+    flag = _flag_against_switches(parsed) or next(for_host, "")
     return flag and f"kernels cannot be deferred under {flag}"
 
 

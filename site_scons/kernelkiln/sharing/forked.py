@@ -40,7 +40,7 @@ class _ForkedUnit:
     def _go_on(self, number: int, position: int, context: TaskContext) -> str:
         unit, front_end = self._units[position], self._front_ends[number]
         fork = functools.partial(front_end.go_on, position)
-        said = unit.cached.front_end(unit.steps.listing.front_ends[number], fork)(context)
+        said = unit.front_end(number, fork)(context)
         front_end.note_done(position)
         return said
 

@@ -1,22 +1,16 @@
-"""A front end that has parsed the common start of several files, and forks for each. See native/forking.c."""
+"""One pass's front end for several files, which parses their common start once."""
 
-import os
-import signal
-import subprocess
 import threading
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from kernelkiln.compilers.nvcc.listing import Step
-from kernelkiln.model.task import WATCH_SECONDS, Observed, StepFailed, TaskContext
+from kernelkiln.model.task import TaskContext
 from kernelkiln.sharing.common_start import best_common_start, pieces
 from kernelkiln.sharing.cuttable import PROMOTING_FRONT_END_FLAG, promoting_pragma
+from kernelkiln.sharing.fork_parent import LAST_POSITION, ForkParent
 from kernelkiln.sharing.precompiled import files_named_in
-from kernelkiln.sharing.reading import Reading
-
-ORDER_VARIABLE = "KERNELKILN_FORK"
-# A member's position is sent as one byte.
-LAST_POSITION = 255
+from kernelkiln.sharing.reading import run_front_end
 
 
 def _name_own_source(step: Step) -> None:
@@ -45,16 +39,12 @@ class ForkingFrontEnd:
     def __init__(self, steps: Sequence[Step], library: str) -> None:
         self._steps, self._library = steps, library
         self._expected: set[int] = set()
-        self._changed = threading.Condition()
+        self._lock = threading.Lock()
         self.forks_for: set[int] = set()
         # The members that it has done a step for, and the files that their start comes from.
         self.forked: list[int] = []
         self.shared_files: set[bytes] = set()
-        self._statuses: dict[int, int] = {}
-        self._process: subprocess.Popen[bytes] | None = None
-        self._is_ready = self._has_ended = False
-        self._start_messages = self._own_folder = ""
-        self._log: Observed
+        self._parent: ForkParent | None = None
 
     def _common_start(self, lacking: Sequence[int]) -> dict[int, int]:
         texts = {}
@@ -84,77 +74,24 @@ class ForkingFrontEnd:
         ends = dict.fromkeys(able, start_bytes) if start_bytes else self._common_start(able)
         if not (members := self._write_inputs(ends, start_file)):
             return ""
-        folder, (reading, writing) = os.open(start_file.parent, os.O_RDONLY), os.pipe()
-        command = [word.replace(f"{own_input.parent}/", f"/proc/self/fd/{folder}/") for word in self._steps[0].command]
-        environ = {
-            **context.environ,
-            "LD_PRELOAD": ":".join(filter(None, [self._library, context.environ.get("LD_PRELOAD")])),
-            ORDER_VARIABLE: f"{writing} {folder} {Step(command).text}",
-        }
-        self._log, self._own_folder = context.new_log(environ), f"/proc/self/fd/{folder}"
-        environ |= self._log.variables
-        with open(f"{start_file}.log", "wb") as log:
-            self._process = subprocess.Popen(
-                command, env=environ, stdin=subprocess.PIPE, stdout=log, stderr=log, pass_fds=(folder, writing)
-            )
-        os.close(folder)
-        os.close(writing)
-        threading.Thread(target=self._listen, args=(reading,), daemon=True).start()
-        parse = Reading(start_file)
-        with self._changed:
-            while not self._changed.wait_for(lambda: self._is_ready or self._has_ended, WATCH_SECONDS):
-                parse.sample(self._process.pid)
-        if self._has_ended:
-            return ""
-        context.note_headers(parse.seconds_by_header())
-        self._start_messages = Path(f"{start_file}.log").read_text(errors="replace")
-        self.forks_for = members
+        self._parent = ForkParent(self._steps[0], start_file, self._library, context)
+        self.forks_for = members if self._parent.is_ready else set()
         return ""
-
-    def _listen(self, descriptor: int) -> None:
-        with open(descriptor) as answers:
-            for line in answers:
-                with self._changed:
-                    if line == "ready\n":
-                        self._is_ready = True
-                    else:
-                        position, status = map(int, line.split())
-                        self._statuses[position] = os.waitstatus_to_exitcode(status)
-                    self._changed.notify_all()
-        with self._changed:
-            self._has_ended = True
-            self._changed.notify_all()
-
-    def _fork(self, position: int) -> tuple[int, str]:
-        assert self._process and self._process.stdin
-        try:
-            os.write(self._process.stdin.fileno(), bytes([position]))
-        except BrokenPipeError:
-            return self._process.wait() or -signal.SIGKILL, ""
-        with self._changed:
-            self._changed.wait_for(lambda: position in self._statuses or self._has_ended)
-        if position not in self._statuses:
-            return self._process.wait() or -signal.SIGKILL, ""
-        log = Path(f"{self._steps[position].text}.log")
-        return self._statuses[position], self._start_messages + log.read_text(errors="replace")
 
     def go_on(self, position: int, context: TaskContext) -> str:
         """Do one member's step."""
         step = self._steps[position]
-        if position not in self.forks_for:
-            return context.run(step.command)
-        status, said = self._fork(position)
-        if status:
-            raise StepFailed.of(step.program, status, said)
-        context.observed.add(self._log.read([self._own_folder]))
+        if not self._parent or position not in self.forks_for:
+            return run_front_end(step.command, context)
+        said = self._parent.fork(position, step, context)
         _name_own_source(step)
         self.forked.append(position)
         return said
 
     def note_done(self, position: int) -> None:
         """The member has its step, from here or from elsewhere."""
-        with self._changed:
+        with self._lock:
             is_last = self._expected == {position}
             self._expected.discard(position)
-        if is_last and self._process:
-            self._process.communicate()
+        if is_last and self._parent:
+            self._parent.close()

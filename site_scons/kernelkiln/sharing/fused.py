@@ -27,6 +27,7 @@ from kernelkiln.sharing.fusing.check import judge, read_members
 from kernelkiln.sharing.fusing.shared_text import SharedText
 from kernelkiln.sharing.fusing.tokens import Unreadable
 from kernelkiln.sharing.module_ids import module_id, name_module
+from kernelkiln.sharing.pieces.division import divisible
 from kernelkiln.sharing.preprocess import UnitPreprocessor, UnitText, read_bytes_as_text, write_text_as_bytes
 from kernelkiln.sharing.reuse.cuda import CachedSteps
 from kernelkiln.sharing.reuse.step_cache import StepCache
@@ -213,7 +214,8 @@ class _FusedUnit:
             steps = [member.steps.listing.front_ends[number] for member in self.members]
             positions, library = [member.position for member in self._fused], self._assignment.steps.fork_library
             self._alone.append(names_of_each_alone(steps, positions, self._texts.pop(step.text), library, context))
-        said = self._cached.front_end(step, self._steps.running(step))(context)
+        work = divisible(self._steps, self._cached, step, self._steps.running(step))
+        said = self._cached.front_end(step, work)(context)
         if step is self._listing.host_front_end and self._is_loose:
             try_without_optimising(self._steps, context)
         return said
@@ -233,6 +235,7 @@ class _FusedUnit:
         for path, module, names in zip(member.ptx_files, compiled.modules, share.devices, strict=True):
             write_text_as_bytes(path, module.part(names).replace(old, new))
         member.product.has_compiled, member.product.reused_steps = True, self._own_product.reused_steps
+        member.product.pieces, member.product.why_whole = self._own_product.pieces, self._own_product.why_whole
         member.cached.made_from, member.cached.has_real_lines = self._cached.made_from, self._cached.has_real_lines
         member.product.inputs += (each.inputs for each in self._cached.made_from)
         member.cached.said |= {step.output: own for step, own in zip(member.compiling_steps, said, strict=True)}

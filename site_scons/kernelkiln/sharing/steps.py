@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from kernelkiln.compilers.gcc.objects import replace_section
@@ -10,7 +10,7 @@ from kernelkiln.compilers.nvcc.listing import Listing, Step
 from kernelkiln.compilers.nvcc.stub import END_OF_STUB, FATBIN_SECTION, RELOCATABLE_FATBIN_SECTION
 from kernelkiln.model.assignment import Assignment, Source
 from kernelkiln.model.task import EarlyOutput, Load, Task, TaskContext, Work
-from kernelkiln.sharing.reading import Reading
+from kernelkiln.sharing.reading import Reading, run_front_end
 from kernelkiln.sharing.reuse.texts import Text
 
 # Below this much PTX, ptxas ends before more threads would pay.
@@ -75,7 +75,7 @@ class Steps:
     def running(self, front_end: Step) -> Work:
         def run(context: TaskContext) -> str:
             reading = Reading(front_end.text)
-            said = context.run(self._command(front_end), watch=reading.sample)
+            said = run_front_end(self._command(front_end), context, reading)
             context.note_headers(reading.seconds_by_header())
             return said
 
@@ -113,7 +113,8 @@ class Steps:
         if step is self.listing.host_front_end:
             return self.task(work, inputs, [step.output], Load.HOST_FRONT_END)
         stub = EarlyOutput(step.stub, END_OF_STUB)
-        return self.task(work, inputs, [step.output, stub.path], Load.DEVICE_FRONT_END, stub, step.arch)
+        task = self.task(work, inputs, [step.output, stub.path], Load.DEVICE_FRONT_END, stub, step.arch)
+        return replace(task, is_divisible=self.assignment.steps.dividing.pieces != 1)
 
     def _for_assembly(self, step: Step) -> Step:
         """A lazy object's fatbin has no kernel."""

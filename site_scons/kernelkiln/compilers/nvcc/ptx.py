@@ -1,5 +1,6 @@
-"""cicc's PTX, as pieces that refer to each other by name."""
+"""cicc's PTX, as statements that refer to each other by name."""
 
+import enum
 import functools
 import re
 from collections import defaultdict
@@ -23,11 +24,31 @@ class UnknownPtx(Exception):
     """The PTX holds something outside its functions that is not known."""
 
 
-class Piece(NamedTuple):
+class Role(enum.Enum):
+    """What a statement is. `FRAME` is the start or the end of the section that holds the `STRING`s."""
+
+    HEADER = enum.auto()
+    PROTOTYPE = enum.auto()
+    VARIABLE = enum.auto()
+    KERNEL = enum.auto()
+    FUNCTION = enum.auto()
+    ALIAS = enum.auto()
+    FILE = enum.auto()
+    FRAME = enum.auto()
+    STRING = enum.auto()
+
+
+class Statement(NamedTuple):
     """Text that defines or declares `name`. One without a name belongs to every part."""
 
+    role: Role
     name: str
     text: str
+
+
+def without_comments(text: str) -> str:
+    """Strings go too."""
+    return _COMMENT_OR_STRING.sub("", text)
 
 
 def _chunks(text: str) -> Iterator[tuple[str, str]]:
@@ -35,7 +56,7 @@ def _chunks(text: str) -> Iterator[tuple[str, str]]:
     pending, code, depth = list[str](), list[str](), 0
     for chunk in _START.split(text):
         pending.append(chunk)
-        code.append(_COMMENT_OR_STRING.sub("", chunk))
+        code.append(without_comments(chunk))
         depth += code[-1].count("{") - code[-1].count("}")
         if not depth and (code[-1].strip() or pending[1:]):
             yield "\n".join(pending) + "\n", "\n".join(code).strip()
@@ -45,13 +66,14 @@ def _chunks(text: str) -> Iterator[tuple[str, str]]:
         raise UnknownPtx("braces that do not match")
 
 
-def _strings(section: str) -> Iterator[Piece]:
+def _strings(section: str) -> Iterator[Statement]:
     """`-lineinfo` adds a section with the names of inlined functions."""
     inside, brace, behind = section.rpartition("}")
     opening, *labelled = _STRING_LABEL.split(inside)
-    yield Piece("", opening)
-    yield from (Piece(label, f"{label}:{text}") for label, text in zip(labelled[::2], labelled[1::2], strict=True))
-    yield Piece("", brace + behind)
+    yield Statement(Role.FRAME, "", opening)
+    for label, text in zip(labelled[::2], labelled[1::2], strict=True):
+        yield Statement(Role.STRING, label, f"{label}:{text}")
+    yield Statement(Role.FRAME, "", brace + behind)
 
 
 class Module:
@@ -62,40 +84,44 @@ class Module:
     """
 
     def __init__(self, text: str) -> None:
-        self._pieces: list[Piece] = []
+        self.statements: list[Statement] = []
         self.kernels: list[str] = []
         self.static_shared: list[str] = []
         self.dynamic_shared: list[str] = []
         self.functions: dict[str, str] = {}
-        operands: dict[str, set[str]] = defaultdict(set)
         for chunk, code in _chunks(text):
             if code.startswith((".version", ".file")):
-                self._pieces.append(Piece("", chunk))
+                self.statements.append(Statement(Role.FILE if code.startswith(".file") else Role.HEADER, "", chunk))
             elif re.match(r"\.section\s+\.debug_str\b", code):
-                self._pieces += _strings(chunk)
+                self.statements += _strings(chunk)
             else:
-                name = self._enter(code)
-                self._pieces.append(Piece(name, chunk))
-                operands[name].update(first or second for first, second in set(_OPERAND.findall(code)))
-        self.names = {piece.name for piece in self._pieces} - {""}
-        self._refers = {name: found & self.names for name, found in operands.items()}
+                self.statements.append(Statement(*self._enter(code), chunk))
+        self.names = {statement.name for statement in self.statements} - {""}
 
-    def _enter(self, code: str) -> str:
+    def _enter(self, code: str) -> tuple[Role, str]:
         if function := _FUNCTION.match(code):
-            self.kernels += [function[2]] if function[1] == "entry" else []
-            self.functions |= {function[2]: code} if function[1] == "func" and code.endswith("}") else {}
-            return function[2]
+            is_kernel, name = function[1] == "entry", function[2]
+            if not code.endswith("}"):
+                return Role.PROTOTYPE, name
+            self.kernels += [name] if is_kernel else []
+            self.functions |= {} if is_kernel else {name: code}
+            return Role.KERNEL if is_kernel else Role.FUNCTION, name
         if variable := _VARIABLE.match(code):
             self.static_shared += [variable[1]] if re.match(r"(?:\.visible\s+|\.weak\s+)?\.shared\b", code) else []
             self.dynamic_shared += [variable[1]] if re.match(r"\.extern\s+\.shared\b", code) else []
-            return variable[1]
+            return Role.ALIAS if code.startswith(".alias") else Role.VARIABLE, variable[1]
         raise UnknownPtx(f"`{code[:40]}`")
+
+    @functools.cached_property
+    def _refers(self) -> dict[str, set[str]]:
+        operands = ((name, set(_OPERAND.findall(without_comments(text)))) for name, text in self._texts.items() if name)
+        return {name: {first or second for first, second in found} & self.names for name, found in operands}
 
     @functools.cached_property
     def _texts(self) -> dict[str, str]:
         texts: dict[str, str] = defaultdict(str)
-        for piece in self._pieces:
-            texts[piece.name] += piece.text
+        for statement in self.statements:
+            texts[statement.name] += statement.text
         return texts
 
     def text_of(self, name: str) -> str:
@@ -112,4 +138,4 @@ class Module:
         return reached
 
     def part(self, names: Collection[str]) -> str:
-        return "".join(piece.text for piece in self._pieces if not piece.name or piece.name in names)
+        return "".join(statement.text for statement in self.statements if not statement.name or statement.name in names)

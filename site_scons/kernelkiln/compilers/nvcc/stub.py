@@ -1,6 +1,7 @@
 """The stub that cicc writes for the host compiler. It launches kernels, and registers them with the runtime."""
 
 import re
+from collections.abc import Iterable
 
 END_OF_STUB = b"#pragma GCC diagnostic pop"
 FATBIN_SECTION, RELOCATABLE_FATBIN_SECTION = ".nv_fatbin", "__nv_relfatbin"
@@ -10,10 +11,39 @@ _CALLBACK = re.compile(r"^static void __nv_cudaEntityRegisterCallback\( ?void \*
 _FOR_THE_MODULE = re.compile(r"(?:__nv_dummy_param_ref|__nv_save_fatbinhandle_for_managed_rt)\(\w+\)")
 _KERNEL = re.compile(r"__cudaRegisterEntry\(.*, ([\w$]+), \(?-?\w+\)?\)")
 _VARIABLE = re.compile(r"__cudaRegister(?:Managed)?Variable\(\w+, __shadow_var\(([\w$]+),.*")
+_HANDLE = "__kernelkiln_handle"
+_POSITION = re.compile(r"^(?:# \d.*)?\n", re.MULTILINE)
 
 
 class UnknownStub(Exception):
     """The stub registers something, or does so in a way, that is not known."""
+
+
+def with_fixed_handle(stub: str) -> str:
+    """cicc numbers the callback's parameter after all the temporaries of the kernels' bodies."""
+    return _CALLBACK.sub(lambda callback: re.sub(rf"\b{callback[1]}\b", _HANDLE, callback[0]), stub)
+
+
+def _without_variables(stub: str) -> tuple[str, str, set[str]]:
+    """The text before and behind the end of the callback, and the statements that register variables."""
+    callback = _CALLBACK.search(stub := with_fixed_handle(stub))
+    if not callback:
+        raise UnknownStub("no callback")
+    statements = list(filter(None, map(str.strip, callback[2].split(";"))))
+    variables = set(filter(_VARIABLE.fullmatch, statements))
+    others = "".join(f" {statement};" for statement in statements if statement not in variables)
+    return stub[: callback.start(2)] + others, stub[callback.end(2) :], variables
+
+
+def with_all_variables(stub: str, others: Iterable[str]) -> str:
+    """A constant is registered only where some code uses it. The stubs must be the same in all else but positions."""
+    before, behind, variables = _without_variables(stub)
+    rest = _POSITION.sub("", before + behind)
+    for other_before, other_behind, more in map(_without_variables, others):
+        if _POSITION.sub("", other_before + other_behind) != rest:
+            raise UnknownStub("more than variables")
+        variables |= more
+    return before + "".join(f" {statement};" for statement in sorted(variables)) + behind
 
 
 def registered_names(stub: str) -> list[str]:

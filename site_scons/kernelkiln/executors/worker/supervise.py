@@ -1,6 +1,6 @@
 """One compile from assignment to answer. When the build's end of standard input closes, the compile ends too.
 
-Each further line on standard input lets one task start, or says that entries have been fetched.
+Each further line on standard input is an order about one task, or says that entries have been fetched.
 """
 
 import contextlib
@@ -25,8 +25,9 @@ from kernelkiln.cache.snapshot import CHANGED_FILE, Snapshot
 from kernelkiln.cache.store import Entry
 from kernelkiln.compilers.endings import classify
 from kernelkiln.compilers.nvcc.depfile import headers_of_passes
-from kernelkiln.executors.worker.graph import Done, GraphRunner
+from kernelkiln.executors.worker.graph import GraphRunner
 from kernelkiln.executors.worker.programs import run_program
+from kernelkiln.executors.worker.timing import Done
 from kernelkiln.model.action import Inputs
 from kernelkiln.model.assignment import (
     ANSWER_PREFIX,
@@ -39,7 +40,7 @@ from kernelkiln.model.assignment import (
     Way,
     member_object,
 )
-from kernelkiln.model.directions import NEWS_PREFIX, Go, News
+from kernelkiln.model.directions import NEWS_PREFIX, News, order_from_line
 from kernelkiln.model.observation import Observation
 from kernelkiln.model.outcome import Attempt, Ending, MemberAnswer, Refused
 from kernelkiln.model.task import Product, StepFailed, Watch
@@ -62,7 +63,7 @@ def _watch(assignment: Assignment, runner: GraphRunner, relay: "subprocess.Popen
         if line == FETCHED.encode():
             _fetched.release()
         else:
-            runner.go(Go(*json.loads(line)))
+            runner.hear(order_from_line(line))
     _abandoned.set()
     if relay:
         # A scheduler's client must be left time to cancel its job.
@@ -179,6 +180,8 @@ class _Compile:
             reused_steps=product.reused_steps,
             has_compiled=product.has_compiled,
             cut_from=product.cut_from,
+            pieces=product.pieces,
+            why_whole=product.why_whole,
         )
 
     def _answer(self, products: dict[int, Product], status: int = 0, last_words: str = "") -> Attempt:

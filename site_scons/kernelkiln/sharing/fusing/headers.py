@@ -44,11 +44,15 @@ def _is_left_undefined(function: str, text: SharedText) -> bool:
     return not declared <= defined
 
 
-def counting_friend(shared: SharedText, _: str) -> str | None:
+def counting_friend_in(whole: SharedText) -> str:
     """To instantiate a class is to define its friends, and a template can ask whether that has happened yet."""
-    text = SharedText(_STANDARD_LIBRARY.sub("", shared.text))
-    counting = (name for name in sorted(set(_defined_friends(text))) if _is_left_undefined(name, text))
-    return next((f"the headers' friend '{name}' may count what each file instantiates" for name in counting), None)
+    text = SharedText(_STANDARD_LIBRARY.sub("", whole.text))
+    return next((name for name in sorted(set(_defined_friends(text))) if _is_left_undefined(name, text)), "")
+
+
+def counting_friend(shared: SharedText, _: str) -> str | None:
+    name = counting_friend_in(shared)
+    return f"the headers' friend '{name}' may count what each file instantiates" if name else None
 
 
 def forced_definition(shared: SharedText, _: str) -> str | None:

@@ -19,6 +19,11 @@ _DIGRAPHS = {"<%": "{", "%>": "}", "<:": "[", ":>": "]"}
 _CLOSERS = {"(": ")", "[": "]", "{": "}"}
 
 
+def long_raw_strings(text: str) -> list[re.Match[str]]:
+    """Those of several lines. In them, empty lines and what looks like a directive are data."""
+    return [found for found in RAW_STRING.finditer(text) if "\n" in found[0]]
+
+
 class Unreadable(Exception):
     """The text's brackets do not match."""
 

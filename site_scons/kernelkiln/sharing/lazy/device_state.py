@@ -4,6 +4,7 @@ import re
 from collections import Counter, defaultdict
 
 from kernelkiln.compilers.nvcc.ptx import Module
+from kernelkiln.compilers.nvcc.statics import writable_statics
 from kernelkiln.sharing.lazy.guards import key_in
 
 # cicc's own constants: strings, the names of functions, the first values of local arrays, and the tables of libdevice.
@@ -14,13 +15,9 @@ _INDIRECT_CALL = re.compile(r"\.(?:callprototype|calltargets)\b")
 _CALL = re.compile(r"\bcall(?:\.uni)?\s+(?:\([^)]*\)\s*,\s*)?[\w$]+")
 _COMMENT = re.compile(r"//[^\n]*|^\s*\.loc\b[^\n]*", re.MULTILINE)
 _NAME = re.compile(r"[A-Za-z_$][\w$]*")
-# In the front end's listing: the start of a function or a variable, the names that it gives, and a function's static.
+# In the front end's listing: the start of a function or a variable, and the names that it gives.
 _ENTITY = re.compile(r"^(?=(?:static|extern)? *_{2,3}(?:device|global|constant)__)", re.MULTILINE)
 _DECLARED = re.compile(r"\b(?!_{2,3}[a-z]\w*__\b)\w+(?=[(\[;]| =)|(?<=\(\*)\w+")
-_STATIC = re.compile(
-    r"^(?:static|extern)? +__(?:device|constant)__ ([^=;\n]*?)(?<!struct )(?<!union )(?<!enum )\b(_ZZ\w+)", re.MULTILINE
-)
-_IS_CONSTANT = re.compile(r"\bconst\b[^*]*$")
 
 
 def users_of_folded_variables(listing: str, module: Module) -> dict[str, str]:
@@ -29,7 +26,7 @@ def users_of_folded_variables(listing: str, module: Module) -> dict[str, str]:
     It removes one that is only read or only written, though a body that is switched off may do the other. The
     `listing` is that of cicc's front end, which has the code before that.
     """
-    statics = Counter(name for kind, name in _STATIC.findall(listing) if not _IS_CONSTANT.search(kind))
+    statics = Counter(static.name for static in writable_statics(listing))
     found = {name: name for name in statics if name not in module.names and listing.count(name) > statics[name]}
     users: dict[str, set[str]] = defaultdict(set)
     for entity in _ENTITY.split(listing)[1:] if found else ():

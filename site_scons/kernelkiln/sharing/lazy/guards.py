@@ -5,11 +5,10 @@ in its PTX, so the keys are read and never predicted.
 """
 
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Collection
 
-from kernelkiln.sharing.fusing.tokens import RAW_STRING, tokens_from
+from kernelkiln.sharing.kernel_bodies import in_code, kernel_bodies
 
-_KERNEL = re.compile(r"__attribute__\(\(global\)\)")
 _MANAGED = re.compile(r"__attribute__\(\(managed\)\)")
 _SPECIFIERS = r"(?:(?:static|inline|extern|volatile)\s+|# \d[^\n]*\s+)*"
 _VARIABLE_TEMPLATE = re.compile(
@@ -18,8 +17,6 @@ _VARIABLE_TEMPLATE = re.compile(
 )
 # The prelude goes here. With a device function before cuda_runtime.h, cudafe++'s output does not compile.
 _BEHIND_FIRST_HEADER = re.compile(r'\n(# \d+ "<[\w -]+>") 2\b[^\n]*\n')
-# Braces that one of these follows belong to an expression within the kernel's declaration.
-_CONTINUES = frozenset([*"<>,({.=+-*/%&|^?", "&&", "==", "!=", "<=", ">=", "<<"])
 _WANTED = "return key != key;"
 # Warning 2912 says that `if constexpr` is newer than C++14. The others would call unused what only a body uses.
 _PRELUDE = f"""# 1 "<switches of kernelkiln>" 3
@@ -43,50 +40,18 @@ _EMPTY_LAUNCH, UNREGISTERED = b"::cudaLaunchKernel(0, 0, 0, 0, 0, 0);", "kernelk
 _LEFT_OUT = re.compile(r"trap; // kernelkiln left out (\d+)")
 
 
-def _in_code(pattern: re.Pattern[str], text: str) -> Iterator[int]:
-    """Where it ends, each time that it stands outside a string or a directive."""
-    matches = list(pattern.finditer(text))
-    long_strings = [found.span() for found in RAW_STRING.finditer(text) if "\n" in found[0]] if matches else []
-    for match in matches:
-        line = text.rfind("\n", 0, match.start()) + 1
-        start = next((start for start, end in long_strings if start < line < end), line)
-        if next(token for token in tokens_from(text, start) if token.end > match.start()).start == match.start():
-            yield match.end()
-
-
-def _body_behind(text: str, start: int) -> tuple[int, int] | None:
-    """What lies between the braces of the function whose declaration goes on at `start`."""
-    depth, opening, body = 0, 0, None
-    for token in tokens_from(text, start):
-        if token.text.lstrip().startswith("#"):
-            continue
-        if body and token.text not in _CONTINUES:
-            break
-        body = None
-        if not depth and token.text == ";":
-            break
-        opening = token.end if not depth and token.text == "{" else opening
-        depth += (token.text in ("(", "[", "{")) - (token.text in (")", "]", "}"))
-        if depth < 0:
-            break
-        if not depth and token.text == "}":
-            body = opening, token.start
-    return body
-
-
 def with_guards(text: str) -> str:
     """All bodies are switched off, unless the text has variables that only a whole compile registers rightly.
 
     The host reads `__managed__` ones with no call. It may also use an instance of a template that only a body makes.
     """
     place = _BEHIND_FIRST_HEADER.search(text, max(text.find('cuda_runtime.h" 1'), 0))
-    if not place or any(_in_code(_MANAGED, text)) or _VARIABLE_TEMPLATE.search(text):
+    if not place or any(in_code(_MANAGED, text)) or _VARIABLE_TEMPLATE.search(text):
         return text
     parts, done = [text[: place.end()], _PRELUDE, f"{place[1]}\n"], place.end()
-    for start in _in_code(_KERNEL, text):
-        if start > done and (body := _body_behind(text, start)):
-            parts += [text[done : body[0]], _OPENING, text[body[0] : body[1]], _CLOSING]
-            done = body[1]
+    for body in kernel_bodies(text, done):
+        parts += [text[done : body.start], _OPENING, text[body.start : body.end], _CLOSING]
+        done = body.end
     return "".join([*parts, text[done:]])
 
 

@@ -13,15 +13,20 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from kernelkiln.base.files import write_atomic
 from kernelkiln.cache.action_cache import key_of
 from kernelkiln.cache.inputs import merged
 from kernelkiln.cache.snapshot import Snapshot
 from kernelkiln.compilers.nvcc.listing import Step
+from kernelkiln.compilers.nvcc.stub import END_OF_STUB, with_fixed_handle
 from kernelkiln.model.action import Action, Result
-from kernelkiln.model.task import Product, StepFailed, TaskContext, Work
+from kernelkiln.model.observation import Observation
+from kernelkiln.model.task import EarlyOutput, Product, StepFailed, TaskContext, Work
 from kernelkiln.sharing.lazy.guards import with_marked_launches
-from kernelkiln.sharing.preprocess import write_text_as_bytes
+from kernelkiln.sharing.preprocess import read_bytes_as_text, write_text_as_bytes
 from kernelkiln.sharing.reuse.actions import action_of, file_name
+from kernelkiln.sharing.reuse.edits import LastPass
+from kernelkiln.sharing.reuse.host_code import without_device_code
 from kernelkiln.sharing.reuse.step_cache import Cached, StepCache
 from kernelkiln.sharing.reuse.texts import Text
 from kernelkiln.sharing.steps import Steps
@@ -31,6 +36,11 @@ _OWN_MARKER = re.compile(rb'^(# \d+ ")[^\n]*\.stub\.c"', re.MULTILINE)
 # Debug information and the tables of sanitisers and of coverage, which a wrapper or a specs file may have asked for.
 _HAS_POSITIONS = re.compile(rb"\.z?debug_line\0|__[a-z]+san_|__gcov_|\.gnu\.lto_")
 _OBJECT = "unit.o"
+
+
+def portable_stub(stub: bytes) -> bytes:
+    """As cicc wrote it, but for its own path."""
+    return _OWN_MARKER.sub(rb'\1unit.stub.c"', stub)
 
 
 class _Found(NamedTuple):
@@ -52,19 +62,19 @@ class CachedSteps:
         self._caches_host_part = is_member and cache.is_open and steps.may_patch_object
         self._found: dict[str, _Found] = {}
         self._stubs: dict[str, bytes] = {}
-        self._lock = threading.Lock()
+        self._lock, self._is_member, self._divided = threading.Lock(), is_member, set[str]()
         # Whether the host code was compiled again, with its real lines.
         self.has_real_lines = False
         self.module_id, self.texts = "", dict[str, Text]()
         self.said, self.made_from = dict[str, str](), list[Snapshot]()
 
-    def _text_of(self, front_end: Step) -> Text:
+    def text_of(self, front_end: Step) -> Text:
         return self.texts[front_end.text]
 
-    def _is_renumbered(self, front_end: Step) -> bool:
+    def is_renumbered(self, front_end: Step) -> bool:
         """clang names a lambda by its file and line."""
         may_be = self._cache.is_open and self._steps.assignment.steps.host_is_gcc
-        return may_be and not self._text_of(front_end).needs_lines
+        return may_be and not self.text_of(front_end).needs_lines
 
     def note_text(self, path: str, text: Text) -> None:
         self.texts[path] = text
@@ -75,11 +85,16 @@ class CachedSteps:
     def write_text(self, path: str) -> None:
         """Where steps are cached, their tools are given the very text that their actions name."""
         front_end = next(step for step in self._listing.front_ends if step.text == path)
-        write_text_as_bytes(path, self.texts[path].whole(self._is_renumbered(front_end)))
+        write_text_as_bytes(path, self.texts[path].whole(self.is_renumbered(front_end)))
 
     def _action(self, commands: Sequence[Sequence[str]], front_end: Step, outputs: Sequence[str]) -> Action:
-        text = self._text_of(front_end).digest(self._is_renumbered(front_end))
-        inputs = {front_end.text: text, self._steps.module_id_file: key_of(self.module_id.encode())}
+        text_digest = self.text_of(front_end).digest(self.is_renumbered(front_end))
+        return self._action_on(commands, front_end, text_digest, outputs)
+
+    def _action_on(
+        self, commands: Sequence[Sequence[str]], front_end: Step, text_digest: str, outputs: Sequence[str]
+    ) -> Action:
+        inputs = {front_end.text: text_digest, self._steps.module_id_file: key_of(self.module_id.encode())}
         return action_of(commands, inputs, outputs, self._steps.assignment, self._cache.paths)
 
     def device_action(self, cicc: Step) -> Action:
@@ -90,40 +105,93 @@ class CachedSteps:
         return self._action([front_end.command, self._steps.host_command()], front_end, [_OBJECT])
 
     def stub_of(self, cicc: Step) -> bytes:
-        """As cicc wrote it, but for its own path. It is asked for before the file is changed."""
+        """It is asked for before the file is changed."""
         with self._lock:
             if cicc.output not in self._stubs:
-                self._stubs[cicc.output] = _OWN_MARKER.sub(rb'\1unit.stub.c"', Path(cicc.stub).read_bytes())
+                self._stubs[cicc.output] = portable_stub(Path(cicc.stub).read_bytes())
             return self._stubs[cicc.output]
+
+    def has_stub(self, cicc: Step) -> bool:
+        with self._lock:
+            return cicc.output in self._stubs or EarlyOutput(cicc.stub, END_OF_STUB).is_there()
+
+    def give_stub(self, cicc: Step, stub: bytes) -> None:
+        """In place of a cicc that is no longer running, unless that has written one."""
+        if not self.has_stub(cicc):
+            write_atomic(Path(cicc.stub), stub)
+
+    def piece_action(self, cicc: Step, text_digest: str, outputs: Sequence[str]) -> Action:
+        return self._action_on([cicc.command], cicc, text_digest, outputs)
+
+    def find_piece(self, action: Action) -> Cached | None:
+        if not (cached := self._cache.find(action) if self._cache.is_open else None):
+            return None
+        self._take_inputs(cached)
+        self._product.reused_steps += 1
+        said = self._cache.paths.spelled_messages(cached.result.messages)
+        return cached._replace(result=cached.result._replace(messages=said))
+
+    def keep_piece(
+        self,
+        cicc: Step,
+        action: Action,
+        observed: Observation,
+        files: Mapping[str, bytes],
+        said: str,
+        notes: Mapping[str, object],
+    ) -> None:
+        if self._cache.is_open:
+            self._cache.put(action, self._snapshot(cicc, observed), files, self._portable(cicc, said), **notes)
+
+    def note_pieces(self, cicc: Step, pieces: int) -> None:
+        self._divided.add(cicc.output)
+        self._product.pieces = max(self._product.pieces, pieces, 2)
+
+    def note_why_whole(self, reason: str) -> None:
+        self._product.why_whole = self._product.why_whole or reason
+
+    @property
+    def keeps_last_pass(self) -> bool:
+        """An edited member of a fused unit is compiled alone."""
+        return self._is_member and self._cache.is_open
+
+    def last_pass(self, cicc: Step) -> LastPass | None:
+        cached = self._cache.find_here(self.piece_action(cicc, "", [])) if self.keeps_last_pass else None
+        return cached and LastPass(**cached.result.notes)
+
+    def keep_last_pass(self, cicc: Step, last: LastPass) -> None:
+        self._cache.put_here(self.piece_action(cicc, "", []), Snapshot({}, ""), {}, **last._asdict())
 
     def _stub_for_host(self, cicc: Step, is_renumbered: bool) -> bytes:
         stub, paths = self.stub_of(cicc), self._cache.paths
         if is_renumbered:
             return _LINE_OF_MARKER.sub(b"# 1", stub)
-        if self._is_renumbered(cicc):
-            return paths.spelled_text(self._text_of(cicc).with_real_positions(stub.decode("latin-1")).encode("latin-1"))
+        if self.is_renumbered(cicc):
+            return paths.spelled_text(self.text_of(cicc).with_real_positions(stub.decode("latin-1")).encode("latin-1"))
         return stub
 
     def stub_digests(self) -> list[str]:
         """Of what the host compiler would be given of each architecture's stub."""
-        is_renumbered = self._is_renumbered(self._listing.host_front_end)
+        is_renumbered = self.is_renumbered(self._listing.host_front_end)
         return [key_of(self._stub_for_host(cicc, is_renumbered)) for cicc in self._devices]
 
     def _spelled(self, front_end: Step, said: str) -> str:
         said = self._cache.paths.spelled_messages(said)
-        return self._text_of(front_end).with_real_positions(said) if self._is_renumbered(front_end) else said
+        return self.text_of(front_end).with_real_positions(said) if self.is_renumbered(front_end) else said
 
     def _portable(self, front_end: Step, said: str) -> str:
-        return self._cache.paths.portable_messages(said, self._text_of(front_end).spelled)
+        return self._cache.paths.portable_messages(said, self.text_of(front_end).spelled)
 
     def _lines_of(self, front_end: Step, has_lines: object) -> str:
         """Messages and objects with real line numbers are those of one text."""
-        return self._text_of(front_end).digest(is_renumbered=False) if has_lines else ""
+        return self.text_of(front_end).digest(is_renumbered=False) if has_lines else ""
 
     def _suits(self, result: Result) -> bool:
         """Its object was made with one stub, so it will do for any list of architectures whose last has that stub."""
         notes, keys = result.notes, [self.device_action(cicc).digest for cicc in self._devices]
-        if notes["members"] > self._steps.assignment.caching.most_members or not notes["passes"].keys() >= set(keys):
+        caching = self._steps.assignment.caching
+        is_allowed = notes["members"] <= caching.most_members and (notes["pieces"] == 1 or caching.takes_pieces)
+        if not is_allowed or not notes["passes"].keys() >= set(keys):
             return False
         said = zip(self._listing.front_ends, [notes["host"], *(notes["passes"][key] for key in keys)], strict=True)
         are_current = all(each["lines"] == self._lines_of(step, each["lines"]) for step, each in said)
@@ -150,7 +218,7 @@ class CachedSteps:
                 self._found[cicc.output] = _Found(
                     {cicc.output: cached.outputs[key]}, spelled(notes["passes"][key]["said"])
                 )
-            self._product.cut_from = notes["members"]
+            self._product.cut_from, self._product.pieces = notes["members"], notes["pieces"]
             self._take_inputs(cached)
 
     def look(self, also_for_devices: bool = True) -> None:
@@ -184,10 +252,13 @@ class CachedSteps:
         self.said[step.output], self._product.has_compiled = said, True
         if not self._cache.is_open:
             return Snapshot({}, "no step is cached")
-        text = self._text_of(front_end)
-        inputs, flaw = self._cache.snapshot(context.observed, text.spelled)
-        self.made_from.append(made := Snapshot(inputs | text.named_folders, flaw))
+        self.made_from.append(made := self._snapshot(front_end, context.observed))
         return made
+
+    def _snapshot(self, front_end: Step, observed: Observation) -> Snapshot:
+        text = self.text_of(front_end)
+        inputs, flaw = self._cache.snapshot(observed, text.spelled)
+        return Snapshot(inputs | text.named_folders, flaw)
 
     def _mark_launches(self, step: Step) -> None:
         if self._steps.assignment.steps.laziness and step is self._listing.host_front_end:
@@ -202,7 +273,7 @@ class CachedSteps:
             raise StepFailed(failure.status, self._spelled(step, failure.output)) from None
         self._mark_launches(step)
         made = self._note_run(step, step, self._spelled(step, raw), context)
-        if step in self._devices and not made.flaw:
+        if step in self._devices and step.output not in self._divided and not made.flaw:
             files = {file_name(step.output): Path(step.output).read_bytes(), file_name(step.stub): self.stub_of(step)}
             self._cache.put(self.device_action(step), made, files, raw)
         return self.said[step.output]
@@ -220,7 +291,7 @@ class CachedSteps:
     def _compile_host_code(self, work: Work, change_stub: Callable[[bytes], bytes], context: TaskContext) -> str:
         """Code is compiled again with its real lines if gcc remarks on it, or turns out to record them."""
         front_end = self._listing.host_front_end
-        if self._is_renumbered(front_end):
+        if self.is_renumbered(front_end):
             self._write_stub(True, change_stub)
             try:
                 if not work(context) and not _HAS_POSITIONS.search(
@@ -231,7 +302,7 @@ class CachedSteps:
                 if failure.status != 1:
                     raise
             self.has_real_lines = True
-            write_text_as_bytes(front_end.text, self._text_of(front_end).whole(is_renumbered=False))
+            write_text_as_bytes(front_end.text, self.text_of(front_end).whole(is_renumbered=False))
             context.run(front_end.command)
             self._mark_launches(front_end)
         self._write_stub(False, change_stub)
@@ -247,6 +318,30 @@ class CachedSteps:
             return said
 
         return perform
+
+    def compile_without_device_code(self, context: TaskContext) -> str:
+        """The host compile as an action of its own, which an edit within a kernel does not change."""
+        listing, command = self._listing, self._steps.host_command()
+        front_end, output = listing.host_front_end, listing.host_compile.output
+        keeps_lines = self.has_real_lines or not self.is_renumbered(front_end)
+        files = {
+            front_end.output: without_device_code(read_bytes_as_text(front_end.output), keeps_lines),
+            self._steps.stub: with_fixed_handle(read_bytes_as_text(self._steps.stub)),
+        }
+        for path, text in files.items():
+            write_text_as_bytes(path, text)
+        inputs = {path: key_of(text.encode("latin-1")) for path, text in files.items()}
+        action = action_of([command], inputs, [output], self._steps.assignment, self._cache.paths)
+        if cached := self._cache.find_here(action):
+            Path(output).write_bytes(cached.outputs[_OBJECT])
+            self._product.reused_steps += 1
+            self._take_inputs(cached)
+            return ""
+        if not (said := context.run(command)):
+            self._cache.put_here(
+                action, self._snapshot(front_end, context.observed), {_OBJECT: Path(output).read_bytes()}
+            )
+        return said
 
     def assembler(self, ptxas: Step, ptx: str, work: Work) -> Work:
         def perform(context: TaskContext) -> str:
@@ -283,6 +378,7 @@ class CachedSteps:
         notes = {
             "host": {"said": first, "lines": self._lines_of(front_end, first or second or self.has_real_lines)},
             "passes": passes,
+            "pieces": self._product.pieces,
         }
         inputs = merged(*(each.inputs for each in self.made_from))
         made = Snapshot(inputs, "".join(each.flaw for each in self.made_from))

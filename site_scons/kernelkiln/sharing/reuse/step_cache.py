@@ -40,6 +40,8 @@ class StepCache:
         self.use, self.is_open = caching.path_use, bool(caching.platform)
         self._digests = FileDigests(shared=Path(caching.digests_folder) if caching.digests_folder else None)
         self._actions = ActionCache(Store(caching.folders, caching.writable_folder), remote)
+        # What only spares an edit some work stays on this machine.
+        self._here = ActionCache(self._actions.store)
         self._twins = ActionLocks(caching.twin_folder) if caching.twin_folder else None
         self._asked_for: set[str] = set()
         self.states = self.new_states()
@@ -70,8 +72,11 @@ class StepCache:
         self._fetch(self._query(*each) for each in wanted)
 
     def find(self, action: Action, suits: Callable[[Result], bool] = lambda _: True) -> Cached | None:
-        self._fetch([query := self._query(action, suits)])
-        for hit in self._actions.local_hits(query):
+        self._fetch([self._query(action, suits)])
+        return self.find_here(action, suits)
+
+    def find_here(self, action: Action, suits: Callable[[Result], bool] = lambda _: True) -> Cached | None:
+        for hit in self._actions.local_hits(self._query(action, suits)):
             if (outputs := self._actions.outputs(hit)) is not None:
                 return Cached(outputs, hit.result, hit.inputs)
         return None
@@ -80,6 +85,11 @@ class StepCache:
         if self._actions.store.writable and not made.flaw:
             with contextlib.suppress(OSError):
                 self._actions.put(action, made.inputs, outputs, messages, **notes)
+
+    def put_here(self, action: Action, made: Snapshot, outputs: Mapping[str, bytes], **notes: Any) -> None:
+        if self._actions.store.writable and not made.flaw:
+            with contextlib.suppress(OSError):
+                self._here.put(action, made.inputs, outputs, **notes)
 
     def lock(self, owner: object, action: Action, context: TaskContext) -> None:
         """Twins are compiles of one file with other macros and the same preprocessed text. The later one waits.

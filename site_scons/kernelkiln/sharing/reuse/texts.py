@@ -8,14 +8,14 @@ checkout leaves the text as it is, and messages are translated back.
 import functools
 import hashlib
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from typing import NamedTuple
 
 from kernelkiln.base.files import digest
 from kernelkiln.cache.inputs import InputStates, Naming
 from kernelkiln.cache.naming import ASKS_FOR_FILE, ASKS_FOR_POSITION, named_by_flags
 from kernelkiln.model.path_use import PathUse
-from kernelkiln.sharing.fusing.tokens import RAW_STRING
+from kernelkiln.sharing.fusing.tokens import long_raw_strings
 from kernelkiln.sharing.preprocess import marker_name
 
 # New line numbers start here, so that they stand out in a message.
@@ -27,6 +27,11 @@ _MARKER = re.compile(r'\n# (\d+) ("[^\n]*")([^\n"]*)(?=\n)')
 _UNNAMED_NAMESPACE = re.compile(r"namespace\s*(?:\{|<%|\[\[|__attribute__)")
 _ENTERS, _LEAVES = " 1", " 2"
 _UNNAMED = '"unit.cu"'
+
+
+def with_other_lines(said: str, other: Callable[[int], int]) -> str:
+    """What a front end has said or written, with each new line number replaced."""
+    return _NEW_LINE.sub(lambda found: str(other(int(found[0]))), said)
 
 
 class Chunk(NamedTuple):
@@ -72,8 +77,7 @@ class Text:
         self._chunks = list(_chunks(text))
         self._names: set[str] = {chunk.name for chunk in self._chunks} | (before._names if before else set())
         code = "\n".join(chunk.code for chunk in self._chunks if chunk.code)
-        # In a raw string, empty lines and what looks like a marker are data.
-        long_strings = [found[0] for found in RAW_STRING.finditer(text) if "\n" in found[0]]
+        long_strings = [found[0] for found in long_raw_strings(text)]
         self._must_stay = not _MARKER.match(f"\n{text}") or any(map(_MARKER.search, long_strings))
         self._needs_lines = self._must_stay or bool(
             long_strings or ASKS_FOR_POSITION.search(code) or _LIKE_A_NEW_LINE.search(code)
@@ -82,7 +86,7 @@ class Text:
         self._has_unnamed_namespace = bool(_UNNAMED_NAMESPACE.search(code))
         self._names_arch_macro = "__CUDA_ARCH" in code
         self._code_hasher: hashlib._Hash = before._code_hasher.copy() if before else hashlib.sha256()
-        self._code_hasher.update(self._portable(code).translate(None, b" \t\n"))
+        self._code_hasher.update(self.portable(code).translate(None, b" \t\n"))
         self._roots_in_code = states.paths.roots_in(code.encode("latin-1"))
         self._roots_read = states.paths.roots_in("".join({chunk.name for chunk in self._chunks}).encode("latin-1"))
 
@@ -121,7 +125,8 @@ class Text:
         by_text = states.naming(literal, Naming.LITERAL) | states.naming(mapped, Naming.MACRO)
         return by_text | named_by_flags(states, self._use, read)
 
-    def _portable(self, text: str) -> bytes:
+    def portable(self, text: str) -> bytes:
+        """A part of it, as it is in a key."""
         names = {name: self._portable_name(name, self.spelled) for name in self._names}
         return _PATH_IN_QUOTES.sub(lambda found: names.get(found[0], found[0]), text).encode("latin-1")
 
@@ -130,7 +135,7 @@ class Text:
 
     def _form(self, text: str, before: Form | None, lines: list[int], place: tuple[str, str] = ("", "")) -> Form:
         hasher = before.hasher.copy() if before else hashlib.sha256()
-        hasher.update(self._portable(text))
+        hasher.update(self.portable(text))
         return Form(text, hasher, lines, place)
 
     @functools.cached_property
@@ -191,8 +196,4 @@ class Text:
         """What a front end has said or written about the renumbered text."""
         lines = self._renumbered.lines
 
-        def real(found: re.Match[str]) -> str:
-            index = int(found[0]) - FIRST_LINE
-            return str(lines[index]) if index < len(lines) else found[0]
-
-        return _NEW_LINE.sub(real, said)
+        return with_other_lines(said, lambda line: lines[line - FIRST_LINE] if line - FIRST_LINE < len(lines) else line)

@@ -1,0 +1,85 @@
+"""What the tasks of a graph took."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from kernelkiln.model.observation import Observation
+from kernelkiln.model.task import Load, Task
+from kernelkiln.model.timing import OTHER_HEADERS, OVERTAKEN, Timed
+
+LEAST_STEP_SECONDS = 0.005
+MOST_HEADERS = 10
+
+
+@dataclass
+class Done:
+    """What one task took and said. `own_seconds` is the part that went into kernels.
+
+    A task that has left its work to subtasks has the seconds that it would have taken by itself, and they have none.
+    """
+
+    task: Task
+    seconds: float
+    own_seconds: float
+    messages: str
+    steps: list[Timed]
+    observed: Observation
+
+
+class Times(NamedTuple):
+    """When a task began, passed on and ended, when each of its `programs` began and ended, and its headers' seconds."""
+
+    began: float
+    passed: float
+    ended: float
+    programs: Sequence[tuple[float, float]]
+    header_seconds: dict[str, float]
+
+    def own_seconds(self, load: Load) -> float:
+        return self.ended - {Load.ASSEMBLER: self.began, Load.DEVICE_FRONT_END: self.passed}.get(load, self.ended)
+
+
+def _timed(task: Task, times: Times, spans: Sequence[tuple[str, float, float]]) -> list[Timed]:
+    piece = task.portion.number if task.portion else 0
+    steps = [Timed(load, task.member, start, end, task.arch, (), piece) for load, start, end in spans]
+    steps = [step for step in steps if step.seconds >= LEAST_STEP_SECONDS]
+    if steps and times.header_seconds:
+        longest = sorted(times.header_seconds.items(), key=lambda entry: -entry[1])
+        longest[MOST_HEADERS:] = [(OTHER_HEADERS, sum(seconds for _, seconds in longest[MOST_HEADERS:]))]
+        steps[0] = steps[0]._replace(
+            headers=tuple((header, round(seconds, 3)) for header, seconds in longest if seconds >= LEAST_STEP_SECONDS)
+        )
+    return steps
+
+
+def steps_of(task: Task, times: Times) -> list[Timed]:
+    """cicc is two steps. What follows a task's last program is our own work, such as keeping its output."""
+    load, (began, passed, ended, programs, _) = task.load, times
+    spans = [(load, began, ended)]
+    finished = programs[-1][1] if programs else ended
+    if load is Load.DEVICE_FRONT_END:
+        passed = min(passed, finished)
+        spans = [(load, began, passed), (Load.OPTIMISER, passed, finished), (Load.LIGHT, finished, ended)]
+    elif load is not Load.LIGHT and programs:
+        runs = programs if load is Load.PREPROCESSOR else [(began, finished)]
+        spans = [*((load, start, end) for start, end in runs), (Load.LIGHT, finished, ended)]
+    elif load is Load.LOOK:
+        spans = [(Load.LIGHT, began, passed)]
+    return _timed(task, times, [(kind.value, start, end) for kind, start, end in spans])
+
+
+def steps_of_parent(task: Task, times: Times, waited_from: float, subtasks: Sequence[Done]) -> list[Timed]:
+    """It has run in vain until it began to wait, and has put its subtasks' results together after the last."""
+    resumed = max([waited_from, *(step.ended for done in subtasks for step in done.steps)])
+    return _timed(task, times, [(OVERTAKEN, times.began, waited_from), (Load.LIGHT.value, resumed, times.ended)])
+
+
+def as_one_task(subtasks: Sequence[Done]) -> float:
+    """The seconds that their parent would have taken. Each has repeated what the shortest has done."""
+    shortest = min((done.seconds for done in subtasks), default=0)
+    return shortest + sum(done.seconds - shortest for done in subtasks)
+
+
+def in_vain(subtask: Done) -> list[Timed]:
+    return [step._replace(load=OVERTAKEN) for step in subtask.steps]
