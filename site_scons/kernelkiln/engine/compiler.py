@@ -29,6 +29,7 @@ from kernelkiln.sharing.cuttable import cut_flags
 _RARE_COLLECTIONS = "--param=ggc-min-heapsize=524288"
 # Making a precompiled header takes about what three host compiles save by it.
 LEAST_PRECOMPILING_MEMBERS = 5
+MANY_CORES = 4
 # Compilers chase pointers through gigabytes of heap. Below this peak, huge pages do not pay.
 HUGE_PAGES_LEAST_PEAK_BYTES = 512 * MIB
 _attempts: dict[str, Iterator[int]] = {}
@@ -121,14 +122,20 @@ class UnitCompiler:
         pieces = settings.pieces or (self._planner.stable_pieces(unit) if settings.stable else 0)
         return Dividing(pieces, recipe.against_dividing)
 
+    def _pieces_may_share_parse(self, unit: Unit, dividing: Dividing) -> bool:
+        """Forking is tried first with each toolkit. On a small machine, that is not worth it in a file's first build."""
+        if dividing.pieces or dividing.against:
+            return dividing.pieces > 1 and not dividing.against
+        has_long_parse = self._planner.includes.survey(unit.members[0]).weight is not Weight.LIGHT
+        return has_long_parse and (self._planner.capacity.cores >= MANY_CORES or self.cost(unit).measured)
+
     def _step_options(self, unit: Unit, allowance: Allowance) -> StepOptions:
         workspace, settings, maps = self._workspace, self._workspace.settings, self._workspace.prefix_maps
         is_heavy = self._planner.demand(unit).peak_bytes >= HUGE_PAGES_LEAST_PEAK_BYTES
         wants_huge_pages = allowance.is_directed and is_heavy and settings.huge_pages
         environ, huge_page_environ = self._preloads.variables(unit.recipe.kind.is_cuda, wants_huge_pages)
         dividing = self._dividing(unit)
-        has_long_parse = self._planner.includes.survey(unit.members[0]).weight is not Weight.LIGHT
-        may_fork = bool(unit.members[1:]) or (has_long_parse and dividing.pieces != 1 and not dividing.against)
+        may_fork = bool(unit.members[1:]) or self._pieces_may_share_parse(unit, dividing)
         return StepOptions(
             environ=environ,
             huge_page_environ=huge_page_environ,

@@ -5,6 +5,7 @@ import re
 import shutil
 import threading
 from collections.abc import Callable, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
 from pathlib import Path
 
@@ -70,29 +71,37 @@ class Preloads:
             for_huge_pages = self._library("huge_pages") if with_huge_pages else ""
         return step_variables(self._workspace.environ, is_for_nvcc, for_nvcc, for_huge_pages)
 
-    def _trial(self, library: str) -> list[object]:
-        """The objects and messages of two small files, whose front ends fork if there is a library."""
-        workspace, folder = self._workspace, self._workspace.folders.scratch / "forking-trial"
-        scratch = workspace.argument(folder)
-        for name, text in _TRIAL_FILES.items():
-            write_atomic(folder / name, text)
-        sources = [Source(name, f"{scratch}/{name}", module_name="trial") for name in ("a.cu", "b.cu")]
+    def _trial(self, folder: Path, library: str) -> list[object]:
+        """The objects and messages of the files in this folder, whose front ends fork if there is a library."""
+        workspace, scratch = self._workspace, folder / ("forked" if library else "plain")
+        scratch.mkdir()
+        paths = {name: workspace.argument(folder / name) for name in ("a.cu", "b.cu")}
+        sources = [Source(name, path, module_name="trial") for name, path in paths.items()]
         command = nvcc_command(workspace.toolkit.nvcc, workspace.host, workspace.environ)
         assignment = Assignment(
             command=[*command, "-allow-unsupported-compiler"],
             cwd=str(workspace.root),
-            scratch=scratch,
+            scratch=workspace.argument(scratch),
             way=Way.FORKED,
             sources=sources,
             steps=StepOptions(fork_library=library),
+            cores=2,
         )
+        attempt = LocalExecutor(workspace.environ).run(Worker(), assignment, Demand(0, 0), 0)
+        if attempt.ending is Ending.COMPILED:
+            return [attempt.log, *(Path(member_object(str(scratch), n)).read_bytes() for n in (0, 1))]
+        if library and attempt.ending in (Ending.ERROR, Ending.CRASHED):
+            return []
+        raise KilnError(f"its trial ended as '{attempt.ending.value}'")
+
+    def _forks_rightly(self, library: str) -> bool:
+        folder = self._workspace.folders.scratch / "forking-trial"
+        for name, text in _TRIAL_FILES.items():
+            write_atomic(folder / name, text)
         try:
-            attempt = LocalExecutor(workspace.environ).run(Worker(), assignment, Demand(0, 0), 0)
-            if attempt.ending is Ending.COMPILED:
-                return [attempt.log, *(Path(member_object(str(folder), n)).read_bytes() for n in (0, 1))]
-            if library and attempt.ending in (Ending.ERROR, Ending.CRASHED):
-                return []
-            raise KilnError(f"its trial ended as '{attempt.ending.value}'")
+            with ThreadPoolExecutor(2) as threads:
+                plain, forked = threads.map(functools.partial(self._trial, folder), ["", library])
+            return plain == forked
         finally:
             shutil.rmtree(folder, ignore_errors=True)
 
@@ -103,7 +112,7 @@ class Preloads:
         question = ("forking", workspace.toolkit.identity, workspace.host.identity, native.version())
         try:
             if not library or workspace.probes.recall(
-                question, bool, lambda: (self._trial("") == self._trial(library), [])
+                question, bool, lambda: (self._forks_rightly(library), [])
             ):
                 return library
             why = "its front ends give other results when they fork"

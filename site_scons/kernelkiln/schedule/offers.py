@@ -35,8 +35,9 @@ def offers(
             age = now - task.started
             if not task.is_divisible or now - max(task.offered, task.started) < max(OFFER_SECONDS, age * OFFER_SHARE):
                 continue
-            others_seconds = max(outlook.even_seconds - task.strand.seconds_left(now) / cores, 0)
             seconds_left = _own_seconds_left(task, now) if job.is_measured else 0
+            # A guess for the job's other tasks says nothing, since it is for its kernels that nothing is known.
+            others_seconds = max(outlook.even_seconds - (seconds_left or task.strand.seconds_left(now)) / cores, 0)
             if not idle_cores and max(age, seconds_left) < others_seconds:
                 continue
             memory_bytes = room.free_bytes + task.claim_bytes if idle_cores else room.limit_bytes // 2

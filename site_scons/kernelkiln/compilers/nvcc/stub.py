@@ -11,7 +11,7 @@ _CALLBACK = re.compile(r"^static void __nv_cudaEntityRegisterCallback\( ?void \*
 _FOR_THE_MODULE = re.compile(r"(?:__nv_dummy_param_ref|__nv_save_fatbinhandle_for_managed_rt)\(\w+\)")
 _KERNEL = re.compile(r"__cudaRegisterEntry\(.*, ([\w$]+), \(?-?\w+\)?\)")
 _VARIABLE = re.compile(r"__cudaRegister(?:Managed)?Variable\(\w+, __shadow_var\(([\w$]+),.*")
-_HANDLE = "__kernelkiln_handle"
+_TEMPORARY = re.compile(r"\b__T\d+\b")
 _POSITION = re.compile(r"^(?:# \d.*)?\n", re.MULTILINE)
 
 
@@ -19,14 +19,15 @@ class UnknownStub(Exception):
     """The stub registers something, or does so in a way, that is not known."""
 
 
-def with_fixed_handle(stub: str) -> str:
-    """cicc numbers the callback's parameter after all the temporaries of the kernels' bodies."""
-    return _CALLBACK.sub(lambda callback: re.sub(rf"\b{callback[1]}\b", _HANDLE, callback[0]), stub)
+def with_own_temporaries(stub: str) -> str:
+    """cicc numbers the stub's local variables after those of the kernels' bodies."""
+    numbers: dict[str, int] = {}
+    return _TEMPORARY.sub(lambda found: f"__kernelkiln_{numbers.setdefault(found[0], len(numbers))}", stub)
 
 
 def _without_variables(stub: str) -> tuple[str, str, set[str]]:
     """The text before and behind the end of the callback, and the statements that register variables."""
-    callback = _CALLBACK.search(stub := with_fixed_handle(stub))
+    callback = _CALLBACK.search(stub := with_own_temporaries(stub))
     if not callback:
         raise UnknownStub("no callback")
     statements = list(filter(None, map(str.strip, callback[2].split(";"))))

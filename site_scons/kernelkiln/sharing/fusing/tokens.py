@@ -20,8 +20,13 @@ _CLOSERS = {"(": ")", "[": "]", "{": "}"}
 
 
 def long_raw_strings(text: str) -> list[re.Match[str]]:
-    """Those of several lines. In them, empty lines and what looks like a directive are data."""
+    """Those of several lines."""
     return [found for found in RAW_STRING.finditer(text) if "\n" in found[0]]
+
+
+def fragile_raw_strings(text: str) -> list[str]:
+    """Those in which an empty line, or what looks like a directive, is data."""
+    return [found[0] for found in long_raw_strings(text) if re.search(r"\n[ \t]*[\n#]", found[0])]
 
 
 class Unreadable(Exception):

@@ -18,7 +18,7 @@ from kernelkiln.cache.action_cache import key_of
 from kernelkiln.cache.inputs import merged
 from kernelkiln.cache.snapshot import Snapshot
 from kernelkiln.compilers.nvcc.listing import Step
-from kernelkiln.compilers.nvcc.stub import END_OF_STUB, with_fixed_handle
+from kernelkiln.compilers.nvcc.stub import END_OF_STUB, with_own_temporaries
 from kernelkiln.model.action import Action, Result
 from kernelkiln.model.observation import Observation
 from kernelkiln.model.task import EarlyOutput, Product, StepFailed, TaskContext, Work
@@ -326,7 +326,7 @@ class CachedSteps:
         keeps_lines = self.has_real_lines or not self.is_renumbered(front_end)
         files = {
             front_end.output: without_device_code(read_bytes_as_text(front_end.output), keeps_lines),
-            self._steps.stub: with_fixed_handle(read_bytes_as_text(self._steps.stub)),
+            self._steps.stub: with_own_temporaries(read_bytes_as_text(self._steps.stub)),
         }
         for path, text in files.items():
             write_text_as_bytes(path, text)

@@ -2,7 +2,7 @@
 
 import re
 
-from kernelkiln.sharing.fusing.tokens import long_raw_strings
+from kernelkiln.sharing.fusing.tokens import fragile_raw_strings
 
 # cudafe++ keeps each device function's body in this way.
 _SKIPPED = re.compile(r"\n#if 0\n(?:(?!#if|#el|#endif)[^\n]*\n)*#endif(?=\n)")
@@ -11,7 +11,7 @@ _LINE_OF_MARKER = re.compile(r"\n# \d+ ")
 
 
 def without_device_code(code: str, keeps_lines: bool) -> str:
-    if long_raw_strings(code):
+    if fragile_raw_strings(code):
         return code
     if keeps_lines:
         return _SKIPPED.sub(lambda found: "\n" * found[0].count("\n"), code)

@@ -15,7 +15,7 @@ from kernelkiln.base.files import digest
 from kernelkiln.cache.inputs import InputStates, Naming
 from kernelkiln.cache.naming import ASKS_FOR_FILE, ASKS_FOR_POSITION, named_by_flags
 from kernelkiln.model.path_use import PathUse
-from kernelkiln.sharing.fusing.tokens import long_raw_strings
+from kernelkiln.sharing.fusing.tokens import fragile_raw_strings
 from kernelkiln.sharing.preprocess import marker_name
 
 # New line numbers start here, so that they stand out in a message.
@@ -77,10 +77,10 @@ class Text:
         self._chunks = list(_chunks(text))
         self._names: set[str] = {chunk.name for chunk in self._chunks} | (before._names if before else set())
         code = "\n".join(chunk.code for chunk in self._chunks if chunk.code)
-        long_strings = [found[0] for found in long_raw_strings(text)]
-        self._must_stay = not _MARKER.match(f"\n{text}") or any(map(_MARKER.search, long_strings))
+        fragile_strings = fragile_raw_strings(text)
+        self._must_stay = not _MARKER.match(f"\n{text}") or any(map(_MARKER.search, fragile_strings))
         self._needs_lines = self._must_stay or bool(
-            long_strings or ASKS_FOR_POSITION.search(code) or _LIKE_A_NEW_LINE.search(code)
+            fragile_strings or ASKS_FOR_POSITION.search(code) or _LIKE_A_NEW_LINE.search(code)
         )
         self._asks_for_file = bool(ASKS_FOR_FILE.search(code))
         self._has_unnamed_namespace = bool(_UNNAMED_NAMESPACE.search(code))
