@@ -111,9 +111,7 @@ class Preloads:
         library = self._library("forking")
         question = ("forking", workspace.toolkit.identity, workspace.host.identity, native.version())
         try:
-            if not library or workspace.probes.recall(
-                question, bool, lambda: (self._forks_rightly(library), [])
-            ):
+            if not library or workspace.probes.recall(question, bool, lambda: (self._forks_rightly(library), [])):
                 return library
             why = "its front ends give other results when they fork"
         except KilnError as error:

@@ -14,6 +14,8 @@ CRITICAL_SHARE = 0.75
 # ptxas takes 0.4 of the time on so many threads. The build waits for a critical one, so it does not wait for cores.
 CRITICAL_THREADS = 4
 MAX_THREADS = 16
+# A shorter task does not earn back what it costs to get huge pages, which a virtual machine's host may have to supply.
+HUGE_PAGES_LEAST_SECONDS = 5
 # Memory is lent on the assumption that the borrower needs it this much longer than predicted.
 LOAN_RATIO = 1.5
 # Past this share of the limit in use, a wrong prediction would soon stop a job, so nothing is lent.
@@ -78,7 +80,8 @@ class Dispatch:
             self.lacks_memory = True
             return False
         is_roomy = self._room.has(max(job.more_bytes_with(int(need_bytes * HUGE_PAGES_RATIO)), 1), seconds)
-        job.course.start(task, self._now, self._huge_pages and is_roomy)
+        is_long = seconds + task.later_seconds >= HUGE_PAGES_LEAST_SECONDS
+        job.course.start(task, self._now, self._huge_pages and is_roomy and is_long)
         self._started.append(ready)
         return True
 

@@ -9,8 +9,8 @@ from kernelkiln.model.task import Offer
 GAIN_RATIO = 0.8
 # With so many idle cores, the whole goes on beside its pieces, and the quicker wins.
 RACING_CORES = 3
-# Kernels that have been seen to take some time are presumed to take up to this long each.
-KERNEL_SECONDS = 1.5
+# Kernels that have been seen to take some time are presumed to take as long each as the survey, within these bounds.
+LEAST_KERNEL_SECONDS, MOST_KERNEL_SECONDS = 1.5, 4
 # Pieces should end with the rest of the build even if they take this many times as long as predicted.
 MARGIN_RATIO = 2
 # With few cores, a survey waits until the whole has probably been parsed.
@@ -41,7 +41,8 @@ def seconds_left(offer: Offer, elapsed_seconds: float, survey: Survey) -> float:
     have had and of what such kernels can take.
     """
     seen = max(elapsed_seconds - survey.seconds, 0)
-    hopeful = math.sqrt(min(seen, 2 * survey.seconds + 2) * survey.kernels * KERNEL_SECONDS)
+    kernel_seconds = min(max(survey.seconds, LEAST_KERNEL_SECONDS), MOST_KERNEL_SECONDS)
+    hopeful = math.sqrt(min(seen, 2 * survey.seconds + 2) * survey.kernels * kernel_seconds)
     return max(seen, offer.seconds_left, hopeful if offer.idle_cores else 0)
 
 

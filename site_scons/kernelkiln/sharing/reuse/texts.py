@@ -7,6 +7,7 @@ checkout leaves the text as it is, and messages are translated back.
 
 import functools
 import hashlib
+import itertools
 import re
 from collections.abc import Callable, Collection, Iterator
 from typing import NamedTuple
@@ -85,8 +86,6 @@ class Text:
         self._asks_for_file = bool(ASKS_FOR_FILE.search(code))
         self._has_unnamed_namespace = bool(_UNNAMED_NAMESPACE.search(code))
         self._names_arch_macro = "__CUDA_ARCH" in code
-        self._code_hasher: hashlib._Hash = before._code_hasher.copy() if before else hashlib.sha256()
-        self._code_hasher.update(self.portable(code).translate(None, b" \t\n"))
         self._roots_in_code = states.paths.roots_in(code.encode("latin-1"))
         self._roots_read = states.paths.roots_in("".join({chunk.name for chunk in self._chunks}).encode("latin-1"))
 
@@ -96,6 +95,12 @@ class Text:
     @property
     def _parts(self) -> list["Text"]:
         return [*self._before._parts, self] if self._before else [self]
+
+    @functools.cached_property
+    def _code_hasher(self) -> "hashlib._Hash":
+        hasher = self._before._code_hasher.copy() if self._before else hashlib.sha256()
+        hasher.update(self.portable("\n".join(chunk.code for chunk in self._chunks)).translate(None, b" \t\n"))
+        return hasher
 
     @property
     def code_digest(self) -> str:
@@ -127,8 +132,10 @@ class Text:
 
     def portable(self, text: str) -> bytes:
         """A part of it, as it is in a key."""
-        names = {name: self._portable_name(name, self.spelled) for name in self._names}
-        return _PATH_IN_QUOTES.sub(lambda found: names.get(found[0], found[0]), text).encode("latin-1")
+        portable = functools.cache(
+            lambda path: self._portable_name(path, self.spelled) if path in self._names else path
+        )
+        return _PATH_IN_QUOTES.sub(lambda found: portable(found[0]), text).encode("latin-1")
 
     def _portable_name(self, name: str, but_for: Collection[str] = ()) -> str:
         return self._states.paths.portable_text(name.encode("latin-1"), but_for).decode("latin-1")
@@ -159,10 +166,10 @@ class Text:
             if code and place != (name, kind):
                 written.append(f"# {FIRST_LINE + len(lines)} {portable(name)}{kind}\n")
                 place = name, kind
-            for number, line in enumerate(code.split("\n"), first):
-                if line.strip(" \t"):
-                    lines.append(number)
-                    written.append(f"{line}\n")
+            all_lines = code.split("\n")
+            is_kept = [line.strip(" \t") for line in all_lines]
+            lines += itertools.compress(itertools.count(first), is_kept)
+            written.append("\n".join([*itertools.compress(all_lines, is_kept), ""]))
         return self._form("".join(written), before, lines, place)
 
     def _own_form(self, is_renumbered: bool) -> Form:
