@@ -1,8 +1,8 @@
 """Random small projects, edited and built step by step, against plain nvcc.
 
-`python -m support.differential FIRST_SEED SEEDS STEPS`, with `tests` on PYTHONPATH, runs more of it than the tests do.
-The seeds take turns among the entry points: manifests, `kernelkiln run` with Ninja and with Make, and files that are
-aimed at fusing. The machines of one walk share a remote store, whose entries are damaged now and then.
+`python -m support.differential FIRST_SEED SEEDS STEPS [KIND...]`, with `tests` on PYTHONPATH, runs more of it than the
+tests do. The seeds take turns among the kinds: manifests, `kernelkiln run` with Ninja and with Make, and files that are
+aimed at fusing or at pieces. The machines of one walk share a remote store, whose entries are damaged now and then.
 """
 
 import contextlib
@@ -28,6 +28,7 @@ from kernelkiln.toolkits.binary import without_file_ids
 from kernelkiln.toolkits.toolkit import probe
 from support import hazards, neighbours
 from support.objects import device_code, strong_symbols
+from support.piece_walk import PieceWalk
 from support.projects import Project, clean_environment, wait_until, write_tree
 from support.stores import HttpStore
 from support.toolkits import installer_layout
@@ -81,10 +82,16 @@ HOST_FILES = {"src/h.cpp": 'extern "C" int h()', "src/c.c": "int c(void)"}
 LAUNCHER_BODIES = ["return N + CONFIG;", "return N * 2;", "if (!configured) configured = N; return configured;"]
 
 
+def random_pieces(chance):
+    return f"pieces={chance.choice(['auto', 'auto', 2, 3])}"
+
+
 def count_ways(counts, output):
     counts["steps"] += 1
     counts["compiled a fused unit"] += bool(re.search(r"compiled \S+ \+\d(?!.*, forked)|\([1-9] fused", output))
     counts["compiled a forked unit"] += ", forked" in output
+    counts["compiled in pieces"] += bool(re.search(r"in \d+ pieces", output))
+    counts["compiled a fused unit in pieces"] += bool(re.search(r"compiled \S+ \+\d(?!.*, forked).* pieces", output))
     counts["refused a unit"] += "is not fused" in output
     counts["reused steps"] += "cached step" in output
     counts["rebuilt a file from steps"] += "rebuilt" in output
@@ -237,7 +244,7 @@ class ManifestWalk(Walk):
 
     def build_and_compare(self):
         chance, project = self.chance, self.project
-        words = [f"-j{chance.randint(1, 3)}", f"fuse={chance.choice(['auto', 2, 3, 3, 3])}"]
+        words = [f"-j{chance.randint(1, 3)}", f"fuse={chance.choice(['auto', 2, 3, 3, 3])}", random_pieces(chance)]
         self.history[-1] += f" {' '.join(words)}"
         output = project.scons(*words)
         functions, entries = [f"f{n}" for n in self.numbers], ["tiny_k_1", "tiny_k_2"]
@@ -400,7 +407,8 @@ class RunWalk(Walk):
         self.write_graph(order, [*wanted, "build/all.a"] if is_archive else [f"build/s{n}.o" for n in order])
         self.forget_link()
         tool = [self.tool, f"-j{chance.randint(1, 3)}"]
-        run = ["run", f"jobs={chance.randint(1, 3)}", f"fuse={chance.choice(['auto', 2, 3, 3, 3])}", "--", *tool]
+        run = ["run", f"jobs={chance.randint(1, 3)}", f"fuse={chance.choice(['auto', 2, 3, 3, 3])}"]
+        run += [random_pieces(chance), "--", *tool]
         is_killed, is_plain = chance.random() < 0.15, chance.random() < 0.1
         is_plain = is_plain or (is_killed and chance.random() < 0.5)
         self.history[-1] += f" {' '.join(run)} {order} {is_archive=} {is_killed=} {is_plain=}"
@@ -460,7 +468,7 @@ class NeighbourWalk:
         flags = " ".join([chance.choice(self.flags), *(pair.flags.replace("-O2", "") for pair in pairs)])
         try:
             said = neighbours.build_and_compare(
-                self.project.write(files | {"common.h": header}), self.cuda, self.names, flags
+                self.project.write(files | {"common.h": header}), self.cuda, self.names, flags, random_pieces(chance)
             )
         except AssertionError as error:
             raise AssertionError(f"{error}\n{flags} {is_large=}\n{[pair.header for pair in pairs]}\n{files}") from None
@@ -471,8 +479,8 @@ class NeighbourWalk:
 def walk(entry_point, seed, steps, cuda):
     with tempfile.TemporaryDirectory() as folder:
         top = Path(folder).resolve()
-        if entry_point == "neighbours":
-            dealt = NeighbourWalk(top, seed, cuda)
+        if entry_point in ("neighbours", "pieces"):
+            dealt = (PieceWalk if entry_point == "pieces" else NeighbourWalk)(top, seed, cuda)
             for _ in range(steps):
                 dealt.step()
             return dealt.counts
@@ -483,8 +491,8 @@ def walk(entry_point, seed, steps, cuda):
         return history.counts + Counter({f"steps by {entry_point}": steps})
 
 
-def main(first, seeds, steps):
-    total, entry_points = Counter(), ("ninja", "neighbours", "make", "neighbours", "scons")
+def main(first, seeds, steps, kinds):
+    total, entry_points = Counter(), kinds or ("ninja", "neighbours", "make", "neighbours", "scons", "pieces", "pieces")
     # A step also waits, so one more walk keeps the cores busy.
     workers = len(os.sched_getaffinity(0)) + 1
     with tempfile.TemporaryDirectory() as folder, ProcessPoolExecutor(workers) as processes:
@@ -503,4 +511,4 @@ def main(first, seeds, steps):
 
 
 if __name__ == "__main__":
-    sys.exit(main(*map(int, sys.argv[1:])))
+    sys.exit(main(*map(int, sys.argv[1:4]), sys.argv[4:]))

@@ -12,7 +12,7 @@ _FOR_THE_MODULE = re.compile(r"(?:__nv_dummy_param_ref|__nv_save_fatbinhandle_fo
 _KERNEL = re.compile(r"__cudaRegisterEntry\(.*, ([\w$]+), \(?-?\w+\)?\)")
 _VARIABLE = re.compile(r"__cudaRegister(?:Managed)?Variable\(\w+, __shadow_var\(([\w$]+),.*")
 _TEMPORARY = re.compile(r"\b__T\d+\b")
-_POSITION = re.compile(r"^(?:# \d.*)?\n", re.MULTILINE)
+_POSITION = re.compile(r"^# \d.*|\s", re.MULTILINE)
 
 
 class UnknownStub(Exception):

@@ -1,10 +1,9 @@
 """Whether a kernel means the same in a module of its own. It does if it uses nothing that has an address there."""
 
 import re
-from collections import Counter, defaultdict
 
 from kernelkiln.compilers.nvcc.ptx import Module
-from kernelkiln.compilers.nvcc.statics import writable_statics
+from kernelkiln.compilers.nvcc.statics import users_of_writable_statics
 from kernelkiln.sharing.lazy.guards import key_in
 
 # cicc's own constants: strings, the names of functions, the first values of local arrays, and the tables of libdevice.
@@ -15,9 +14,6 @@ _INDIRECT_CALL = re.compile(r"\.(?:callprototype|calltargets)\b")
 _CALL = re.compile(r"\bcall(?:\.uni)?\s+(?:\([^)]*\)\s*,\s*)?[\w$]+")
 _COMMENT = re.compile(r"//[^\n]*|^\s*\.loc\b[^\n]*", re.MULTILINE)
 _NAME = re.compile(r"[A-Za-z_$][\w$]*")
-# In the front end's listing: the start of a function or a variable, and the names that it gives.
-_ENTITY = re.compile(r"^(?=(?:static|extern)? *_{2,3}(?:device|global|constant)__)", re.MULTILINE)
-_DECLARED = re.compile(r"\b(?!_{2,3}[a-z]\w*__\b)\w+(?=[(\[;]| =)|(?<=\(\*)\w+")
 
 
 def users_of_folded_variables(listing: str, module: Module) -> dict[str, str]:
@@ -26,19 +22,8 @@ def users_of_folded_variables(listing: str, module: Module) -> dict[str, str]:
     It removes one that is only read or only written, though a body that is switched off may do the other. The
     `listing` is that of cicc's front end, which has the code before that.
     """
-    statics = Counter(static.name for static in writable_statics(listing))
-    found = {name: name for name in statics if name not in module.names and listing.count(name) > statics[name]}
-    users: dict[str, set[str]] = defaultdict(set)
-    for entity in _ENTITY.split(listing)[1:] if found else ():
-        declared = _DECLARED.findall(entity.partition("\n")[0])
-        for name in set(_NAME.findall(entity)):
-            users[name].update(declared)
-    pending = list(found)
-    while pending:
-        used = pending.pop()
-        pending += (new := users[used] - found.keys())
-        found |= dict.fromkeys(new, found[used])
-    return found
+    statics = users_of_writable_statics(listing)
+    return {user: static for static, users in statics.items() if static not in module.names for user in users}
 
 
 def why_not_alone(kernel: str, module: Module, listing: str) -> str:

@@ -21,7 +21,7 @@ def check_text(text: SharedText) -> None:
 
 
 def check_statics(statics: Sequence[Sequence[str]]) -> None:
-    """These are each piece's. An optimiser removes one that its piece only reads, or only writes."""
+    """These are each piece's. An optimiser takes the code of its own piece for all that uses one."""
     for name, pieces in sorted(Counter(name for each in statics for name in each).items()):
         if pieces > 1:
             raise NotDivisible(f"kernels of several pieces use a static variable of {short(name)}")

@@ -11,6 +11,7 @@ EDIT_OVERHEAD_SHARE = 0.25
 # The kernels of an edited body are spread over idle cores in pieces that are at least this long.
 LEAST_EDITED_SECONDS = 1.0
 MOST_PIECES_OF_A_KIND = 16
+RUN_KERNELS = 3
 
 
 def instances(kernels: Sequence[Kernel]) -> list[Kernel]:
@@ -26,13 +27,18 @@ def _with_bodies_without_instances(pieces: Sequence[Piece], kernels: Sequence[Ke
 def balanced(kernels: Sequence[Kernel], most_pieces: int) -> list[Piece]:
     """Instances of one body cost about the same, so each piece gets its share of every body's.
 
-    They are dealt out back and forth, since neighbours often differ in a switch that makes one the dearer.
+    Neighbours share most of what they instantiate, so they stay together in short runs. Those are dealt out back and
+    forth, since a list often alternates between a cheap and a dear kind.
     """
     ordered = sorted(instances(kernels), key=lambda kernel: kernel.body)
-    rounds = max(-(-len(ordered) // most_pieces), 1)
-    pieces: list[list[Kernel]] = [[] for _ in range(-(-len(ordered) // rounds))]
-    for kernel, piece in zip(ordered, itertools.cycle([*pieces, *reversed(pieces)]), strict=False):
-        piece.append(kernel)
+    most_each = max(-(-len(ordered) // most_pieces), 1)
+    pieces: list[list[Kernel]] = [[] for _ in range(-(-len(ordered) // most_each))]
+    sizes = [len(range(number, len(ordered), len(pieces))) for number in range(len(pieces))]
+    turns, undealt = list(zip(pieces, sizes, strict=True)), iter(ordered)
+    for _ in range(0, most_each, RUN_KERNELS):
+        for piece, size in turns:
+            piece += itertools.islice(undealt, min(size - len(piece), RUN_KERNELS))
+        turns.reverse()
     return _with_bodies_without_instances(list(map(tuple, pieces)), kernels)
 
 

@@ -11,7 +11,8 @@ from typing import Any, NamedTuple
 from kernelkiln.base.files import digest
 from kernelkiln.cache.action_cache import key_of
 from kernelkiln.compilers.nvcc.listing import Step
-from kernelkiln.compilers.nvcc.statics import writable_statics
+from kernelkiln.compilers.nvcc.ptx import Module
+from kernelkiln.compilers.nvcc.statics import users_of_writable_statics
 from kernelkiln.compilers.nvcc.stub import END_OF_STUB
 from kernelkiln.model.action import Action
 from kernelkiln.model.task import EarlyOutput, TaskContext
@@ -28,7 +29,7 @@ _PTX, _STUB = "piece.ptx", "piece.stub.c"
 class Made(NamedTuple):
     """What cicc made of one text, with the whole's line numbers. Its `seconds` are without the `shared_seconds`.
 
-    `statics` are the writable variables of functions that its optimiser may have taken for its own.
+    `statics` are the writable variables of functions that its code may use.
     """
 
     ptx: str
@@ -37,6 +38,13 @@ class Made(NamedTuple):
     statics: list[str]
     seconds: float
     shared_seconds: float
+
+
+def _used_statics(listing: str, ptx: bytes) -> list[str]:
+    """The listing also has functions that nothing calls."""
+    statics = users_of_writable_statics(listing)
+    names = Module(ptx.decode("latin-1")).names if statics else set()
+    return sorted(static for static, users in statics.items() if users & names)
 
 
 def _made(rest: Rest, files: Mapping[str, bytes], said: str, notes: Mapping[str, Any]) -> Made:
@@ -111,9 +119,8 @@ class PieceRuns:
             said = run_front_end(step.command, watched)
         seconds, shared_seconds = round(time.monotonic() - began, 2), round(self._shared_seconds, 2) if parent else 0
         files = {_PTX: Path(step.output).read_bytes(), _STUB: portable_stub(Path(step.stub).read_bytes())}
-        statics = writable_statics(read_bytes_as_text(step.value_of("--gen_device_file_name")))
-        unpinned = sorted({static.name for static in statics if not static.is_pinned})
-        notes = {"statics": unpinned, "seconds": seconds, "shared_seconds": shared_seconds}
+        statics = _used_statics(read_bytes_as_text(step.value_of("--gen_device_file_name")), files[_PTX])
+        notes = {"statics": statics, "seconds": seconds, "shared_seconds": shared_seconds}
         shutil.rmtree(os.path.dirname(step.text))
         self._cached.keep_piece(self._cicc, self.action(rest), context.observed, files, said, notes)
         return _made(rest, files, said, notes)
