@@ -66,31 +66,25 @@ def _with_long_ptxas(_: bool) -> Files:
     return {f"f{n}.cu": _heavy(f"heavy{n}") for n in range(4)}
 
 
-def _with_one_long_file(follows: bool) -> Files:
-    def kernels(numbers: range) -> str:
-        body = "float v = x[0];\n#pragma unroll\nfor (int i = 0; i < 64; ++i) v = sinf(v * (i + {})) + x[i];\nx[0] = v;"
-        return "".join(f"__global__ void wave{n}(float* x) {{ {body.format(n)} }}\n" for n in numbers)
-
-    long = (
-        {"long.cu": kernels(range(12)), "rest.cu": kernels(range(12, 24))}
-        if follows
-        else {"long.cu": kernels(range(24))}
-    )
-    return long | {f"f{n}.cu": _small(n) for n in range(3)}
+def _with_one_long_file(_: bool) -> Files:
+    body = "float v = x[0];\n#pragma unroll\nfor (int i = 0; i < 64; ++i) v = sinf(v * (i + {})) + x[i];\nx[0] = v;"
+    long = "".join(f"__global__ void wave{n}(float* x) {{ {body.format(n)} }}\n" for n in range(24))
+    return {"long.cu": long} | {f"f{n}.cu": _small(n) for n in range(3)}
 
 
 class Tree(NamedTuple):
-    """`files` gives it as it is, or once its user has followed the advice, which may also be to set `variables`."""
+    """`files` gives it as it is, or once its user has followed the advice. That may be to change the `variables`."""
 
     files: Callable[[bool], Files]
     variables: tuple[str, ...] = ()
+    first_variables: tuple[str, ...] = ()
 
 
 TREES = {
     "headers": Tree(_with_headers),
     "templates": Tree(_with_one_template),
     "ptxas": Tree(_with_long_ptxas, ("NVCC_APPEND_FLAGS=-Ofc=max",)),
-    "long file": Tree(_with_one_long_file),
+    "long file": Tree(_with_one_long_file, first_variables=("KERNELKILN_PIECES=off",)),
 }
 
 
@@ -142,7 +136,7 @@ def main(rounds: int, variables: Sequence[str]) -> None:
     for name, tree in TREES.items():
         saved, estimates = [], []
         for _ in range(rounds):
-            seconds, report = _reported(tree.files(False))
+            seconds, report = _reported(tree.files(False), environ=tree.first_variables)
             saved.append(seconds - _reported(tree.files(True), environ=tree.variables)[0])
             estimates.append(report["changes"][0]["estimated_seconds"])
         estimate, real = statistics.median(estimates), statistics.median(saved)

@@ -78,9 +78,7 @@ def test_a_script_that_compiles_one_file_after_another_uses_the_idle_cores(tree)
     assert second["began"] < first["ended"]
 
 
-@pytest.mark.parametrize(
-    ("how_many", "says"), [("all", "3 fused files, with 3 kernels"), ("1", "1 fused file, with 1")]
-)
+@pytest.mark.parametrize(("how_many", "says"), [("all", "3 files, with 3 kernels"), ("1", "1 file, with 1")])
 def test_verify_compares_with_plain_nvcc(tree, how_many, says):
     assert f"verify: no difference from plain nvcc in {says}" in make(tree, f"verify={how_many}")
 

@@ -72,7 +72,8 @@ def _parts(text, path):
         elif literal := _LITERAL.search(statement):
             contents[literal[0]] = "".join(statement.replace(literal[0], "").split())
         else:
-            assert (variable := _canonical(statement)) not in parts, f"it has {variable} twice"
+            variable = _canonical(statement)
+            assert variable not in parts, f"it has {variable} twice"
             parts[variable] = "a variable"
     return parts
 

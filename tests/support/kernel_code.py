@@ -14,7 +14,11 @@ static __device__ const int primes[4] = {11, 13, 17, 19};
 __managed__ int managed = 1;
 template <int N> __device__ int per_number = N;
 inline __device__ int next() { static int count; return ++count; }
-inline __device__ int remember(int* p) { static int held[2] = {1, 2}; if (p) held[1] = *p; return held[threadIdx.x] + held[1]; }
+inline __device__ int remember(int* p) {
+  static int held[2] = {1, 2};
+  if (p) held[1] = *p;
+  return held[threadIdx.x] + held[1];
+}
 template <int N> __device__ int& slot() { static int held; return held; }
 inline __device__ int& in_lambda() { return *[] { static int held; return &held; }(); }
 static __device__ __noinline__ float apart(float x, float scale) { return x * scale + 1.5f; }
@@ -54,7 +58,7 @@ STATEMENTS = {
     "virtual call": "x += shape ? shape->sides() : -1;",
     "shared memory of a function": "x += staged(x);",
     "own shared memory": "__shared__ int own[4]; own[x & 3] = @; __syncthreads(); x += own[x & 3];",
-    "dynamic shared memory": "extern __shared__ int dynamic[]; dynamic[x & 3] = x; __syncthreads(); x += dynamic[x & 3];",
+    "dynamic shared memory": "extern __shared__ int more[]; more[x & 3] = x; __syncthreads(); x += more[x & 3];",
     "line": "x += __LINE__;",
     "name": "x += sizeof __PRETTY_FUNCTION__ + __func__[1];",
     "static function": "x = scaled(x & 255);",

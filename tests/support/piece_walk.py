@@ -17,8 +17,15 @@ TARGETS = ((90,), (90,), (90,), (80, 90))
 # cicc takes long enough over this for an edit to be worth pieces. The host's pass does not see it.
 BALLAST = """\
 #ifdef __CUDA_ARCH__
-template <int N> __device__ constexpr int spin() { int x = 0; for (int i = 0; i < 20000; ++i) x = (x * 3 + i + N) % 1009; return x; }
-template <int... N> __device__ int spun(std::integer_sequence<int, N...>) { int all[] = {std::integral_constant<int, spin<N>()>::value...}; return all[0]; }
+template <int N> __device__ constexpr int spin() {
+  int x = 0;
+  for (int i = 0; i < 20000; ++i) x = (x * 3 + i + N) % 1009;
+  return x;
+}
+template <int... N> __device__ int spun(std::integer_sequence<int, N...>) {
+  int all[] = {std::integral_constant<int, spin<N>()>::value...};
+  return all[0];
+}
 #endif
 """
 USES_BALLAST = "\n#ifdef __CUDA_ARCH__\nx += spun(std::make_integer_sequence<int, 300 * N>());\n#endif\n"

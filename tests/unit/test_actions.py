@@ -7,10 +7,10 @@ from dataclasses import replace
 import pytest
 
 from kernelkiln.model.arch import named
-from kernelkiln.model.directions import News, Outline
+from kernelkiln.model.directions import News, Outline, Subtask
 from kernelkiln.model.items import Item, Kind, Recipe, Unit
 from kernelkiln.model.outcome import Attempt, Ending
-from kernelkiln.model.task import Load
+from kernelkiln.model.task import Load, Portion
 from kernelkiln.plan.admission import Capacity
 from kernelkiln.plan.costs import Cost, forked_cost
 from kernelkiln.report.countdown import Countdown
@@ -83,7 +83,56 @@ def test_jobs_of_one_length_each_keep_one_core_and_begin_with_cicc():
 def test_ptxas_gets_threads_from_idle_cores():
     build = Build(16)
     build.add(LONG)
-    assert [go.threads for _, _, task, go in build.play().orders if task.load is Load.ASSEMBLER] == [8]
+    assert [go.threads for _, _, task, go in build.play().orders if task.load is Load.ASSEMBLER] == [16]
+
+
+def running_cicc(build, guess):
+    """The job of a file whose divisible cicc has started at time 0."""
+    build.add(guess)
+    (job,) = [job for job in build.pool.step(0, Reading({}, PLENTY))[0] if build.guesses[job.unit.members[0]] is guess]
+    build.pool.hear(job, News([Outline(Load.DEVICE_FRONT_END, 0, is_divisible=True)], ready=[0]), 0)
+    build.pool.step(0, Reading({}, PLENTY))
+    return job
+
+
+def orders_at(build, now):
+    build.pool.orders.clear()
+    build.pool.step(now, Reading({}, PLENTY))
+    return [order for _, order in build.pool.orders]
+
+
+@pytest.mark.parametrize(("budget", "cores"), [(10_000, 16), (450, 4), (150, None)])
+def test_a_cicc_is_offered_the_idle_cores_that_the_memory_allows(budget, cores):
+    build = Build(16, budget)
+    running_cicc(build, LONG)
+    assert [offer.cores for offer in orders_at(build, 1)] == ([cores] if cores else [])
+
+
+def test_on_full_cores_only_a_cicc_that_may_outlast_the_rest_gets_an_offer():
+    build = Build(4)
+    for _ in range(40):
+        build.add(replace(SHORT, measured=True))
+    running_cicc(build, replace(SHORT, instance_seconds=3))
+    assert not orders_at(build, 10)
+    (offer,) = orders_at(build, 1000)
+    assert (offer.cores, offer.idle_cores) == (4, 0)
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_pieces_stay_within_the_cores_and_the_memory(seed):
+    chance = random.Random(seed)
+    cores, budget, pieces = chance.randint(2, 8), chance.randint(200, 900), chance.randint(2, 12)
+    build = Build(cores, budget)
+    job, numbers = running_cicc(build, LONG), list(range(1, pieces + 1))
+    added = [Subtask(0, Load.DEVICE_FRONT_END, Portion(number, 1 / pieces, 10)) for number in numbers]
+    build.pool.hear(job, News(ready=numbers, waiting=[0], added=added), 1)
+    running, started = [], []
+    for now in range(1, pieces + 1):
+        started += (new := [order.task for order in orders_at(build, now)])
+        running += new
+        assert len(running) == min(cores, budget // 100, pieces + 1 - now)
+        build.pool.hear(job, News(ended=[running.pop(0)]), now)
+    assert sorted(started) == numbers
 
 
 def test_a_job_past_its_peak_lets_the_next_one_start():

@@ -11,7 +11,7 @@ from kernelkiln.compilers.nvcc.ptx import Module, UnknownPtx
 from kernelkiln.compilers.nvcc.stub import UnknownStub, with_separate_registrations
 from kernelkiln.executors.worker.graph import GraphRunner
 from kernelkiln.model.directions import Go
-from kernelkiln.model.task import EarlyOutput, Load, StepFailed, Task
+from kernelkiln.model.task import EarlyOutput, Load, Portion, StepFailed, Task
 from kernelkiln.sharing.cut.account import CannotCut
 from kernelkiln.sharing.cut.kernels import named_by_headers
 from kernelkiln.toolkits.kernel_code import ONLY_ORDER, KernelCode, how_it_differs
@@ -144,6 +144,23 @@ def test_any_graph_runs_in_order_within_its_cores(seed):
     runner.run(tasks)
     heavy = [number for number, each in enumerate(tasks) if each.load is not Load.LIGHT]
     assert (len(ended), sorted(ordered), set(heavy) <= set(told)) == (15, heavy, True)
+
+
+def test_a_tasks_subtasks_report_to_it_alone_and_one_that_is_cancelled_never_starts():
+    def fail(_):
+        raise StepFailed(1, "its own")
+
+    def parent(context):
+        works = (lambda _: "said", fail, lambda _: pytest.fail("it was cancelled"))
+        tasks = (Task(perform=work, load=Load.SURVEY, portion=Portion(0, 0, 0)) for work in works)
+        good, bad, cancelled = map(context.subtasks.start, tasks)
+        assert cancelled.cancel()
+        context.subtasks.wait()
+        return f"{good.result(30)} {bad.exception(30).output}"
+
+    runner = GraphRunner({}, Observer("", ".", "."), 1)
+    runner.run([Task(perform=parent, load=Load.DEVICE_FRONT_END, is_divisible=True)])
+    assert [done.messages for done in runner.done] == ["said its own", "", ""]
 
 
 def test_an_early_output_is_read_while_its_task_runs_and_a_failure_ends_all(tmp_path):

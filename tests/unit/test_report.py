@@ -15,12 +15,13 @@ from kernelkiln.engine.reasons import difference
 from kernelkiln.model.contents import Contents, Kernel
 from kernelkiln.model.plan import Reason
 from kernelkiln.model.task import Load
-from kernelkiln.model.timing import Timed
+from kernelkiln.model.timing import OVERTAKEN, Timed
 from kernelkiln.model.version import Version
 from kernelkiln.report import advice, diagnoses
 from kernelkiln.report.analysis import analyse
 from kernelkiln.report.kernels import past_the_limit
 from kernelkiln.report.measures import Measures
+from kernelkiln.report.what_if import chain_seconds
 from kernelkiln.sharing.reading import seconds_by_header
 from kernelkiln.state.journal import EntryPoint, FileEntry, JobEntry, Journal, Moment, Outcome
 
@@ -70,10 +71,25 @@ def test_a_run_that_its_kernels_bound_is_advised_to_defer_them():
     assert not deferring(*[{"optimiser": 20}] * 4, entry_point=EntryPoint.SCONS)
 
 
-def test_one_long_file_is_to_be_divided():
-    (first, *_) = changes(journal_of({"optimiser": 100, "kernels": 8}, {}, {}, cores=4))
+def test_a_long_file_is_to_be_divided_by_hand_only_if_we_cannot():
+    journal = journal_of({"optimiser": 100, "kernels": 8}, {}, {}, cores=4)
+    assert "long file" not in [change.cause for change in changes(journal)]
+    journal.variables = {"fuse": ("off", "the command line")}
+    assert changes(journal)[0].remedy == "Let its 8 kernels be compiled in pieces, with fuse=auto."
+    journal.jobs[0].why_whole = "there are no pieces under -G"
+    (first, *_) = changes(journal)
     assert first.cause == "long file" and first.saved_seconds == pytest.approx(75, abs=2)
-    assert "f0.cu" in first.finding and "8 kernels among 4 files" in first.remedy
+    assert "f0.cu" in first.finding and "8 kernels among 4 files" in first.remedy and "-G" in first.remedy
+
+
+def test_pieces_count_as_side_by_side():
+    def step(load, seconds, piece=0):
+        return Timed(load, 0, 0, seconds, "sm_90", (), piece), seconds
+
+    pieces = [step(load.value, 10 * n, n) for n in (1, 2) for load in (Load.DEVICE_FRONT_END, Load.OPTIMISER)]
+    assert (
+        chain_seconds([step(OVERTAKEN, 30), step(Load.SURVEY.value, 3), *pieces, step(Load.ASSEMBLER.value, 5)]) == 48
+    )
 
 
 def test_headers_are_not_blamed_where_only_nvccs_own_was_read():

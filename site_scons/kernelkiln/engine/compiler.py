@@ -123,7 +123,7 @@ class UnitCompiler:
         return Dividing(pieces, recipe.against_dividing)
 
     def _pieces_may_share_parse(self, unit: Unit, dividing: Dividing) -> bool:
-        """Forking is tried first with each toolkit. On a small machine, that is not worth it in a file's first build."""
+        """Forking is tried first with each toolkit. A small machine is spared that in a file's first build."""
         if dividing.pieces or dividing.against:
             return dividing.pieces > 1 and not dividing.against
         has_long_parse = self._planner.includes.survey(unit.members[0]).weight is not Weight.LIGHT

@@ -94,7 +94,7 @@ class Recorder:
         job.actions = [
             s._replace(began=round(start + s.began, 3), ended=round(start + s.ended, 3)) for s in attempt.steps
         ]
-        job.trace = attempt.trace
+        job.trace, job.pieces, job.why_whole = attempt.trace, attempt.pieces, attempt.why_whole
         if event.unit.recipe.kind is Kind.COMMAND:
             job.members = [member.source for member in event.unit.members]
         if event.unit.is_fused and event.next_step:
@@ -177,7 +177,7 @@ class Recorder:
             reasons = (entry.why, entry.not_fused, entry.not_cached)
             entry.why, entry.not_fused, entry.not_cached = (each and Reason(*map(hide, each)) for each in reasons)
         for job in journal.jobs:
-            job.next_step = hide(job.next_step)
+            job.next_step, job.why_whole = hide(job.next_step), hide(job.why_whole)
 
     def finish(self) -> Journal:
         self._hide_secrets()

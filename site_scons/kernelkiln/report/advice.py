@@ -27,7 +27,7 @@ from kernelkiln.report.measures import REFUSED, THROWN_AWAY, Measures, total
 from kernelkiln.report.names import shortened
 from kernelkiln.report.reasons import causes
 from kernelkiln.report.what_if import WhatIf, chain_seconds
-from kernelkiln.settings import COMMAND_LINE
+from kernelkiln.settings import COMMAND_LINE, VARIABLES
 from kernelkiln.state.journal import EntryPoint, JobEntry
 
 MOST_CHANGES = 3
@@ -208,11 +208,21 @@ class _Adviser:
             remedy = "If you run only some of them, add lazy=1: each is then compiled on its first use."
             yield Change("kernels", f"Kernels took an estimated {self._took(seconds)}.", remedy, saved, True)
 
+    def _against_pieces(self, job: JobEntry, kernels: str, files: int) -> str:
+        """What would let the job's kernels be compiled side by side. Empty if nothing has kept us from that."""
+        switch = self._entry_point.switch
+        if job.why_whole:
+            return f"It is compiled whole: {job.why_whole}. Change that, or divide its {kernels} among {files} files."
+        settings = {name: text for name, (text, _) in self._journal.variables.items() if name in ("fuse", "pieces")}
+        off = next((name for name, text in settings.items() if VARIABLES[name]["parse"](text) == 1), "")
+        return f"Let its {kernels} be compiled in pieces, with {switch(off, 'auto')}." if off else ""
+
     def long_file(self) -> Iterator[Change]:
         job, steps = max(self._measures.jobs, key=lambda pair: chain_seconds([(s, s.seconds) for s in pair[1]]))
         shares = kernel_shares(self._measures, job)
         parts = min(len(shares), self._journal.cores)
-        if len(job.members) > 1 or parts < 2:
+        kernels = count(len({kernel.name for kernel in self._measures.kernels(job)}), "kernel")
+        if len(job.members) > 1 or parts < 2 or not (remedy := self._against_pieces(job, kernels, parts)):
             return
         own = functools.partial(self._own_seconds, job)
         moved_share = 1 - max(1 / parts, *shares.values())
@@ -224,11 +234,10 @@ class _Adviser:
             more_seconds=moved + fixed * (parts - 1) + threads_seconds,
         )
         step_name = next(iter(total((step.load, step.seconds) for step in steps)))
-        kernels = count(len({kernel.name for kernel in self._measures.kernels(job)}), "kernel")
         length = show_seconds(job.ended - job.began)
         finding = f"One long file: {self._measures.name(job)} took {length}, most in {step_name}."
         weight = 1 if self._journal.jobs[1:] else COSTLY
-        yield Change("long file", finding, f"Divide its {kernels} among {parts} files.", saved, weight=weight)
+        yield Change("long file", finding, remedy, saved, weight=weight)
 
     def _saved_by_fusing(self, names: Sequence[str]) -> float:
         """Files that read the same headers would read them once for each core."""

@@ -8,7 +8,7 @@ import jinja2
 
 from kernelkiln.base.quantities import count, show_seconds, show_size, some
 from kernelkiln.model.task import Load
-from kernelkiln.model.timing import Timed
+from kernelkiln.model.timing import OVERTAKEN, Timed
 from kernelkiln.report.analysis import lanes
 from kernelkiln.report.measures import OWN_WORK, REFUSED, THROWN_AWAY, TRACING, total
 from kernelkiln.report.summary import Report
@@ -28,12 +28,14 @@ COLOURS = {
     Load.HOST_FRONT_END.value: "#3b6fb6",
     Load.DEVICE_FRONT_END.value: "#7d5ab5",
     Load.OPTIMISER.value: "#d98a1f",
+    Load.SURVEY.value: "#b9a3dd",
     Load.ASSEMBLER.value: "#a8548a",
     Load.PRECOMPILER.value: "#8cc48a",
     Load.HOST_COMPILER.value: "#2a8a68",
     Load.WHOLE.value: "#77752a",
     OWN_WORK: "#9aa3ad",
     TRACING: "#c9ced4",
+    OVERTAKEN: "#e0b8a0",
     REFUSED: "#5f6b7a",
     THROWN_AWAY: "#d03b3b",
 }

@@ -8,7 +8,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 
 from kernelkiln.model.task import Load
-from kernelkiln.model.timing import Timed
+from kernelkiln.model.timing import OVERTAKEN, Timed
 from kernelkiln.report.measures import Measures
 from kernelkiln.state.journal import JobEntry
 
@@ -16,21 +16,33 @@ Shorter = Callable[[JobEntry, Timed], float]
 """The seconds that a step would take."""
 
 PARSING = frozenset(load.value for load in (Load.SHARED_START, Load.HOST_FRONT_END, Load.DEVICE_FRONT_END))
-_BEFORE_THE_HOST_COMPILE = PARSING | {Load.PREPROCESSOR.value}
+_BEFORE_THE_HOST_COMPILE = PARSING | {Load.PREPROCESSOR.value, Load.SURVEY.value}
 
 
 def as_measured(_: JobEntry, step: Timed) -> float:
     return step.seconds
 
 
+def _chain_of_pass(steps: Iterable[tuple[Timed, float]]) -> float:
+    """Its pieces run side by side, and what was overtaken ran beside the rest."""
+    by_piece = defaultdict[int, float](float)
+    for step, seconds in steps:
+        by_piece[step.piece] += seconds if step.load != OVERTAKEN else 0
+    return by_piece.pop(0, 0) + max(by_piece.values(), default=0)
+
+
 def _chain_of_one(steps: Iterable[tuple[Timed, float]]) -> float:
     """Passes run side by side. The host compile waits for every front end, and for no optimiser or ptxas."""
-    parsed, whole = defaultdict[str, float](float), defaultdict[str, float](float)
+    by_pass = defaultdict[str, list[tuple[Timed, float]]](list)
     for step, seconds in steps:
-        whole[step.arch] += seconds
-        parsed[step.arch] += seconds if step.load in _BEFORE_THE_HOST_COMPILE else 0
-    host_seconds = whole[""] - parsed[""]
-    return max(*whole.values(), max(parsed.values()) + host_seconds)
+        by_pass[step.arch].append((step, seconds))
+    whole = {arch: _chain_of_pass(own) for arch, own in by_pass.items()}
+    parsed = {
+        arch: _chain_of_pass(pair for pair in own if pair[0].load in _BEFORE_THE_HOST_COMPILE)
+        for arch, own in by_pass.items()
+    }
+    host_seconds = whole.get("", 0) - parsed.get("", 0)
+    return max([*whole.values(), max(parsed.values(), default=0) + host_seconds])
 
 
 def chain_seconds(steps: Sequence[tuple[Timed, float]]) -> float:

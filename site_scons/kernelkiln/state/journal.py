@@ -85,6 +85,8 @@ class JobEntry(msgspec.Struct):
     actions: list[Timed] = []
     is_forked: bool = False
     trace: Trace = {}
+    pieces: int = 1
+    why_whole: str = ""
 
     @property
     def nodes(self) -> list[str]:

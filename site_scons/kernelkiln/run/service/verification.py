@@ -1,4 +1,4 @@
-"""`verify=`: fused files are compiled again with plain nvcc, while their tree is still there."""
+"""`verify=`: fused and divided files are compiled again with plain nvcc, while their tree is still there."""
 
 import shutil
 from dataclasses import dataclass, replace
@@ -41,9 +41,9 @@ class Verification:
         self.result = Comparison()
 
     async def check(self, batch: Batch, ready: Ready) -> None:
-        """Compare the object, if it was cut from a fused unit and more are to be compared."""
-        is_fused = ready.stored.receipt.unit and not ready.item.recipe.is_lazy
-        if not is_fused or len(self._checks) >= self._engine.settings.verify:
+        """Compare the object, if it was cut from a fused unit or made in pieces, and more are to be compared."""
+        is_plain = ready.stored.receipt.is_plain or ready.item.recipe.is_lazy
+        if is_plain or len(self._checks) >= self._engine.settings.verify:
             return
         item = ready.item._replace(recipe=replace(ready.item.recipe, kind=Kind.COMMAND, targets=()))
         unfinished = Comparison(differences=[f"{item.source} could not be compared"])
@@ -64,7 +64,8 @@ class Verification:
         workspace = check.batch.workspace
         check.scratch.mkdir(parents=True, exist_ok=True)
         sources, environ = [Source(source, source)], dict(workspace.environ)
-        command = [*unit.recipe.command, f"-Xcompiler={','.join(OWN_SECTIONS)}"]
+        as_for_the_cut = [f"-Xcompiler={','.join(OWN_SECTIONS)}"] if check.ready.stored.receipt.unit else []
+        command = [*unit.recipe.command, *as_for_the_cut]
         return Assignment(command, str(workspace.root), str(check.scratch), Way.WHOLE, sources, environ=environ)
 
     def _compare(self, check: _Check, attempt: Attempt) -> Comparison:
@@ -92,10 +93,14 @@ class Verification:
 
     def lines(self) -> list[str]:
         if not self._files:
-            return ["verify: no file was fused, so there is nothing to compare"] if self._engine.settings.verify else []
+            return (
+                ["verify: no file was fused or divided, so there is nothing to compare"]
+                if self._engine.settings.verify
+                else []
+            )
         result = self.result
         verdict = count(len(result.differences), "difference") if result.differences else "no difference"
         compared = f"{count(result.kernels, 'kernel')} and {count(result.symbols, 'strong symbol')}"
-        closing = f"{verdict} from plain nvcc in {count(self._files, 'fused file')}, with {compared}"
+        closing = f"{verdict} from plain nvcc in {count(self._files, 'file')}, with {compared}"
         advice = "; fuse=off gives plain nvcc's code" if result.differences else ""
         return [f"verify: {line}" for line in (*result.reordered, *result.differences, closing + advice)]
