@@ -106,9 +106,9 @@ def test_a_name_that_only_another_piece_uses_is_no_error_and_a_real_error_is_pla
     """
     said = build_and_compare(project.write({"a.cu": source}), installed, f"{HOPPER} -Werror all-warnings", "pieces=2")
     assert "a piece does not compile" in said
-    wrong = "template <int> __global__ void never_used() {\n#ifdef __CUDA_ARCH__\n  nothing;\n#endif\n}\n"
+    wrong = "__global__ void wrong() {\n#ifdef __CUDA_ARCH__\n  int nothing = ;\n#endif\n}\n"
     project.write({"kernels/fill/kernel.toml": 'sources = ["a.cu"]\n'}).edit("a.cu", "static", f"{wrong}static")
-    assert re.search(r'a\.cu\(3\): error: identifier "nothing"', project.scons("pieces=2", fails=True))
+    assert re.search(r"a\.cu\(3\): error: expected an expression", project.scons("pieces=2", fails=True))
 
 
 def test_an_edit_compiles_one_piece_and_moved_lines_compile_nothing(empty, installed):
@@ -156,13 +156,12 @@ def test_a_unit_of_several_files_is_divided_too(empty, installed, needs, way):
 @pytest.mark.slow
 def test_a_long_file_is_divided_by_itself_and_then_keeps_an_edited_kernel_apart(empty, installed):
     def build(number, *variables):
-        with_kernels(empty, Kernel((USES_BALLAST,), 5), Kernel(filled(STATEMENTS["arithmetic"], number=number)))
+        with_kernels(empty, Kernel((USES_BALLAST,), 12), Kernel(filled(STATEMENTS["arithmetic"], number=number)))
         return build_and_compare(empty, installed, HOPPER, "build=build", *variables)
 
+    assert re.search(r"in \d+ pieces", build(1, "jobs=2"))
     assert "pieces" not in build(1, "jobs=1", "cache=one-core")
-    assert re.search(r"in \d+ pieces", build(1, "jobs=8"))
-    build(2, "jobs=1", "cache=one-core")
-    assert "in 2 pieces" in build(3, "jobs=1", "cache=one-core")
+    assert all("pieces" in build(number, "jobs=1", "cache=one-core") for number in (2, 3))
     assert steps_of_last_run(empty).count("cicc's front end") == 1
 
 

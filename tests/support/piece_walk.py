@@ -22,13 +22,13 @@ template <int N> __device__ constexpr int spin() {
   for (int i = 0; i < 20000; ++i) x = (x * 3 + i + N) % 1009;
   return x;
 }
-template <int... N> __device__ int spun(std::integer_sequence<int, N...>) {
-  int all[] = {std::integral_constant<int, spin<N>()>::value...};
+template <int M, int... N> __device__ int spun(std::integer_sequence<int, N...>) {
+  int all[] = {std::integral_constant<int, spin<100 * M + N>()>::value...};
   return all[0];
 }
 #endif
 """
-USES_BALLAST = "\n#ifdef __CUDA_ARCH__\nx += spun(std::make_integer_sequence<int, 300 * N>());\n#endif\n"
+USES_BALLAST = "\n#ifdef __CUDA_ARCH__\nx += spun<N>(std::make_integer_sequence<int, 70>());\n#endif\n"
 
 
 def warnings_in(said):
@@ -124,7 +124,7 @@ class PieceWalk:
     def step(self):
         self.history.append(kind := self.chance.choice(self.changes))
         self.change(kind)
-        text = kernel_code.program([*self.kernels, *[Kernel((USES_BALLAST,), 2)] * self.is_slow], self.start)
+        text = kernel_code.program([*self.kernels, *[Kernel((USES_BALLAST,), 7)] * self.is_slow], self.start)
         self.project.write({"a.cu": text})
         try:
             said = build_and_compare(self.project, self.cuda, self.flags, f"pieces={self.pieces}")

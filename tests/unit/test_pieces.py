@@ -11,7 +11,7 @@ from kernelkiln.compilers.nvcc.statics import users_of_writable_statics
 from kernelkiln.compilers.nvcc.stub import UnknownStub, with_all_variables
 from kernelkiln.model.task import Offer
 from kernelkiln.sharing.pieces import layout
-from kernelkiln.sharing.pieces.forecast import Survey, forecast, is_worth_a_survey
+from kernelkiln.sharing.pieces.forecast import Survey, Whole, forecast, is_worth_a_survey
 from kernelkiln.sharing.pieces.merging import NotDivisible, merged_ptx
 from kernelkiln.sharing.pieces.messages import merged_messages
 from kernelkiln.sharing.pieces.texts import Kernel, PieceTexts
@@ -31,17 +31,27 @@ def random_kernels(chance):
 def test_each_kernel_lies_in_one_piece(seed):
     chance = random.Random(seed)
     kernels, most, edited = random_kernels(chance), chance.randint(1, 20), {chance.randrange(4)}
-    even, apart = layout.balanced(kernels, most), layout.after_edit(kernels, edited, chance.random() * 9, 1, most)
+    names = {kernel: bin(chance.randrange(16)) for kernel in kernels}
+    even, apart = (
+        layout.balanced(kernels, most, names),
+        layout.after_edit(kernels, edited, chance.random() * 9, 1, most),
+    )
     for pieces in (even, apart):
         assert Counter(kernel for piece in pieces for kernel in piece) == Counter(kernels) and all(pieces)
     sizes = [len(layout.instances(piece)) for piece in even]
-    assert len(even) <= most and max(sizes) - min(sizes) <= 1
+    assert len(even) <= most and max(sizes) - min(sizes) <= layout.RUN_KERNELS
     assert all(len({kernel.body in edited for kernel in piece}) == 1 for piece in apart)
 
 
 def test_a_dear_template_is_spread_over_all_pieces():
     kernels = [Kernel(body, key) for body in (0, 1) for key in range(48)]
-    assert [sum(kernel.body for kernel in piece) for piece in layout.balanced(kernels, 4)] == [12] * 4
+    assert [sum(kernel.body for kernel in piece) for piece in layout.balanced(kernels, 4, {})] == [12] * 4
+
+
+def test_kernels_of_unlike_tiles_share_no_piece_where_that_costs_nothing():
+    names = {Kernel(0, key): f"kernel<tile{32 if key < 25 else 64}, {key:06b}>" for key in range(39)}
+    pieces = layout.balanced(list(names), 15, names)
+    assert max(map(len, pieces)) == 3 and all(len({names[kernel][:13] for kernel in piece}) == 1 for piece in pieces)
 
 
 def text_with(bodies, first_line):
@@ -102,20 +112,22 @@ CUTLASS_FILE, TINY_KERNELS = Survey(39, 6, 2), Survey(3, 25, 12)
         (Offer(0, 2, 1), 1, Survey(48, 0.3, 0.3), (2, False)),
         (Offer(0, 16, 14), 27, TINY_KERNELS, None),
         (Offer(0, 2, 1), 30, Survey(96, 1, 1), None),
-        (Offer(0, 16, 0, others_seconds=400), 300, Survey(400, 40, 30), None),
-        (Offer(0, 16, 0, others_seconds=170), 320, Survey(400, 40, 30), (8, False)),
-        (Offer(0, 16, 0, others_seconds=300, seconds_left=550), 45, Survey(400, 40, 30), (5, False)),
+        (Offer(0, 16, 0, others_seconds=200, front_end_seconds=90), 170, Survey(160, 40, 30), None),
+        (Offer(0, 16, 0, others_seconds=230, front_end_seconds=90), 270, Survey(156, 70, 60), (3, False)),
+        (Offer(0, 16, 0, others_seconds=300, seconds_left=550), 45, Survey(400, 40, 30), (2, False)),
     ],
     ids=["idle cores", "early", "all is headers", "too late", "hidden", "outlasts the rest", "known to be long"],
 )
 def test_pieces_are_chosen_only_where_the_build_would_end_sooner(offer, elapsed, survey, expected):
-    plan = forecast(offer, elapsed, survey)
+    plan = forecast(offer, Whole(elapsed), survey)
     assert (plan and (plan.pieces, plan.race)) == expected
 
 
 def test_full_cores_are_spared_a_survey():
-    assert not any(is_worth_a_survey(Offer(0, 2, 0, 5, 1), elapsed, 10**6) for elapsed in range(1, 500))
-    assert is_worth_a_survey(Offer(0, 16, 0, 100, 30), 300, 10**7)
+    assert not any(
+        is_worth_a_survey(Offer(0, 2, 0, 5, 1, 0, 3), Whole(elapsed, 96), 10**6) for elapsed in range(1, 500)
+    )
+    assert is_worth_a_survey(Offer(0, 16, 0, 100, 30), Whole(300), 10**7)
 
 
 def module(*statements):

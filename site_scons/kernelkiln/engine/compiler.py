@@ -4,6 +4,7 @@ import contextlib
 import itertools
 import os
 import shutil
+import threading
 from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
@@ -18,7 +19,16 @@ from kernelkiln.engine.preloads import Preloads
 from kernelkiln.engine.rivals import CacheRivals
 from kernelkiln.engine.workspace import Workspace, check_path_for_nvcc
 from kernelkiln.executors.runner import Allowance
-from kernelkiln.model.assignment import Assignment, Caching, Dividing, Source, StepOptions, Way, member_object
+from kernelkiln.model.assignment import (
+    Assignment,
+    Caching,
+    Dividing,
+    Source,
+    StepOptions,
+    Way,
+    fork_library_note,
+    member_object,
+)
 from kernelkiln.model.items import Item, Recipe, Unit
 from kernelkiln.model.outcome import Attempt, Ending
 from kernelkiln.plan.costs import PARSE_SHARE, Cost, Weight
@@ -65,6 +75,7 @@ class UnitCompiler:
     def __init__(self, planner: Planner, keeper: Keeper, preloads: Preloads) -> None:
         self._planner, self._workspace, self._keeper, self._preloads = planner, planner.workspace, keeper, preloads
         self._scratch: dict[Unit, Path] = {}
+        self._announcing: dict[Unit, threading.Thread] = {}
         self._kept: dict[Unit, set[int]] = defaultdict(set)
         cache, settings = self._workspace.cache, self._workspace.settings
         # A stable unit is reused whole or not at all, and a trace needs a compile.
@@ -122,10 +133,8 @@ class UnitCompiler:
         pieces = settings.pieces or (self._planner.stable_pieces(unit) if settings.stable else 0)
         return Dividing(pieces, recipe.against_dividing)
 
-    def _pieces_may_share_parse(self, unit: Unit, dividing: Dividing) -> bool:
+    def _pieces_would_share_parse(self, unit: Unit) -> bool:
         """Forking is tried first with each toolkit. A small machine is spared that in a file's first build."""
-        if dividing.pieces or dividing.against:
-            return dividing.pieces > 1 and not dividing.against
         has_long_parse = self._planner.includes.survey(unit.members[0]).weight is not Weight.LIGHT
         return has_long_parse and (self._planner.capacity.cores >= MANY_CORES or self.cost(unit).measured)
 
@@ -135,7 +144,10 @@ class UnitCompiler:
         wants_huge_pages = allowance.is_directed and is_heavy and settings.huge_pages
         environ, huge_page_environ = self._preloads.variables(unit.recipe.kind.is_cuda, wants_huge_pages)
         dividing = self._dividing(unit)
-        may_fork = bool(unit.members[1:]) or self._pieces_may_share_parse(unit, dividing)
+        may_fork = bool(unit.members[1:]) or (dividing.pieces > 1 and not dividing.against)
+        if not may_fork and dividing == Dividing(0) and self._pieces_would_share_parse(unit):
+            note = Path(fork_library_note(str(self._scratch[unit])))
+            self._announcing[unit] = self._preloads.announce_fork_library(note)
         return StepOptions(
             environ=environ,
             huge_page_environ=huge_page_environ,
@@ -194,6 +206,8 @@ class UnitCompiler:
     def collect(self, unit: Unit, attempt: Attempt) -> None:
         scratch, failure_log = self._scratch.pop(unit), self._workspace.folders.failure_log(unit)
         kept = self._kept.pop(unit, set())
+        if announcing := self._announcing.pop(unit, None):
+            announcing.join()
         try:
             if attempt.ending is Ending.COMPILED:
                 members = {position: member for position, member in enumerate(attempt.members) if position not in kept}

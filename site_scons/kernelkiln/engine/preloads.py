@@ -1,5 +1,6 @@
 """The libraries that a workspace's compilers get preloaded. See native/."""
 
+import contextlib
 import functools
 import re
 import shutil
@@ -46,6 +47,7 @@ class Preloads:
 
     def __init__(self, workspace: Workspace, say: Callable[[str], None]) -> None:
         self._workspace, self._say = workspace, say
+        self._trying = threading.Lock()
         self._lock, self._library = threading.Lock(), functools.cache(self._find_library)
 
     def _find_library(self, name: str) -> str:
@@ -108,7 +110,8 @@ class Preloads:
     @cached_property
     def _fork_library(self) -> str:
         workspace = self._workspace
-        library = self._library("forking")
+        with self._lock:
+            library = self._library("forking")
         question = ("forking", workspace.toolkit.identity, workspace.host.identity, native.version())
         try:
             if not library or workspace.probes.recall(question, bool, lambda: (self._forks_rightly(library), [])):
@@ -121,5 +124,15 @@ class Preloads:
 
     def fork_library(self) -> str:
         """Empty unless a forked front end of this toolkit has been seen to give what the unforked one gives."""
-        with self._lock:
+        with self._trying:
             return self._fork_library
+
+    def announce_fork_library(self, note: Path) -> threading.Thread:
+        """Write its path there once it is known. A compile can begin meanwhile, since pieces come later."""
+
+        def announce() -> None:
+            with contextlib.suppress(OSError):
+                write_atomic(note, self.fork_library())
+
+        (thread := threading.Thread(target=announce, daemon=True)).start()
+        return thread

@@ -52,6 +52,11 @@ def member_object(scratch: str, position: int) -> str:
     return f"{scratch}/{position}/unit.o"
 
 
+def fork_library_note(scratch: str) -> str:
+    """Where the path of `StepOptions.fork_library` may appear while a compile of one file runs."""
+    return f"{scratch}/fork-library"
+
+
 class Dividing(NamedTuple):
     """Whether cicc's work is divided by kernel: into so many `pieces` at most, or with 0 wherever that pays.
 

@@ -45,11 +45,16 @@ class Observed(Protocol):
     def read(self, also_own: Sequence[str] = ()) -> Observation: ...
 
 
+# A cicc that is overdue is taken to need this many times as long again as it has had.
+OVERDUE_RATIO = 2
+
+
 class Offer(NamedTuple):
     """What a running cicc could have if it were divided: so many `cores`, as far as the memory goes.
 
     The `idle_cores` are free now, and the rest of the build keeps all busy for `others_seconds`. cicc should take
-    `fixed_seconds` whatever its kernels are. `seconds_left` is 0 unless an earlier build has measured it.
+    `fixed_seconds` whatever its kernels are. `seconds_left` is 0 unless an earlier build has measured it, and
+    `front_end_seconds` is 0 until that has ended.
     """
 
     task: int
@@ -58,6 +63,7 @@ class Offer(NamedTuple):
     others_seconds: float = 0.0
     fixed_seconds: float = 0.0
     seconds_left: float = 0.0
+    front_end_seconds: float = 0.0
 
 
 class Subtasks(Protocol):

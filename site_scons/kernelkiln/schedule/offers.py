@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Iterator
 
-from kernelkiln.model.task import Load, Offer
+from kernelkiln.model.task import OVERDUE_RATIO, Load, Offer
 from kernelkiln.plan.shares import portion_bytes
 from kernelkiln.schedule.backlog import Outlook
 from kernelkiln.schedule.course import Planned
@@ -38,10 +38,21 @@ def offers(
             seconds_left = _own_seconds_left(task, now) if job.is_measured else 0
             # A guess for the job's other tasks says nothing, since it is for its kernels that nothing is known.
             others_seconds = max(outlook.even_seconds - (seconds_left or task.strand.seconds_left(now)) / cores, 0)
-            if not idle_cores and max(age, seconds_left) < others_seconds:
+            if not idle_cores and max(age * (OVERDUE_RATIO + 1), seconds_left) < others_seconds:
                 continue
             memory_bytes = room.free_bytes + task.claim_bytes if idle_cores else room.limit_bytes // 2
             if (usable := _cores_within(memory_bytes, job, task, cores)) > 1:
                 task.offered, fixed_seconds = now, task.strand.fixed.seconds
                 idle = min(idle_cores, usable - 1)
-                yield job, Offer(task.number, usable, idle, others_seconds, fixed_seconds, seconds_left)
+                yield (
+                    job,
+                    Offer(
+                        task.number,
+                        usable,
+                        idle,
+                        others_seconds,
+                        fixed_seconds,
+                        seconds_left,
+                        task.began - task.started,
+                    ),
+                )

@@ -6,6 +6,7 @@ from collections.abc import Iterable
 END_OF_STUB = b"#pragma GCC diagnostic pop"
 FATBIN_SECTION, RELOCATABLE_FATBIN_SECTION = ".nv_fatbin", "__nv_relfatbin"
 FATBIN_SECTIONS = (FATBIN_SECTION, RELOCATABLE_FATBIN_SECTION)
+REGISTERS_KERNEL = b"__cudaRegisterEntry("
 REGISTRATIONS = "kernelkiln_registrations"
 _CALLBACK = re.compile(r"^static void __nv_cudaEntityRegisterCallback\( ?void \*\*(\w+)\) ?\{(.*)\}$", re.MULTILINE)
 _FOR_THE_MODULE = re.compile(r"(?:__nv_dummy_param_ref|__nv_save_fatbinhandle_for_managed_rt)\(\w+\)")

@@ -8,13 +8,13 @@ from collections.abc import Sequence
 from kernelkiln.compilers.messages import message_blocks
 from kernelkiln.compilers.nvcc.listing import Step
 from kernelkiln.compilers.nvcc.ptx import Module, UnknownPtx
-from kernelkiln.compilers.nvcc.stub import UnknownStub, with_all_variables
+from kernelkiln.compilers.nvcc.stub import REGISTERS_KERNEL, UnknownStub, with_all_variables
 from kernelkiln.model.task import Load, StepFailed, TaskContext, Work
 from kernelkiln.sharing.fusing.shared_text import SharedText
 from kernelkiln.sharing.pieces import layout
 from kernelkiln.sharing.pieces.checks import check_dynamic_shared_memory, check_statics, check_text
 from kernelkiln.sharing.pieces.crew import Crew, WholeHasEnded
-from kernelkiln.sharing.pieces.forecast import Forecast, Survey, forecast, is_worth_a_survey
+from kernelkiln.sharing.pieces.forecast import Forecast, Survey, Whole, forecast, is_worth_a_survey
 from kernelkiln.sharing.pieces.layout import Piece
 from kernelkiln.sharing.pieces.merging import NotDivisible, merged_ptx
 from kernelkiln.sharing.pieces.messages import merged_messages
@@ -49,9 +49,11 @@ class _Division:
         self._dividing, self._crew = steps.assignment.steps.dividing, Crew(steps, cicc, context)
         self._began = time.monotonic()
         self._last: LastPass | None = None
+        self._kernels_of_whole: int | None = None
         self._surveyed: Made | None = None
         self._kernels: list[Kernel] = []
-        self._names: list[str] = []
+        self._order: list[str] = []
+        self._names: dict[Kernel, str] = {}
         self._layout: list[Piece] = []
         self._stubs: dict[Piece, str] = {}
         self._made: dict[Piece, tuple[Made, Module]] = {}
@@ -94,8 +96,9 @@ class _Division:
         self._crew.until(lambda: self._crew.is_idle)
         assert self._surveyed
         module = Module(self._surveyed.ptx)
-        self._names = module.kernels
-        found = list(dict.fromkeys(filter(None, (marked_in(module.text_of(name)) for name in module.kernels))))
+        self._order = module.kernels
+        self._names = {kernel: name for name in module.kernels if (kernel := marked_in(module.text_of(name)))}
+        found = list(self._names)
         bodies = {kernel.body for kernel in found}
         self._kernels = [*found, *(Kernel(body, None) for body in self._texts.own_bodies if body not in bodies)]
         if len(found) < 2:
@@ -140,7 +143,7 @@ class _Division:
         results, modules = zip(*map(self._made.__getitem__, self._layout), strict=True)
         check_statics([made.statics for made in results])
         check_dynamic_shared_memory(modules, lambda: self._searchable)
-        ptx = merged_ptx(self._names, modules)
+        ptx = merged_ptx(self._order, modules)
         self._crew.leave_to_subtasks()
         write_text_as_bytes(self._cicc.output, ptx)
         self._cached.note_pieces(self._cicc, len(self._layout))
@@ -151,7 +154,7 @@ class _Division:
             raise NotDivisible(self._dividing.against)
         self._crew.leave_to_subtasks()
         survey = self._survey()
-        self._start(layout.balanced(self._kernels, self._dividing.pieces), survey.repeated_seconds)
+        self._start(layout.balanced(self._kernels, self._dividing.pieces, self._names), survey.repeated_seconds)
         return self._finish()
 
     def _after_edit(self, last: LastPass) -> str:
@@ -168,14 +171,19 @@ class _Division:
         return self._finish()
 
     def _forecast(self, survey: Survey) -> Forecast | None:
-        return self._crew.offer and forecast(self._crew.offer, self._elapsed, survey)
+        return self._crew.offer and forecast(self._crew.offer, self._progress(), survey)
+
+    def _progress(self) -> Whole:
+        if self._kernels_of_whole is None and self._cached.has_stub(self._cicc):
+            self._kernels_of_whole = self._cached.stub_of(self._cicc).count(REGISTERS_KERNEL)
+        return Whole(self._elapsed, self._kernels_of_whole)
 
     def _overtaking(self, whole: Work) -> str:
         crew, text_bytes = self._crew, os.path.getsize(self._cicc.text)
         crew.start_whole(whole)
 
         def is_wanted() -> bool:
-            return bool(crew.offer and is_worth_a_survey(crew.offer, self._elapsed, text_bytes))
+            return bool(crew.offer and is_worth_a_survey(crew.offer, self._progress(), text_bytes))
 
         if not crew.until(is_wanted, LEAST_SECONDS) and self._cached.keeps_last_pass and not self._dividing.against:
             # This is worked out while cicc runs, so that ptxas will not wait for it.
@@ -186,7 +194,7 @@ class _Division:
             raise NotDivisible(reason)
         plan = crew.until(functools.partial(self._forecast, self._survey()))
         assert plan
-        self._start(layout.balanced(self._kernels, plan.pieces), plan.seconds)
+        self._start(layout.balanced(self._kernels, plan.pieces, self._names), plan.seconds)
         if not plan.race:
             crew.leave_to_subtasks()
         return self._finish()

@@ -1,21 +1,28 @@
 """Whether pieces would end sooner than the whole compile that is running. Nothing tells how far that has come."""
 
-import math
 from typing import NamedTuple
 
-from kernelkiln.model.task import Offer
+from kernelkiln.model.task import OVERDUE_RATIO, Offer
 
 # Pieces replace the whole only if the build is then to take at most this share of the time.
 GAIN_RATIO = 0.8
 # With so many idle cores, the whole goes on beside its pieces, and the quicker wins.
 RACING_CORES = 3
-# Kernels that have been seen to take some time are presumed to take as long each as the survey, within these bounds.
-LEAST_KERNEL_SECONDS, MOST_KERNEL_SECONDS = 1.5, 4
-# Pieces should end with the rest of the build even if they take this many times as long as predicted.
-MARGIN_RATIO = 2
-# With few cores, a survey waits until the whole has probably been parsed.
+# A kernel is presumed to take this share of the survey's time, within these bounds: heavy headers have dear kernels.
+KERNEL_SHARE, LEAST_KERNEL_SECONDS, MOST_KERNEL_SECONDS = 0.25, 0.4, 1.2
+# Yet all together are not presumed to take more than this many times what they have been seen to take.
+MOST_PRESUMED_RATIO = 8
+# A late compile holds up every core, and needless pieces take only a share of them. That counts from so many on.
+MANY_CORES = 6
+# With few idle cores, a survey waits until the whole has probably been parsed.
 LEAST_SECONDS, PARSED_BYTES_PER_SECOND = 0.3, 4e6
-PRESUMED_KERNELS = 16
+
+
+class Whole(NamedTuple):
+    """How long it has run. Its `kernels` are known once its front end has ended."""
+
+    seconds: float
+    kernels: int | None = None
 
 
 class Survey(NamedTuple):
@@ -34,36 +41,51 @@ class Forecast(NamedTuple):
     race: bool
 
 
-def seconds_left(offer: Offer, elapsed_seconds: float, survey: Survey) -> float:
-    """Kernels are taken to need as long again as they have had.
+def seconds_left(offer: Offer, whole: Whole, survey: Survey) -> float:
+    """Kernels are taken to need at least as long again as they have had.
 
-    While little would be lost and cores are idle, many kernels are taken to need more: the geometric mean of what they
-    have had and of what such kernels can take.
+    Idle cores are spent on less evidence, such as the number of kernels. Busy ones are spent on an optimiser that has
+    outlasted its front end, which those of most files do not.
     """
-    seen = max(elapsed_seconds - survey.seconds, 0)
-    kernel_seconds = min(max(survey.seconds, LEAST_KERNEL_SECONDS), MOST_KERNEL_SECONDS)
-    hopeful = math.sqrt(min(seen, 2 * survey.seconds + 2) * survey.kernels * kernel_seconds)
-    return max(seen, offer.seconds_left, hopeful if offer.idle_cores else 0)
+    seen = max(whole.seconds - survey.seconds, 0)
+    if offer.seconds_left:
+        return max(seen, offer.seconds_left)
+    if offer.idle_cores:
+        each = min(max(survey.seconds * KERNEL_SHARE, LEAST_KERNEL_SECONDS), MOST_KERNEL_SECONDS)
+        return max(seen, min(survey.kernels * each, seen * MOST_PRESUMED_RATIO) - seen)
+    is_overdue = 0 < 2 * offer.front_end_seconds < whole.seconds
+    return seen * (OVERDUE_RATIO if is_overdue and offer.cores >= MANY_CORES else 1)
 
 
-def forecast(offer: Offer, elapsed_seconds: float, survey: Survey) -> Forecast | None:
-    """None if the whole should go on by itself."""
-    left, repeated = seconds_left(offer, elapsed_seconds, survey), survey.repeated_seconds
-    own_seconds, race = max(elapsed_seconds - survey.seconds, 0) + left, offer.idle_cores >= RACING_CORES
-    most = min(offer.cores - race, survey.kernels)
-    in_time = (n for n in range(2, most) if repeated + MARGIN_RATIO * own_seconds / n <= offer.others_seconds)
-    if (pieces := next(in_time, most)) < 2:
+def forecast(offer: Offer, whole: Whole, survey: Survey) -> Forecast | None:
+    """None if the whole should go on by itself. Cores that nothing else needs are all taken."""
+    left, race = seconds_left(offer, whole, survey), offer.idle_cores >= RACING_CORES
+    own_seconds, most = max(whole.seconds - survey.seconds, 0) + left, min(offer.cores - race, survey.kernels)
+    if most < 2:
         return None
-    each_seconds = repeated + own_seconds / pieces
-    divided = max(each_seconds, offer.others_seconds + each_seconds * pieces / offer.cores)
-    whole = max(left, offer.others_seconds + left / offer.cores)
-    return Forecast(pieces, each_seconds, race) if divided < whole * (1 if race else GAIN_RATIO) else None
+
+    def each_seconds(pieces: int) -> float:
+        return survey.repeated_seconds + own_seconds / pieces
+
+    def build_seconds(pieces: int) -> float:
+        return max(each_seconds(pieces), offer.others_seconds + each_seconds(pieces) * pieces / offer.cores)
+
+    best, undivided = min(range(2, most + 1), key=build_seconds), max(left, offer.others_seconds + left / offer.cores)
+    pieces = most if race and offer.others_seconds < left / 2 else best
+    pays = each_seconds(pieces) < left if race else build_seconds(pieces) < undivided * GAIN_RATIO
+    return Forecast(pieces, each_seconds(pieces), race) if pays else None
 
 
-def is_worth_a_survey(offer: Offer, elapsed_seconds: float, text_bytes: int) -> bool:
-    """One on an idle core costs the build no time. Otherwise pieces must promise to pay for it too."""
+def is_worth_a_survey(offer: Offer, whole: Whole, text_bytes: int) -> bool:
+    """One on an idle core costs the build no time. Otherwise pieces must promise to pay when it has ended."""
+    if whole.kernels is not None and whole.kernels < 2:
+        return False
     if offer.idle_cores:
         parse_seconds = 0 if offer.idle_cores >= RACING_CORES else text_bytes / PARSED_BYTES_PER_SECOND
-        return elapsed_seconds >= max(LEAST_SECONDS, parse_seconds)
-    seconds = min(offer.fixed_seconds, elapsed_seconds / 2)
-    return bool(forecast(offer, elapsed_seconds, Survey(PRESUMED_KERNELS, seconds, seconds)))
+        return whole.seconds >= max(LEAST_SECONDS, parse_seconds)
+    seconds = offer.front_end_seconds / 2 or min(offer.fixed_seconds, whole.seconds / 2)
+    survey = Survey(whole.kernels or offer.cores, seconds, seconds)
+    if not forecast(offer._replace(others_seconds=0), whole, survey):
+        return False
+    later = offer._replace(others_seconds=max(offer.others_seconds - seconds, 0))
+    return bool(forecast(later, whole._replace(seconds=whole.seconds + seconds), survey))

@@ -15,6 +15,7 @@ from kernelkiln.compilers.nvcc.ptx import Module
 from kernelkiln.compilers.nvcc.statics import users_of_writable_statics
 from kernelkiln.compilers.nvcc.stub import END_OF_STUB
 from kernelkiln.model.action import Action
+from kernelkiln.model.assignment import fork_library_note
 from kernelkiln.model.task import EarlyOutput, TaskContext
 from kernelkiln.sharing.fork_parent import LAST_POSITION, ForkParent
 from kernelkiln.sharing.pieces.texts import PieceTexts, Rest
@@ -41,10 +42,12 @@ class Made(NamedTuple):
 
 
 def _used_statics(listing: str, ptx: bytes) -> list[str]:
-    """The listing also has functions that nothing calls."""
-    statics = users_of_writable_statics(listing)
-    names = Module(ptx.decode("latin-1")).names if statics else set()
-    return sorted(static for static, users in statics.items() if users & names)
+    """The listing also has functions that nothing calls. One that other files can link to is left as it is."""
+    if not (statics := users_of_writable_statics(listing)):
+        return []
+    module = Module(ptx.decode("latin-1"))
+    own = (static for static in statics if not module.text_of(static).startswith((".visible", ".weak", ".common")))
+    return sorted(static for static in own if statics[static] & module.names)
 
 
 def _made(rest: Rest, files: Mapping[str, bytes], said: str, notes: Mapping[str, Any]) -> Made:
@@ -83,9 +86,14 @@ class PieceRuns:
             self._runs += 1
             return self._runs, self._step_in(self._runs)
 
+    def _fork_library(self) -> str:
+        assignment = self._steps.assignment
+        note = Path(fork_library_note(assignment.scratch))
+        return assignment.steps.fork_library or (note.read_text("utf-8") if note.exists() else "")
+
     def _parsed_start(self, context: TaskContext) -> ForkParent | None:
         with self._lock:
-            if not self._parent and (library := self._steps.assignment.steps.fork_library):
+            if not self._parent and (library := self._fork_library()):
                 step, began = self._step_in("start"), time.monotonic()
                 write_text_as_bytes(step.text, self._start)
                 self._parent = ForkParent(step, Path(step.text), library, context)
