@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 
 _MODULE = re.compile(r"\.version \d+\.\d+\s+\.target (\w+)[^\0]*")
-_LITERAL = re.compile(r"(?<![\w$])(?:\$str(?:\$\d+)?|__unnamed_\d+)(?![\w$])")
+_LITERAL = re.compile(r"(?<![\w$])(?:\$str(?:\$\d+)?|__unnamed_\d+|\w+\$\d+)(?![\w$])")
 _COUNTED = re.compile(r"(?:\$L__BB|\$L__func_end|\$L__tmp|__local_depot|prototype_)\d+")
 _NAME = re.compile(r"\.(?:entry|func)\s+(?:\([^)]*\)\s*)?([\w$]+)")
 _SHARED = re.compile(r"^\s*(?:\.\w+ )*\.shared \.align.*;", re.MULTILINE)
