@@ -2,11 +2,9 @@
 
 import json
 import re
-import subprocess
 
 import pytest
 
-from kernelkiln.toolkits.gpus import gpu_numbers
 from support import differential, kernel_code
 from support.embedded_ptx import embedded_ptx
 from support.kernel_code import DOUBTFUL, STATEMENTS, Kernel
@@ -182,16 +180,15 @@ def test_a_random_history_of_edits_agrees_with_plain_nvcc(installed):
     assert differential.walk("pieces", 0, 4, installed)["compiled in pieces"]
 
 
-@pytest.mark.skipif(gpu_numbers()[:1] != [90], reason="it needs a Hopper GPU")
 def test_a_kernel_launches_one_of_another_piece(empty, installed):
     source = """\
         #include <cstdio>
         __managed__ int sum;
         __global__ void child(int n) { atomicAdd(&sum, n); }
         __global__ void parent(int n) { child<<<1, n>>>(n); }
-        int main() { parent<<<1, 1>>>(3); cudaDeviceSynchronize(); printf("%d cudaSuccess", sum); }
+        int main() {
+          parent<<<1, 1>>>(3); auto end = cudaDeviceSynchronize(); printf("%d %s", sum, cudaGetErrorName(end)); }
     """
     assert "in 2 pieces" in build_and_compare(
         empty.write({"a.cu": source}), installed, f"{HOPPER} -rdc=true", "pieces=2"
     )
-    assert subprocess.check_output(empty.root / "ours", text=True) == "9 cudaSuccess"

@@ -42,12 +42,8 @@ def _difference(theirs, own):
 
 
 def _symbols(path):
-    return sorted(
-        row.split(maxsplit=1)[1]
-        for row in without_module_id(subprocess.check_output(["nm", path], text=True), path)
-        .replace(" " * 16, "0")
-        .splitlines()
-    )
+    listing = without_module_id(subprocess.check_output(["nm", path], text=True), path)
+    return sorted(re.sub(r"(__fatbinwrap|LinkedBinary)\w+", r"\1", row[17:]) for row in listing.splitlines())
 
 
 def build_and_compare(project, cuda, flags, *variables, source="a.cu"):

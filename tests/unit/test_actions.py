@@ -86,6 +86,25 @@ def test_ptxas_gets_threads_from_idle_cores():
     assert [go.threads for _, _, task, go in build.play().orders if task.load is Load.ASSEMBLER] == [16]
 
 
+def test_a_measured_job_that_takes_much_of_the_time_left_goes_before_unmeasured_ones():
+    build = Build(4)
+    for _ in range(30):
+        build.add(SHORT)
+    build.pool.step(0, Reading({}, PLENTY))
+    late, _ = (build.add(Cost(10, seconds, 100, 0, measured=True)) for seconds in (100, 20))
+    build.pool.finish(build.pool.running[1], Attempt(Ending.COMPILED), 100)
+    assert [job.ticket for job in build.pool.step(100, Reading({}, PLENTY))[0]] == [late]
+
+
+def test_only_the_longest_of_several_overdue_ciccs_is_doubted_much():
+    build = Build(6)
+    jobs = [running_cicc(build, replace(LONG, instance_seconds=seconds)) for seconds in (300, 500, 400)]
+    for job in jobs:
+        build.pool.hear(job, News(passed=[0]), 50)
+    assert [offer.doubt for offer in orders_at(build, 90)] == [0.5] * 3
+    assert [offer.doubt for offer in orders_at(build, 120)] == [0.5, 2, 0.5]
+
+
 def running_cicc(build, guess):
     """The job of a file whose divisible cicc has started at time 0."""
     build.add(guess)

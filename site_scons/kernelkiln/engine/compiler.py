@@ -31,6 +31,7 @@ from kernelkiln.model.assignment import (
 )
 from kernelkiln.model.items import Item, Recipe, Unit
 from kernelkiln.model.outcome import Attempt, Ending
+from kernelkiln.model.task import MANY_CORES
 from kernelkiln.plan.costs import PARSE_SHARE, Cost, Weight
 from kernelkiln.schedule.setbacks import pick
 from kernelkiln.sharing.cuttable import cut_flags
@@ -39,7 +40,6 @@ from kernelkiln.sharing.cuttable import cut_flags
 _RARE_COLLECTIONS = "--param=ggc-min-heapsize=524288"
 # Making a precompiled header takes about what three host compiles save by it.
 LEAST_PRECOMPILING_MEMBERS = 5
-MANY_CORES = 4
 # Compilers chase pointers through gigabytes of heap. Below this peak, huge pages do not pay.
 HUGE_PAGES_LEAST_PEAK_BYTES = 512 * MIB
 _attempts: dict[str, Iterator[int]] = {}

@@ -45,25 +45,25 @@ class Observed(Protocol):
     def read(self, also_own: Sequence[str] = ()) -> Observation: ...
 
 
-# A cicc that is overdue is taken to need this many times as long again as it has had.
-OVERDUE_RATIO = 2
+# Of so many cores, one more or less makes little difference.
+MANY_CORES = 6
 
 
 class Offer(NamedTuple):
     """What a running cicc could have if it were divided: so many `cores`, as far as the memory goes.
 
-    The `idle_cores` are free now, and the rest of the build keeps all busy for `others_seconds`. cicc should take
-    `fixed_seconds` whatever its kernels are. `seconds_left` is 0 unless an earlier build has measured it, and
-    `front_end_seconds` is 0 until that has ended.
+    The `idle_cores` are free now, and the rest of the build keeps all busy for `others_seconds`. Before busy cores are
+    spent, its kernels are taken to need `doubt` times as long again as they have had. `seconds_left` is 0 unless an
+    earlier build has measured it. It takes about `fixed_seconds` whatever its kernels are.
     """
 
     task: int
     cores: int
     idle_cores: int
     others_seconds: float = 0.0
-    fixed_seconds: float = 0.0
+    doubt: float = 0.0
     seconds_left: float = 0.0
-    front_end_seconds: float = 0.0
+    fixed_seconds: float = 0.0
 
 
 class Subtasks(Protocol):
@@ -138,11 +138,15 @@ class EarlyOutput(NamedTuple):
 
 
 class Portion(NamedTuple):
-    """The `share` of a cicc's kernels that its subtask of this `number` has, and the time that this should take."""
+    """The `share` of a cicc's kernels that its subtask of this `number` has, and the time that this should take.
+
+    One that `is_spare` may well be in vain, so it gets only a core that nothing else can use.
+    """
 
     number: int
     share: float
     seconds: float
+    is_spare: bool = False
 
 
 @dataclass(frozen=True, eq=False)

@@ -216,7 +216,7 @@ class Course:
         parent, load = self._tasks[subtask.parent], subtask.load
         whole_bytes = max(parent.strand.needs[Load.DEVICE_FRONT_END].peak_bytes, seen_bytes)
         needs = of_portion(subtask.portion, parent.strand.fixed.peak_bytes, whole_bytes)
-        strand = Strand(parent.strand.member, needs, has_begun=True)
+        strand = Strand(parent.strand.member, needs, has_begun=not subtask.portion.is_spare)
         task = Planned(len(self._tasks), load, parent.member, strand, after_seconds=parent.after_seconds)
         strand.all_seconds = strand.unstarted_seconds = task.need.seconds + task.later_seconds
         self._tasks.append(task)

@@ -132,7 +132,8 @@ class Dispatch:
         for job, task in self._started:
             threads = 1
             if task.load is Load.ASSEMBLER:
-                is_critical = task.chain_seconds(self._now) >= self._critical_seconds
+                was_divided = bool(job.course and job.course.has_pieces)
+                is_critical = was_divided or task.chain_seconds(self._now) >= self._critical_seconds
                 threads = min(max(1 + idle_cores, CRITICAL_THREADS * is_critical), MAX_THREADS, all_cores)
             elif task.is_divisible:
                 threads = min(job.cores + idle_cores, all_cores)

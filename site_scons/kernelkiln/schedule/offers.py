@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Iterator
 
-from kernelkiln.model.task import OVERDUE_RATIO, Load, Offer
+from kernelkiln.model.task import MANY_CORES, Load, Offer
 from kernelkiln.plan.shares import portion_bytes
 from kernelkiln.schedule.backlog import Outlook
 from kernelkiln.schedule.course import Planned
@@ -11,6 +11,7 @@ from kernelkiln.schedule.jobs import Job
 
 # A task gets an offer this often at most, and more seldom as it gets older.
 OFFER_SECONDS, OFFER_SHARE = 0.1, 0.03
+USUAL_DOUBT, GREAT_DOUBT = 0.5, 2
 
 
 def _cores_within(memory_bytes: int, job: Job, task: Planned, cores: int) -> int:
@@ -25,34 +26,33 @@ def _own_seconds_left(task: Planned, now: float) -> float:
     return task.seconds_left(now) + task.later_seconds * task.strand.pace(now)
 
 
+def _doubt(task: Planned, now: float, longest_seconds: float, cores: int) -> float:
+    """A late compile holds up every core, and needless pieces take only a share of many. So the one that was predicted
+    to be longest is doubted most, once its optimiser has outlasted its front end, which those of most files do not.
+    """
+    is_overdue = task.load is Load.OPTIMISER and now - task.began > task.began - task.started
+    is_suspect = is_overdue and task.strand.all_seconds >= longest_seconds and cores >= MANY_CORES
+    return GREAT_DOUBT if is_suspect else USUAL_DOUBT
+
+
 def offers(
     running: Collection[Job], now: float, outlook: Outlook, room: Room, cores: int, idle_cores: int
 ) -> Iterator[tuple[Job, Offer]]:
     """While all cores are busy, only a task that may outlast the rest gets one. It can count on others' memory too."""
-    for job in running:
-        tasks = job.course.working if job.course and not job.setbacks and not job.is_guess else []
-        for task in tasks:
-            age = now - task.started
-            if not task.is_divisible or now - max(task.offered, task.started) < max(OFFER_SECONDS, age * OFFER_SHARE):
-                continue
-            seconds_left = _own_seconds_left(task, now) if job.is_measured else 0
-            # A guess for the job's other tasks says nothing, since it is for its kernels that nothing is known.
-            others_seconds = max(outlook.even_seconds - (seconds_left or task.strand.seconds_left(now)) / cores, 0)
-            if not idle_cores and max(age * (OVERDUE_RATIO + 1), seconds_left) < others_seconds:
-                continue
-            memory_bytes = room.free_bytes + task.claim_bytes if idle_cores else room.limit_bytes // 2
-            if (usable := _cores_within(memory_bytes, job, task, cores)) > 1:
-                task.offered, fixed_seconds = now, task.strand.fixed.seconds
-                idle = min(idle_cores, usable - 1)
-                yield (
-                    job,
-                    Offer(
-                        task.number,
-                        usable,
-                        idle,
-                        others_seconds,
-                        fixed_seconds,
-                        seconds_left,
-                        task.began - task.started,
-                    ),
-                )
+    tasks = [(job, task) for job in running if job.course for task in job.course.running if task.is_divisible]
+    longest_seconds = max((task.strand.all_seconds for _, task in tasks), default=0)
+    for job, task in tasks:
+        age, doubt = now - task.started, _doubt(task, now, longest_seconds, cores)
+        is_due = now - max(task.offered, task.started) >= max(OFFER_SECONDS, age * OFFER_SHARE)
+        if not is_due or task.load is Load.WAITING or job.setbacks or job.is_guess:
+            continue
+        seconds_left = _own_seconds_left(task, now) if job.is_measured else 0
+        # A guess for the job's other tasks says nothing, since it is for its kernels that nothing is known.
+        others_seconds = max(outlook.even_seconds - (seconds_left or task.strand.seconds_left(now)) / cores, 0)
+        if not idle_cores and max(age * (doubt + 1), seconds_left) < others_seconds:
+            continue
+        memory_bytes = room.free_bytes + task.claim_bytes if idle_cores else room.limit_bytes // 2
+        if (usable := _cores_within(memory_bytes, job, task, cores)) > 1:
+            task.offered, idle = now, min(idle_cores, usable - 1)
+            fixed_seconds = (task.began - task.started) / 2 or task.strand.fixed.seconds
+            yield job, Offer(task.number, usable, idle, others_seconds, doubt, seconds_left, fixed_seconds)

@@ -54,7 +54,7 @@ class Pool:
         self._waiting = Waiting()
         self._queue, self._guesses, self._backlog = self._waiting.asked, self._waiting.guesses, self._waiting.backlog
         self._numbers = itertools.count(1)
-        self._foreign_cores, self._longest_file_seconds = 0, 0.0
+        self._foreign_cores, self._longest_file_seconds, self._even_seconds = 0, 0.0, 0.0
         self.running: dict[int, Job] = {}
         # Jobs that wait for another build, which is compiling one of their members.
         self.parked: list[Job] = []
@@ -191,7 +191,8 @@ class Pool:
         cores = self._capacity.cores if self._guard.wants_the_machine(job) else min(cores, self._capacity.cores)
         job.demand, job.state = Demand(seconds, max(peak_bytes, job.floor_bytes), cores), State.WAITING
         job.is_measured = cost.measured
-        self._waiting.add(job, job.priority if job.is_guess else queue_priority(job, self._longest_file_seconds))
+        priority = queue_priority(job, self._longest_file_seconds, self._even_seconds)
+        self._waiting.add(job, job.priority if job.is_guess else priority)
 
     def _replace(self, job: Job, parts: Iterable[Unit], priority: int) -> str:
         units = list(parts)
@@ -220,6 +221,7 @@ class Pool:
         for job in stop:
             job.state = State.STOPPING
         outlook = self.outlook(now)
+        self._even_seconds = outlook.even_seconds
         room = Room(self._limit, self.running.values(), now, may_lend=not guard.has_run_short)
         is_roomy = not guard.has_run_short and outlook.memory_seconds <= outlook.even_seconds
         dispatch = Dispatch(self.running.values(), room, now, outlook.seconds_left, huge_pages=is_roomy)

@@ -8,6 +8,7 @@ from kernelkiln.schedule.jobs import Job
 UNCERTAIN_SECONDS = 15
 # An unmeasured file is not expected to take more than this many times the longest so far.
 SURPRISE_RATIO = 2
+PRESSING_SHARE = 0.5
 
 
 class Priority(enum.IntEnum):
@@ -20,14 +21,18 @@ class Priority(enum.IntEnum):
     BLOCKS_A_TOOL = 2
 
 
-def queue_priority(job: Job, longest_file_seconds: float) -> int:
-    """An unmeasured file may take any time, so it goes early. So does a job that is known to outlast any such file."""
+def queue_priority(job: Job, longest_file_seconds: float, even_seconds: float) -> int:
+    """An unmeasured file may take any time, so it goes early.
+
+    So does a job that is known to outlast any such file, or to take much of the `even_seconds` that the build has left.
+    """
     if job.priority != Priority.NORMAL:
         return job.priority
     if job.is_wanted and not job.unit.recipe.targets:
         return Priority.BLOCKS_A_TOOL
     if job.is_measured:
-        is_early = 0 < longest_file_seconds * SURPRISE_RATIO < job.demand.seconds
+        limits = longest_file_seconds * SURPRISE_RATIO, even_seconds * PRESSING_SHARE
+        is_early = any(0 < limit < job.demand.seconds for limit in limits)
     else:
         is_early = bool(job.unit.members[0].source) and job.demand.seconds > UNCERTAIN_SECONDS
     return Priority.EARLY if is_early else Priority.NORMAL

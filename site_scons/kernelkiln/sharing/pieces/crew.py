@@ -27,6 +27,7 @@ class Crew:
         self._changed, self._futures = threading.Condition(), list[Future[str]]()
         self._wants_whole = self._wants_subtasks = True
         self.whole: Future[str] | None = None
+        self._pieces = 0
         self.offer: Offer | None = None
         self._subtasks.listen(self._hear)
 
@@ -58,8 +59,10 @@ class Crew:
             self.whole = None
             raise MemoryError from None
 
-    def start(self, work: Callable[[TaskContext], object], load: Load, share: float, seconds: float) -> None:
-        """A subtask, with that share of the kernels."""
+    def start(
+        self, work: Callable[[TaskContext], object], load: Load, share: float, seconds: float, is_spare: bool = False
+    ) -> None:
+        """A subtask. The last three are as in a `Portion`."""
 
         def perform(context: TaskContext) -> str:
             work(context._replace(keep_running=lambda: self._wants_subtasks))
@@ -67,9 +70,10 @@ class Crew:
                 self._context.observed.add(context.observed)
             return ""
 
-        number = 0 if load is Load.SURVEY else len(self._futures) + 1
+        self._pieces += load is not Load.SURVEY
+        portion = Portion(self._pieces * (load is not Load.SURVEY), share, seconds, is_spare)
         task = self._steps.task(perform, [], [], load, arch=self._cicc.arch)
-        self._futures.append(future := self._subtasks.start(replace(task, portion=Portion(number, share, seconds))))
+        self._futures.append(future := self._subtasks.start(replace(task, portion=portion)))
         future.add_done_callback(self.notify)
 
     def until(self, condition: Callable[[], Value | None], seconds: float | None = None) -> Value | None:

@@ -90,7 +90,8 @@ class _Division:
             self._surveyed = runs.run(rest, True, context._replace(pass_on=lambda: None), lambda _: None)
 
         if not self._surveyed:
-            self._crew.start(run, Load.SURVEY, 0, self._crew.offer.fixed_seconds if self._crew.offer else 0)
+            offer = self._crew.offer
+            self._crew.start(run, Load.SURVEY, 0, offer.fixed_seconds if offer else 0, bool(offer and offer.idle_cores))
         if checks_text:
             check_text(self._searchable)
         self._crew.until(lambda: self._crew.is_idle)
@@ -120,13 +121,13 @@ class _Division:
 
         self._take(piece, self._runs.run(self._texts.rest(piece, self._kernels), has_company, context, take_stub))
 
-    def _start(self, pieces: Sequence[Piece], seconds: float) -> None:
+    def _start(self, pieces: Sequence[Piece], seconds: float, are_spare: bool = False) -> None:
         self._layout = list(pieces)
         self._take_cached(pieces)
         lacking = [piece for piece in pieces if piece not in self._made]
         for piece in lacking:
             run = functools.partial(self._run, piece, len(lacking) > 1)
-            self._crew.start(run, Load.DEVICE_FRONT_END, len(piece) / len(self._kernels), seconds)
+            self._crew.start(run, Load.DEVICE_FRONT_END, len(piece) / len(self._kernels), seconds, are_spare)
 
     def _give_stub(self, stub: str) -> None:
         self._cached.give_stub(self._cicc, stub.encode("latin-1"))
@@ -194,7 +195,7 @@ class _Division:
             raise NotDivisible(reason)
         plan = crew.until(functools.partial(self._forecast, self._survey()))
         assert plan
-        self._start(layout.balanced(self._kernels, plan.pieces, self._names), plan.seconds)
+        self._start(layout.balanced(self._kernels, plan.pieces, self._names), plan.seconds, plan.race)
         if not plan.race:
             crew.leave_to_subtasks()
         return self._finish()

@@ -2,18 +2,16 @@
 
 from typing import NamedTuple
 
-from kernelkiln.model.task import OVERDUE_RATIO, Offer
+from kernelkiln.model.task import MANY_CORES, Offer
 
 # Pieces replace the whole only if the build is then to take at most this share of the time.
 GAIN_RATIO = 0.8
-# With so many idle cores, the whole goes on beside its pieces, and the quicker wins.
+# With so many idle cores, or with one of many, the whole goes on beside its pieces, and the quicker wins.
 RACING_CORES = 3
 # A kernel is presumed to take this share of the survey's time, within these bounds: heavy headers have dear kernels.
 KERNEL_SHARE, LEAST_KERNEL_SECONDS, MOST_KERNEL_SECONDS = 0.25, 0.4, 1.2
 # Yet all together are not presumed to take more than this many times what they have been seen to take.
 MOST_PRESUMED_RATIO = 8
-# A late compile holds up every core, and needless pieces take only a share of them. That counts from so many on.
-MANY_CORES = 6
 # With few idle cores, a survey waits until the whole has probably been parsed.
 LEAST_SECONDS, PARSED_BYTES_PER_SECOND = 0.3, 4e6
 
@@ -42,24 +40,18 @@ class Forecast(NamedTuple):
 
 
 def seconds_left(offer: Offer, whole: Whole, survey: Survey) -> float:
-    """Kernels are taken to need at least as long again as they have had.
-
-    Idle cores are spent on less evidence, such as the number of kernels. Busy ones are spent on an optimiser that has
-    outlasted its front end, which those of most files do not.
-    """
+    """Idle cores are spent on little evidence: as long again as the kernels have had, or what so many may take."""
     seen = max(whole.seconds - survey.seconds, 0)
-    if offer.seconds_left:
-        return max(seen, offer.seconds_left)
-    if offer.idle_cores:
-        each = min(max(survey.seconds * KERNEL_SHARE, LEAST_KERNEL_SECONDS), MOST_KERNEL_SECONDS)
-        return max(seen, min(survey.kernels * each, seen * MOST_PRESUMED_RATIO) - seen)
-    is_overdue = 0 < 2 * offer.front_end_seconds < whole.seconds
-    return seen * (OVERDUE_RATIO if is_overdue and offer.cores >= MANY_CORES else 1)
+    if offer.seconds_left or not offer.idle_cores:
+        return max(seen * offer.doubt, offer.seconds_left)
+    each = min(max(survey.seconds * KERNEL_SHARE, LEAST_KERNEL_SECONDS), MOST_KERNEL_SECONDS)
+    return max(seen, min(survey.kernels * each, seen * MOST_PRESUMED_RATIO) - seen)
 
 
 def forecast(offer: Offer, whole: Whole, survey: Survey) -> Forecast | None:
     """None if the whole should go on by itself. Cores that nothing else needs are all taken."""
-    left, race = seconds_left(offer, whole, survey), offer.idle_cores >= RACING_CORES
+    left = seconds_left(offer, whole, survey)
+    race = offer.idle_cores >= (1 if offer.cores >= MANY_CORES else RACING_CORES)
     own_seconds, most = max(whole.seconds - survey.seconds, 0) + left, min(offer.cores - race, survey.kernels)
     if most < 2:
         return None
@@ -72,7 +64,7 @@ def forecast(offer: Offer, whole: Whole, survey: Survey) -> Forecast | None:
 
     best, undivided = min(range(2, most + 1), key=build_seconds), max(left, offer.others_seconds + left / offer.cores)
     pieces = most if race and offer.others_seconds < left / 2 else best
-    pays = each_seconds(pieces) < left if race else build_seconds(pieces) < undivided * GAIN_RATIO
+    pays = build_seconds(pieces) < undivided * (1 if race else GAIN_RATIO)
     return Forecast(pieces, each_seconds(pieces), race) if pays else None
 
 
@@ -83,7 +75,7 @@ def is_worth_a_survey(offer: Offer, whole: Whole, text_bytes: int) -> bool:
     if offer.idle_cores:
         parse_seconds = 0 if offer.idle_cores >= RACING_CORES else text_bytes / PARSED_BYTES_PER_SECOND
         return whole.seconds >= max(LEAST_SECONDS, parse_seconds)
-    seconds = offer.front_end_seconds / 2 or min(offer.fixed_seconds, whole.seconds / 2)
+    seconds = min(offer.fixed_seconds, whole.seconds / 2)
     survey = Survey(whole.kernels or offer.cores, seconds, seconds)
     if not forecast(offer._replace(others_seconds=0), whole, survey):
         return False
