@@ -114,13 +114,14 @@ def test_an_edit_compiles_one_piece_and_moved_lines_compile_nothing(empty, insta
         with_kernels(
             empty, Kernel(first), *(Kernel(filled(STATEMENTS["string"], number=n)) for n in (2, 3)), start=start
         )
-        build_and_compare(empty, installed, HOPPER, "pieces=3", "build=build")
-        steps = steps_of_last_run(empty)
-        return [steps.count(name) for name in ("list the kernels", "cicc's front end", "host compile")]
+        said, steps = build_and_compare(empty, installed, HOPPER, "pieces=3", "build=build"), steps_of_last_run(empty)
+        return steps.count("list the kernels"), steps.count("cicc's front end"), re.findall(r"(\d) cached steps", said)
 
-    assert build(("x += 1;",)) == [1, 3, 1]
-    assert build(("x += 2;", "x *= 3;", "int unused;")) == [0, 1, 0]
-    assert build(("x += 2;", "x *= 3;", "int unused;"), start="\n// moved\n") == [0, 0, 0]
+    assert build(("x += 1;",)) == (1, 3, [])
+    # The survey, two pieces and the host compile are cached.
+    assert build(("x += 2;", "x *= 3;", "int unused;")) == (0, 1, ["4"])
+    assert build(("x += 2;", "x *= 3;"), start="\n// moved\n")[:2] == (0, 1)
+    assert build(("x += 2;", "x *= 3;"), start="\n\n// moved again\n")[:2] == (0, 0)
 
 
 def test_fuse_off_takes_nothing_that_was_made_in_pieces_and_verify_compares_that(empty, installed, cuobjdump):

@@ -108,9 +108,9 @@ CUTLASS_FILE, TINY_KERNELS = Survey(39, 6, 2), Survey(3, 25, 12)
 @pytest.mark.parametrize(
     ("offer", "elapsed", "survey", "expected"),
     [
-        (Offer(0, 16, 14), 7, CUTLASS_FILE, (15, True)),
+        (Offer(0, 16, 14, may_race=True), 7, CUTLASS_FILE, (15, True)),
         (Offer(0, 2, 1), 1, Survey(48, 0.3, 0.3), (2, False)),
-        (Offer(0, 16, 14), 27, TINY_KERNELS, None),
+        (Offer(0, 16, 14, may_race=True), 27, TINY_KERNELS, None),
         (Offer(0, 2, 1), 30, Survey(96, 1, 1), None),
         (Offer(0, 16, 0, others_seconds=170, doubt=0.5), 340, Survey(72, 45, 40), None),
         (Offer(0, 16, 0, others_seconds=250, doubt=2), 250, Survey(156, 45, 40), (3, False)),

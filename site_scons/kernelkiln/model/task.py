@@ -54,7 +54,8 @@ class Offer(NamedTuple):
 
     The `idle_cores` are free now, and the rest of the build keeps all busy for `others_seconds`. Before busy cores are
     spent, its kernels are taken to need `doubt` times as long again as they have had. `seconds_left` is 0 unless an
-    earlier build has measured it. It takes about `fixed_seconds` whatever its kernels are.
+    earlier build has measured it. It takes about `fixed_seconds` whatever its kernels are. If it `may_race`, there are
+    enough cores for it to go on beside its pieces.
     """
 
     task: int
@@ -64,6 +65,7 @@ class Offer(NamedTuple):
     doubt: float = 0.0
     seconds_left: float = 0.0
     fixed_seconds: float = 0.0
+    may_race: bool = False
 
 
 class Subtasks(Protocol):

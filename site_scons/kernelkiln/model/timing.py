@@ -40,6 +40,6 @@ Trace = dict[str, dict[str, float]]
 """Seconds by the value of a `Traced`, and then by name."""
 
 # In place of a load: a whole compile that its pieces have overtaken, or pieces that it has overtaken.
-OVERTAKEN = "overtaken by a quicker way"
+OVERTAKEN = "overtaken cicc"
 # These stand for a header's name: nvcc includes `cuda_runtime.h` in every file.
 OWN_TEXT, ALWAYS_INCLUDED, OTHER_HEADERS = "", "cuda_runtime.h", "other headers"

@@ -221,7 +221,7 @@ class Pool:
         for job in stop:
             job.state = State.STOPPING
         outlook = self.outlook(now)
-        self._even_seconds = outlook.even_seconds
+        self._even_seconds = outlook.even_seconds if self._capacity.cores > 1 else 0
         room = Room(self._limit, self.running.values(), now, may_lend=not guard.has_run_short)
         is_roomy = not guard.has_run_short and outlook.memory_seconds <= outlook.even_seconds
         dispatch = Dispatch(self.running.values(), room, now, outlook.seconds_left, huge_pages=is_roomy)
