@@ -68,9 +68,14 @@ def test_huge_pages_reach_the_compilers_and_leave_the_object_as_it_is(project, t
     compiler, seen = tmp_path / "g++", tmp_path / "seen"
     compiler.write_text(f'#!/bin/sh\ncase "$*" in *cudafe1*) cat /proc/$$/maps > {seen};; esac\nexec g++ "$@"\n')
     compiler.chmod(0o755)
-    project.write({"kernels/fill/kernel.toml": manifest([1], 'memory = "600M"'), "kernels/fill/torch/all.h": ""})
+    project.write(
+        {
+            "kernels/fill/kernel.toml": manifest([1], 'memory = "600M"\ninclude = ["kernels/fill"]'),
+            "kernels/fill/torch/all.h": "",
+        }
+    )
     # With PyTorch's header, a compile is predicted to be long enough for them.
-    project.edit("kernels/fill/fill.cuh", "#pragma once", '#pragma once\n#include "torch/all.h"')
+    project.edit("kernels/fill/fill.cuh", "#pragma once", "#pragma once\n#include <torch/all.h>")
     for switch in (1, 0):
         project.scons(f"huge_pages={switch}", f"build=build{switch}", "cache=off", f"cxx={compiler}")
         assert ("huge_pages.so" in seen.read_text()) == switch

@@ -108,13 +108,13 @@ CUTLASS_FILE, TINY_KERNELS = Survey(39, 6, 2), Survey(3, 25, 12)
 @pytest.mark.parametrize(
     ("offer", "elapsed", "survey", "expected"),
     [
-        (Offer(0, 16, 14, may_race=True), 7, CUTLASS_FILE, (15, True)),
-        (Offer(0, 2, 1), 1, Survey(48, 0.3, 0.3), (2, False)),
-        (Offer(0, 16, 14, may_race=True), 27, TINY_KERNELS, None),
-        (Offer(0, 2, 1), 30, Survey(96, 1, 1), None),
-        (Offer(0, 16, 0, others_seconds=170, doubt=0.5), 340, Survey(72, 45, 40), None),
-        (Offer(0, 16, 0, others_seconds=250, doubt=2), 250, Survey(156, 45, 40), (3, False)),
-        (Offer(0, 16, 0, others_seconds=300, seconds_left=550), 45, Survey(400, 40, 30), (2, False)),
+        (Offer(0, 16, 16, 14), 7, CUTLASS_FILE, (15, True)),
+        (Offer(0, 2, 2, 1), 1, Survey(48, 0.3, 0.3), (2, False)),
+        (Offer(0, 16, 16, 14), 27, TINY_KERNELS, None),
+        (Offer(0, 2, 2, 1), 30, Survey(96, 1, 1), None),
+        (Offer(0, 16, 16, 0, others_seconds=170, doubt=0.5), 340, Survey(72, 45, 40), None),
+        (Offer(0, 16, 16, 0, others_seconds=250, doubt=2), 250, Survey(156, 45, 40), (3, False)),
+        (Offer(0, 16, 16, 0, others_seconds=300, seconds_left=550), 45, Survey(400, 40, 30), (2, False)),
     ],
     ids=["idle cores", "early", "all is headers", "too late", "hidden", "outlasts the rest", "known to be long"],
 )
@@ -125,9 +125,9 @@ def test_pieces_are_chosen_only_where_the_build_would_end_sooner(offer, elapsed,
 
 def test_full_cores_are_spared_a_survey():
     assert not any(
-        is_worth_a_survey(Offer(0, 2, 0, 5, 0.5, 0, 1), Whole(elapsed, 96), 10**6) for elapsed in range(1, 500)
+        is_worth_a_survey(Offer(0, 2, 2, 0, 5, 0.5, 0, 1), Whole(elapsed, 96), 10**6) for elapsed in range(1, 500)
     )
-    assert is_worth_a_survey(Offer(0, 16, 0, 100, 2, 0, 30), Whole(300), 10**7)
+    assert is_worth_a_survey(Offer(0, 16, 16, 0, 100, 2, 0, 30), Whole(300), 10**7)
 
 
 def module(*statements):

@@ -50,22 +50,21 @@ MANY_CORES = 6
 
 
 class Offer(NamedTuple):
-    """What a running cicc could have if it were divided: so many `cores`, as far as the memory goes.
+    """What a running cicc could have if it were divided: so many `cores` of `all_cores`, as far as the memory goes.
 
     The `idle_cores` are free now, and the rest of the build keeps all busy for `others_seconds`. Before busy cores are
     spent, its kernels are taken to need `doubt` times as long again as they have had. `seconds_left` is 0 unless an
-    earlier build has measured it. It takes about `fixed_seconds` whatever its kernels are. If it `may_race`, there are
-    enough cores for it to go on beside its pieces.
+    earlier build has measured it. It takes about `fixed_seconds` whatever its kernels are.
     """
 
     task: int
+    all_cores: int
     cores: int
     idle_cores: int
     others_seconds: float = 0.0
     doubt: float = 0.0
     seconds_left: float = 0.0
     fixed_seconds: float = 0.0
-    may_race: bool = False
 
 
 class Subtasks(Protocol):

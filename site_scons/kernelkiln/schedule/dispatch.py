@@ -80,7 +80,7 @@ class Dispatch:
             self.lacks_memory = True
             return False
         is_roomy = self._room.has(max(job.more_bytes_with(int(need_bytes * HUGE_PAGES_RATIO)), 1), seconds)
-        is_long = seconds + task.later_seconds >= HUGE_PAGES_LEAST_SECONDS
+        is_long = max(seconds, task.need.seconds) + task.later_seconds >= HUGE_PAGES_LEAST_SECONDS
         job.course.start(task, self._now, self._huge_pages and is_roomy and is_long)
         self._started.append(ready)
         return True

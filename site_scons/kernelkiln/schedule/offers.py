@@ -11,8 +11,6 @@ from kernelkiln.schedule.jobs import Job
 
 # A task gets an offer this often at most, and more seldom as it gets older.
 OFFER_SECONDS, OFFER_SHARE = 0.1, 0.03
-# With so many idle cores, or with one of many, a compile need not be abandoned for its pieces.
-RACING_CORES = 3
 USUAL_DOUBT, GREAT_DOUBT = 0.5, 2
 
 
@@ -58,6 +56,5 @@ def offers(
         unshared = max(cores - len(running) + 1, idle_cores + 1) if idle_cores else cores
         if (usable := _cores_within(memory_bytes, job, task, unshared)) > 1:
             task.offered, idle = now, min(idle_cores, usable - 1)
-            may_race = idle >= (1 if cores >= MANY_CORES else RACING_CORES)
             fixed_seconds = (task.began - task.started) / 2 or task.strand.fixed.seconds
-            yield job, Offer(task.number, usable, idle, others_seconds, doubt, seconds_left, fixed_seconds, may_race)
+            yield job, Offer(task.number, cores, usable, idle, others_seconds, doubt, seconds_left, fixed_seconds)

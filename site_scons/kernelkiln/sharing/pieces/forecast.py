@@ -2,10 +2,12 @@
 
 from typing import NamedTuple
 
-from kernelkiln.model.task import Offer
+from kernelkiln.model.task import MANY_CORES, Offer
 
 # Pieces replace the whole only if the build is then to take at most this share of the time.
 GAIN_RATIO = 0.8
+# With so many idle cores, or with one of many, the whole goes on beside its pieces, and the quicker wins.
+RACING_CORES = 3
 # A kernel is presumed to take this share of the survey's time, within these bounds: heavy headers have dear kernels.
 KERNEL_SHARE, LEAST_KERNEL_SECONDS, MOST_KERNEL_SECONDS = 0.25, 0.4, 1.2
 # Yet all together are not presumed to take more than this many times what they have been seen to take.
@@ -48,7 +50,8 @@ def seconds_left(offer: Offer, whole: Whole, survey: Survey) -> float:
 
 def forecast(offer: Offer, whole: Whole, survey: Survey) -> Forecast | None:
     """None if the whole should go on by itself. Cores that nothing else needs are all taken."""
-    left, race = seconds_left(offer, whole, survey), offer.may_race
+    left = seconds_left(offer, whole, survey)
+    race = offer.idle_cores >= (1 if offer.all_cores >= MANY_CORES else RACING_CORES)
     own_seconds, most = max(whole.seconds - survey.seconds, 0) + left, min(offer.cores - race, survey.kernels)
     if most < 2:
         return None
@@ -57,9 +60,12 @@ def forecast(offer: Offer, whole: Whole, survey: Survey) -> Forecast | None:
         return survey.repeated_seconds + own_seconds / pieces
 
     def build_seconds(pieces: int) -> float:
-        return max(each_seconds(pieces), offer.others_seconds + each_seconds(pieces) * pieces / offer.cores)
+        return max(each_seconds(pieces), offer.others_seconds + each_seconds(pieces) * pieces / offer.all_cores)
 
-    best, undivided = min(range(2, most + 1), key=build_seconds), max(left, offer.others_seconds + left / offer.cores)
+    best, undivided = (
+        min(range(2, most + 1), key=build_seconds),
+        max(left, offer.others_seconds + left / offer.all_cores),
+    )
     pieces = most if race and offer.others_seconds < left / 2 else best
     pays = build_seconds(pieces) < undivided * (1 if race else GAIN_RATIO)
     return Forecast(pieces, each_seconds(pieces), race) if pays else None
@@ -70,7 +76,7 @@ def is_worth_a_survey(offer: Offer, whole: Whole, text_bytes: int) -> bool:
     if whole.kernels is not None and whole.kernels < 2:
         return False
     if offer.idle_cores:
-        parse_seconds = 0 if offer.may_race and offer.idle_cores > 1 else text_bytes / PARSED_BYTES_PER_SECOND
+        parse_seconds = 0 if offer.idle_cores >= RACING_CORES else text_bytes / PARSED_BYTES_PER_SECOND
         return whole.seconds >= max(LEAST_SECONDS, parse_seconds)
     seconds = min(offer.fixed_seconds, whole.seconds / 2)
     survey = Survey(whole.kernels or offer.cores, seconds, seconds)
