@@ -67,6 +67,17 @@ WHOLE = {
         _two_kernels(*[DOUBTFUL["constant argument"]] * 2),
         "'apart' is not inlined, and is optimised for the callers in each piece",
     ),
+    "call that one piece folds": (
+        "static __device__ __noinline__ float f(float x, float s) { return s == 0 ? 0 : x * x * s + 1.5f; }\n"
+        "__global__ void a(float* p) { *p = f(*p, 1); }\n__global__ void b(float* p) { *p = f(2, 4); }\n",
+        "'f' is not inlined",
+    ),
+    "name with a dollar": (
+        "static __device__ int keep$(int* p) { static int held$; if (p) held$ = *p; return held$; }\n"
+        "__global__ void put$(int* p) { keep$(p + 1); }\n__global__ void get$(int* p) { *p = keep$(nullptr); }\n",
+        "use a static variable",
+    ),
+    "temporaries": (_two_kernels(*["static int&& count = 0; x += ++count;"] * 2), "a temporary object"),
     "alignment": (
         _two_kernels(
             "extern __shared__ __align__(N * 256) char raw[];", "extern __shared__ char raw[]; x += raw[x & 3];", 1
@@ -90,6 +101,43 @@ def test_what_could_mean_something_else_in_pieces_is_compiled_whole(empty, insta
     assert reason in said.partition("was compiled whole")[2] and "2 pieces" not in said
 
 
+AS_PLAIN_NVCC = {
+    "trait that an earlier kernel has asked": """
+        struct Op {};
+        template <class T, class = void> struct Tuned { static const int value = 0; };
+        template <class T> struct Tuned<T, decltype(tune(T()))> { static const int value = 1; };
+        __global__ void a(int* p) { *p = Tuned<Op>::value; }
+        __device__ void tune(Op) {}
+        __global__ void b(int* p) { *p = Tuned<Op>::value + 10; }
+    """,
+    "warnings": """
+        static __device__ int only_set;
+        #define KERNELS __global__ void a(int* p) { int x; *p = x; } __global__ void b(int* p) { int y; only_set = y; }
+        KERNELS
+        template <int N> __global__ void c(int* p) {
+        #ifdef __CUDA_ARCH__
+          if constexpr (N) *p = 1;
+        #endif
+        }
+        template __global__ void c<0>(int*);
+        template __global__ void c<1>(int*);
+    """,
+    "shared memory that inline PTX names": """
+        extern "C" { __shared__ int stage[4]; }
+        __global__ void a(int* p) { stage[*p] = 1; __syncthreads(); *p = stage[1]; }
+        __global__ void b(int* p) { stage[*p] = 2; __syncthreads(); *p = stage[2]; }
+        __global__ void c(int* p) { asm("ld.shared.u32 %0, [stage];" : "=r"(*p)); }
+    """,
+}
+
+
+@pytest.mark.parametrize("name", AS_PLAIN_NVCC)
+def test_what_one_kernel_does_to_another_holds_in_pieces(empty, installed, name):
+    empty.write({"a.cu": AS_PLAIN_NVCC[name]})
+    assert re.search(r"in \d pieces", build_and_compare(empty, installed, f"{HOPPER} -std=c++14 -lineinfo", "pieces=4"))
+    assert b"pieces of kernelkiln" not in (empty.root / "ours.o").read_bytes()
+
+
 def test_flags_that_rule_pieces_out_are_named(empty, installed):
     empty.write({"a.cu": "__global__ void a(int* p) { *p = 1; }\n__global__ void b(int* p) { *p = 2; }\n"})
     assert "no pieces under -std=c++11" in build_and_compare(empty, installed, f"{HOPPER} -std=c++11", "pieces=2")
@@ -99,7 +147,8 @@ def test_flags_that_rule_pieces_out_are_named(empty, installed):
 def test_a_name_that_only_another_piece_uses_is_no_error_and_a_real_error_is_plain_nvccs(project, installed):
     source = """\
         static __device__ int helper() { return 1; }
-        __global__ void a(int* p) { *p = helper(); }
+        template <int> __global__ void a(int* p) { *p = helper(); }
+        template __global__ void a<1>(int*);
         __global__ void b(int* p) { *p = 2; }
     """
     said = build_and_compare(project.write({"a.cu": source}), installed, f"{HOPPER} -Werror all-warnings", "pieces=2")

@@ -6,8 +6,8 @@ from collections import Counter
 
 import pytest
 
+from kernelkiln.compilers.nvcc.front_end_listing import users_of_writable_statics
 from kernelkiln.compilers.nvcc.ptx import Module
-from kernelkiln.compilers.nvcc.statics import users_of_writable_statics
 from kernelkiln.compilers.nvcc.stub import UnknownStub, with_all_variables
 from kernelkiln.model.task import Offer
 from kernelkiln.sharing.pieces import layout
@@ -102,6 +102,24 @@ def test_a_body_that_reaches_outside_itself_is_only_switched_off(code):
     assert code in PieceTexts(f'# 1 "a.cu"\n{KERNEL} k() {{ {code} }}\n', False).rest(()).text
 
 
+@pytest.mark.parametrize(
+    ("later", "stays"),
+    [
+        ("void launch(int* p) { k<<<1, 1>>>(p); } static int helper(int x) { return asked(x); }", False),
+        ("struct Own { int own(); }; int value = asked(1);", False),
+        ("namespace n { int asked(Op); }", True),
+        ("struct Op { int x; };", True),
+        ("struct Own { friend int asked(Own) { return 1; } };", True),
+        ("int operator+(Op, Op);", True),
+        ("using other::asked;", True),
+    ],
+)
+def test_a_plain_kernels_body_stays_if_a_template_could_see_a_later_declaration(later, stays):
+    before = "struct Op; void launch(int*); template <class T> auto ask(T x) -> decltype(asked(x));"
+    texts = PieceTexts(f'# 1 "a.cu"\n{before}\n{KERNEL} k() {{ body; }}\n{later}\n', False)
+    assert ("body;" in texts.rest(()).text) == stays
+
+
 CUTLASS_FILE, TINY_KERNELS = Survey(39, 6, 2), Survey(3, 25, 12)
 
 
@@ -190,7 +208,8 @@ def test_stubs_may_differ_only_in_their_variables():
 
 def test_a_warning_is_given_once_and_only_if_it_holds_for_the_whole():
     def warning(line, number=177, name="x"):
-        return f'a.cu({line}): warning #{number}-D: variable "{name}" was ...\n  int {name};\n      ^\n\n'
+        context = "detected during" * (number == 68)
+        return f'a.cu({line}): warning #{number}-D: variable "{name}" was ...\n  int {name}; {context}\n\n'
 
     advice = 'Remark: The warnings can be suppressed with "-diag-suppress <warning-number>"\n\n'
     survey, optimisers = warning(1) + advice + warning(2), "Warning: Cannot tell what pointer points to\n"

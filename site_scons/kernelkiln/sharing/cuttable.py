@@ -74,7 +74,7 @@ def _flag_against_switches(parsed: Sequence[Flag]) -> str:
 
 def why_not_divided(parsed: Sequence[Flag]) -> str:
     """Empty if cicc's work can be divided by kernel."""
-    flag = _flag_against_switches(parsed)
+    flag = _flag_against_switches(parsed) or next((flag.name for flag in parsed if flag.name == "-opt-info"), "")
     return flag and f"there are no pieces under {flag}"
 
 

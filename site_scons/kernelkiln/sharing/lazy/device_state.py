@@ -2,8 +2,8 @@
 
 import re
 
+from kernelkiln.compilers.nvcc.front_end_listing import users_of_writable_statics
 from kernelkiln.compilers.nvcc.ptx import Module
-from kernelkiln.compilers.nvcc.statics import users_of_writable_statics
 from kernelkiln.sharing.lazy.guards import key_in
 
 # cicc's own constants: strings, the names of functions, the first values of local arrays, and the tables of libdevice.

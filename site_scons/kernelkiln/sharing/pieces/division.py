@@ -12,7 +12,7 @@ from kernelkiln.compilers.nvcc.stub import REGISTERS_KERNEL, UnknownStub, with_a
 from kernelkiln.model.task import Load, StepFailed, TaskContext, Work
 from kernelkiln.sharing.fusing.shared_text import SharedText
 from kernelkiln.sharing.pieces import layout
-from kernelkiln.sharing.pieces.checks import check_dynamic_shared_memory, check_statics, check_text
+from kernelkiln.sharing.pieces.checks import check_dynamic_shared_memory, check_text, check_uses
 from kernelkiln.sharing.pieces.crew import Crew, WholeHasEnded
 from kernelkiln.sharing.pieces.forecast import Forecast, Survey, Whole, forecast, is_worth_a_survey
 from kernelkiln.sharing.pieces.layout import Piece
@@ -142,7 +142,7 @@ class _Division:
             self._give_stub(stub)
         self._crew.until(lambda: self._crew.is_idle)
         results, modules = zip(*map(self._made.__getitem__, self._layout), strict=True)
-        check_statics([made.statics for made in results])
+        check_uses([made.uses for made in results], modules)
         check_dynamic_shared_memory(modules, lambda: self._searchable)
         ptx = merged_ptx(self._order, modules)
         self._crew.leave_to_subtasks()

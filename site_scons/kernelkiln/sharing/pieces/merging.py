@@ -2,6 +2,7 @@
 
 import functools
 import re
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 
 from kernelkiln.compilers.nvcc.ptx import Module, Role, Statement, without_comments
@@ -21,6 +22,9 @@ _STRING_LABEL = re.compile(r"\$L__info_string\d+")
 _NUMBERED_IN_MODULE = re.compile(
     r"(?:\$L__BB|\$L__func_begin|\$L__func_end|\$L__tmp|__local_depot|prototype_|\$L_brx_)\d+"
 )
+# cicc declares a shared variable inside a kernel if no other uses it.
+_DEMOTED = re.compile(r"\t// demoted variable\n\t(\.shared [^;]*? ([^\s;\[]+)[\[\]\d]*;\n)")
+SPECIALISED = "is not inlined, and is optimised for the callers in each piece"
 _IN_ORDER = (Role.HEADER, Role.PROTOTYPE, Role.VARIABLE, Role.KERNEL, Role.FUNCTION, Role.ALIAS)
 
 
@@ -31,7 +35,7 @@ class NotDivisible(Exception):
 def _replaced(pattern: re.Pattern[str], text: str, other: Callable[[str], str]) -> list[str]:
     """The text around and in place of the pattern's one group. This is much faster than a call for each match."""
     parts = pattern.split(text)
-    others = {found: other(found) for found in set(parts[1::2])}
+    others = {found: other(found) for found in dict.fromkeys(parts[1::2])}
     parts[1::2] = map(others.__getitem__, parts[1::2])
     return parts
 
@@ -53,17 +57,24 @@ class _Merged:
 
     def _locations(self, module: Module) -> Callable[[str], str]:
         """What gives each of its `.loc` lines the merged module's numbers."""
-        files, labels = {}, {}
-        for role, name, text in module.statements:
-            if role is Role.FILE and (file := _FILE.search(text)):
-                files[file[1]] = self._files.setdefault(file[2], str(len(self._files) + 1))
-            elif role is Role.STRING:
-                contents = text.removeprefix(name).rstrip()
-                labels[name] = self._strings.setdefault(contents, f"$L__info_string{len(self._strings)}")
+        files = {
+            file[1]: file[2]
+            for role, _, text in module.statements
+            if role is Role.FILE and (file := _FILE.search(text))
+        }
+        labels = {
+            name: text.removeprefix(name).rstrip() for role, name, text in module.statements if role is Role.STRING
+        }
+
+        def file_number(found: re.Match[str]) -> str:
+            """Inline PTX may name a number that cicc has not given."""
+            return self._files.setdefault(files[found[0]], str(len(self._files) + 1)) if found[0] in files else found[0]
+
+        def label(found: re.Match[str]) -> str:
+            return self._strings.setdefault(labels[found[0]], f"$L__info_string{len(self._strings)}")
 
         def renumbered(line: str) -> str:
-            line = _FILE_NUMBER.sub(lambda found: files.get(found[0], found[0]), line)
-            return "\n\t.loc\t" + _STRING_LABEL.sub(lambda found: labels[found[0]], line)
+            return "\n\t.loc\t" + _STRING_LABEL.sub(label, _FILE_NUMBER.sub(file_number, line))
 
         return functools.cache(renumbered)
 
@@ -77,11 +88,7 @@ class _Merged:
                 if role is Role.VARIABLE and pattern.fullmatch(name):
                     contents = "".join(without_comments(self._with_names(text, names | {name: ""})).split())
                     names[name] = self._literals.setdefault(contents, f"$str${len(self._literals)}")
-            text = (
-                "".join(_replaced(_LOCATION, self._with_names(text, names), locations))
-                if self._files
-                else self._with_names(text, names)
-            )
+            text = "".join(_replaced(_LOCATION, self._with_names(text, names), locations))
             yield Statement(role, names.get(name, name), text)
 
     @staticmethod
@@ -93,11 +100,7 @@ class _Merged:
     def _add(self, role: Role, name: str, text: str) -> None:
         first = self._texts[role].setdefault(name, text)
         if first != text and _meaning(first) != _meaning(text):
-            what = (
-                "is not inlined, and is optimised for the callers in each piece"
-                if role is Role.FUNCTION
-                else "differs between pieces"
-            )
+            what = SPECIALISED if role is Role.FUNCTION else "differs between pieces"
             raise NotDivisible(f"{short(name) if name else 'the start of the PTX'} {what}")
 
     def add(self, module: Module) -> None:
@@ -108,10 +111,20 @@ class _Merged:
             if role is Role.FUNCTION and name not in declared:
                 self._add(Role.PROTOTYPE, name, text[: text.index("\n{")] + "\n;\n")
 
+    def _share_shared_memory(self) -> None:
+        kernels = self._texts[Role.KERNEL]
+        demoted = {kernel: list(_DEMOTED.finditer(text)) for kernel, text in kernels.items()}
+        users = Counter(found[2] for each in demoted.values() for found in each)
+        for kernel, each in demoted.items():
+            for found in (found for found in each if users[found[2]] > 1 or found[2] in self._texts[Role.VARIABLE]):
+                self._add(Role.VARIABLE, found[2], found[1])
+                kernels[kernel] = kernels[kernel].replace(found[0], "", 1)
+
     def text(self, kernels: Sequence[str]) -> str:
         if lacking := set(kernels) ^ self._texts[Role.KERNEL].keys():
             raise NotDivisible(f"the kernel {short(min(lacking))} is not found by itself")
         self._texts[Role.KERNEL] = {name: self._texts[Role.KERNEL][name] for name in kernels}
+        self._share_shared_memory()
         files = (f"\t.file\t{number} {file}\n" for file, number in self._files.items())
         strings = "".join(f"{label}{contents}\n" for contents, label in self._strings.items())
         section = f"\t.section\t.debug_str\n\t{{\n{strings}\t}}\n" if strings else ""

@@ -9,7 +9,7 @@ _HOW_TO_SUPPRESS = re.compile(r"^Remark: The warnings can be suppressed.*\n\n?",
 # The end of a front end's message, after which the optimiser may say something.
 _OTHER_LINE = re.compile(r"(?<=\n\n)(?=\S)")
 # Names that are never referenced, and that are set but never used.
-_UNUSED = (" #177", " #550")
+_UNUSED, _ONLY_SET = (" #177", " #550"), " #550-D"
 
 
 def _messages(said: str) -> list[str]:
@@ -23,7 +23,7 @@ def _subject(message: str) -> str:
         return message
     if headline[2] in _UNUSED:
         return headline[1] + "".join(re.findall(r'"[^"]*"', message[headline.end() :].partition("\n")[0])[:1])
-    return headline[1] + (headline[2] or "")
+    return headline[1] + (headline[2] or "") if "detected during" in message else message.partition("\n")[0]
 
 
 def merged_messages(survey: str, pieces: Sequence[str]) -> str:
@@ -35,6 +35,8 @@ def merged_messages(survey: str, pieces: Sequence[str]) -> str:
     for each, own in zip(messages, subjects, strict=True):
         kept += (message for message in each if _subject(message) not in given)
         given |= own
+    set_by_some = {_subject(message): message for each in messages for message in each if _ONLY_SET in message}
+    kept = [set_by_some.get(_subject(message), message) for message in kept]
     advice = _HOW_TO_SUPPRESS.search("".join(pieces))
     first_warning = next((number for number, message in enumerate(kept) if _HEADLINE.match(message)), None)
     if advice and first_warning is not None:

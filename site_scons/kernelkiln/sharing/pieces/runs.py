@@ -1,5 +1,6 @@
 """Running cicc on the texts of pieces. Each is an action of its own, and they share the parse of their start."""
 
+import json
 import os
 import shutil
 import threading
@@ -11,48 +12,37 @@ from typing import Any, NamedTuple
 from kernelkiln.base.files import digest
 from kernelkiln.cache.action_cache import key_of
 from kernelkiln.compilers.nvcc.listing import Step
-from kernelkiln.compilers.nvcc.ptx import Module
-from kernelkiln.compilers.nvcc.statics import users_of_writable_statics
 from kernelkiln.compilers.nvcc.stub import END_OF_STUB
 from kernelkiln.model.action import Action
 from kernelkiln.model.assignment import fork_library_note
 from kernelkiln.model.task import EarlyOutput, TaskContext
 from kernelkiln.sharing.fork_parent import LAST_POSITION, ForkParent
+from kernelkiln.sharing.pieces.checks import Uses, uses_of
 from kernelkiln.sharing.pieces.texts import PieceTexts, Rest
 from kernelkiln.sharing.preprocess import read_bytes_as_text, write_text_as_bytes
 from kernelkiln.sharing.reading import run_front_end
 from kernelkiln.sharing.reuse.cuda import CachedSteps, portable_stub
 from kernelkiln.sharing.steps import Steps
 
-_PTX, _STUB = "piece.ptx", "piece.stub.c"
+_PTX, _STUB, _USES = "piece.ptx", "piece.stub.c", "uses.json"
 
 
 class Made(NamedTuple):
-    """What cicc made of one text, with the whole's line numbers. Its `seconds` are without the `shared_seconds`.
-
-    `statics` are the writable variables of functions that its code may use.
-    """
+    """What cicc made of one text, with the whole's line numbers. Its `seconds` are without the `shared_seconds`."""
 
     ptx: str
     stub: str
     said: str
-    statics: list[str]
+    uses: Uses
     seconds: float
     shared_seconds: float
 
 
-def _used_statics(listing: str, ptx: bytes) -> list[str]:
-    """The listing also has functions that nothing calls. One that other files can link to is left as it is."""
-    if not (statics := users_of_writable_statics(listing)):
-        return []
-    module = Module(ptx.decode("latin-1"))
-    own = (static for static in statics if not module.text_of(static).startswith((".visible", ".weak", ".common")))
-    return sorted(static for static in own if statics[static] & module.names)
-
-
 def _made(rest: Rest, files: Mapping[str, bytes], said: str, notes: Mapping[str, Any]) -> Made:
     ptx, stub = (files[name].decode("latin-1") for name in (_PTX, _STUB))
-    return Made(ptx, rest.with_lines_of_whole(stub), rest.with_lines_of_whole(said), **notes)
+    return Made(
+        ptx, rest.with_lines_of_whole(stub), rest.with_lines_of_whole(said), Uses(*json.loads(files[_USES])), **notes
+    )
 
 
 class PieceRuns:
@@ -69,7 +59,9 @@ class PieceRuns:
         return key_of(self._cached.text_of(self._cicc).portable(text))
 
     def action(self, rest: Rest) -> Action:
-        return self._cached.piece_action(self._cicc, digest(self._start_digest, self._digest(rest.text)), [_PTX, _STUB])
+        return self._cached.piece_action(
+            self._cicc, digest(self._start_digest, self._digest(rest.text)), [_PTX, _STUB, _USES]
+        )
 
     def find(self, rest: Rest) -> Made | None:
         cached = self._cached.find_piece(self.action(rest))
@@ -127,8 +119,9 @@ class PieceRuns:
             said = run_front_end(step.command, watched)
         seconds, shared_seconds = round(time.monotonic() - began, 2), round(self._shared_seconds, 2) if parent else 0
         files = {_PTX: Path(step.output).read_bytes(), _STUB: portable_stub(Path(step.stub).read_bytes())}
-        statics = _used_statics(read_bytes_as_text(step.value_of("--gen_device_file_name")), files[_PTX])
-        notes = {"statics": statics, "seconds": seconds, "shared_seconds": shared_seconds}
+        listing = read_bytes_as_text(step.value_of("--gen_device_file_name"))
+        files[_USES] = json.dumps(uses_of(listing, files[_PTX].decode("latin-1"))).encode()
+        notes = {"seconds": seconds, "shared_seconds": shared_seconds}
         shutil.rmtree(os.path.dirname(step.text))
         self._cached.keep_piece(self._cicc, self.action(rest), context.observed, files, said, notes)
         return _made(rest, files, said, notes)

@@ -6,16 +6,17 @@ instantiated only then. So all pieces start alike, up to the first body that is 
 """
 
 import bisect
+import functools
 import re
 from collections.abc import Collection, Iterable, Sequence
 from typing import NamedTuple
 
 from kernelkiln.sharing.kernel_bodies import Body, digest_of_code, kernel_bodies
+from kernelkiln.sharing.pieces.declarations import last_late_declaration
 from kernelkiln.sharing.reuse.texts import FIRST_LINE, with_other_lines
 
 _OWN_MARKER = '\n# 1 "<pieces of kernelkiln>" 3\n'
-# Warning 2912 says that `if constexpr` is newer than C++14.
-_PRELUDE = f"""{_OWN_MARKER}#pragma nv_diag_suppress 2912
+_PRELUDE = f"""{_OWN_MARKER}\
 namespace kernelkiln_pieces {{
 __attribute__((device)) constexpr long long key_of(int body, const char* name) {{
   unsigned long long hash = 14695981039346656037ull + body;
@@ -109,10 +110,18 @@ class PieceTexts:
                 return _Place(int(marker[1]) + self.text.count("\n", marker.end() + 1, offset), marker[2], marker[3])
         return _Place(FIRST_LINE if self._is_renumbered else 1, '"unit.cu"', "")
 
-    def _is_template_of_library(self, body: Body) -> bool:
+    def _is_template(self, body: Body) -> bool:
         head = self.text[max(body.declared - _HEAD_CHARACTERS, 0) : body.declared]
+        return bool(_TEMPLATE.search(re.split("[;{}]", head)[-1]))
+
+    def _is_template_of_library(self, body: Body) -> bool:
         place = self._place(body.start)
-        return bool((place.flags or _OF_A_LIBRARY.search(place.file)) and _TEMPLATE.search(re.split("[;{}]", head)[-1]))
+        return bool(place.flags or _OF_A_LIBRARY.search(place.file)) and self._is_template(body)
+
+    @functools.cached_property
+    def _last_late_declaration(self) -> int:
+        first = next((body for body in self._bodies if not self._is_template(body)), None)
+        return last_late_declaration(self.text, first.end) if first else 0
 
     def _back_to(self, offset: int, keeps_column: bool = True) -> str:
         """What makes the text from this offset on lie where it does in the whole."""
@@ -120,7 +129,9 @@ class PieceTexts:
         return f"\n# {place.line} {place.file}{place.flags}\n" + " " * column * keeps_column
 
     def _reaches_outside(self, body: Body) -> bool:
-        """Whether a pragma or a declaration in it may count for other code too."""
+        """Whether a pragma, a declaration or an instantiation in it may count for other code too."""
+        if not self._is_template(body) and body.end < self._last_late_declaration:
+            return True
         code = self.text[body.start : body.end]
         return bool(_LASTING_DIRECTIVE.search(code) or _EXTERN.search(code) or ("extern" in code and "align" in code))
 
@@ -131,7 +142,10 @@ class PieceTexts:
             return f" {mark}{self._back_to(body.end, keeps_column=not self._is_renumbered)}"
         condition = f"::kernelkiln_pieces::is_here({key})" if has_switch else "false"
         code = self._back_to(body.start) + self.text[body.start : body.end]
-        return f" if constexpr ({condition}) {{{code}\n}} else {{ {mark} }}{self._back_to(body.end)}"
+        # In a system header, `if constexpr` gets no warning under C++14.
+        place = self._place(body.start)
+        opening = f"\n# {place.line} {place.file} 3\nif constexpr ({condition}) {{"
+        return f"{opening}{code}\n}} else {{ {mark} }}{self._back_to(body.end)}"
 
     def _with(self, replacements: Iterable[tuple[int, str]], begin: int, end: int) -> str:
         parts = []
