@@ -2,7 +2,7 @@ import random
 
 import pytest
 
-from kernelkiln.sharing.common_start import best_common_start, pieces
+from kernelkiln.sharing.common_start import best_common_start, segments
 from kernelkiln.sharing.precompiled import code_behind
 
 
@@ -32,7 +32,7 @@ def test_the_start_and_a_members_rest_are_that_members_code(seed):
         return b"".join(parts)
 
     texts = [text(number) for number in range(chance.randint(2, 6))]
-    ends = best_common_start(list(map(pieces, texts)))
+    ends = best_common_start(list(map(segments, texts)))
     firsts = [code_of(each)[0] for each in texts if code_of(each)]
     assert bool(ends) == (len(set(firsts)) < len(firsts))
     for position, end in ends.items():
@@ -42,7 +42,7 @@ def test_the_start_and_a_members_rest_are_that_members_code(seed):
 def test_one_odd_file_does_not_shorten_the_start_of_the_rest():
     small, large = b'# 1 "small.h"\nint a;\n', b'# 1 "large.h"\n' + b"int b;\n" * 100
     texts = [small + large, small + b'# 1 "odd.cu"\nint c;\n', small + large]
-    assert best_common_start(list(map(pieces, texts))) == dict.fromkeys((0, 2), len(small + large))
+    assert best_common_start(list(map(segments, texts))) == dict.fromkeys((0, 2), len(small + large))
 
 
 @pytest.mark.parametrize(

@@ -5,9 +5,9 @@ import random
 import pytest
 
 from kernelkiln.compilers.nvcc import flags
-from kernelkiln.sharing.cut.objections import has_one_alignment
 from kernelkiln.sharing.cuttable import flag_against_cutting
 from kernelkiln.sharing.fusing import check
+from kernelkiln.sharing.fusing.alignment import has_one_alignment
 from kernelkiln.sharing.fusing.declarations import Form, read_declarations
 from kernelkiln.sharing.fusing.shared_text import Role, SharedText
 from kernelkiln.sharing.fusing.tokens import read_tokens

@@ -17,6 +17,7 @@ from kernelkiln.sharing.pieces.division import divisible
 from kernelkiln.sharing.preprocess import preprocess, read_bytes_as_text, write_text_as_bytes
 from kernelkiln.sharing.reuse.cuda import CachedSteps
 from kernelkiln.sharing.reuse.edits import LEAST_SECONDS, lineage
+from kernelkiln.sharing.reuse.host_code import compile_without_device_code
 from kernelkiln.sharing.reuse.step_cache import StepCache
 from kernelkiln.sharing.steps import ANY_SOURCE, HOST_CODE_SUFFIX, Steps, fatbin_of, for_source
 from kernelkiln.sharing.whole import whole_graph
@@ -61,7 +62,7 @@ class OwnUnit:
     def _compile_host_code(self, context: TaskContext) -> str:
         if not self._prepares_for_edits:
             return context.run(self.steps.host_command())
-        return self.cached.compile_without_device_code(context)
+        return compile_without_device_code(self.steps, self.cached, context)
 
     def _keep_id(self) -> None:
         if self._lineage and self._prepares_for_edits and not self._is_edited:

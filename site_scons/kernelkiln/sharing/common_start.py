@@ -10,15 +10,15 @@ from typing import NamedTuple
 _MARKER = re.compile(rb'^(# \d+ "[^\n]*")(?: [12])?((?: [34])*)$', re.MULTILINE)
 
 
-class Piece(NamedTuple):
+class Segment(NamedTuple):
     """Code from one place in one file. `identity` covers the code and that place, and `end` is an offset."""
 
     identity: bytes
     end: int
 
 
-def pieces(text: bytes) -> list[Piece]:
-    """A file that has given no code yet, as the source itself often has not, leaves no piece."""
+def segments(text: bytes) -> list[Segment]:
+    """A file that has given no code yet, as the source itself often has not, leaves no segment."""
     markers = list(_MARKER.finditer(text))
     if not markers or markers[0].start():
         return []
@@ -27,21 +27,21 @@ def pieces(text: bytes) -> list[Piece]:
     for marker, end in zip(markers, ends, strict=True):
         code = text[marker.end() : end]
         if code.strip():
-            found.append(Piece(hashlib.sha256(marker[1] + marker[2] + code).digest(), end))
+            found.append(Segment(hashlib.sha256(marker[1] + marker[2] + code).digest(), end))
     return found
 
 
-def _common_length(first: Sequence[Piece], second: Sequence[Piece]) -> int:
+def _common_length(first: Sequence[Segment], second: Sequence[Segment]) -> int:
     pairs = zip(first, second, strict=False)
     return sum(1 for _ in itertools.takewhile(lambda pair: pair[0].identity == pair[1].identity, pairs))
 
 
-def best_common_start(texts: Sequence[Sequence[Piece]]) -> dict[int, int]:
+def best_common_start(texts: Sequence[Sequence[Segment]]) -> dict[int, int]:
     """The start that saves the most reading: for each text that has it, by position, the offset at which it ends.
 
     Texts that differ early are left out, so that it may be longer.
     """
-    order = sorted(range(len(texts)), key=lambda position: [piece.identity for piece in texts[position]])
+    order = sorted(range(len(texts)), key=lambda position: [segment.identity for segment in texts[position]])
     lengths = [_common_length(texts[one], texts[other]) for one, other in itertools.pairwise(order)]
     best, best_saving = dict[int, int](), 0
     for first in range(len(lengths)):

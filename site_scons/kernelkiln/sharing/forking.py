@@ -6,7 +6,7 @@ from pathlib import Path
 
 from kernelkiln.compilers.nvcc.listing import Step
 from kernelkiln.model.task import TaskContext
-from kernelkiln.sharing.common_start import best_common_start, pieces
+from kernelkiln.sharing.common_start import best_common_start, segments
 from kernelkiln.sharing.cuttable import PROMOTING_FRONT_END_FLAG, promoting_pragma
 from kernelkiln.sharing.fork_parent import LAST_POSITION, ForkParent
 from kernelkiln.sharing.precompiled import files_named_in
@@ -51,7 +51,7 @@ class ForkingFrontEnd:
         for position in lacking:
             step = self._steps[position]
             if not _may_fail_on_unused_names(step, text := Path(step.text).read_bytes()):
-                texts[position] = pieces(text)
+                texts[position] = segments(text)
         members = list(texts)
         return {members[number]: end for number, end in best_common_start(list(texts.values())).items()}
 

@@ -43,6 +43,11 @@ def read_name(symbol: str) -> Name:
     return Name(tuple(path), symbol.startswith("I", place), "Z" in start[1])
 
 
+def short(symbol: str) -> str:
+    """For a message."""
+    return f"'{'::'.join(filter(None, read_name(symbol).path)) or symbol[:80]}'"
+
+
 def kernel_of_stub(symbol: str) -> str | None:
     """The mangled name of the kernel that this function launches, if it is nvcc's stub for one."""
     found = re.match(rf"_ZL?(\d+){_DEVICE_STUB}(?=_Z)", symbol)

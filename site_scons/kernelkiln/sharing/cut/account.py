@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator
 
 from kernelkiln.compilers.gcc import objects, sframe
-from kernelkiln.compilers.gcc.mangling import read_name
+from kernelkiln.compilers.gcc.mangling import read_name, short
 from kernelkiln.compilers.gcc.objects import ObjectFile, Symbol
 from kernelkiln.sharing.cut.host import HostGraph
 
@@ -28,10 +28,6 @@ _HAS_NO_START_UP_CODE = re.compile(r"__nv_hdl_helper|^_ZGVNSt.*2idE$")
 
 class CannotCut(Exception):
     """Some part of the unit belongs to no one member, and not to all. The argument says which."""
-
-
-def short(symbol: str) -> str:
-    return f"'{'::'.join(filter(None, read_name(symbol).path)) or symbol[:80]}'"
 
 
 def check_sections(file: ObjectFile, slots: Callable[[int], Collection[int]]) -> None:

@@ -12,12 +12,12 @@ from functools import cached_property
 from typing import NamedTuple
 
 from kernelkiln.compilers.gcc import objects
-from kernelkiln.compilers.gcc.mangling import kernel_of_stub, read_name
+from kernelkiln.compilers.gcc.mangling import kernel_of_stub, read_name, short
 from kernelkiln.compilers.gcc.objects import Symbol
 from kernelkiln.compilers.nvcc.ptx import Module
 from kernelkiln.compilers.nvcc.stub import FATBIN_SECTION
 from kernelkiln.sharing.cut import account
-from kernelkiln.sharing.cut.account import CannotCut, short
+from kernelkiln.sharing.cut.account import CannotCut
 from kernelkiln.sharing.cut.host import HostGraph
 from kernelkiln.sharing.cut.kernels import is_mark, named_by_headers
 from kernelkiln.sharing.cut.owners import Anchor, SymbolOwners

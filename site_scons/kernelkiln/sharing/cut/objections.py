@@ -6,34 +6,19 @@ from collections.abc import Iterator, Sequence
 from functools import cache
 
 from kernelkiln.compilers.gcc import objects
-from kernelkiln.compilers.gcc.mangling import read_name
+from kernelkiln.compilers.gcc.mangling import read_name, short
 from kernelkiln.compilers.gcc.objects import Symbol
 from kernelkiln.compilers.gcc.runtime import RUNTIME_SYMBOL
-from kernelkiln.sharing.cut.account import short
 from kernelkiln.sharing.cut.arithmetic import INEXACT_FUNCTION
 from kernelkiln.sharing.cut.division import Division, Share
+from kernelkiln.sharing.fusing.alignment import has_one_alignment
 from kernelkiln.sharing.fusing.shared_text import SharedText
 
 _WEAK_REFERENCE = re.compile(r"weakref(?:__)?\s*(?:\([^;]*?|[^;]*?alias(?:__)?\s*\([^;]*?)\"(\w+)\"")
-_NUMBER = re.compile(r"[\s(]*(\d+)[uUlL]*\s*\)")
-# cicc gives dynamic shared memory at least this alignment.
-_LEAST_ALIGNMENT_BYTES = 16
 # With the names that C reserves, and those of CUDA's runtime.
 _OF_A_RUNTIME = re.compile(rf"{RUNTIME_SYMBOL.pattern}|_[_A-Y]|cuda[A-Z]")
 _OF_LIBDEVICE = "__internal_"
 _FLOAT_ARITHMETIC = re.compile(r"\b(?:add|sub|mul|fma|mad|div)(?:\.\w+)*\.b?f\d\d")
-
-
-def has_one_alignment(array: str, texts: Sequence[SharedText]) -> bool:
-    """Whether all declarations of this dynamic shared memory agree. The first that is instantiated counts for all."""
-    found = set[int | None]()
-    for text in texts:
-        for place in text.places(array):
-            statement = text.lead(place) + text.rest(place)
-            if "extern" in statement and "shared" in statement:
-                numbers = [_NUMBER.match(part) for part in re.split(r"aligned(?:__)?|alignas", statement)[1:]]
-                found.add(max([_LEAST_ALIGNMENT_BYTES, *(int(n[1]) for n in numbers if n)]) if all(numbers) else None)
-    return len(found) == 1 and None not in found
 
 
 class Objections:

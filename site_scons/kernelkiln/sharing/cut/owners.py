@@ -34,8 +34,8 @@ def _in_namespace(namespace: Sequence[str], code: str) -> str:
 
 
 def _function_anchor(declaration: Declaration, label: str) -> str:
-    result = [piece for piece in declaration.before if isinstance(piece, Brackets) or piece not in STORAGE_WORDS]
-    parameters, *qualifiers = (piece for piece in declaration.after if not is_group(piece, "{"))
+    result = [term for term in declaration.before if isinstance(term, Brackets) or term not in STORAGE_WORDS]
+    parameters, *qualifiers = (term for term in declaration.after if not is_group(term, "{"))
     kind = as_code([*result, Brackets("(", without_attributes(parameters)), *qualifiers])
     address = f"::kernelkiln_address< {kind} >(&{as_code(declaration.declarator)})"
     anchor = Anchor.EXTERN if declaration.form is Form.EXTERN_TEMPLATE else Anchor.DEFINED

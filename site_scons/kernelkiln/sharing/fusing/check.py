@@ -20,7 +20,7 @@ from kernelkiln.sharing.fusing.declarations import (
 )
 from kernelkiln.sharing.fusing.headers import HEADER_CHECKS
 from kernelkiln.sharing.fusing.shared_text import Role, SharedText, result_word
-from kernelkiln.sharing.fusing.tokens import Piece, attribute_names, flat, groups_in, read_tokens, split_at
+from kernelkiln.sharing.fusing.tokens import Term, attribute_names, flat, groups_in, read_tokens, split_at
 
 # These end with the statement or function that follows them.
 _LOCAL_PRAGMA = re.compile(r"#\s*pragma\s+(?:(?:no)?unroll|GCC\s+(?:unroll|ivdep)|nv_exec_check_disable)")
@@ -72,12 +72,12 @@ class Member:
     @cached_property
     def used(self) -> set[str]:
         """The names in its text. To specialise or instantiate a template is not to use it."""
-        times = Counter(name for declaration in self.declarations for name in names_in(declaration.pieces))
+        times = Counter(name for declaration in self.declarations for name in names_in(declaration.terms))
         times.subtract(d.names[0] for d in self.declarations if d.is_instance)
         return {name for name, number in times.items() if number > 0}
 
     def having(self, name: str) -> Iterator[Declaration]:
-        return (d for d in self.declarations if name in names_in(d.pieces))
+        return (d for d in self.declarations if name in names_in(d.terms))
 
 
 def _describe(declaration: Declaration) -> str:
@@ -116,18 +116,18 @@ def _is_hidden_from_headers(declaration: Declaration, shared: SharedText) -> boo
 
 def _unknown_word(declaration: Declaration) -> str | None:
     """A word with which code inside a declaration can declare something outside it."""
-    pieces: Sequence[Piece] = declaration.pieces
-    outermost = set(attribute_names(pieces))
+    terms: Sequence[Term] = declaration.terms
+    outermost = set(attribute_names(terms))
     allowed = _EXECUTION_SPACES if declaration.form is Form.INSTANTIATION else _ATTRIBUTES
     allowed = frozenset(["host"]) if declaration.form is Form.EXTERN_TEMPLATE else allowed
     words = list(outermost - allowed)
-    for group in itertools.islice(groups_in(pieces), 1, None):
+    for group in itertools.islice(groups_in(terms), 1, None):
         words += set(attribute_names(group)) - _ATTRIBUTES_IN_BODIES
         statements = split_at(group, ";") if "extern" in group else ()
         words += ("extern" for each in statements if "extern" in each and "shared" not in attribute_names(each))
     is_on_device = outermost & _EXECUTION_SPACES and "host" not in outermost
     forbidden = {"friend"} if is_on_device else {"friend", "asm", "__asm", "__asm__"}
-    words += forbidden.intersection(flat(pieces))
+    words += forbidden.intersection(flat(terms))
     # The host has a stand-in for such an instance, to which no anchor can point.
     words += ["device"] if declaration.is_instance and is_on_device and "global" not in outermost else []
     words += ["struct"] if may_declare_class_in_passing(declaration) else []

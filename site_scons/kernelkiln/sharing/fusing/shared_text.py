@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 
 from kernelkiln.sharing.fusing.declarations import STORAGE_WORDS, is_type, split_declarator
 from kernelkiln.sharing.fusing.tokens import (
-    Piece,
+    Term,
     Unreadable,
     is_name,
     read_tokens,
@@ -37,9 +37,9 @@ class Role(enum.Enum):
     POSSIBLE_USE = enum.auto()
 
 
-def result_word(specifiers: Sequence[Piece]) -> str:
+def result_word(specifiers: Sequence[Term]) -> str:
     """The last name in a function's result type."""
-    return next((str(piece) for piece in reversed(specifiers) if is_name(piece) and piece not in STORAGE_WORDS), "")
+    return next((str(term) for term in reversed(specifiers) if is_name(term) and term not in STORAGE_WORDS), "")
 
 
 class SharedText:
@@ -73,14 +73,14 @@ class SharedText:
     def leads(self, name: str) -> Iterator[str]:
         return map(self.lead, self.places(name))
 
-    def specifiers(self, place: int) -> Sequence[Piece]:
+    def specifiers(self, place: int) -> Sequence[Term]:
         """What stands before the name at this place, if that can be the type of a declaration."""
         try:
             head = with_template_arguments(without_attributes(read_tokens(self.lead(place) + " name")))
         except Unreadable:
             return []
         head = head[2:] if head[1:2] == [":"] and head[0] in ("public", "protected", "private") else head
-        found = [piece for piece in split_declarator(head)[0] if piece not in ("template", "friend", '"C"')]
+        found = [term for term in split_declarator(head)[0] if term not in ("template", "friend", '"C"')]
         return found if is_type(found) else []
 
     def _past_spaces(self, place: int) -> int:

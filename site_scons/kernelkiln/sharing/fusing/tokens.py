@@ -36,16 +36,16 @@ class Unreadable(Exception):
 class Brackets(list["str | Brackets"]):
     """The tokens between two brackets."""
 
-    def __init__(self, opener: str, pieces: Iterable["str | Brackets"] = ()) -> None:
-        super().__init__(pieces)
+    def __init__(self, opener: str, terms: Iterable["str | Brackets"] = ()) -> None:
+        super().__init__(terms)
         self.opener = opener
 
     def __hash__(self) -> int:  # type: ignore[override]
-        """So that any piece can be looked for in a set of words."""
+        """So that any term can be looked for in a set of words."""
         return hash(self.opener)
 
 
-Piece = str | Brackets
+Term = str | Brackets
 
 
 def read_tokens(text: str) -> Brackets:
@@ -91,101 +91,101 @@ def body_at(text: str, start: int) -> str:
     return text[start:]
 
 
-def flat(pieces: Iterable[Piece]) -> Iterator[str]:
+def flat(terms: Iterable[Term]) -> Iterator[str]:
     """Every token, at any depth. A group gives its opening bracket first."""
-    pending = [iter(pieces)]
+    pending = [iter(terms)]
     while pending:
-        for piece in pending[-1]:
-            if isinstance(piece, Brackets):
-                yield piece.opener
-                pending.append(iter(piece))
+        for term in pending[-1]:
+            if isinstance(term, Brackets):
+                yield term.opener
+                pending.append(iter(term))
                 break
-            yield piece
+            yield term
         else:
             pending.pop()
 
 
-def is_name(piece: Piece) -> bool:
-    if isinstance(piece, Brackets) or not piece:
+def is_name(term: Term) -> bool:
+    if isinstance(term, Brackets) or not term:
         return False
-    return (piece[0].isalpha() or piece[0] in "_$\\" or piece[0] > "\x7f") and piece[-1] not in "\"'"
+    return (term[0].isalpha() or term[0] in "_$\\" or term[0] > "\x7f") and term[-1] not in "\"'"
 
 
-def is_group(piece: Piece, opener: str) -> bool:
-    return isinstance(piece, Brackets) and piece.opener == opener
+def is_group(term: Term, opener: str) -> bool:
+    return isinstance(term, Brackets) and term.opener == opener
 
 
-def with_template_arguments(pieces: Iterable[Piece]) -> list[Piece]:
-    """The pieces, with each `<...>` after a name as a group. A `<` that never closes stays a token."""
-    result: list[Piece] = []
+def with_template_arguments(terms: Iterable[Term]) -> list[Term]:
+    """The terms, with each `<...>` after a name as a group. A `<` that never closes stays a token."""
+    result: list[Term] = []
     starts: list[int] = []
-    for piece in pieces:
-        if piece == "<" and result and is_name(result[-1]) and result[-1] != "operator":
+    for term in terms:
+        if term == "<" and result and is_name(result[-1]) and result[-1] != "operator":
             starts.append(len(result))
-        elif piece == ">" and starts:
+        elif term == ">" and starts:
             start = starts.pop()
             result[start:] = [Brackets("<", result[start + 1 :])]
             continue
-        result.append(piece)
+        result.append(term)
     return result
 
 
-def split_at(pieces: Iterable[Piece], separator: str) -> list[list[Piece]]:
-    parts: list[list[Piece]] = [[]]
-    for piece in pieces:
-        if piece == separator:
+def split_at(terms: Iterable[Term], separator: str) -> list[list[Term]]:
+    parts: list[list[Term]] = [[]]
+    for term in terms:
+        if term == separator:
             parts.append([])
         else:
-            parts[-1].append(piece)
+            parts[-1].append(term)
     return parts
 
 
-def _spelled_out(pieces: Iterable[Piece]) -> Iterator[str]:
-    for piece in pieces:
-        if isinstance(piece, Brackets):
-            yield from (piece.opener, *_spelled_out(piece), _CLOSERS.get(piece.opener, ">"))
+def _spelled_out(terms: Iterable[Term]) -> Iterator[str]:
+    for term in terms:
+        if isinstance(term, Brackets):
+            yield from (term.opener, *_spelled_out(term), _CLOSERS.get(term.opener, ">"))
         else:
-            yield piece
+            yield term
 
 
-def as_code(pieces: Iterable[Piece]) -> str:
-    """The pieces as text again. Signs stay side by side, since `>>` and `||` are read as two tokens each."""
-    return re.sub(r"(?<=[>|]) (?=[>|])", "", " ".join(_spelled_out(pieces)))
+def as_code(terms: Iterable[Term]) -> str:
+    """The terms as text again. Signs stay side by side, since `>>` and `||` are read as two tokens each."""
+    return re.sub(r"(?<=[>|]) (?=[>|])", "", " ".join(_spelled_out(terms)))
 
 
-def _is_attribute(first: Piece, second: Piece) -> bool:
+def _is_attribute(first: Term, second: Term) -> bool:
     return first in ("__attribute__", "__attribute", "alignas") and is_group(second, "(")
 
 
-def without_attributes(pieces: Sequence[Piece]) -> list[Piece]:
+def without_attributes(terms: Sequence[Term]) -> list[Term]:
     """Those of the outermost level go, and so do pragmas."""
-    kept: list[Piece] = []
-    for piece in pieces:
-        is_standard = is_group(piece, "[") and len(piece) == 1 and is_group(piece[0], "[")
-        if kept and _is_attribute(kept[-1], piece):
+    kept: list[Term] = []
+    for term in terms:
+        is_standard = is_group(term, "[") and len(term) == 1 and is_group(term[0], "[")
+        if kept and _is_attribute(kept[-1], term):
             kept.pop()
-        elif not is_standard and piece != "__extension__" and not is_pragma(piece):
-            kept.append(piece)
+        elif not is_standard and term != "__extension__" and not is_pragma(term):
+            kept.append(term)
     return kept
 
 
-def is_pragma(piece: Piece) -> bool:
-    return isinstance(piece, str) and piece.startswith("#")
+def is_pragma(term: Term) -> bool:
+    return isinstance(term, str) and term.startswith("#")
 
 
-def groups_in(pieces: Sequence[Piece]) -> Iterator[Sequence[Piece]]:
-    """The pieces themselves, and every group in them at any depth."""
-    pending = [pieces]
+def groups_in(terms: Sequence[Term]) -> Iterator[Sequence[Term]]:
+    """The terms themselves, and every group in them at any depth."""
+    pending = [terms]
     while pending:
         yield (group := pending.pop())
-        pending += [piece for piece in group if isinstance(piece, Brackets)]
+        pending += [term for term in group if isinstance(term, Brackets)]
 
 
-def attribute_names(pieces: Sequence[Piece]) -> Iterator[str]:
+def attribute_names(terms: Sequence[Term]) -> Iterator[str]:
     """Those of the outermost level, without a namespace or underscores around them."""
-    for before, piece in zip(["", *pieces], pieces, strict=False):
-        is_gnu = _is_attribute(before, piece) and before != "alignas"
-        if (is_gnu or is_group(piece, "[")) and len(piece) == 1 and is_group(piece[0], "(" if is_gnu else "["):
-            for attribute in split_at(piece[0], ","):
+    for before, term in zip(["", *terms], terms, strict=False):
+        is_gnu = _is_attribute(before, term) and before != "alignas"
+        if (is_gnu or is_group(term, "[")) and len(term) == 1 and is_group(term[0], "(" if is_gnu else "["):
+            for attribute in split_at(term[0], ","):
                 names = [str(part) for part in attribute if is_name(part)]
                 yield from (name.strip("_") for name in names[-1:])

@@ -6,15 +6,14 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from kernelkiln.compilers.gcc.mangling import read_name
+from kernelkiln.compilers.gcc.mangling import read_name, short
 from kernelkiln.compilers.nvcc.front_end_listing import (
     device_functions,
     function_name_strings,
     users_of_writable_statics,
 )
 from kernelkiln.compilers.nvcc.ptx import Module
-from kernelkiln.sharing.cut.account import short
-from kernelkiln.sharing.cut.objections import has_one_alignment
+from kernelkiln.sharing.fusing.alignment import has_one_alignment
 from kernelkiln.sharing.fusing.headers import counting_friend_in
 from kernelkiln.sharing.fusing.shared_text import SharedText
 from kernelkiln.sharing.pieces.merging import LITERALS, SPECIALISED, NotDivisible

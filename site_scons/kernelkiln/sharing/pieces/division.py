@@ -2,6 +2,7 @@
 
 import functools
 import os
+import signal
 import time
 from collections.abc import Sequence
 
@@ -23,10 +24,9 @@ from kernelkiln.sharing.pieces.texts import Kernel, PieceTexts, marked_in
 from kernelkiln.sharing.preprocess import read_bytes_as_text, write_text_as_bytes
 from kernelkiln.sharing.reuse.cuda import CachedSteps
 from kernelkiln.sharing.reuse.edits import LEAST_SECONDS, LastPass
+from kernelkiln.sharing.reuse.pieces import CachedPieces
 from kernelkiln.sharing.steps import Steps
 
-# The statuses with which cicc reports an error in its input.
-_ERRORS = (1, 2, 255)
 # Nobody asks why a shorter compile is whole.
 NOTABLE_SECONDS = 5
 
@@ -47,7 +47,7 @@ class _Division:
     def __init__(self, steps: Steps, cached: CachedSteps, cicc: Step, context: TaskContext) -> None:
         self._steps, self._cached, self._cicc, self._cores = steps, cached, cicc, context.threads
         self._dividing, self._crew = steps.assignment.steps.dividing, Crew(steps, cicc, context)
-        self._began = time.monotonic()
+        self._pieces, self._product, self._began = CachedPieces(cached, cicc), cached.product, time.monotonic()
         self._last: LastPass | None = None
         self._kernels_of_whole: int | None = None
         self._surveyed: Made | None = None
@@ -68,7 +68,7 @@ class _Division:
 
     @functools.cached_property
     def _runs(self) -> PieceRuns:
-        return PieceRuns(self._steps, self._cached, self._cicc, self._texts)
+        return PieceRuns(self._steps, self._pieces, self._cicc, self._texts)
 
     @functools.cached_property
     def _outline(self) -> str:
@@ -147,7 +147,9 @@ class _Division:
         ptx = merged_ptx(self._order, modules)
         self._crew.leave_to_subtasks()
         write_text_as_bytes(self._cicc.output, ptx)
-        self._cached.note_pieces(self._cicc, len(self._layout))
+        self._cached.divided.add(self._cicc.output)
+        # Even one piece is not the text that plain nvcc would have been given.
+        self._product.pieces = max(self._product.pieces, len(self._layout), 2)
         return merged_messages(self._surveyed.said, [made.said for made in results])
 
     def _as_asked(self) -> str:
@@ -186,7 +188,7 @@ class _Division:
         def is_wanted() -> bool:
             return bool(crew.offer and is_worth_a_survey(crew.offer, self._progress(), text_bytes))
 
-        if not crew.until(is_wanted, LEAST_SECONDS) and self._cached.keeps_last_pass and not self._dividing.against:
+        if not crew.until(is_wanted, LEAST_SECONDS) and self._pieces.keeps_last_pass and not self._dividing.against:
             # This is worked out while cicc runs, so that ptxas will not wait for it.
             _ = self._outline
         crew.until(is_wanted)
@@ -201,7 +203,7 @@ class _Division:
         return self._finish()
 
     def _in_pieces(self, whole: Work) -> str:
-        last = None if self._dividing.against else self._cached.last_pass(self._cicc)
+        last = None if self._dividing.against else self._pieces.last_pass()
         self._last = last = last if last and last.outline == self._outline else None
         if self._dividing.pieces:
             return self._as_asked()
@@ -240,7 +242,8 @@ class _Division:
         except (UnknownPtx, UnknownStub) as error:
             reason = f"what cicc wrote for its pieces cannot be merged: {error}"
         except StepFailed as failure:
-            if failure.status not in _ERRORS:
+            # The pool must hear of a kill, which is probably for memory.
+            if failure.status == -signal.SIGKILL:
                 raise
             reason = f"a piece does not compile: {_first_error(failure.output)}"
         return self._whole(whole), reason
@@ -260,12 +263,12 @@ class _Division:
             self._crew.stop_whole()
             if "_runs" in vars(self):
                 self._runs.close()
-        self._cached.note_why_whole(reason)
+        self._product.why_whole = self._product.why_whole or reason
         seconds = self._seconds_as_whole()
-        if self._cached.keeps_last_pass and not self._dividing.against and seconds >= LEAST_SECONDS:
+        if self._pieces.keeps_last_pass and not self._dividing.against and seconds >= LEAST_SECONDS:
             reason = reason or (self._last.why_whole if self._last else "")
             last = LastPass(self._outline, self._texts.body_digests(), seconds, self._layout, reason)
-            self._cached.keep_last_pass(self._cicc, last)
+            self._pieces.keep_last_pass(last)
         return said
 
 

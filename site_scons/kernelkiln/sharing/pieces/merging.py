@@ -5,8 +5,8 @@ import re
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 
+from kernelkiln.compilers.gcc.mangling import short
 from kernelkiln.compilers.nvcc.ptx import Module, Role, Statement, without_comments
-from kernelkiln.sharing.cut.account import short
 from kernelkiln.sharing.pieces.texts import marked_in
 
 # cicc numbers its strings, and the names of functions, in the order in which it meets them.

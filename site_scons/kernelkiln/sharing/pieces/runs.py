@@ -21,7 +21,8 @@ from kernelkiln.sharing.pieces.checks import Uses, uses_of
 from kernelkiln.sharing.pieces.texts import PieceTexts, Rest
 from kernelkiln.sharing.preprocess import read_bytes_as_text, write_text_as_bytes
 from kernelkiln.sharing.reading import run_front_end
-from kernelkiln.sharing.reuse.cuda import CachedSteps, portable_stub
+from kernelkiln.sharing.reuse.cuda import portable_stub
+from kernelkiln.sharing.reuse.pieces import CachedPieces
 from kernelkiln.sharing.steps import Steps
 
 _PTX, _STUB, _USES = "piece.ptx", "piece.stub.c", "uses.json"
@@ -48,7 +49,7 @@ def _made(rest: Rest, files: Mapping[str, bytes], said: str, notes: Mapping[str,
 class PieceRuns:
     """For one cicc. Any thread may use it."""
 
-    def __init__(self, steps: Steps, cached: CachedSteps, cicc: Step, texts: PieceTexts) -> None:
+    def __init__(self, steps: Steps, cached: CachedPieces, cicc: Step, texts: PieceTexts) -> None:
         self._steps, self._cached, self._cicc, self._start = steps, cached, cicc, texts.start()
         self._folder, self._start_digest = f"{cicc.output}.pieces", self._digest(self._start)
         self._lock, self._runs = threading.Lock(), 0
@@ -56,15 +57,13 @@ class PieceRuns:
         self._shared_seconds = 0.0
 
     def _digest(self, text: str) -> str:
-        return key_of(self._cached.text_of(self._cicc).portable(text))
+        return key_of(self._cached.text.portable(text))
 
     def action(self, rest: Rest) -> Action:
-        return self._cached.piece_action(
-            self._cicc, digest(self._start_digest, self._digest(rest.text)), [_PTX, _STUB, _USES]
-        )
+        return self._cached.action(digest(self._start_digest, self._digest(rest.text)), [_PTX, _STUB, _USES])
 
     def find(self, rest: Rest) -> Made | None:
-        cached = self._cached.find_piece(self.action(rest))
+        cached = self._cached.find(self.action(rest))
         return cached and _made(rest, cached.outputs, cached.result.messages, cached.result.notes)
 
     def _step_in(self, name: object) -> Step:
@@ -123,7 +122,7 @@ class PieceRuns:
         files[_USES] = json.dumps(uses_of(listing, files[_PTX].decode("latin-1"))).encode()
         notes = {"seconds": seconds, "shared_seconds": shared_seconds}
         shutil.rmtree(os.path.dirname(step.text))
-        self._cached.keep_piece(self._cicc, self.action(rest), context.observed, files, said, notes)
+        self._cached.keep(self.action(rest), context.observed, files, said, **notes)
         return _made(rest, files, said, notes)
 
     def run_whole(self, context: TaskContext, take_stub: Callable[[str], None]) -> str:

@@ -18,15 +18,13 @@ from kernelkiln.cache.action_cache import key_of
 from kernelkiln.cache.inputs import merged
 from kernelkiln.cache.snapshot import Snapshot
 from kernelkiln.compilers.nvcc.listing import Step
-from kernelkiln.compilers.nvcc.stub import END_OF_STUB, with_own_temporaries
+from kernelkiln.compilers.nvcc.stub import END_OF_STUB
 from kernelkiln.model.action import Action, Result
 from kernelkiln.model.observation import Observation
 from kernelkiln.model.task import EarlyOutput, Product, StepFailed, TaskContext, Work
 from kernelkiln.sharing.lazy.guards import with_marked_launches
-from kernelkiln.sharing.preprocess import read_bytes_as_text, write_text_as_bytes
+from kernelkiln.sharing.preprocess import write_text_as_bytes
 from kernelkiln.sharing.reuse.actions import action_of, file_name
-from kernelkiln.sharing.reuse.edits import LastPass
-from kernelkiln.sharing.reuse.host_code import without_device_code
 from kernelkiln.sharing.reuse.step_cache import Cached, StepCache
 from kernelkiln.sharing.reuse.texts import Text
 from kernelkiln.sharing.steps import Steps
@@ -54,15 +52,16 @@ class CachedSteps:
     """It must have the `texts`, by their paths, and the `module_id` before it can `look`.
 
     Of each step that has ended, `said` has the messages and `made_from` the inputs. A fused unit is no `member`.
+    The PTX files that are `divided` were merged from pieces.
     """
 
     def __init__(self, steps: Steps, cache: StepCache, product: Product, is_member: bool = True) -> None:
-        self._steps, self._listing, self._cache, self._product = steps, steps.listing, cache, product
+        self._steps, self._listing, self.cache, self.product = steps, steps.listing, cache, product
         self._devices = [chain[0] for chain in self._listing.devices]
         self._caches_host_part = is_member and cache.is_open and steps.may_patch_object
         self._found: dict[str, _Found] = {}
         self._stubs: dict[str, bytes] = {}
-        self._lock, self._is_member, self._divided = threading.Lock(), is_member, set[str]()
+        self._lock, self.is_member, self.divided = threading.Lock(), is_member, set[str]()
         # Whether the host code was compiled again, with its real lines.
         self.has_real_lines = False
         self.module_id, self.texts = "", dict[str, Text]()
@@ -73,13 +72,13 @@ class CachedSteps:
 
     def is_renumbered(self, front_end: Step) -> bool:
         """clang names a lambda by its file and line."""
-        may_be = self._cache.is_open and self._steps.assignment.steps.host_is_gcc
+        may_be = self.cache.is_open and self._steps.assignment.steps.host_is_gcc
         return may_be and not self.text_of(front_end).needs_lines
 
     def note_text(self, path: str, text: Text) -> None:
         self.texts[path] = text
-        self._product.inputs.append(text.named_folders)
-        if path == self._listing.host_front_end.text and self._cache.is_open:
+        self.product.inputs.append(text.named_folders)
+        if path == self._listing.host_front_end.text and self.cache.is_open:
             self._steps.needs_arch_macros = text.names_arch_macro
 
     def write_text(self, path: str) -> None:
@@ -89,13 +88,13 @@ class CachedSteps:
 
     def _action(self, commands: Sequence[Sequence[str]], front_end: Step, outputs: Sequence[str]) -> Action:
         text_digest = self.text_of(front_end).digest(self.is_renumbered(front_end))
-        return self._action_on(commands, front_end, text_digest, outputs)
+        return self.action_on(commands, front_end, text_digest, outputs)
 
-    def _action_on(
+    def action_on(
         self, commands: Sequence[Sequence[str]], front_end: Step, text_digest: str, outputs: Sequence[str]
     ) -> Action:
         inputs = {front_end.text: text_digest, self._steps.module_id_file: key_of(self.module_id.encode())}
-        return action_of(commands, inputs, outputs, self._steps.assignment, self._cache.paths)
+        return action_of(commands, inputs, outputs, self._steps.assignment, self.cache.paths)
 
     def device_action(self, cicc: Step) -> Action:
         return self._action([cicc.command], cicc, [cicc.output, cicc.stub])
@@ -120,50 +119,8 @@ class CachedSteps:
         if not self.has_stub(cicc):
             write_atomic(Path(cicc.stub), stub)
 
-    def piece_action(self, cicc: Step, text_digest: str, outputs: Sequence[str]) -> Action:
-        return self._action_on([cicc.command], cicc, text_digest, outputs)
-
-    def find_piece(self, action: Action) -> Cached | None:
-        if not (cached := self._cache.find(action) if self._cache.is_open else None):
-            return None
-        self._take_inputs(cached)
-        self._product.reused_steps += 1
-        said = self._cache.paths.spelled_messages(cached.result.messages)
-        return cached._replace(result=cached.result._replace(messages=said))
-
-    def keep_piece(
-        self,
-        cicc: Step,
-        action: Action,
-        observed: Observation,
-        files: Mapping[str, bytes],
-        said: str,
-        notes: Mapping[str, object],
-    ) -> None:
-        if self._cache.is_open:
-            self._cache.put(action, self._snapshot(cicc, observed), files, self._portable(cicc, said), **notes)
-
-    def note_pieces(self, cicc: Step, pieces: int) -> None:
-        self._divided.add(cicc.output)
-        self._product.pieces = max(self._product.pieces, pieces, 2)
-
-    def note_why_whole(self, reason: str) -> None:
-        self._product.why_whole = self._product.why_whole or reason
-
-    @property
-    def keeps_last_pass(self) -> bool:
-        """An edited member of a fused unit is compiled alone."""
-        return self._is_member and self._cache.is_open
-
-    def last_pass(self, cicc: Step) -> LastPass | None:
-        cached = self._cache.find_here(self.piece_action(cicc, "", [])) if self.keeps_last_pass else None
-        return cached and LastPass(**cached.result.notes)
-
-    def keep_last_pass(self, cicc: Step, last: LastPass) -> None:
-        self._cache.put_here(self.piece_action(cicc, "", []), Snapshot({}, ""), {}, **last._asdict())
-
     def _stub_for_host(self, cicc: Step, is_renumbered: bool) -> bytes:
-        stub, paths = self.stub_of(cicc), self._cache.paths
+        stub, paths = self.stub_of(cicc), self.cache.paths
         if is_renumbered:
             return _LINE_OF_MARKER.sub(b"# 1", stub)
         if self.is_renumbered(cicc):
@@ -176,11 +133,11 @@ class CachedSteps:
         return [key_of(self._stub_for_host(cicc, is_renumbered)) for cicc in self._devices]
 
     def _spelled(self, front_end: Step, said: str) -> str:
-        said = self._cache.paths.spelled_messages(said)
+        said = self.cache.paths.spelled_messages(said)
         return self.text_of(front_end).with_real_positions(said) if self.is_renumbered(front_end) else said
 
     def _portable(self, front_end: Step, said: str) -> str:
-        return self._cache.paths.portable_messages(said, self.text_of(front_end).spelled)
+        return self.cache.paths.portable_messages(said, self.text_of(front_end).spelled)
 
     def _lines_of(self, front_end: Step, has_lines: object) -> str:
         """Messages and objects with real line numbers are those of one text."""
@@ -200,16 +157,16 @@ class CachedSteps:
     @property
     def wanted(self) -> list[tuple[Action, Callable[[Result], bool]]]:
         """What `look` asks the cache for."""
-        devices = [(self.device_action(cicc), lambda _: True) for cicc in self._devices] if self._cache.is_open else []
+        devices = [(self.device_action(cicc), lambda _: True) for cicc in self._devices] if self.cache.is_open else []
         return [*devices, (self._host_action(), self._suits)] if self._caches_host_part else [*devices]
 
-    def _take_inputs(self, cached: Cached) -> None:
+    def take_inputs(self, cached: Cached) -> None:
         self.made_from.append(Snapshot(dict(cached.inputs), ""))
-        self._product.inputs.append(cached.inputs)
+        self.product.inputs.append(cached.inputs)
 
     def _look_for_all(self) -> None:
-        if cached := self._cache.find(self._host_action(), self._suits):
-            listing, notes, spelled = self._listing, cached.result.notes, self._cache.paths.spelled_messages
+        if cached := self.cache.find(self._host_action(), self._suits):
+            listing, notes, spelled = self._listing, cached.result.notes, self.cache.paths.spelled_messages
             self._found[listing.host_front_end.output] = _Found({}, spelled(notes["host"]["said"]))
             made = {listing.host_compile.output: cached.outputs[_OBJECT]}
             self._found[listing.host_compile.output] = _Found(made, spelled(cached.result.messages))
@@ -218,18 +175,18 @@ class CachedSteps:
                 self._found[cicc.output] = _Found(
                     {cicc.output: cached.outputs[key]}, spelled(notes["passes"][key]["said"])
                 )
-            self._product.cut_from, self._product.pieces = notes["members"], notes["pieces"]
-            self._take_inputs(cached)
+            self.product.cut_from, self.product.pieces = notes["members"], notes["pieces"]
+            self.take_inputs(cached)
 
     def look(self, also_for_devices: bool = True) -> None:
         """It may be called again, for what has been put there since."""
         if self._caches_host_part and not self.has_all:
             self._look_for_all()
-        for cicc in filter(self.must_run, self._devices) if self._cache.is_open and also_for_devices else ():
-            if cached := self._cache.find(self.device_action(cicc)):
+        for cicc in filter(self.must_run, self._devices) if self.cache.is_open and also_for_devices else ():
+            if cached := self.cache.find(self.device_action(cicc)):
                 files = {path: cached.outputs[file_name(path)] for path in (cicc.output, cicc.stub)}
                 self._found[cicc.output] = _Found(files, self._spelled(cicc, cached.result.messages))
-                self._take_inputs(cached)
+                self.take_inputs(cached)
 
     def must_run(self, step: Step) -> bool:
         return step.output not in self._found
@@ -244,20 +201,20 @@ class CachedSteps:
         found = self._found[step.output]
         for path, data in found.files.items():
             Path(path).write_bytes(data)
-        self._product.reused_steps += 1
+        self.product.reused_steps += 1
         self.said[step.output] = found.said
         return found.said
 
     def _note_run(self, step: Step, front_end: Step, said: str, context: TaskContext) -> Snapshot:
-        self.said[step.output], self._product.has_compiled = said, True
-        if not self._cache.is_open:
+        self.said[step.output], self.product.has_compiled = said, True
+        if not self.cache.is_open:
             return Snapshot({}, "no step is cached")
-        self.made_from.append(made := self._snapshot(front_end, context.observed))
+        self.made_from.append(made := self.snapshot(front_end, context.observed))
         return made
 
-    def _snapshot(self, front_end: Step, observed: Observation) -> Snapshot:
+    def snapshot(self, front_end: Step, observed: Observation) -> Snapshot:
         text = self.text_of(front_end)
-        inputs, flaw = self._cache.snapshot(observed, text.spelled)
+        inputs, flaw = self.cache.snapshot(observed, text.spelled)
         return Snapshot(inputs | text.named_folders, flaw)
 
     def _mark_launches(self, step: Step) -> None:
@@ -273,9 +230,9 @@ class CachedSteps:
             raise StepFailed(failure.status, self._spelled(step, failure.output)) from None
         self._mark_launches(step)
         made = self._note_run(step, step, self._spelled(step, raw), context)
-        if step in self._devices and step.output not in self._divided and not made.flaw:
+        if step in self._devices and step.output not in self.divided and not made.flaw:
             files = {file_name(step.output): Path(step.output).read_bytes(), file_name(step.stub): self.stub_of(step)}
-            self._cache.put(self.device_action(step), made, files, raw)
+            self.cache.put(self.device_action(step), made, files, raw)
         return self.said[step.output]
 
     def front_end(self, step: Step, work: Work) -> Work:
@@ -319,45 +276,21 @@ class CachedSteps:
 
         return perform
 
-    def compile_without_device_code(self, context: TaskContext) -> str:
-        """The host compile as an action of its own, which an edit within a kernel does not change."""
-        listing, command = self._listing, self._steps.host_command()
-        front_end, output = listing.host_front_end, listing.host_compile.output
-        keeps_lines = self.has_real_lines or not self.is_renumbered(front_end)
-        files = {
-            front_end.output: without_device_code(read_bytes_as_text(front_end.output), keeps_lines),
-            self._steps.stub: with_own_temporaries(read_bytes_as_text(self._steps.stub)),
-        }
-        for path, text in files.items():
-            write_text_as_bytes(path, text)
-        inputs = {path: key_of(text.encode("latin-1")) for path, text in files.items()}
-        action = action_of([command], inputs, [output], self._steps.assignment, self._cache.paths)
-        if cached := self._cache.find_here(action):
-            Path(output).write_bytes(cached.outputs[_OBJECT])
-            self._product.reused_steps += 1
-            self._take_inputs(cached)
-            return ""
-        if not (said := context.run(command)):
-            self._cache.put_here(
-                action, self._snapshot(front_end, context.observed), {_OBJECT: Path(output).read_bytes()}
-            )
-        return said
-
     def assembler(self, ptxas: Step, ptx: str, work: Work) -> Work:
         def perform(context: TaskContext) -> str:
-            if not self._cache.is_open:
+            if not self.cache.is_open:
                 return work(context)
             outputs, inputs = [] if ptxas.is_check else [ptxas.output], {ptx: key_of(Path(ptx).read_bytes())}
-            action = action_of([ptxas.command], inputs, outputs, self._steps.assignment, self._cache.paths)
-            if cached := self._cache.find(action):
+            action = action_of([ptxas.command], inputs, outputs, self._steps.assignment, self.cache.paths)
+            if cached := self.cache.find(action):
                 for path in outputs:
                     Path(path).write_bytes(cached.outputs[file_name(path)])
-                self._product.reused_steps += 1
-                self._product.inputs.append(cached.inputs)
+                self.product.reused_steps += 1
+                self.product.inputs.append(cached.inputs)
                 return cached.result.messages
             said = work(context)
             files = {file_name(path): Path(path).read_bytes() for path in outputs}
-            self._cache.put(action, self._cache.snapshot(context.observed, ()), files, said)
+            self.cache.put(action, self.cache.snapshot(context.observed, ()), files, said)
             return said
 
         return perform
@@ -378,8 +311,8 @@ class CachedSteps:
         notes = {
             "host": {"said": first, "lines": self._lines_of(front_end, first or second or self.has_real_lines)},
             "passes": passes,
-            "pieces": self._product.pieces,
+            "pieces": self.product.pieces,
         }
         inputs = merged(*(each.inputs for each in self.made_from))
         made = Snapshot(inputs, "".join(each.flaw for each in self.made_from))
-        self._cache.put(self._host_action(), made, files, second, stub=stub, members=members, **notes)
+        self.cache.put(self._host_action(), made, files, second, stub=stub, members=members, **notes)
