@@ -62,6 +62,9 @@ def _canonical(statement):
 def _parts(text, path):
     """A function's shared memory is declared inside a kernel if no other kernel of the module uses it."""
     text = _with_real_places(re.sub(r"//.*", "", text), path).partition(".address_size 64")[2]
+    # Dynamic shared memory that is declared with both linkages gets a second name for the same address.
+    for name in re.findall(r"\.extern \.shared .* (\w+\$\d+)\[", text):
+        text = text.replace(name, name.partition("$")[0])
     parts = {"shared memory": sorted({_canonical(found) for found in _SHARED.findall(text)})}
     statements, contents = list(_outer_statements(_SHARED.sub("", text))), {}
     for statement in statements:

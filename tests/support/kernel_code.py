@@ -80,7 +80,7 @@ DOUBTFUL = {
     "written static of a lambda": "in_lambda() = @;",
     "read static of a lambda": "x += in_lambda();",
     "constant argument": "x += apart(x & 255, @.f);",
-    "aligned shared memory": "extern __shared__ __align__(N * 64) char raw[]; raw[x & 3] = 1; x += raw[1] * 0;",
+    "aligned shared memory": "extern __shared__ __align__(32 << N) char raw[]; raw[x & 3] = 1; x += raw[1] * 0;",
 }
 HEADS = (
     "__global__ void NAME(int* out)",

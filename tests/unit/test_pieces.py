@@ -120,6 +120,14 @@ def test_a_plain_kernels_body_stays_if_a_template_could_see_a_later_declaration(
     assert ("body;" in texts.rest(()).text) == stays
 
 
+def test_shared_memory_stays_in_every_body_if_one_declares_it_with_c_linkage():
+    def declarations(linkage):
+        kernels = (f"{head} {KERNEL} k() {{ extern __attribute__((shared)) int s[]; }}\n" for head in ("", linkage))
+        return PieceTexts('# 1 "a.cu"\n' + "".join(kernels), False).rest(()).text.count("int s[]")
+
+    assert (declarations("static"), declarations('extern "C"')) == (0, 2)
+
+
 CUTLASS_FILE, TINY_KERNELS = Survey(39, 6, 2), Survey(3, 25, 12)
 
 

@@ -110,9 +110,17 @@ class PieceTexts:
                 return _Place(int(marker[1]) + self.text.count("\n", marker.end() + 1, offset), marker[2], marker[3])
         return _Place(FIRST_LINE if self._is_renumbered else 1, '"unit.cu"', "")
 
+    def _head(self, body: Body) -> str:
+        return re.split("[;{}]", self.text[max(body.declared - _HEAD_CHARACTERS, 0) : body.declared])[-1]
+
     def _is_template(self, body: Body) -> bool:
-        head = self.text[max(body.declared - _HEAD_CHARACTERS, 0) : body.declared]
-        return bool(_TEMPLATE.search(re.split("[;{}]", head)[-1]))
+        return bool(_TEMPLATE.search(self._head(body)))
+
+    @functools.cached_property
+    def _externs_may_disagree(self) -> bool:
+        """On an array's alignment or its linkage."""
+        codes = ((self.text[body.start : body.end], body) for body in self._bodies[self._in_start :])
+        return any("extern" in code and ("align" in code or '"C"' in self._head(body)) for code, body in codes)
 
     def _is_template_of_library(self, body: Body) -> bool:
         place = self._place(body.start)
@@ -133,7 +141,9 @@ class PieceTexts:
         if not self._is_template(body) and body.end < self._last_late_declaration:
             return True
         code = self.text[body.start : body.end]
-        return bool(_LASTING_DIRECTIVE.search(code) or _EXTERN.search(code) or ("extern" in code and "align" in code))
+        return bool(
+            _LASTING_DIRECTIVE.search(code) or _EXTERN.search(code) or ("extern" in code and self._externs_may_disagree)
+        )
 
     def _marked(self, number: int, has_switch: bool) -> str:
         body, key = self._bodies[number], f"::kernelkiln_pieces::key_of({number}, __PRETTY_FUNCTION__)"
