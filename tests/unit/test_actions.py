@@ -80,6 +80,17 @@ def test_jobs_of_one_length_each_keep_one_core_and_begin_with_cicc():
     assert host > device + 5
 
 
+def test_a_second_ptxas_goes_before_much_shorter_jobs():
+    build = Build(2)
+    build.add(Cost(10, 90, 100, 0))
+    for _ in range(300):
+        build.add(Cost(1, 1, 100, 0))
+    (job, light), ptxas = build.pool.step(0, Reading({}, PLENTY))[0], Outline(Load.ASSEMBLER, 0)
+    build.pool.hear(job, News([ptxas, ptxas], ready=[0, 1]), 0)
+    build.pool.finish(light, Attempt(Ending.COMPILED), 1)
+    assert [go.task for go in orders_at(build, 1)] == [0, 1]
+
+
 def test_ptxas_gets_threads_from_idle_cores():
     build = Build(16)
     build.add(LONG)

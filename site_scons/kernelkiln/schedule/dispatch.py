@@ -110,15 +110,17 @@ class Dispatch:
         return max(task.chain_seconds(self._now) / CHAIN_SHARE, job.seconds_left(self._now) / max(job.cores, 1))
 
     def hurry(self, idle_cores: int, next_job_seconds: float) -> None:
-        """A member of a forked unit competes with the next waiting job as if it were a job itself."""
+        """A member of a forked unit, or a ptxas, competes with the next waiting job as if it were a job itself."""
         candidates = [ready for ready in self._extras(idle_cores) if not ready.job.is_guess]
         candidates.sort(key=lambda ready: -self._length_seconds(ready))
         for ready in candidates:
             strand = ready.task.strand
             is_new_member = strand.member is not None and not strand.has_begun and not strand.running
             is_critical = self._length_seconds(ready) >= max(self._critical_seconds, next_job_seconds)
+            # Nothing tells how long one ptxas will take, so it may be all that its strand has left.
+            is_like_a_job = is_new_member or ready.task.load is Load.ASSEMBLER
             if idle_cores > 0 and (
-                is_critical or (is_new_member and strand.seconds_left(self._now) >= next_job_seconds)
+                is_critical or (is_like_a_job and strand.seconds_left(self._now) >= next_job_seconds)
             ):
                 idle_cores -= self._start(ready)
 
