@@ -83,7 +83,7 @@ class Tree(NamedTuple):
 TREES = {
     "headers": Tree(_with_headers),
     "templates": Tree(_with_one_template),
-    "ptxas": Tree(_with_long_ptxas, ("NVCC_APPEND_FLAGS=-Ofc=max",)),
+    "ptxas": Tree(_with_long_ptxas, ("KERNELKILN_PROFILE=dev",)),
     "long file": Tree(_with_one_long_file, first_variables=("KERNELKILN_PIECES=off",)),
 }
 

@@ -12,53 +12,25 @@ from kernelkiln.compilers.nvcc import fatbin
 from kernelkiln.compilers.nvcc.included import header_spans
 from kernelkiln.compilers.nvcc.time_trace import SUFFIX, read_traces
 from kernelkiln.engine.reasons import difference
-from kernelkiln.model.contents import Contents, Kernel
+from kernelkiln.model.contents import Kernel
 from kernelkiln.model.plan import Reason
 from kernelkiln.model.task import Load
 from kernelkiln.model.timing import OVERTAKEN, Timed
 from kernelkiln.model.version import Version
-from kernelkiln.report import advice, diagnoses
+from kernelkiln.report import diagnoses
 from kernelkiln.report.analysis import analyse
 from kernelkiln.report.kernels import past_the_limit
 from kernelkiln.report.measures import Measures
 from kernelkiln.report.what_if import chain_seconds
 from kernelkiln.sharing.reading import seconds_by_header
-from kernelkiln.state.journal import EntryPoint, FileEntry, JobEntry, Journal, Moment, Outcome
+from kernelkiln.state.journal import EntryPoint, Moment
+from support.journals import changes, journal_of
 
 
-def journal_of(*files, cores=2, entry_point=EntryPoint.RUN, archs=("sm_90",), not_fused=None):
-    """Each file has seconds of `headers`, `templates`, `optimiser` and `ptxas`, and runs its steps one by one."""
-    journal, ends = Journal(2, "tree", "13.0.88", list(archs), cores, 100 * GIB, entry_point=entry_point), [0.0] * cores
-    for number, file in enumerate(files):
-        lane, arch = ends.index(min(ends)), "+".join(archs)
-        job = JobEntry(f"f{number}", "src", arch, [f"f{number}"], ends[lane], 1, 1, 0.91, ending="compiled")
-        read = (("cuda_runtime.h", 0.2), ("big.h", file.get("headers", 0) / 2))
-        parsing = 0.2 + file.get("headers", 0) / 2 + file.get("templates", 0) / 2
-        steps = [(Load.HOST_FRONT_END, "", parsing, read)]
-        for each in archs:
-            steps.append((Load.DEVICE_FRONT_END, each, parsing, read))
-            steps.append((Load.OPTIMISER, each, file.get("optimiser", 0.1), ()))
-            steps.append((Load.ASSEMBLER, each, file.get("ptxas", 0.1), ()))
-        for load, each, seconds, headers in steps:
-            job.actions.append(Timed(load.value, 0, ends[lane], ends[lane] + seconds, each, headers))
-            ends[lane] = job.ended = ends[lane] + seconds
-        kernels = [Kernel(f"k{number}_{n}", archs[0], 32, 0, 0, 100) for n in range(file.get("kernels", 1))]
-        entry = FileEntry(f"f{number}.cu", arch, Outcome.COMPILED, job.nodes[0], contents=Contents(kernels))
-        entry.not_fused = not_fused
-        journal.jobs.append(job)
-        journal.files.append(entry)
-    return journal
-
-
-def changes(journal, gpus=()):
-    measures = Measures(journal)
-    return advice.advise(measures, analyse(measures), gpus)
-
-
-@pytest.mark.parametrize("cause", ["headers", "templates", "optimiser", "ptxas"])
-def test_the_largest_cause_comes_first(cause):
+@pytest.mark.parametrize(("cause", "seconds"), [("headers", 40), ("templates", 40), ("optimiser", 20), ("ptxas", 8)])
+def test_the_largest_cause_comes_first(cause, seconds):
     first = changes(journal_of(*[{cause: 20}] * 4))[0]
-    assert first.cause == cause and 19 <= first.saved_seconds <= 41
+    assert first.cause == cause and first.saved_seconds == pytest.approx(seconds, abs=1)
 
 
 def test_a_run_that_its_kernels_bound_is_advised_to_defer_them():
@@ -75,7 +47,7 @@ def test_a_long_file_is_to_be_divided_by_hand_only_if_we_cannot():
     journal = journal_of({"optimiser": 100, "kernels": 8}, {}, {}, cores=4)
     assert "long file" not in [change.cause for change in changes(journal)]
     journal.variables = {"fuse": ("off", "the command line")}
-    assert changes(journal)[0].remedy == "Let its 8 kernels be compiled in pieces, with fuse=auto."
+    assert changes(journal)[0].remedy == "Compile its 8 kernels in parallel with fuse=auto."
     journal.jobs[0].why_whole = "there are no pieces under -G"
     (first, *_) = changes(journal)
     assert first.cause == "long file" and first.saved_seconds == pytest.approx(75, abs=2)
@@ -154,7 +126,8 @@ def test_a_header_has_the_time_of_what_it_includes():
         '# 1 "/x/include/lib/all.h" 1\n# 1 "/usr/include/c++/12/map" 1 3\nMAP\n# 2 "/x/include/lib/all.h" 2\n'
         '# 2 "own.h" 2\n# 2 "a.cu" 2\nCODE\n'
     )
-    spans, words = header_spans(text), {"RUNTIME": "cuda_runtime.h", "OWN": "own.h", "MAP": "lib/all.h", "CODE": None}
+    words = {"RUNTIME": ("cuda_runtime.h", ""), "OWN": ("own.h", ""), "MAP": ("lib/all.h", "own.h"), "CODE": None}
+    spans = header_spans(text)
     for word, header in words.items():
         samples = [(0, text.index(word)), (2, text.index(word) + 2), (3, text.index(word) + 2)]
         assert seconds_by_header(samples, spans) == ({header: 3} if header else {})

@@ -38,7 +38,7 @@ def report(call: Call) -> int:
     page = call.cwd / call.operands[0] if call.operands else folder / "report.html"
     if page.suffix not in (".html", ".htm"):
         raise KilnError(f"name the page FILE.html, not {page.name}")
-    found = Report(journal, gpu_numbers() if has_several_architectures(journal) else ())
+    found = Report(journal, gpu_numbers() if has_several_architectures(journal) else (), str(call.cwd))
     trace = page.with_suffix(".trace.json")
     write_atomic(page, render_page(found, read_results(own)))
     write_atomic(trace, json.dumps(perfetto_trace(journal)))

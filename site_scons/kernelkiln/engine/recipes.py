@@ -17,6 +17,7 @@ from kernelkiln.compilers.gcc.effects import CHANGES_ONLY_CODE
 from kernelkiln.compilers.gcc.host import NVCC_FLAG_VARIABLES
 from kernelkiln.compilers.gcc.lookups import SYSTEM_FOLDERS
 from kernelkiln.compilers.nvcc import flags
+from kernelkiln.compilers.nvcc.optimisation import reduced_optimisation
 from kernelkiln.engine.workspace import Workspace
 from kernelkiln.model import lazy
 from kernelkiln.model.items import Kind, Recipe
@@ -183,6 +184,7 @@ def complete(recipe: Recipe, workspace: Workspace, arguments: Arguments, cores: 
         would_fuse=is_cuda and recipe.limit > 1,
         search_folders=_search_folders(workspace, host, recipe.kind),
         forced_includes=(*host_flags.forced_includes(host), *["cuda_runtime.h"] * is_cuda),
+        reduced_optimisation=reduced_optimisation(arguments.whole) if is_cuda else "",
     )
     if is_cuda:
         return _with_steps(recipe, workspace, arguments, host, cores)

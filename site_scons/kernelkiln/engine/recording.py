@@ -85,7 +85,9 @@ class Recorder:
         self._running[event.job] = JobEntry(
             str(unit), unit.recipe.group, unit.recipe.arch, unit.names, began, *predicted
         )
-        self._running[event.job].is_forked = unit.is_forked
+        job = self._running[event.job]
+        job.is_forked, job.reduced_optimisation = unit.is_forked, unit.recipe.reduced_optimisation
+        job.forced_includes = list(unit.recipe.forced_includes)
 
     def _job_ended(self, event: Ended) -> None:
         job, attempt = self._running.pop(event.job), event.attempt

@@ -84,6 +84,8 @@ class Recipe:
     is_lazy: bool = False
     # Why it cannot be compiled in pieces.
     against_dividing: str = ""
+    # The flag with which its device code is optimised less, if there is one.
+    reduced_optimisation: str = ""
 
     @cached_property
     def arch(self) -> str:

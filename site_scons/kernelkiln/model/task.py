@@ -10,6 +10,7 @@ from typing import NamedTuple, Protocol
 
 from kernelkiln.model.action import Inputs
 from kernelkiln.model.observation import Observation
+from kernelkiln.model.timing import Included
 
 
 class StepFailed(Exception):
@@ -103,7 +104,7 @@ class TaskContext(NamedTuple):
 
     It calls `pass_on` when its load changes. A front end passes the seconds that it took over each header to
     `note_headers`, and asks `keep_running`. It can `send` only if it has one of a farm's slots. A program that it
-    starts by itself is timed by `running`.
+    starts by itself is timed by `running`. `spelled` gives the path that a line marker's portable name stands for.
     """
 
     run: Run
@@ -112,11 +113,12 @@ class TaskContext(NamedTuple):
     new_log: Callable[[Mapping[str, str]], Observed]
     threads: int = 1
     pass_on: Callable[[], None] = lambda: None
-    note_headers: Callable[[Mapping[str, float]], None] = lambda _: None
+    note_headers: Callable[[Mapping[Included, float]], None] = lambda _: None
     subtasks: Subtasks | None = None
     keep_running: KeepRunning | None = None
     send: Send | None = None
     running: Callable[[], contextlib.AbstractContextManager[None]] = contextlib.nullcontext
+    spelled: Callable[[str], str] = str
 
     def run_anywhere(self, arguments: Sequence[str], files: Files, watch: Watch | None = None) -> str:
         """For a heavy program, as long as it is to `keep_running`."""

@@ -63,7 +63,10 @@ def _limit_of_farm(measures: Measures) -> tuple[str, str] | None:
         return FARM, f"The farm limited this build: its actions spent {show_seconds(max(queued, moved))} in {cause}."
     feeding = sum(step.seconds for step in steps if step.load in (Load.PREPROCESSOR.value, OWN_WORK))
     if feeding > FULL_SHARE * measures.busy_seconds * journal.cores:
-        return FARM, f"This machine limited the build: its {count(journal.cores, 'core')} were busy feeding the farm."
+        return (
+            FARM,
+            f"This machine limited the build: its {count(journal.cores, 'core')} were busy preparing the farm's work.",
+        )
     return None
 
 
@@ -73,7 +76,7 @@ def _limit(measures: Measures, busy_share: float, peak_bytes: int) -> tuple[str,
         return NOTHING, "Nothing was compiled."
     if seconds < measures.seconds / 2 and measures.seconds - seconds > 5:
         other = show_seconds(measures.seconds - seconds)
-        return OTHER_WORK, f"The build's other work limited it: for {other}, no compile was running."
+        return OTHER_WORK, f"Work other than compiling limited this build: for {other}, no compile was running."
     if busy_share < 1 - NOTABLE_SHARE and (verdict := _limit_of_farm(measures)):
         return verdict
     pairs = itertools.pairwise(journal.moments)
@@ -82,7 +85,10 @@ def _limit(measures: Measures, busy_share: float, peak_bytes: int) -> tuple[str,
     is_full, budget = peak_bytes > FULL_SHARE * journal.memory_bytes, show_size(journal.memory_bytes)
     has_idle_cores, cores = busy_share < 1 - NOTABLE_SHARE, f"the cores were {busy_share:.0%} busy"
     if not has_idle_cores:
-        return CORES, f"The cores limited this build: {count(journal.all_cores, 'core')}, {busy_share:.0%} busy."
+        return (
+            CORES,
+            f"The number of cores limited this build: {count(journal.all_cores, 'core')}, {busy_share:.0%} busy.",
+        )
     # The packer makes fewer units than cores when no more would fit, and then none is seen waiting.
     is_packed_for_memory = len(longest.members) > 1 and is_full
     is_one_long_job = longest.ended - longest.began > (1 - NOTABLE_SHARE) * seconds
@@ -90,16 +96,16 @@ def _limit(measures: Measures, busy_share: float, peak_bytes: int) -> tuple[str,
         return MEMORY, f"Memory limited this build: {show_size(peak_bytes)} of {budget} were in use, and {cores}."
     if has_starved and not is_one_long_job:
         return PREDICTIONS, (
-            f"Our predictions limited this build: compiles waited for memory while at most {show_size(peak_bytes)} of "
-            f"{budget} were in use. The next build has the measured peaks."
+            f"kernelkiln overestimated the memory that compiles need: they waited while at most "
+            f"{show_size(peak_bytes)} of {budget} were in use. The next build uses the measured figures."
         )
     length = show_seconds(longest.ended - longest.began)
     if longest.ended - longest.began > seconds / 3:
         return (
             LONGEST_UNIT,
-            f"The longest unit limited this build: {measures.name(longest)} took {length}, and {cores}.",
+            f"The longest compile limited this build: {measures.name(longest)} took {length}, and {cores}.",
         )
-    return OTHER_WORK, f"The order in which the build asked for files limited it: {cores}."
+    return OTHER_WORK, f"The build tool started too few compiles at a time: {cores}."
 
 
 def analyse(measures: Measures) -> Analysis:

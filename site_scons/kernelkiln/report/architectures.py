@@ -6,6 +6,7 @@ from kernelkiln.model.arch import Target, best_for, named
 from kernelkiln.model.items import HOST
 from kernelkiln.model.task import Load
 from kernelkiln.model.timing import Timed
+from kernelkiln.report.in_force import is_narrowed
 from kernelkiln.report.measures import Measures
 from kernelkiln.state.journal import EntryPoint, JobEntry, Journal
 from kernelkiln.toolkits.gpus import gpu_numbers_asked_apart
@@ -25,7 +26,8 @@ class ForGpus:
         self._kept = {id(job): self._kept_archs(job) for job in measures.journal.jobs}
 
     def _needed(self, targets: Sequence[Target]) -> list[Target]:
-        return list(filter(None, (best_for(gpu, targets) for gpu in self._gpus))) or list(targets)
+        cuda = self._measures.journal.cuda
+        return list(filter(None, (best_for(gpu, targets, cuda) for gpu in self._gpus))) or list(targets)
 
     def _kept_archs(self, job: JobEntry) -> set[str]:
         """With "" for the host's steps. A cubin may be made from the pass of an older architecture."""
@@ -57,7 +59,8 @@ def has_several_architectures(journal: Journal) -> bool:
 
 def lacking_gpu_lines(journal: Journal, environ: Mapping[str, str]) -> Iterator[str]:
     """A machine with no GPU builds for others, and gets no line."""
-    if has_several_architectures(journal) and (gpus := gpu_numbers_asked_apart(environ)):  # noqa: SIM102
+    may_narrow = has_several_architectures(journal) and not is_narrowed(journal)
+    if may_narrow and (gpus := gpu_numbers_asked_apart(environ)):  # noqa: SIM102
         if (share := ForGpus(Measures(journal), gpus).spare_share) > MOST_SHARE:
             switch = journal.entry_point.switch("arch", "native")
             yield f"{share:.0%} of the compile time went to GPUs that this machine lacks; {switch} leaves those out"

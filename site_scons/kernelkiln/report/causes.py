@@ -1,12 +1,12 @@
-"""Which part of each step is due to headers, to templates, and to one kernel template. These parts are estimates."""
+"""Which part of each step is due to headers, to templates, and to one kernel family. These parts are estimates."""
 
 from collections import defaultdict
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 
 from kernelkiln.model.task import Load
 from kernelkiln.model.timing import Timed, Traced
+from kernelkiln.report.families import Family, families_of
 from kernelkiln.report.measures import Measures, Seconds, total
-from kernelkiln.report.names import template_of
 from kernelkiln.report.what_if import PARSING
 from kernelkiln.state.journal import JobEntry
 
@@ -69,17 +69,27 @@ def kernel_shares(measures: Measures, job: JobEntry) -> Seconds:
     return {name: weight / whole for name, weight in weights.items()}
 
 
-class KernelTemplates:
-    """The kernels that were compiled, by their template. `seconds` are those of the optimiser and of ptxas."""
+class KernelFamilies:
+    """The kernels that were compiled, by their family's name. `seconds` are those of the optimiser and of ptxas."""
 
     def __init__(self, measures: Measures) -> None:
         self.instances: dict[str, set[str]] = defaultdict(set)
         self.shares: dict[int, Seconds] = {}
+        by_kernel = {id(job): kernel_shares(measures, job) for job, _ in measures.jobs}
+        objects = [*measures.journal.files, *measures.journal.earlier]
+        built = {kernel.name for file in objects for kernel in file.contents.kernels}
+        self.of_kernel = of_kernel = families_of(sorted(built.union(*by_kernel.values())))
+        self.wrappers = {family.name: family.wrapper for family in of_kernel.values()}
         parts = []
         for job, steps in measures.jobs:
             for kernel in measures.kernels(job):
-                self.instances[template_of(kernel.name)].add(kernel.name)
-            self.shares[id(job)] = total((template_of(n), share) for n, share in kernel_shares(measures, job).items())
+                self.instances[of_kernel[kernel.name].name].add(kernel.name)
+            self.shares[id(job)] = total((of_kernel[name].name, share) for name, share in by_kernel[id(job)].items())
             own_seconds = sum(step.seconds for step in steps if step.load in (OPTIMISER, ASSEMBLER))
-            parts += [(template, share * own_seconds) for template, share in self.shares[id(job)].items()]
+            parts += [(family, share * own_seconds) for family, share in self.shares[id(job)].items()]
         self.seconds = total(parts)
+
+    def describe(self, names: Sequence[str]) -> str:
+        """For a sentence. The families have one wrapper, or none."""
+        counted = (f"the {n} instances of {name}" if (n := len(self.instances[name])) > 1 else name for name in names)
+        return str(Family(" and ".join(counted), self.wrappers[names[0]]))

@@ -1,13 +1,13 @@
 """A row for each file or instance of a build, and what makes their objects large."""
 
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from kernelkiln.model.contents import TABLES
+from kernelkiln.report.families import Family
 from kernelkiln.report.measures import Measures, Seconds
-from kernelkiln.report.names import template_of
 from kernelkiln.state.journal import FileEntry
 
 
@@ -71,11 +71,11 @@ def sizes_by_kind(files: Sequence[FileEntry]) -> dict[str, int]:
     return {kind: size for kind, size in sizes.most_common() if kind != TABLES}
 
 
-def sizes_by_template(files: Sequence[FileEntry]) -> list[TemplateSize]:
+def sizes_by_template(files: Sequence[FileEntry], families: Mapping[str, Family]) -> list[TemplateSize]:
     by_template = defaultdict(list)
     for file in files:
         for kernel in file.contents.kernels:
-            by_template[template_of(kernel.name)].append(kernel)
+            by_template[families[kernel.name].name].append(kernel)
     rows = []
     for template, kernels in by_template.items():
         size = sum(kernel.code_bytes for kernel in kernels)

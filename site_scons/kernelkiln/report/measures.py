@@ -14,7 +14,7 @@ from kernelkiln.model.task import Load
 from kernelkiln.model.timing import Timed, Traced
 from kernelkiln.state.journal import JobEntry, Journal
 
-OWN_WORK, REFUSED, THROWN_AWAY = "fatbin and our own work", "units that were refused", "failed or stopped attempts"
+OWN_WORK, REFUSED, THROWN_AWAY = "fatbin and kernelkiln", "failed attempts to fuse", "failed or stopped compiles"
 TRACING = "writing the time trace"
 # A step that ends this much after another begins is still taken to have come before it.
 SLACK_SECONDS = 0.02
@@ -65,10 +65,13 @@ class Stretch(NamedTuple):
 
 
 class Measures:
-    """One journal's. `work_seconds` is the sum of all steps, and `busy_seconds` the time in which any job ran."""
+    """One journal's. `work_seconds` is the sum of all steps, and `busy_seconds` the time in which any job ran.
 
-    def __init__(self, journal: Journal) -> None:
-        self.journal = journal
+    Paths are shown from `folder`.
+    """
+
+    def __init__(self, journal: Journal, folder: str = "") -> None:
+        self.journal, self._folder = journal, folder
         self.jobs = [(job, steps_of(job)) for job in journal.jobs]
         self.work_seconds = sum(step.seconds for _, step in self.steps())
         self.seconds = max([journal.seconds, *(job.ended for job in journal.jobs), 0.001])
@@ -91,6 +94,9 @@ class Measures:
         if id(job) not in self._job_names:
             self._job_names[id(job)] = some(self.names(job), 1)
         return self._job_names[id(job)]
+
+    def shown_path(self, path: str) -> str:
+        return path.removeprefix(f"{self._folder}/") if self._folder else path
 
     def kernels(self, job: JobEntry) -> list[Kernel]:
         return [kernel for node in job.nodes if node in self._files for kernel in self._files[node].contents.kernels]

@@ -26,7 +26,7 @@ def _without_signature(name: str) -> str:
     return name
 
 
-def demangled(kernels: Iterable[str]) -> dict[str, str]:
+def signatures(kernels: Iterable[str]) -> dict[str, str]:
     """By their mangled names. Without binutils' c++filt, they stay as they are."""
     names = list(dict.fromkeys(kernels))
     with contextlib.suppress(OSError, ValueError):
@@ -34,8 +34,13 @@ def demangled(kernels: Iterable[str]) -> dict[str, str]:
             asked = subprocess.run(
                 ["c++filt", "--no-recurse-limit"], input="\n".join(names), capture_output=True, text=True
             )
-            return dict(zip(names, map(_without_signature, asked.stdout.splitlines()), strict=True))
+            return dict(zip(names, asked.stdout.splitlines(), strict=True))
     return {name: name for name in names}
+
+
+def demangled(kernels: Iterable[str]) -> dict[str, str]:
+    """Their signatures, without the result type and the parameters."""
+    return {kernel: _without_signature(text) for kernel, text in signatures(kernels).items()}
 
 
 def shortened(name: str) -> str:

@@ -28,7 +28,7 @@ function drawText(cell, text) {
   cell.textContent = text.length > MOST_CHARACTERS ? `${text.slice(0, half)}\u2026${text.slice(-half)}` : text;
   if (text.length <= MOST_CHARACTERS) return;
   cell.classList.add("folded");
-  cell.title = "Click for all of it";
+  cell.title = "Click to show the full text";
   cell.onclick = () => { cell.textContent = text; };
 }
 

@@ -13,7 +13,9 @@ from kernelkiln.base.secrets import HIDDEN
 from kernelkiln.model.timing import Traced
 from kernelkiln.report.advice import advise
 from kernelkiln.report.analysis import analyse
+from kernelkiln.report.causes import KernelFamilies
 from kernelkiln.report.farm import farm_json, farm_line
+from kernelkiln.report.includes import include_places
 from kernelkiln.report.instances import instance_rows, sizes_by_kind, sizes_by_template
 from kernelkiln.report.kernels import change_lines, changes_json, kernels_json, kernels_of
 from kernelkiln.report.measures import Measures, Seconds, total
@@ -29,14 +31,21 @@ def _times(seconds: Mapping[str, float]) -> str:
 
 
 class Report:
-    """One build's. `objects` also has what earlier builds left. `gpus` are those of this machine."""
+    """One build's. `objects` also has what earlier builds left.
 
-    def __init__(self, journal: Journal, gpus: Sequence[int]) -> None:
-        self.journal, self.measures = journal, Measures(journal)
+    `gpus` are those of this machine, and paths are shown from `folder`.
+    """
+
+    def __init__(self, journal: Journal, gpus: Sequence[int], folder: str = "") -> None:
+        self.journal, self.measures = journal, Measures(journal, folder)
         self.analysis = analyse(self.measures)
-        self.changes = advise(self.measures, self.analysis, gpus)
+        self.families, self.includes = KernelFamilies(self.measures), include_places(self.measures)
+        self.changes = advise(self.measures, self.analysis, self.families, gpus)
         self.objects = [*journal.files, *journal.earlier]
-        self.sizes, self.template_sizes = sizes_by_kind(self.objects), sizes_by_template(self.objects)
+        self.sizes, self.template_sizes = (
+            sizes_by_kind(self.objects),
+            sizes_by_template(self.objects, self.families.of_kernel),
+        )
         self.outcomes = Counter(file.outcome.value for file in journal.files)
         self.is_traced = any(job.trace for job in journal.jobs)
         self.headers = self.measures.traced(Traced.HEADER) if self.is_traced else self.measures.by_header
@@ -50,7 +59,7 @@ class Report:
 
     @property
     def verdict(self) -> str:
-        return self.analysis.verdict + " Tracing made cicc's front end slower than it is." * self.is_traced
+        return self.analysis.verdict + " Tracing slowed cicc's front end, so a normal build is faster." * self.is_traced
 
     @property
     def command(self) -> str:
@@ -65,7 +74,7 @@ class Report:
 
     def _measured_lines(self) -> Iterator[tuple[str, str]]:
         measures, names = self.measures, {file.node: file.name for file in self.journal.files}
-        path = total((part.name or "no compile", part.ended - part.began) for part in measures.critical_path)
+        path = total((part.name or "no compile running", part.ended - part.began) for part in measures.critical_path)
         yield "steps", _times(measures.by_step)
         yield "farm", farm_line(self.journal)
         yield "architectures", _times(measures.by_arch)
@@ -78,12 +87,12 @@ class Report:
             ),
         )
         yield "critical path", _times(path) if measures.jobs else ""
-        yield "headers", _times(self.headers)
+        yield "headers", _times({measures.shown_path(name): time for name, time in self.headers.items()})
         yield "templates", _times(self.templates)
         yield "kernels", _times(total([*self.optimised.items(), *self.assembled.items()]))
         yield "size", ", ".join(f"{kind} {show_size(size)}" for kind, size in list(self.sizes.items())[:MOST_SHOWN])
         spilling = sum(bool(kernel.spill_bytes) for _, kernel in kernels_of(self.objects))
-        yield "spills", f"in {count(spilling, 'kernel')}" if spilling else ""
+        yield "spills", f"registers are spilled in {count(spilling, 'kernel')}" if spilling else ""
 
     def lines(self) -> Iterator[str]:
         for number, change in enumerate(self.changes, 1):
@@ -98,7 +107,7 @@ class Report:
         yield from change_lines(self.journal.changes, verbose=False)
 
     def json(self) -> dict[str, Any]:
-        journal, measures = self.journal, self.measures
+        journal, measures, families = self.journal, self.measures, self.families
         return {
             **asdict(self.analysis),
             "command": journal.command,
@@ -118,7 +127,17 @@ class Report:
             "architectures": measures.by_arch,
             "critical_path": [part._asdict() for part in measures.critical_path],
             "headers": self.headers,
+            "includes": {header: [place._asdict() for place in places] for header, places in self.includes.items()},
             "templates": self.templates,
+            "families": [
+                {
+                    "name": name,
+                    "wrapper": families.wrappers[name],
+                    "instances": len(families.instances[name]),
+                    "estimated_seconds": seconds,
+                }
+                for name, seconds in families.seconds.items()
+            ],
             "optimised": self.optimised,
             "assembled": self.assembled,
             "sizes": self.sizes,

@@ -5,6 +5,8 @@ from typing import Any, NamedTuple
 
 from kernelkiln.model.timing import Traced
 from kernelkiln.report.farm import action_rows, farm_line
+from kernelkiln.report.in_force import may_add_time_trace
+from kernelkiln.report.includes import show_places
 from kernelkiln.report.instances import instance_row
 from kernelkiln.report.kernels import by_importance, kernel_of, kernels_of, what_changed
 from kernelkiln.report.names import demangled
@@ -46,28 +48,27 @@ def _files(report: Report) -> Table:
         for row, remarks in sorted(pairs, key=lambda pair: (not pair[0].steps, -pair[0].seconds, pair[0].name))
     ]
     note = (
-        "What a unit shares is divided equally among its files. One that was not compiled now has the time of its last "
-        "compile. Registers and spills are those of its worst kernel."
+        "Files that were compiled together get equal shares of their common steps. A file that this build did not "
+        "compile shows the time of its last compile. Registers and spills are the highest among its kernels."
     )
     columns = {"file": TEXT, "architecture": TEXT, "time": SECONDS, "steps": STEPS, "kernels": NUMBER, "code": BYTES}
     return Table("Files", note, columns | {"registers": NUMBER, "spilled bytes": NUMBER, "reasons": TEXT}, rows)
 
 
 def _critical_path(report: Report) -> Table:
-    idle = "no compile: the build configures, links or starts its next tool"
+    idle = "no compile was running (configuring, linking or other work)"
     parts = report.measures.critical_path if report.journal.jobs else []
     rows = [(part.name or idle, part.began, part.ended - part.began, part.steps) for part in parts]
-    note = "What the build's end waited for: each of these began when the one before it gave up its core or its result."
-    return Table("Critical path", note, {"unit": TEXT, "from": SECONDS, "time": SECONDS, "steps": STEPS}, rows)
+    note = "The compiles that set the build's length. Each waited for the core or the result of the one before."
+    return Table("Critical path", note, {"files": TEXT, "start": SECONDS, "time": SECONDS, "steps": STEPS}, rows)
 
 
 def _costs(report: Report) -> dict[str, Table]:
     itself = report.measures.traced(Traced.TEMPLATE_ITSELF)
-    how = (
-        "In cicc, from nvcc's time trace." if report.is_traced else "In cudafe++ and cicc, from how far each had read."
-    )
-    if not report.is_traced:
-        how += f" {report.journal.entry_point.switch('time_trace', 1)} adds templates and kernels."
+    how = "Measured in cicc by nvcc's time trace." if report.is_traced else "Measured in cudafe++ and cicc."
+    if may_add_time_trace(report.journal):
+        how += f" Build with {report.journal.entry_point.switch('time_trace', 1)} to time templates and kernels too."
+    families, shown_path = report.families, report.measures.shown_path
     kernels = [
         (name, report.optimised.get(name, 0), report.assembled.get(name, 0))
         for name in report.optimised | report.assembled
@@ -75,19 +76,32 @@ def _costs(report: Report) -> dict[str, Table]:
     return {
         "headers": Table(
             "Headers",
-            f"Each with all that it is the first to include. {how}",
-            {"header": TEXT, "parsing": SECONDS},
-            list(report.headers.items()),
+            f"The time of a header includes that of the headers it includes, unless they were read before. {how}",
+            {"header": TEXT, "parsing": SECONDS, "included by": TEXT},
+            [
+                (shown_path(name), time, show_places(report.includes.get(name, ())))
+                for name, time in report.headers.items()
+            ],
+        ),
+        "families": Table(
+            "Kernel families",
+            "The instances of each kernel template. For a generic wrapper kernel, the family is the class or lambda "
+            "that it runs. The time is an estimate for cicc's optimiser and ptxas.",
+            {"family": TEXT, "instances": NUMBER, "time": SECONDS, "wrapper": TEXT},
+            [
+                (name, len(families.instances[name]), time, families.wrappers[name])
+                for name, time in families.seconds.items()
+            ],
         ),
         "templates": Table(
             "Templates",
-            "In cicc, from nvcc's time trace. Those that a library's header instantiates are that header's.",
-            {"template": TEXT, "with what it instantiates": SECONDS, "itself": SECONDS},
+            "Measured in cicc by nvcc's time trace. What a library's header instantiates itself is under Headers.",
+            {"template": TEXT, "with nested templates": SECONDS, "without them": SECONDS},
             [(name, seconds, itself.get(name)) for name, seconds in report.templates.items()],
         ),
         "costly-kernels": Table(
             "Kernels that took longest",
-            "From nvcc's time trace. The optimiser's passes over whole files are not in it.",
+            "Measured by nvcc's time trace. Optimiser passes that work on a whole file are not counted.",
             {"kernel": TEXT, "optimiser": SECONDS, "ptxas": SECONDS},
             sorted(kernels, key=lambda row: -row[1] - row[2]),
         ),
@@ -108,7 +122,7 @@ def _kernels(report: Report) -> dict[str, Table]:
         ),
         "kernels": Table(
             "Kernels",
-            "As their cubins have them. Those that spill come first.",
+            "Read from the cubins. Kernels that spill registers to local memory come first.",
             place | {"registers": NUMBER, "spilled bytes": NUMBER, "stack bytes": NUMBER, "code": BYTES},
             [
                 (
@@ -124,9 +138,9 @@ def _kernels(report: Report) -> dict[str, Table]:
             ],
         ),
         "template-sizes": Table(
-            "Size by kernel template",
-            "Before compression. A link keeps every object's copy of a kernel.",
-            {"template": TEXT, "kernels": NUMBER, "code": BYTES, "of that, in copies": BYTES},
+            "Size by kernel family",
+            "Before compression. If several objects hold the same kernel, the linker keeps every copy.",
+            {"family": TEXT, "kernels": NUMBER, "code": BYTES, "duplicated code": BYTES},
             report.template_sizes,
         ),
     }
@@ -137,7 +151,12 @@ def _reasons(report: Report) -> Table:
         (question, cause) for field, question in QUESTIONS.items() for cause in causes(report.journal.files, field)
     )
     rows = [(question, len(cause.files), str(cause)) for question, cause in found]
-    return Table("Reasons", "", {"question": TEXT, "files": NUMBER, "cause": TEXT}, rows)
+    return Table(
+        "Reasons",
+        "Why files were compiled, not fused or not cached.",
+        {"question": TEXT, "files": NUMBER, "cause": TEXT},
+        rows,
+    )
 
 
 def _jobs(report: Report) -> Table:
@@ -152,16 +171,22 @@ def _jobs(report: Report) -> Table:
         )
         for job in sorted(report.journal.jobs, key=lambda job: job.began)
     ]
-    columns = {"unit": TEXT, "time": SECONDS, "peak": BYTES, "predicted time": SECONDS, "predicted peak": BYTES}
+    columns = {
+        "files": TEXT,
+        "time": SECONDS,
+        "peak memory": BYTES,
+        "predicted time": SECONDS,
+        "predicted memory": BYTES,
+    }
     return Table(
-        "Jobs", "The predictions are guesses that were made before each job.", columns | {"result": TEXT}, rows
+        "Jobs", "Each compile, with what the scheduler expected before it started.", columns | {"result": TEXT}, rows
     )
 
 
 def _actions(report: Report) -> Table:
     rows = [(report.measures.name(row.job), *row[1:]) for row in action_rows(report.journal)]
-    columns = {"unit": TEXT, "program": TEXT, "ran on": TEXT, "from": SECONDS, "time": SECONDS}
-    note = f"{farm_line(report.journal)}. A try that had to be repeated counts as time in the queue."
+    columns = {"files": TEXT, "program": TEXT, "ran on": TEXT, "start": SECONDS, "time": SECONDS}
+    note = f"{farm_line(report.journal)}. Failed attempts count as time in the queue."
     return Table("Actions", note, columns | {"in the queue": SECONDS, "in transfer": SECONDS}, rows)
 
 

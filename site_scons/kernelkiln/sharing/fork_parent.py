@@ -54,7 +54,7 @@ class ForkParent:
                 if context.keep_running and not context.keep_running():
                     self._process.kill()
         if self.is_ready:
-            context.note_headers(parse.seconds_by_header())
+            context.note_headers(parse.seconds_by_header(context.spelled))
 
     def _listen(self, descriptor: int) -> None:
         with open(descriptor) as answers:

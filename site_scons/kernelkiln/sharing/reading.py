@@ -6,22 +6,24 @@ import itertools
 import os
 import time
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from kernelkiln.compilers.nvcc.included import header_spans
-from kernelkiln.model.timing import OWN_TEXT
+from kernelkiln.model.timing import OWN_TEXT, Included
 
 
-def seconds_by_header(samples: Sequence[tuple[float, int]], spans: Sequence[tuple[int, str]]) -> dict[str, float]:
+def seconds_by_header(
+    samples: Sequence[tuple[float, int]], spans: Sequence[tuple[int, Included]]
+) -> dict[Included, float]:
     """Each sample is a time and an offset. The time between two is spread over the text between them."""
-    ends, seconds = [end for end, _ in spans], defaultdict[str, float](float)
+    ends, seconds = [end for end, _ in spans], defaultdict[Included, float](float)
     for (began, start), (ended, stop) in itertools.pairwise(samples):
         start = min(start, stop - 1)
         for number in range(bisect.bisect_right(ends, start), min(bisect.bisect_left(ends, stop) + 1, len(ends))):
             overlap = min(ends[number], stop) - max(ends[number - 1] if number else 0, start)
             seconds[spans[number][1]] += (ended - began) * overlap / (stop - start)
-    return {header: time for header, time in seconds.items() if header != OWN_TEXT}
+    return {included: time for included, time in seconds.items() if included.header != OWN_TEXT}
 
 
 class Reading:
@@ -50,7 +52,7 @@ class Reading:
             self._samples.append((time.monotonic(), offset))
         return offset != self._size
 
-    def seconds_by_header(self) -> dict[str, float]:
+    def seconds_by_header(self, spelled: Callable[[str], str]) -> dict[Included, float]:
         if not self._samples[1:]:
             return {}
-        return seconds_by_header(self._samples, header_spans(Path(self._path).read_bytes().decode("latin-1")))
+        return seconds_by_header(self._samples, header_spans(Path(self._path).read_bytes().decode("latin-1"), spelled))

@@ -76,7 +76,7 @@ class Steps:
         def run(context: TaskContext) -> str:
             reading = Reading(front_end.text)
             said = context.run_anywhere(self._command(front_end), front_end.files, reading.sample)
-            context.note_headers(reading.seconds_by_header())
+            context.note_headers(reading.seconds_by_header(context.spelled))
             return said
 
         return run

@@ -87,6 +87,9 @@ class JobEntry(msgspec.Struct):
     trace: Trace = {}
     pieces: int = 1
     why_whole: str = ""
+    # From all of its flags, wherever they were given: the one that optimises less, and the headers of `-include`.
+    reduced_optimisation: str = ""
+    forced_includes: list[str] = []
 
     @property
     def nodes(self) -> list[str]:

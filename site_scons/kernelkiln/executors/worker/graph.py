@@ -25,7 +25,7 @@ from kernelkiln.model.directions import Go, News, Order
 from kernelkiln.model.observation import Observation
 from kernelkiln.model.remote import UNNAMED_WORKER, RemoteEnd
 from kernelkiln.model.task import Load, Offer, Task, TaskContext
-from kernelkiln.model.timing import OVERTAKEN
+from kernelkiln.model.timing import OVERTAKEN, Included
 
 if TYPE_CHECKING:
     from kernelkiln.executors.worker.remote.sending import FarmLink
@@ -41,7 +41,7 @@ class _Ended(NamedTuple):
     task: Task
     outcome: str | BaseException
     programs: list[ProgramRun]
-    header_seconds: dict[str, float]
+    header_seconds: dict[Included, float]
     observed: Observation
 
 
@@ -102,9 +102,10 @@ class GraphRunner:
         stands_in: bool = False,
         huge_page_environ: Mapping[str, str] | None = None,
         farm: "FarmLink | None" = None,
+        spelled: Callable[[str], str] = str,
     ) -> None:
         self._environ, self._cores, self._tell, self._stands_in = environ, cores, tell, stands_in
-        self._observer, self._huge_page_environ = observer, huge_page_environ or {}
+        self._observer, self._huge_page_environ, self._spelled = observer, huge_page_environ or {}, spelled
         self._inbox: queue.SimpleQueue[_Report] = queue.SimpleQueue()
         self._began: dict[Task, float] = {}
         self._subtasks: dict[Task, _Subtasks] = {}
@@ -123,7 +124,7 @@ class GraphRunner:
     def _perform(self, task: Task, order: Go, subtasks: _Subtasks, slot: "Slot | None") -> None:
         environ = {**self._environ, **task.environ, **(self._huge_page_environ if order.huge_pages else {})}
         programs = TaskPrograms(task, environ, self._observer, self._stands_in, slot)
-        header_seconds: dict[str, float] = {}
+        header_seconds: dict[Included, float] = {}
         context = TaskContext(
             run=programs.run,
             environ=environ,
@@ -135,6 +136,7 @@ class GraphRunner:
             subtasks=subtasks,
             send=programs.send if slot else None,
             running=programs.running,
+            spelled=self._spelled,
         )
         outcome: str | BaseException
         try:

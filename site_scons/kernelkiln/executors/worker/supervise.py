@@ -23,6 +23,7 @@ from kernelkiln.cache.digests import CHANGED_MEANWHILE
 from kernelkiln.cache.inputs import InputStates, merged
 from kernelkiln.cache.naming import named_in_object
 from kernelkiln.cache.observer import READS_STREAM, Observer
+from kernelkiln.cache.paths import PathMap
 from kernelkiln.cache.snapshot import CHANGED_FILE, Snapshot
 from kernelkiln.cache.store import Entry
 from kernelkiln.compilers.endings import classify
@@ -49,6 +50,7 @@ from kernelkiln.model.remote import message_to_line
 from kernelkiln.model.task import Product, StepFailed
 from kernelkiln.model.timing import Timed, Trace
 from kernelkiln.sharing.graphs import graph_of
+from kernelkiln.sharing.include_lines import with_include_lines
 from kernelkiln.sharing.lazy.guards import without_guards
 from kernelkiln.sharing.module_ids import named_by_module_id
 from kernelkiln.sharing.reuse.step_cache import StepCache
@@ -223,8 +225,7 @@ class _Compile:
 
     def _from_the_start(self, step: Timed) -> Timed:
         began, ended = (round(moment - self._began, 3) for moment in (step.began, step.ended))
-        headers = tuple((self._cache.paths.spelled_messages(header), seconds) for header, seconds in step.headers)
-        return step._replace(began=began, ended=ended, headers=headers)
+        return with_include_lines(step._replace(began=began, ended=ended), self._assignment.sources)
 
     def _trace(self) -> Trace:
         if not self._assignment.steps.traces:
@@ -320,8 +321,9 @@ def _supervise() -> int:
     tell, huge_page_environ = _tell if assignment.is_directed else None, assignment.steps.huge_page_environ
     observer = Observer(assignment.caching.observer, assignment.scratch, assignment.cwd, assignment.own_folders)
     farm = _farm_link(assignment, observer) if assignment.farm else None
+    stands_in, spelled = bool(assignment.stand_in), PathMap(assignment.cwd, assignment.caching.roots).spelled_messages
     runner = GraphRunner(
-        _environment(assignment), observer, assignment.cores, tell, bool(assignment.stand_in), huge_page_environ, farm
+        _environment(assignment), observer, assignment.cores, tell, stands_in, huge_page_environ, farm, spelled
     )
     watchdog = threading.Thread(target=_watch, args=(assignment, runner, relay), daemon=True)
     watchdog.start()

@@ -1,12 +1,13 @@
 """What the tasks of a graph took."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from kernelkiln.model.observation import Observation
 from kernelkiln.model.task import Load, Task
-from kernelkiln.model.timing import OTHER_HEADERS, OVERTAKEN, Timed
+from kernelkiln.model.timing import ALWAYS_INCLUDED, OTHER_HEADERS, OVERTAKEN, Included, IncludeLine, Timed
 
 LEAST_STEP_SECONDS = 0.005
 MOST_HEADERS = 10
@@ -58,11 +59,23 @@ class Times(NamedTuple):
     passed: float
     ended: float
     programs: Sequence[ProgramRun]
-    header_seconds: dict[str, float]
+    header_seconds: dict[Included, float]
 
     def own_seconds(self, load: Load) -> float:
         starts = {Load.ASSEMBLER: self.began, Load.COMPRESSOR: self.began, Load.DEVICE_FRONT_END: self.passed}
         return self.ended - starts.get(load, self.ended)
+
+
+def _with_headers(step: Timed, header_seconds: dict[Included, float]) -> Timed:
+    """A header that is read more than once is taken to be included where it took longest."""
+    sums, includers = defaultdict[str, float](float), dict[str, str]()
+    for (header, includer), seconds in sorted(header_seconds.items(), key=lambda entry: entry[1]):
+        sums[header], includers[header] = sums[header] + seconds, includer
+    longest = sorted(sums.items(), key=lambda entry: -entry[1])
+    longest[MOST_HEADERS:] = [(OTHER_HEADERS, sum(seconds for _, seconds in longest[MOST_HEADERS:]))]
+    headers = tuple((header, round(seconds, 3)) for header, seconds in longest if seconds >= LEAST_STEP_SECONDS)
+    chosen = (header for header, _ in headers if header not in (ALWAYS_INCLUDED, OTHER_HEADERS))
+    return step._replace(headers=headers, includes=tuple(IncludeLine(header, includers[header]) for header in chosen))
 
 
 def _timed(task: Task, times: Times, spans: Sequence[tuple[str, float, float]]) -> list[Timed]:
@@ -70,11 +83,7 @@ def _timed(task: Task, times: Times, spans: Sequence[tuple[str, float, float]]) 
     steps = [Timed(load, task.member, start, end, task.arch, (), piece) for load, start, end in spans]
     steps = [step for step in steps if step.seconds >= LEAST_STEP_SECONDS or step.load not in _MAY_BE_EMPTY]
     if steps and times.header_seconds:
-        longest = sorted(times.header_seconds.items(), key=lambda entry: -entry[1])
-        longest[MOST_HEADERS:] = [(OTHER_HEADERS, sum(seconds for _, seconds in longest[MOST_HEADERS:]))]
-        steps[0] = steps[0]._replace(
-            headers=tuple((header, round(seconds, 3)) for header, seconds in longest if seconds >= LEAST_STEP_SECONDS)
-        )
+        steps[0] = _with_headers(steps[0], times.header_seconds)
     return steps
 
 

@@ -23,7 +23,7 @@ class Split:
     body: str
 
 
-def _without_comments(text: str) -> str:
+def without_comments(text: str) -> str:
     """The same length, so that offsets carry over. A comment's line ends do not end a directive."""
     return _COMMENT_OR_LITERAL.sub(lambda match: " " * len(match[0]) if match[0][0] == "/" else match[0], text)
 
@@ -56,7 +56,7 @@ def _cut(bare: str) -> tuple[list[str], int, int] | None:
 
 def split_source(text: str, path: str) -> Split | None:
     """None if the file cannot be fused: it includes nothing, or includes something after its own code began."""
-    bare = _without_comments(text)
+    bare = without_comments(text)
     cut = _cut(bare)
     if not cut or _NOT_CONTAINABLE.search(bare[cut[1] :]) or re.search(r'["\\\n]', path):
         return None

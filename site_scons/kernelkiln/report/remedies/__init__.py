@@ -1,0 +1,1 @@
+"""The changes that a report can advise, by what they change."""
