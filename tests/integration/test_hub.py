@@ -80,7 +80,7 @@ def test_two_versions_load_side_by_side_from_the_hubs_cache(empty, tmp_path, fak
     fits = (torch.version.cuda or "").split(".")[:2] == toolkit.version.release.split(".")
     inside = "." if fits else f"build/{variant.name}"
     code = f"""
-        import os, pathlib, pytest, runpy, torch
+        import concurrent.futures, copy, multiprocessing, operator, os, pathlib, pickle, pytest, runpy, torch
         from kernels import get_local_kernel
         from support.fake_tensor import launch_on_cpu
         places = [pathlib.Path(top, {inside!r}) for top in ({str(first)!r}, "dist/hub")]
@@ -97,6 +97,11 @@ def test_two_versions_load_side_by_side_from_the_hubs_cache(empty, tmp_path, fak
             for extra in (0, 1):
                 with pytest.raises(module.LaunchError, match=message):
                     module.k(torch.ones(3, dtype=torch.float64), extra=extra)
+        held = [old.k, new.k, new.k.select(extra=0)]
+        assert pickle.loads(pickle.dumps(held))[:2] == copy.deepcopy(held)[:2] == held[:2]
+        with concurrent.futures.ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as fresh:
+            assert fresh.submit(getattr, held[2], "arch").result() == "sm_90a"
+            assert fresh.submit(operator.getitem, held, 0).result() is old.k
         assert runpy.run_path({str(variant / "tiny/__init__.py")!r})["k"] is new.k
     """
     environ = {"PYTHONPATH": str(REPOSITORY / "tests"), "HF_HOME": str(tmp_path), **fake_gpus("90")}

@@ -29,6 +29,7 @@ RUNTIME_MODULES = tuple(
         "library",
         "operator",
         "outputs",
+        "pickling",
         "signature",
         "torch",
     )

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import ctypes
+import functools
 import itertools
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple, Union
 
 from ._errors import LaunchError
 from ._lazy_bits import refuse_lazy_bits
+from ._pickling import Global
 from ._signature import label_text
 
 if TYPE_CHECKING:
@@ -49,19 +51,36 @@ def _device_number(device: object) -> int:
 class Kernel:
     """One instance. Calling it launches on the tensors' device, and for PyTorch's on its current stream."""
 
-    def __init__(self, library: Library, name: str, record: Mapping[str, Any], device: int = -1) -> None:
-        params: list[str] | None = record["arguments"]
-        self._library, self._params = library, params or []
-        self._uint64 = [self._params.index(wide) for wide in record.get("uint64", ())]
-        self.name = name
-        self.arch = library.resolve(name, device)
-        """The architecture whose code runs on the device that the kernel was selected for."""
+    def __init__(self, family: Family, name: str, device: int = -1) -> None:
+        """Nothing is loaded yet, so that a pickle of it can be read on a machine with no GPU."""
+        params: list[str] | None = family._record["arguments"]
         if params is None:
             raise TypeError(f"{name} takes a C++ type by value, so only C++ can call it")
-        self._launch = library.bind(name)
+        self._family, self._library, self._device, self._params = family, family._library, device, params
+        self._uint64 = [params.index(wide) for wide in family._record.get("uint64", ())]
+        self.name = name
+
+    @functools.cached_property
+    def arch(self) -> str:
+        """The architecture whose code runs on the device that the kernel was selected for."""
+        return self._library.resolve(self.name, self._device)
+
+    @functools.cached_property
+    def _launch(self) -> Callable[..., int]:
+        return self._library.bind(self.name)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Kernel, (self._family, self.name, self._device)
+
+    def __copy__(self) -> Kernel:
+        return self
+
+    def __deepcopy__(self, memo: object) -> Kernel:
+        return self
 
     def __repr__(self) -> str:
-        return f"<kernel {self.name}({', '.join(self._params)}) for {self.arch}>"
+        arch = f" for {self.arch}" if "arch" in vars(self) else ""
+        return f"<kernel {self.name}({', '.join(self._params)}){arch}>"
 
     def __call__(self, *arguments: object, **named: object) -> None:
         if named:
@@ -81,7 +100,7 @@ class Kernel:
                 raise LaunchError(self.name, status, self._library.last_error() if status == _THREW else "")
 
 
-class Family:
+class Family(Global):
     """One family of a library: its instances, and its plain call if it is an operator."""
 
     def __init__(self, library: Library, name: str, record: Mapping[str, Any]) -> None:
@@ -122,7 +141,10 @@ class Family:
         device = _device_number(on if "device" in self._words else values.pop("device", on))
         name = self._name(values)
         if (name, device) not in self._selected:
-            self._selected[name, device] = Kernel(self._library, name, self._record, device)
+            kernel = Kernel(self, name, device)
+            # Compiling, loading and their errors belong here, and not in the first launch.
+            kernel.arch, kernel._launch = self._library.resolve(name, device), self._library.bind(name)
+            self._selected[name, device] = kernel
         return self._selected[name, device]
 
     def instances(self) -> list[Instance]:

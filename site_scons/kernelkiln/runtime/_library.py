@@ -8,14 +8,15 @@ import importlib
 import importlib.util
 import json
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
 from ._demand import compile_instance
 from ._errors import Excluded, KernelError, NoGpu, NotBuilt, WrongGpu
-from ._family import Family, Instance
+from ._family import Family, Instance, Kernel
 from ._operator import Operator
+from ._pickling import Global, load_in_child_processes
 
 _NOT_BUILT = 3
 _MISSES = {2: Excluded, _NOT_BUILT: NotBuilt, 4: WrongGpu, 5: NoGpu, 6: WrongGpu}
@@ -32,10 +33,11 @@ def _has_torch() -> bool:
     )
 
 
-class Library:
+class Library(Global):
     """Nothing native is loaded until a kernel is selected, unless the library registers PyTorch operators."""
 
-    def __init__(self, package_file: str) -> None:
+    def __init__(self, package_file: str, module: str, attributes: Mapping[str, str]) -> None:
+        """`attributes` has the name of each family in the package, whose own name is `module`."""
         self._package = Path(package_file).parent
         self._record = json.loads((self._package / "record.json").read_bytes())
         self.name: str = self._record["library"]
@@ -44,6 +46,11 @@ class Library:
             name: (Operator if family.get("operator") else Family)(self, name, family)
             for name, family in self._record["families"].items()
         }
+        self.export_as(module, "_library")
+        for name, attribute in attributes.items():
+            self.families[name].export_as(module, attribute)
+        if self._record["namespace"]:
+            load_in_child_processes(self._package.parent.absolute(), (Library, Family, Operator, Kernel))
         operators = [family for family in self.families.values() if isinstance(family, Operator)]
         self._in_torch = operators if operators and _has_torch() else []
         if self._in_torch:
@@ -55,10 +62,10 @@ class Library:
         if self._record["torch"]:
             self.load()
 
-    def import_backwards(self, package: str) -> None:
+    def import_backwards(self) -> None:
         """The package calls this last, since a backward may import the families from it."""
         for operator in self._in_torch:
-            operator.import_backward(package)
+            operator.import_backward()
 
     @functools.cached_property
     def built(self) -> dict[str, tuple[str, ...]]:

@@ -60,11 +60,11 @@ class Operator(Family):
             self._torch_form = TorchForm(namespace, self._returning, self._run_into_new, self._only_allocate, why)
             self._return = self._torch_form.call
 
-    def import_backward(self, package: str) -> None:
+    def import_backward(self) -> None:
         from ._gradients import Backward
 
         if self._record["backward"] is not None:
-            module = importlib.import_module(f".{backward_module(self.name)}", package)
+            module = importlib.import_module(f".{backward_module(self.name)}", self.__module__)
             self._torch_form.backward = Backward(module.backward, self._record["backward"])
 
     @functools.cached_property

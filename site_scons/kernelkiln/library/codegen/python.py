@@ -25,17 +25,18 @@ def _exports(families: Sequence[Family]) -> str:
 
 
 def package_source(library: str, families: Sequence[Family]) -> str:
-    lines = [f"{python_name(family.name)} = _library.families[{family.name!r}]\n" for family in families]
+    attributes = {family.name: python_name(family.name) for family in families}
+    lines = [f"{attribute} = _library.families[{name!r}]\n" for name, attribute in attributes.items()]
     return (
         _HEADER.format(library=library)
         + f"from ._errors import {', '.join(_ERRORS)}\n"
         + f"from ._family import {', '.join(_CLASSES)}\n"
         + "from ._library import Library as _Library\n\n"
         + _exports(families)
-        + "_library = _Library(__file__)\n"
+        + f"_library = _Library(__file__, __name__, {attributes!r})\n"
         + "instances, library_path, load = _library.instances, _library.path, _library.load\n"
         + "".join(lines)
-        + "_library.import_backwards(__name__)\n"
+        + "_library.import_backwards()\n"
     )
 
 
