@@ -3,6 +3,7 @@
 import os
 
 import pytest
+import yaml
 
 from kernelkiln.base.errors import KilnError
 from kernelkiln.frontends.manifest.project import load_project
@@ -48,7 +49,11 @@ def test_architectures_are_spelled_as_pytorch_spells_them():
     ("hub", "says"),
     [
         ("{}", "hub.license: the hub needs"),
-        ('{ license = "MIT", name = "My_Lib" }', "hub.name: 'My_Lib' will not do"),
+        ('{ license = "Apache 2.0" }', "'Apache 2.0' is not a licence that the hub knows; did you mean 'apache-2.0'"),
+        ('{ license = "Proprietary" }', 'write "LicenseRef-NAME"'),
+        ('{ license = "MIT OR Apache-2.0" }', "the hub takes one licence"),
+        ('{ license = "LicenseRef-" }', "not a licence that the hub knows"),
+        ('{ license = "MIT", name = "My_Lib" }', "hub.name: 'My_Lib' is not a valid name"),
         ('{ license = "MIT", version = -1 }', "hub.version"),
         ('{ license = "MIT", version = "1.0" }', "hub.version: expected an integer"),
         ('{ license = "MIT", upstream = "example.org/x" }', "hub.upstream"),
@@ -61,6 +66,31 @@ def test_a_mistake_in_the_table_is_named(tmp_path, hub, says):
     with pytest.raises(KilnError, match=says):
         project = load_project(tmp_path)
         read_identity(project, project.table.release.hub)
+
+
+@pytest.mark.parametrize(
+    ("written", "in_card"),
+    [
+        ('"Apache-2.0"', {"license": "apache-2.0"}),
+        ('{ text = "MIT" }', {"license": "mit"}),
+        ('"openrail++"', {"license": "openrail++"}),
+        ('"GPL-3.0-or-later"', {"license": "gpl-3.0"}),
+        ('"LGPL-2.1-only"', {"license": "lgpl-2.1"}),
+        ('"LGPL-2.0-only"', {"license": "lgpl"}),
+        ('"GPL-2.0+"', {"license": "gpl-2.0"}),
+        ('"GFDL-1.3-no-invariants-or-later"', {"license": "gfdl"}),
+        ('"ODbL-1.0"', {"license": "odbl"}),
+        ('"LGPLLR"', {"license": "lgpl-lr"}),
+        ('"BUSL-1.1"', {"license": "other", "license_name": "busl-1.1"}),
+        ('"LicenseRef-Acme-EULA"', {"license": "other", "license_name": "acme-eula"}),
+    ],
+)
+def test_the_card_names_the_projects_licence_as_the_hub_does(tmp_path, written, in_card):
+    pyproject = f'[project]\nname = "lib"\nlicense = {written}\n[tool.kernelkiln]\nrelease.hub = {{}}'
+    write_tree(tmp_path, {"pyproject.toml": pyproject, "kernels/k/kernel.toml": 'call = "f"'})
+    project = load_project(tmp_path)
+    card = repository.card_text(project, read_identity(project, project.table.release.hub))
+    assert yaml.safe_load(card.split("---")[1]) == {"library_name": "kernels", **in_card}
 
 
 @pytest.mark.parametrize(

@@ -5,12 +5,13 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from kernelkiln.base.errors import Problems
+from kernelkiln.base.errors import KilnError, Problems
 from kernelkiln.frontends.manifest.models import Hub
 from kernelkiln.frontends.manifest.project import PYPROJECT, Project
 from kernelkiln.library.record import Record
 from kernelkiln.model.arch import merge, named
 from kernelkiln.model.version import Version
+from kernelkiln.release.hub.licenses import card_fields
 from kernelkiln.release.wheels import python_tag
 
 OLDEST_PYTHON = (3, 9)
@@ -42,12 +43,14 @@ def read_identity(project: Project, hub: Hub) -> Identity:
     identity, problems = Identity(name, hub.version, hub.license or str(own_license), hub.upstream), Problems()
     if not re.fullmatch("[a-z][-a-z0-9]*[a-z0-9]", name) or name == "kernels":
         problems.add(
-            f"{_KEY}.name", f"'{name}' will not do; write lower-case letters, digits and dashes, as in my-gemm"
+            f"{_KEY}.name", f"'{name}' is not a valid name; write lower-case letters, digits and dashes, as in my-gemm"
         )
     if not 0 <= hub.version < 2**63:
         problems.add(f"{_KEY}.version", "write a whole number, such as 1")
-    if not re.fullmatch(r"\w[\w.+() -]{0,99}", identity.license):
-        problems.add(f"{_KEY}.license", "the hub needs a licence's identifier, such as Apache-2.0")
+    try:
+        card_fields(identity.license)
+    except KilnError as error:
+        problems.add(f"{_KEY}.license", str(error))
     if hub.upstream and not _GIT_URL.fullmatch(hub.upstream):
         problems.add(f"{_KEY}.upstream", "write a URL that git can clone, such as https://example.org/mylib.git")
     for family in project.families:

@@ -10,6 +10,7 @@ from kernelkiln.frontends.manifest.outputs import outputs, returning_arguments
 from kernelkiln.frontends.manifest.project import Project
 from kernelkiln.library.codegen.python import python_name
 from kernelkiln.library.products import MARK, is_marked
+from kernelkiln.release.hub.licenses import card_fields
 from kernelkiln.release.hub.naming import Identity
 from kernelkiln.release.hub.variant import METADATA
 
@@ -34,9 +35,10 @@ def _usage(project: Project) -> list[str]:
 
 
 def card_text(project: Project, identity: Identity) -> str:
-    """The repository's front page. The hub spells licences in lower case."""
+    """The repository's front page."""
+    licence = (f"{key}: {json.dumps(text)}" for key, text in card_fields(identity.license).items())
     lines = [
-        *("---", "library_name: kernels", f"license: {json.dumps(identity.license.lower())}", "---"),
+        *("---", "library_name: kernels", *licence, "---"),
         f"<!-- {MARK.decode()}. Remove this line to keep your own changes. -->",
         *("", f"# {identity.name}", "", "```python", "from kernels import get_kernel", ""),
         f'kernel = get_kernel("OWNER/{identity.name}", version={identity.version}, trust_remote_code=True)',
