@@ -68,8 +68,9 @@ class _Run:
         self.console.text(audit_text(audit))
         if audit.problems:
             return Verdict.FAILED, f"the audit found {count(len(audit.problems), 'problem')}"
-        built = of_build(folder).record.built_targets
-        if not any(named(name).fit(gpu) for name in built for gpu in gpu_numbers()):
+        record = of_build(folder).record
+        built = record.built_targets
+        if not any(named(name).fit(gpu, record.cuda) for name in built for gpu in gpu_numbers()):
             return Verdict.COMPILED_ONLY, f"{NOT_RUN}: no GPU here runs {' or '.join(cell.arch)}"
         if COMPILE_ONLY in self.session.posargs:
             return Verdict.COMPILED_ONLY, f"{NOT_RUN}, as asked"

@@ -1,12 +1,15 @@
 """The dispatcher and the Python package, on a stand-in driver. Each launcher reports its architecture."""
 
 import json
+import os
 import textwrap
 from pathlib import Path
 
 import pytest
 import tvm_ffi
 
+from kernelkiln.toolkits.choice import make_locator
+from kernelkiln.toolkits.fit import Requirements
 from support.projects import REPOSITORY
 
 FILES = {
@@ -62,6 +65,28 @@ def script(use_package):
 def test_each_gpu_of_one_machine_gets_its_best_code(built, script):
     code = "print(*(ran_on(tiny.which.select(kind='a_b', size=1), device) for device in range(6)))"
     assert script(built, "86,90,100,103,120,80", code).split() == ["80", "90a", "100a", "100f", "80", "80"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("cuda", "on_orin"), [("12.9", "WrongGpu"), ("13.2", "sm_80")])
+def test_orin_and_thor_get_the_cubins_that_run_there(empty, script, settings, cuobjdump, cuda, on_orin):
+    nvcc = make_locator(settings, os.environ, print).choose(cuda, "", Requirements()).toolkit.nvcc
+    empty.create(families=False).write(FILES).scons("arch=8.0 Thor", f"cuda={cuda}")
+    code = """
+        for device in range(3):
+            try:
+                print(tiny.which.select(device, kind="a_b", size=1).arch)
+            except tiny.WrongGpu:
+                print("WrongGpu")
+    """
+    thor = "sm_101a" if cuda == "12.9" else "sm_110a"
+    assert script(empty, "87,101,110", code).split() == [on_orin, thor, thor]
+    (audit,) = empty.json("audit")["audits"]
+    assert [audit["gpus"]["which"][gpu] for gpu in ("sm_87", "sm_110")] == ["cubin" if cuda == "13.2" else "-", "cubin"]
+    targets = ["-gencode=arch=compute_75,code=compute_75", "-gencode=arch=compute_80,code=sm_80"]
+    empty.write({"a.cu": "__global__ void k() {}"})
+    empty.kiln("run", "arch=Orin", "--", nvcc, *targets, "-c", "a.cu")
+    assert [image.is_ptx for image in cuobjdump.images(empty.root / "a.o")] == [cuda == "12.9"]
 
 
 def test_misses_say_why(built, small, script):

@@ -111,10 +111,34 @@ def test_any_text_gives_targets_or_our_error():
         ("sm_100f", 103, "cubin"),
         ("sm_100f", 110, None),
         ("sm_90a+PTX", 100, None),
+        ("sm_101", 110, "cubin"),
+        ("sm_101a", 110, "cubin"),
+        ("sm_110f", 101, "cubin"),
+        ("sm_101f+PTX", 103, None),
+        ("sm_100", 101, None),
+        ("compute_101", 103, "ptx"),
     ],
 )
 def test_which_gpus_a_target_runs_on(target, gpu, fit):
     assert named(target).fit(gpu) == fit
+
+
+@pytest.mark.parametrize(("cuda", "fit"), [("", "ptx"), ("13.1.80", "ptx"), ("13.2.51", "cubin"), ("14.0", "cubin")])
+def test_orin_runs_other_ampere_cubins_from_cuda_13_2(cuda, fit):
+    assert [named(target).fit(87, cuda) for target in ("sm_80+PTX", "sm_86+PTX", "sm_89")] == [fit, fit, None]
+    assert named("sm_87").fit(89, cuda) is None
+
+
+def test_cubins_run_where_pytorchs_tables_say():
+    cuda = pytest.importorskip("torch.cuda")
+    if not hasattr(cuda, "DEVICE_REQUIREMENT"):
+        pytest.skip("this PyTorch has no such table")
+    newer = getattr(cuda, "DEVICE_REQUIREMENT_POST_JETSON_SBSA_UNIFICATION", {})
+    for version, table in (("13.0", cuda.DEVICE_REQUIREMENT), ("13.2", {n: newer[n] for n in newer if n >= 75})):
+        pairs = [(code, gpu) for code in table for gpu in cuda.DEVICE_REQUIREMENT]
+        differing = {(code, gpu) for code, gpu in pairs if bool(Target(code).fit(gpu, version)) != (gpu in table[code])}
+        # PyTorch 2.13 has Thor's renaming in one direction only, and 2.14 in both.
+        assert differing <= {(110, 101)}
 
 
 @pytest.mark.parametrize(
@@ -127,6 +151,10 @@ def test_which_gpus_a_target_runs_on(target, gpu, fit):
         ("sm_100a", "sm_90a", None),
         ("sm_90a", "sm_80", "sm_90a"),
         ("sm_75", "sm_80", None),
+        ("sm_110", "sm_101a", "sm_110a"),
+        ("sm_101f", "sm_110f", "sm_101f"),
+        ("sm_101", "sm_110", "sm_101"),
+        ("sm_101a", "sm_100f", None),
     ],
 )
 def test_needs(asked, needs, built, supported):

@@ -94,8 +94,14 @@ def test_records_are_found_among_other_bytes_and_damage_is_named(seed):
 
 
 def test_a_gpu_gets_the_pass_that_the_driver_would_take():
-    passes = lazy_file("sm_80 sm_86", "sm_90 compute_90", "sm_90a", "sm_100f").passes
-    assert [pass_for(gpu, passes) for gpu in (75, 80, 89, 90, 103, 120)] == [None, 0, 0, 2, 3, 1]
+    file = lazy_file("sm_80 sm_86", "sm_90 compute_90", "sm_90a", "sm_100f")
+    assert [pass_for(gpu, file) for gpu in (75, 80, 89, 90, 103, 120)] == [None, 0, 0, 2, 3, 1]
+
+
+@pytest.mark.parametrize(("cuda", "on_orin"), [("12.9.86", None), ("13.2.51", 0)])
+def test_a_jetson_gets_the_pass_that_its_toolkit_allows(cuda, on_orin):
+    file = lazy_file("sm_80", "sm_101")._replace(laziness=Laziness(cuda, cuda))
+    assert [pass_for(gpu, file) for gpu in (87, 110)] == [on_orin, 1]
 
 
 PTX = """.version 9.0

@@ -31,6 +31,7 @@ def names_in(words):
         ("sm_89", "sm_75 sm_80 sm_86 sm_90", "sm_86"),
         ("sm_86", "sm_80 sm_87 sm_90", "sm_80"),
         ("sm_90", "sm_90 sm_90a", "sm_90a"),
+        ("Thor", "sm_90 compute_90 sm_100 sm_101a sm_120", "sm_101a"),
         ("H100", "sm_80 sm_90 compute_90", "sm_90 compute_90"),
         ("sm_103", "sm_100a sm_100f sm_120", "sm_100f"),
         ("sm_120", "sm_80 compute_80 sm_90 compute_90 sm_100a", "compute_90"),

@@ -164,7 +164,7 @@ def _write_table(run: _Run, record: Record, operator: Tuned, results: Results) -
     rows = [row for row in earlier if operator.group(row.shape) not in groups]
     rows += [operator.row(measured, kept) for measured in served]
     archs = [named(library.arch) for library in record.libraries if kept[0] in library.instances]
-    arch = max(archs, key=lambda arch: (bool(arch.fit(run.gpu.number)), arch.number, arch.suffix == "a"))
+    arch = max(archs, key=lambda arch: (bool(arch.fit(run.gpu.number, record.cuda)), arch.number, arch.suffix == "a"))
     table = tuned.TunedTable(tuned.FORMAT, run.gpu.name, run.gpu.number, arch.sm, run.tolerance, rows)
     path = tuned.table_path(run.call.project.root / family.folder, run.gpu.name)
     write_atomic(path, tuned.table_text(table))

@@ -119,7 +119,7 @@ def _check_for_warm(call: Call, settings: Settings) -> None:
 
 def _passes(payload: Payload, gpus: Sequence[int]) -> list[int]:
     passes = payload.file.passes
-    numbers = {pass_for(gpu, passes) for gpu in gpus} if gpus else set(range(len(passes)))
+    numbers = {pass_for(gpu, payload.file) for gpu in gpus} if gpus else set(range(len(passes)))
     return sorted(number for number in numbers if number is not None)
 
 

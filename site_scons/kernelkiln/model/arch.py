@@ -5,9 +5,15 @@ from collections.abc import Collection, Iterable
 from dataclasses import dataclass, replace
 
 from kernelkiln.base.errors import KilnError
+from kernelkiln.model.version import PATTERN, Version
 
-# Tegra chips share a major number with other GPUs, but run only their own cubins.
-TEGRA = frozenset({53, 62, 72, 87, 101})
+# A Tegra chip shares its major number with other GPUs, but its cubins run on no other. It runs theirs only if they
+# come from this toolkit or a later one, and with None never. PyTorch's DEVICE_REQUIREMENT tables say the same.
+_TEGRA = {53: None, 62: None, 72: None, 87: "13.2", 101: None, 110: None}
+# Thor is one chip with two numbers.
+RENAMED_IN_13 = {101: 110}
+# For tables by compute capability. The last stands for all later ones too.
+GPU_NUMBERS = range(256)
 FIRST_WITH_SUFFIX = {"": 0, "a": 90, "f": 100}
 
 
@@ -46,26 +52,37 @@ class Target:
         codes = [code for code, wanted in ((real, self.cubin), (virtual, self.ptx)) if wanted]
         return [word for code in codes for word in ("-gencode", f"arch={virtual},code={code}")]
 
-    def fit(self, gpu: int) -> str | None:
-        """How this runs on a GPU of that compute capability: "cubin", "ptx", or None if it does not."""
-        if self.suffix == "a":
-            native = gpu == self.number
-        else:
-            native = gpu == self.number or (same_family(self.number, gpu) and gpu > self.number)
+    def fit(self, gpu: int, cuda: str = "") -> str | None:
+        """How this runs on a GPU of that compute capability: "cubin", "ptx", or None if it does not.
+
+        `cuda` is the version of the toolkit that compiled it. Without it, the answer holds for every toolkit.
+        """
+        native = is_same_chip(self.number, gpu) or (self.suffix != "a" and _runs_older_cubin(gpu, self.number, cuda))
         if native and self.cubin:
             return "cubin"
         return "ptx" if self.ptx and (native or (not self.suffix and gpu > self.number)) else None
 
     def meets(self, need: "Target") -> bool:
         if need.suffix == "a":
-            return (self.number, self.suffix) == (need.number, "a")
+            return self.suffix == "a" and is_same_chip(self.number, need.number)
         if need.suffix == "f":
             return bool(self.suffix) and need.fit(self.number) is not None
-        return self.number >= need.number
+        return self.number >= need.number or is_same_chip(self.number, need.number)
 
 
-def same_family(first: int, second: int) -> bool:
-    return first // 10 == second // 10 and first not in TEGRA and second not in TEGRA
+def is_same_chip(first: int, second: int) -> bool:
+    return RENAMED_IN_13.get(first, first) == RENAMED_IN_13.get(second, second)
+
+
+def depends_on_toolkit(gpu: int) -> bool:
+    """Whether `Target.fit` needs a toolkit's version to tell all that runs on this GPU."""
+    return bool(_TEGRA.get(gpu))
+
+
+def _runs_older_cubin(gpu: int, number: int, cuda: str) -> bool:
+    if number in _TEGRA or number // 10 != gpu // 10 or number > gpu:
+        return False
+    return gpu not in _TEGRA or bool(_TEGRA[gpu] and PATTERN.fullmatch(cuda) and Version(cuda) >= _TEGRA[gpu])
 
 
 def named(name: str) -> Target:
@@ -100,7 +117,10 @@ def adapt(target: Target, needs: Collection[Target], supported: Collection[str])
     return None
 
 
-def best_for(gpu: int, targets: Collection[Target]) -> Target | None:
+def best_for(gpu: int, targets: Collection[Target], cuda: str = "") -> Target | None:
     """The one that the driver takes: a cubin before PTX, then the newest, and then the one with most instructions."""
-    fitting = (target for target in targets if target.fit(gpu))
-    return max(fitting, key=lambda t: (t.fit(gpu) == "cubin", t.number, ("", "f", "a").index(t.suffix)), default=None)
+
+    def rank(target: Target) -> tuple[bool, int, int]:
+        return target.fit(gpu, cuda) == "cubin", target.number, ("", "f", "a").index(target.suffix)
+
+    return max((target for target in targets if target.fit(gpu, cuda)), key=rank, default=None)

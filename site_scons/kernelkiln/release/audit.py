@@ -163,8 +163,9 @@ class _Auditor:
             sizes[arch] = sizes.get(arch, 0) + group.size_bytes
             self.result.instances += len(group.instances)
             targets[group.family] += map(named, group.targets)
+        cuda = self.contents.record.cuda
         for family, built in targets.items():
-            fits = {gpu: min(filter(None, (target.fit(gpu) for target in built)), default="-") for gpu in catalog.GPUS}
+            fits = {gpu: min(filter(None, (t.fit(gpu, cuda) for t in built)), default="-") for gpu in catalog.GPUS}
             self.result.gpus |= {family: {f"sm_{gpu}": fit for gpu, fit in fits.items()}} if built else {}
 
 

@@ -1,6 +1,6 @@
 """What is known of toolkits and GPUs without asking one. It is for advice: a toolkit's own answer always wins."""
 
-from kernelkiln.model.arch import Target
+from kernelkiln.model.arch import RENAMED_IN_13, Target
 from kernelkiln.model.version import Version
 
 DEFAULT_TOOLKIT = Version("13.0")
@@ -23,7 +23,6 @@ EXACT_VERSIONS = {
     "13.4": "13.4.2",
     "13.5": "13.5.1",
 }
-RENAMED_IN_13 = {101: 110}
 _ADDED_IN = {
     **dict.fromkeys((50, 52, 53, 60, 61, 62, 70, 72, 75, 80, 86, 87), "11.4"),
     **dict.fromkeys((89, 90), "11.8"),

@@ -41,7 +41,7 @@ def smoke_test(
         if built.returncode:
             raise ToolFailed("a tiny kernel does not build", built.stdout)
         for index, gpu in enumerate(gpus):
-            if target.fit(gpu.number):
+            if target.fit(gpu.number, toolkit.nvcc_version):
                 ran = run_tool([Path(folder, "smoke"), str(index)], environ)
                 if ran.returncode:
                     raise ToolFailed(f"a tiny kernel builds, and does not run on the {gpu}", ran.stdout)

@@ -10,7 +10,7 @@ from pathlib import Path
 from kernelkiln.base.errors import KilnError
 from kernelkiln.base.files import digest, file_digest
 from kernelkiln.base.tools import Probes, run_tool, tool_output
-from kernelkiln.model.arch import Target, merge, named
+from kernelkiln.model.arch import RENAMED_IN_13, Target, merge, named
 from kernelkiln.model.version import Version
 from kernelkiln.toolkits import catalog
 from kernelkiln.toolkits.spelling import TargetRequest
@@ -36,7 +36,7 @@ class Toolkit:
 
     def spelled(self, target: Target) -> Target:
         """The target under this toolkit's name for it."""
-        for old, new in catalog.RENAMED_IN_13.items():
+        for old, new in RENAMED_IN_13.items():
             if target.number in (old, new) and target.sm not in self.supported:
                 other = replace(target, number=old + new - target.number)
                 if other.sm in self.supported:

@@ -9,13 +9,15 @@ from pathlib import Path
 from typing import NamedTuple
 
 from kernelkiln.base.errors import KilnError
+from kernelkiln.base.tools import tool_output
 from kernelkiln.compilers.arguments import Flag, has, words_of
 from kernelkiln.compilers.gcc.host import NVCC_FLAG_VARIABLES
 from kernelkiln.compilers.nvcc import flags
 from kernelkiln.compilers.nvcc.codes import Code, codes_in
 from kernelkiln.frontends.commands.invocation import Invocation
-from kernelkiln.model.arch import Target, best_for
+from kernelkiln.model.arch import Target, best_for, depends_on_toolkit
 from kernelkiln.toolkits.dry_runs import targets_of_nvcc
+from kernelkiln.toolkits.toolkit import parse_release
 
 _CLANGS_TARGET = re.compile(r"--(?:cuda-gpu|offload)-arch=(sm_\w+(?:,sm_\w+)*)")
 _CLANGS_LATER_LINK = ("-fgpu-rdc", "-fcuda-rdc")
@@ -35,17 +37,17 @@ class NoneFits(Exception):
         self.names = list(dict.fromkeys(code.name for code in codes))
 
 
-def needed_codes(codes: Sequence[Code], gpus: Sequence[Target], is_linked_later: bool = False) -> list[Code]:
+def needed_codes(codes: Sequence[Code], gpus: Sequence[Target], is_linked_later: bool, cuda: str = "") -> list[Code]:
     """Raises `NoneFits`. A kept pass keeps its PTX, which takes no time to make, and a lone target stays whole.
 
-    A later device link may take any code that fits, so then all of that is kept.
+    A later device link may take any code that fits, so then all of that is kept. `cuda` is nvcc's version.
     """
     targets = {code.target for code in codes}
     if is_linked_later:
-        kept = {target for target in targets if any(target.fit(gpu.number) for gpu in gpus)}
+        kept = {target for target in targets if any(target.fit(gpu.number, cuda) for gpu in gpus)}
     else:
-        best = [best_for(gpu.number, targets) for gpu in gpus]
-        best += (best_for(gpu.number, [target for target in targets if target.ptx]) for gpu in gpus if gpu.ptx)
+        best = [best_for(gpu.number, targets, cuda) for gpu in gpus]
+        best += (best_for(gpu.number, [target for target in targets if target.ptx], cuda) for gpu in gpus if gpu.ptx)
         kept = set(filter(None, best))
     if codes and not kept:
         raise NoneFits(codes)
@@ -70,6 +72,7 @@ class Narrowing:
     def __init__(self, gpus: Sequence[Target]) -> None:
         self.gpus = gpus
         self._cubins: dict[object, list[str]] = {}
+        self._versions: dict[object, str] = {}
 
     def __str__(self) -> str:
         return " and ".join(dict.fromkeys(f"sm_{gpu.number}" for gpu in self.gpus))
@@ -82,6 +85,15 @@ class Narrowing:
             self._cubins[question] = [target.sm for target in targets if target.cubin]
         return self._cubins[question]
 
+    def _version(self, invocation: Invocation, environ: Mapping[str, str]) -> str:
+        """nvcc is asked only if the answer matters for one of the GPUs."""
+        if not any(depends_on_toolkit(gpu.number) for gpu in self.gpus):
+            return ""
+        if (question := (invocation.words[0], invocation.cwd, environ.get("PATH"))) not in self._versions:
+            said = tool_output([invocation.words[0], "--version"], environ, Path(invocation.cwd))
+            self._versions[question] = parse_release(said) or ""
+        return self._versions[question]
+
     def _of_nvcc(self, invocation: Invocation, environ: Mapping[str, str]) -> Narrowed | None:
         whole = invocation.with_variables(environ)
         codes = codes_in(whole, functools.partial(self._every_cubin, invocation, environ))
@@ -89,7 +101,7 @@ class Narrowing:
         asks_for_lto = has(invocation.parsed, "-dlto") and has(whole, "-c", "-dc")
         if asks_for_lto:
             codes = [Code(code.virtual, code.name.replace("sm_", "lto_")) for code in codes]
-        kept = needed_codes(codes, self.gpus, _is_linked_later(whole, codes))
+        kept = needed_codes(codes, self.gpus, _is_linked_later(whole, codes), self._version(invocation, environ))
         if kept == codes:
             return None
         variables = {}

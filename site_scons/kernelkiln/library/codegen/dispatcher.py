@@ -13,7 +13,7 @@ from kernelkiln.library.codegen.headers import library_header, select_declaratio
 from kernelkiln.library.codegen.literals import VALUE_FIELD, c_array, c_string, label_texts
 from kernelkiln.library.codegen.operators import call_functions, operator_tables
 from kernelkiln.library.codegen.signature import Axis, axes, passings
-from kernelkiln.model.arch import TEGRA, Target, merge
+from kernelkiln.model.arch import GPU_NUMBERS, Target, merge
 from kernelkiln.model.version import Version
 
 _C_FILES = ("devices.c", "dispatch.c", "operators.c", "ffi.h", "bindings.c", "operator_bindings.c")
@@ -31,6 +31,11 @@ def _axis(axis: Axis) -> str:
 
 def _preference(target: Target) -> tuple[int, int]:
     return ("a", "f", "").index(target.suffix), -target.number
+
+
+def _fits(target: Target, cuda: Version) -> str:
+    """The `fits` of a `kiln_arch`."""
+    return c_string("".join(str((None, "cubin", "ptx").index(target.fit(gpu, str(cuda)))) for gpu in GPU_NUMBERS))
 
 
 class _Tables:
@@ -112,17 +117,13 @@ def dispatcher_source(library: str, all_families: Sequence[Family], expansion: E
         "KILN_BIND": f"__tvm_ffi_{library}_bind",
         "KILN_BIND_OPERATOR": f"__tvm_ffi_{library}_bind_operator",
         "KILN_CUDA": cuda.major * 1000 + cuda.parts[1] * 10,
-        "KILN_TEGRA": ", ".join(map(str, sorted(TEGRA))),
+        "KILN_LAST_GPU": GPU_NUMBERS[-1],
         "KILN_MAX_NAME": len(library) + longest_name + 2,
         "KILN_MAX_AXES": 1 + max((len(family.space.axes) for family in families), default=0),
         "KILN_MAX_PARAMS": 1 + max((len(family.params) for family in families), default=0),
     }
     rows = "".join(map(tables.family, families))
-    archs = "".join(
-        f"  {{{c_string(arch.name)}, {arch.number}, {ord(arch.suffix or chr(0))}, "
-        f"{arch.cubin:d}, {arch.ptx:d}, 0, 0}},\n"
-        for arch in tables.archs
-    )
+    archs = "".join(f"  {{{c_string(arch.name)}, {_fits(arch, cuda)}, 0, 0}},\n" for arch in tables.archs)
     return "\n".join(
         [
             _static("tables.h"),

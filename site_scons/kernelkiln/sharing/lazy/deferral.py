@@ -8,7 +8,7 @@ from pathlib import Path
 from kernelkiln.compilers.gcc.objects import UnknownObject
 from kernelkiln.compilers.nvcc.listing import Listing, Step
 from kernelkiln.compilers.nvcc.ptx import Module, UnknownPtx
-from kernelkiln.model.arch import best_for, named
+from kernelkiln.model.arch import GPU_NUMBERS, best_for, named
 from kernelkiln.model.lazy import DevicePass, Laziness, LazyFile
 from kernelkiln.model.task import StepFailed
 from kernelkiln.sharing.lazy.embedding import with_records
@@ -17,8 +17,7 @@ from kernelkiln.sharing.lazy.records import Kind, Record, chunk_record, chunks_o
 from kernelkiln.sharing.preprocess import read_bytes_as_text, write_text_as_bytes
 from kernelkiln.sharing.reuse.texts import Text
 
-# The last of these compute capabilities stands for all later ones too.
-GPU_NUMBERS, NO_PASS = range(256), 255
+NO_PASS = 255
 
 
 def not_deferred(why: object) -> StepFailed:
@@ -54,15 +53,15 @@ def _targets(chain: Sequence[Step], join: Step) -> list[str]:
     return [*(step.arch for step in assemblers if not step.is_check), *[cicc.arch.replace("sm_", "compute_")] * has_ptx]
 
 
-def pass_for(gpu: int, passes: Sequence[DevicePass]) -> int | None:
-    """The number of the one whose code the driver would take."""
-    numbers = {named(target): number for number, each in enumerate(passes) for target in each.targets}
-    best = best_for(gpu, numbers)
+def pass_for(gpu: int, file: LazyFile) -> int | None:
+    """The number of the pass whose code the driver would take."""
+    numbers = {named(target): number for number, each in enumerate(file.passes) for target in each.targets}
+    best = best_for(gpu, numbers, file.laziness.nvcc_version)
     return numbers[best] if best else None
 
 
 def _records(file: LazyFile) -> list[Record]:
-    numbers = (pass_for(gpu, file.passes) for gpu in GPU_NUMBERS)
+    numbers = (pass_for(gpu, file) for gpu in GPU_NUMBERS)
     # A usage log's records are told apart by their braces.
     name = json.dumps(file.name, ensure_ascii=False)[1:-1].replace("{", r"\u007b").replace("}", r"\u007d")
     return [

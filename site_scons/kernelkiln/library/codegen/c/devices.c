@@ -68,19 +68,6 @@ static int kiln_current_device(void) {
   return kiln_driver.count && kiln_driver.current(&device) == 0 ? device : -1;
 }
 
-static int kiln_is_tegra(int number) {
-  static const int tegra[] = {KILN_TEGRA};
-  for (size_t i = 0; i < sizeof tegra / sizeof *tegra; ++i) {
-    if (tegra[i] == number) return 1;
-  }
-  return 0;
-}
-
 enum { KILN_NO_FIT, KILN_AS_CUBIN, KILN_AS_PTX };
 
-static int kiln_fit(const kiln_arch* arch, int gpu) {
-  int family = arch->number / 10 == gpu / 10 && !kiln_is_tegra(arch->number) && !kiln_is_tegra(gpu);
-  int native = gpu == arch->number || (arch->suffix != 'a' && family && gpu > arch->number);
-  if (native && arch->cubin) return KILN_AS_CUBIN;
-  return arch->ptx && (native || (!arch->suffix && gpu > arch->number)) ? KILN_AS_PTX : KILN_NO_FIT;
-}
+static int kiln_fit(const kiln_arch* arch, int gpu) { return arch->fits[gpu < KILN_LAST_GPU ? gpu : KILN_LAST_GPU] - '0'; }

@@ -26,12 +26,11 @@ typedef struct kiln_extra {
   struct kiln_extra* next;
 } kiln_extra;
 
-/* `handle` is the architecture's own shared object. `extras` hold what was compiled on demand. */
+/* `fits` has a digit for each compute capability, which says how the code runs there: see `kiln_fit`.
+   `handle` is the architecture's own shared object. `extras` hold what was compiled on demand. */
 typedef struct {
   const char* name;
-  int number;
-  char suffix;
-  int cubin, ptx;
+  const char* fits;
   void* handle;
   kiln_extra* extras;
 } kiln_arch;
