@@ -44,8 +44,8 @@ class ExistingObjects:
     def built(self, item: Item) -> Stored | None:
         """What the build folder held under its name. A run's starts empty, and only the cache counts for a shard."""
         if (arch := item.recipe.arch) not in self._built:
-            is_unused = self._workspace.stand_in or self._workspace.settings.shard
-            found = [] if is_unused else read_receipts(self._workspace.folders.objects(arch))
+            is_unused, folders = self._workspace.stand_in or self._workspace.settings.shard, self._workspace.folders
+            found = [] if is_unused else read_receipts(folders.objects(arch), folders.receipt_index(arch))
             self._built[arch] = {stored.receipt.name: stored for stored in found}
         return self._built[arch].get(item.name)
 
@@ -66,8 +66,10 @@ class ExistingObjects:
         return self._changes[recipe, key]
 
     def input_change(self, recipe: Recipe, receipt: Receipt) -> Change | None:
-        shared = functools.partial(self._workspace.input_sets.inputs, receipt.inputs)
-        return self._first_change(recipe, receipt.own_inputs) or self._change(recipe, receipt.inputs, shared)
+        own_change = self._first_change(recipe, receipt.own_inputs) if receipt.own_inputs else None
+        return own_change or self._change(
+            recipe, receipt.inputs, lambda: self._workspace.input_sets.inputs(receipt.inputs)
+        )
 
     def _suits_fuse(self, item: Item, unit_size: int, pieces: int) -> bool:
         settings = self._workspace.settings

@@ -23,7 +23,7 @@ from kernelkiln.library.link import Linker, link_entries
 from kernelkiln.library.products import Products
 from kernelkiln.library.selection import LibraryPlanner, Selection
 from kernelkiln.model.items import Item
-from kernelkiln.report.plan import opening_lines, work_lines
+from kernelkiln.report.plan import opening_lines
 from kernelkiln.report.provenance import instance_provenance
 from kernelkiln.scons import nodes
 from kernelkiln.scons.gate import Gate
@@ -80,11 +80,13 @@ class LibraryGraph:
 
     def plan(self, about_to_change: Collection[str]) -> Build:
         context, engine = self._context, self._process.engine
-        self._process.say_once(*opening_lines(context, engine.budget, self._selection))
         planning = LibraryPlanner(context, engine.budget)
-        plan = planning.plan(self._selection, not self._process.dry_run, about_to_change)
-        for line in work_lines(plan, context.settings.verbose):
-            self._process.console.say(line)
+        plan = self._process.plan_aloud(
+            lambda: planning.plan(self._selection, not self._process.dry_run, about_to_change),
+            opening_lines(context, engine.budget, self._selection),
+            context.settings,
+            "instance",
+        )
         self._process.progress.follow(plan, context.workspace, functools.partial(instance_provenance, context))
         build = Build(engine, planning.planner, plan)
         self._built = LibraryBuild(context, self._selection, build, self._products, self._linker)
@@ -230,6 +232,5 @@ class LibraryGraph:
         for name in goals.named:
             if "/" not in name:
                 nodes.alias(name, finished)
-        everything = [self.compiles("instances")]
-        for instance in self._selection.eligible:
-            nodes.alias(instance.node, everything)
+        names = functools.cache(lambda: {instance.node for instance in self._selection.eligible})
+        nodes.aliases_on_demand(lambda name: "@" in str(name) and name in names(), [self.compiles("instances")])

@@ -5,7 +5,7 @@ Receipts decide that, after SCons has built a node's inputs: its own scanners ta
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import SCons.Action
 import SCons.Builder
@@ -115,6 +115,28 @@ def alias(name: str, after: Sequence[Node]) -> Node:
     if after:
         node.add_prerequisite(after)
     return node
+
+
+class _AliasesOnDemand(SCons.Node.Alias.AliasNameSpace):  # type: ignore[misc]
+    """SCons' table of aliases, which makes ours when they are looked up. Nearly all of them never are."""
+
+    promised: ClassVar[list[tuple[Callable[[str], bool], Sequence[Node]]]] = []
+
+    def __missing__(self, name: str) -> Node:
+        after = [node for is_named, nodes in self.promised if is_named(name) for node in nodes]
+        if not after:
+            raise KeyError(name)
+        self[name] = SCons.Node.Alias.Alias(name)
+        return alias(name, after)
+
+
+def aliases_on_demand(is_named: Callable[[str], bool], after: Sequence[Node]) -> None:
+    """As `alias` for each name that `is_named`."""
+    table = SCons.Node.Alias.default_ans
+    for name in filter(is_named, list(table)):
+        alias(name, after)
+    table.__class__ = _AliasesOnDemand
+    _AliasesOnDemand.promised.append((is_named, after))
 
 
 def is_ours(node: Node) -> bool:

@@ -24,7 +24,7 @@ from kernelkiln.frontends.sources import FlaggedFile, file_items
 from kernelkiln.model.items import Item
 from kernelkiln.model.plan import Ready
 from kernelkiln.report.failures import Provenance
-from kernelkiln.report.plan import compiler_lines, work_lines
+from kernelkiln.report.plan import compiler_lines
 from kernelkiln.scons import nodes
 from kernelkiln.scons.gate import Gate
 from kernelkiln.scons.nodes import Node
@@ -114,11 +114,13 @@ class ObjectGraph:
 
     def plan(self, about_to_change: Collection[str]) -> Build:
         engine, workspace = self._process.engine, self._workspace
-        self._process.say_once(*compiler_lines(self._compilers, engine.budget), *self._compilers.notes)
         planner = Planner(workspace, engine.budget.capacity)
-        plan = planner.plan(self._items(), None, about_to_change)
-        for line in work_lines(plan, workspace.settings.verbose, "file"):
-            self._process.console.say(line)
+        plan = self._process.plan_aloud(
+            lambda: planner.plan(self._items(), None, about_to_change),
+            [*compiler_lines(self._compilers, engine.budget), *self._compilers.notes],
+            workspace.settings,
+            "file",
+        )
         self._process.progress.follow(plan, workspace, lambda item: Provenance(item.source))
         self._build = Build(engine, planner, plan)
         return self._build

@@ -19,13 +19,16 @@ from kernelkiln.engine.engine import POOL_VARIABLES, Engine
 from kernelkiln.engine.recording import Recorder
 from kernelkiln.engine.workspace import Workspace
 from kernelkiln.model.items import Item
+from kernelkiln.model.plan import Plan
 from kernelkiln.report.console import Console
 from kernelkiln.report.failures import describe_error, situation_of
 from kernelkiln.report.farm import farm_line
 from kernelkiln.report.kernels import change_lines
+from kernelkiln.report.plan import work_lines
 from kernelkiln.report.progress import Progress
 from kernelkiln.report.reasons import reason_lines
 from kernelkiln.schedule.limits import Machine
+from kernelkiln.scons.collector import lasting_objects
 from kernelkiln.scons.interrupts import Interrupts
 from kernelkiln.scons.nodes import is_ours
 from kernelkiln.settings import COMMAND_LINE, Settings, read_settings
@@ -33,6 +36,7 @@ from kernelkiln.state.folders import Folders
 from kernelkiln.state.journal import EntryPoint, save_journal
 from kernelkiln.state.lock import lock_folder
 from kernelkiln.state.outputs import Outputs
+from kernelkiln.state.receipts import update_index
 from kernelkiln.toolkits.choice import Compilers
 
 
@@ -77,6 +81,7 @@ class Process:
         self._started: list[Workspace] = []
         self._interrupts = Interrupts()
         self._said: set[str] = set()
+        self._idle_lines: list[str] = []
         self._share_jobs()
         atexit.register(self._close)
 
@@ -104,6 +109,23 @@ class Process:
             if line not in self._said:
                 self._said.add(line)
                 self.console.say(line)
+
+    def plan_aloud(self, make_plan: Callable[[], Plan], opening: Sequence[str], settings: Settings, noun: str) -> Plan:
+        """The `opening` lines lead a plan with work, or a failure to plan. One without work is left for the end."""
+        try:
+            with lasting_objects():
+                plan = make_plan()
+        except (KilnError, OSError):
+            self.say_once(*opening)
+            raise
+        lines = work_lines(plan, settings.verbose, noun)
+        if plan.has_work or settings.verbose or settings.shard or self.dry_run:
+            self.say_once(*opening)
+            for line in lines:
+                self.console.say(line)
+        else:
+            self._idle_lines.append(lines[0] + f" (profile={settings.profile})" * (settings.profile != "release"))
+        return plan
 
     def slot(self, build: Path, library: str) -> str:
         """The first library in a build folder has no slot, and so the plain names."""
@@ -196,9 +218,14 @@ class Process:
         self._engine.close()
         for build in self._builds:
             self.guarded(build.close)
+            folders = build.planner.workspace.folders
+            for arch in {item.recipe.arch for item in build.plan.wanted}:
+                update_index(folders.objects(arch), folders.receipt_index(arch), build.plan.has_work)
         if self._recorder:
             self._tell_and_save(self._recorder, self._engine.settings)
             self.progress.finish(self._interrupts())
+        elif self._idle_lines and not SCons.Script.GetBuildFailures():
+            self.console.say("; ".join(self._idle_lines))
 
     def _tell_and_save(self, recorder: Recorder, settings: Settings) -> None:
         failed_nodes = self.progress.failed_nodes

@@ -27,6 +27,7 @@ from kernelkiln.library.selection import selected_instances, with_goals
 from kernelkiln.report.failures import describe_error
 from kernelkiln.report.reference import scons_help
 from kernelkiln.scons import clean, nodes
+from kernelkiln.scons.collector import lasting_objects
 from kernelkiln.scons.goals import read_goals
 from kernelkiln.scons.library import LibraryGraph, in_source_tree
 from kernelkiln.scons.nodes import Node
@@ -99,9 +100,9 @@ def kernel_library(env: Any, root: object = None, own_variables: Sequence[str] =
     place = env.Dir("." if root is None else str(root))
     folder, variant, run = Path(place.srcnode().abspath), Path(place.abspath), process()
     if option("help"):
-        SCons.Script.Help(scons_help(VARIABLES))
+        SCons.Script.Help(scons_help())
         return SCons.Node.NodeList([env.Dir(".")])
-    with _errors_as_messages():
+    with _errors_as_messages(), lasting_objects():
         promised = in_source_tree((node.get_abspath() for node in nodes.built_files(env.fs)), folder, variant)
         project = load_table(folder) if run.cleaning else load_project(folder, promised=promised)
         settings = run.settings(project.table, folder, variant, own_variables, defaults)

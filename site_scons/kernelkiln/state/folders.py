@@ -54,6 +54,9 @@ class Folders:
     def objects(self, arch: str) -> Path:
         return self.object_root / _short(arch)
 
+    def receipt_index(self, arch: str) -> Path:
+        return self.state / "receipts" / f"{_short(arch)}.json"
+
     def receipt(self, item: Item) -> Path:
         return self.objects(item.recipe.arch) / f"{Unit((item,)).label}.json"
 

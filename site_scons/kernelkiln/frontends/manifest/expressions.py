@@ -3,7 +3,7 @@
 from collections.abc import Collection, Mapping
 
 import jinja2
-from jinja2 import meta
+from jinja2 import meta, nodes
 
 from kernelkiln.base.errors import KilnError, suggest
 from kernelkiln.frontends.manifest.sandbox import MAX_OUTPUT_CHARACTERS, Sandbox, begin
@@ -79,6 +79,22 @@ class Condition:
         return answer
 
 
+def _plain_parts(source: str) -> list[tuple[bool, str]] | None:
+    """If a template is only text and `{{ name }}`s: each part, and whether it is a name."""
+    parts = []
+    for statement in _SANDBOX.parse(source).body:
+        if not isinstance(statement, nodes.Output):
+            return None
+        for part in statement.nodes:
+            if isinstance(part, nodes.TemplateData):
+                parts.append((False, part.data))
+            elif isinstance(part, nodes.Name) and part.name != "self":
+                parts.append((True, part.name))
+            else:
+                return None
+    return parts
+
+
 class Template:
     """A `call`, or the text of a `template` file."""
 
@@ -90,8 +106,22 @@ class Template:
         except (jinja2.TemplateSyntaxError, RecursionError, SyntaxError) as error:
             line = f" at line {error.lineno}" if isinstance(error, jinja2.TemplateSyntaxError) else ""
             raise KilnError(f"not a valid template{line}: {error}") from None
+        self._parts = _plain_parts(source)
+        # Jinja copies these for each rendering, and its own chain of mappings makes that slow.
+        self._template.globals = dict(self._template.globals)
 
     def render(self, variables: Mapping[str, object], instance: str) -> str:
+        """Most templates only fill in names. Jinja takes ten times as long for that, and words any error."""
+        if self._parts is not None:
+            try:
+                text = "".join([as_cxx(variables[part]) if is_name else part for is_name, part in self._parts])
+            except KeyError:
+                return self._render_in_sandbox(variables, instance)
+            if len(text) <= MAX_OUTPUT_CHARACTERS:
+                return text
+        return self._render_in_sandbox(variables, instance)
+
+    def _render_in_sandbox(self, variables: Mapping[str, object], instance: str) -> str:
         begin()
         pieces, size = [], 0
         try:
