@@ -164,9 +164,9 @@ class Linker:
         if now is None:
             return "it does not exist"
         if objects is None:
-            return "an object of it is to be compiled"
+            return "one of its objects must be compiled"
         if receipt.get("file") != now[1:3] or not isinstance(receipt.get("inputs"), dict):
-            return "it is not the file that was last linked, or what that link read is not known"
+            return "it changed after it was linked, or the inputs of that link are unknown"
         if receipt.get("fingerprint") != self._fingerprint(library, objects):
             return "its objects or link flags changed"
         changed = (path for path, seen in receipt["inputs"].items() if stamp(self._context.root / path) != seen)

@@ -104,7 +104,7 @@ class LibraryGraph:
 
     def _header(self, path: Path, text: str) -> Node:
         def why_stale() -> str | None:
-            return None if holds(path, text) else "the manifests give it another text"
+            return None if holds(path, text) else "its content changes with the manifests"
 
         def write() -> int:
             return self._process.guarded(lambda: self._products.write({path: text}))
@@ -217,7 +217,7 @@ class LibraryGraph:
 
         def write() -> None:
             if path.exists() and not is_our_database(path):
-                raise KilnError(f"{path} is another tool's; move it, and run again")
+                raise KilnError(f"{path} was written by another tool; move it, and run again")
             for header in stand_in_headers(context):
                 write_if_changed(header, "")
             write_if_changed(path, database_text(context, Recipes(context, 1)))

@@ -97,7 +97,7 @@ class Process:
         for name in POOL_VARIABLES:
             if name in settings.given and getattr(settings, name) != getattr(first, name):
                 text, origin = settings.given[name]
-                self.say_once(f"{name}={text} (from {origin}) is not used: one pool serves this run, as first declared")
+                self.say_once(f"{name}={text} (from {origin}) is not used: all libraries share the first one's setting")
         # As SCons' default, this gives way to `-j` and to the user's SetOption.
         if defaults_of_scons := vars(SCons.Script.Main.OptionsParser.values).get("__defaults__"):
             cores = Machine().cores()[0]
@@ -180,7 +180,7 @@ class Process:
         try:
             return int(work() is False)
         except MemoryError:
-            self.console.error("the build itself does not fit into memory; raise the limit that `ulimit -a` shows")
+            self.console.error("SCons itself ran out of memory; raise the limit that `ulimit -a` shows")
             return 1
         except (KilnError, OSError) as error:
             self.console.error(describe_error(error, situation_of(compilers.toolkit) if compilers else None))

@@ -67,7 +67,7 @@ def _explain_unknown(env: Any, context: Context) -> None:
         known = target in SCons.Node.Alias.default_ans or os.path.lexists(target) or env.fs.Entry(target).has_builder()
         if not known:
             process().console.error(
-                f"{target} is no selected family or instance{why_absent(target, context.expansion)}"
+                f"{target} is not a selected family or instance{why_absent(target, context.expansion)}"
             )
 
 

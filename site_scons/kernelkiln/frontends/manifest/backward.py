@@ -89,7 +89,7 @@ class _Calls:
                 value = ast.literal_eval(node)
             except (ValueError, TypeError):
                 raise KilnError(
-                    f"`{ast.unparse(node)}` is no name, constant or call of an operator; for more, use a Python file"
+                    f"`{ast.unparse(node)}` is not a name, constant or call of an operator; for more, use a Python file"
                 ) from None
             text = ast.unparse(node)
             if operand:

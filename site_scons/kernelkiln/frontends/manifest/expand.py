@@ -121,7 +121,7 @@ class _Expander:
         template = next((rule.call for rule in reversed(rules) if rule.call), family.call)
         if template is None:
             raise KilnError(
-                f"{family.manifest}: call: no rule gives {name} one on {variant.arch}; add a default `call`"
+                f"{family.manifest}: call: no rule sets it for {name} on {variant.arch}; add a default `call`"
             )
         call = template.render(variables, name).strip()
         body = family.template.render(variables, name) if family.template else ""

@@ -21,7 +21,7 @@ from kernelkiln.model.items import Item, Kind, Recipe
 
 WITHOUT_TORCH_FLAGS = (
     "it does not compile with PyTorch's C++ standard and __CUDA_NO_HALF macros, and was compiled again without them; "
-    "to save the first try, undo them with -std and -U in `flags`"
+    "to avoid compiling it twice, undo them with -std and -U in `flags`"
 )
 
 
@@ -85,7 +85,9 @@ class Recipes:
         context, include = self._context, self.options(variant).include
         for folder in include:
             if folder.startswith("@") and folder.partition("/")[0] not in context.paths.roots:
-                raise KilnError(f"include: {folder} names nothing here; set `cutlass` in pyproject.toml, or correct it")
+                raise KilnError(
+                    f"include: {folder} is an unknown folder; set `cutlass` in pyproject.toml, or correct it"
+                )
         folders = [context.paths.argument(folder) for folder in include]
         if context.variant_dir:
             own = [folder for folder in include if not folder.startswith(("@", "/"))]

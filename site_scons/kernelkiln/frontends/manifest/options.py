@@ -17,7 +17,7 @@ _OWNED_FLAGS = {
     "-ccbin": "name the host compiler with cxx=",
     **dict.fromkeys(
         ("-o", "-c", *grammar.DEPFILE_FLAGS, *grammar.OTHER_PRODUCT_FLAGS),
-        "kernelkiln chooses what is written, and where",
+        "kernelkiln sets the output's kind and path",
     ),
 }
 _FLAG_AND_VALUE = re.compile(r"(-[IDULl]|--?(?![IDULl])[\w-]+) +(\S.*)")
