@@ -8,10 +8,10 @@ import pytest
 
 from kernelkiln.compilers.nvcc import flags
 from kernelkiln.compilers.nvcc.codes import codes_in
-from kernelkiln.toolkits.home import EXPECTED
 from support.foreign import cuda_files, returned
 from support.projects import wait_until
 from support.runs import RUN, service_of
+from support.toolkits import fake_wheels
 
 TWO = "-gencode arch=compute_80,code=sm_80 -gencode arch=compute_90,code=sm_90"
 GRAPH = f"""
@@ -186,22 +186,6 @@ def test_targets_are_read_as_nvcc_reads_them(tree, words):
         f"{'sm' if kind == 'elf' else 'compute'}_{sm}" for kind, sm in re.findall(r"kind=(\w+),sm=(\w+)", listing)
     }
     assert {code.name for code in codes_in(flags.parse(words.split()), list)} == images
-
-
-def fake_wheels(tree, cuda):
-    """A folder of packages with a PyTorch, and with CUDA's libraries as PyTorch installs them."""
-    files = {"site/torch/version.py": f"cuda: str = '{cuda}'\n", "blas.c": "int cublas_answer() { return 42; }\n"}
-    for name, header in EXPECTED.items():
-        own = [f"nvidia/cu13/include/{header}", *["nvidia/cu13/lib/libcublas.so.13"] * (name == "cublas")]
-        info = f"site/nvidia_{name.replace('-', '_')}-13.dist-info"
-        files |= {
-            f"{info}/METADATA": f"Name: nvidia-{name}\n",
-            f"{info}/RECORD": "".join(f"{path},,\n" for path in own),
-        }
-        files |= {f"site/{path}": 'extern "C" int cublas_answer();\n' for path in own}
-    tree.write(files | {"site/nvidia/cu13/include/cuda_runtime.h": "#error another runtime's\n"})
-    tree.run("gcc", "-shared", "-Wl,-soname,libcublas.so.13", "blas.c", "-o", "site/nvidia/cu13/lib/libcublas.so.13")
-    return {"PYTHONPATH": os.pathsep.join([str(tree.root / "site"), tree.environ.get("PYTHONPATH", "")])}
 
 
 def test_cuda_gives_the_command_a_toolkit_with_pytorchs_libraries(empty, toolkit):

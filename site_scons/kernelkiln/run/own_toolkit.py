@@ -11,9 +11,10 @@ from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
-from kernelkiln.base.errors import KilnError
+from kernelkiln.base.errors import KilnError, explain
 from kernelkiln.base.tools import Notify, tool_output
 from kernelkiln.model.arch import Target
+from kernelkiln.run.linker import write_wrappers
 from kernelkiln.settings import Settings
 from kernelkiln.toolkits.choice import choose_toolkit, host_compiler, make_locator, requirements
 from kernelkiln.toolkits.home import variables_for, whole_toolkit
@@ -69,6 +70,21 @@ def _find(
     return choose_toolkit(settings, locator, needs, flags, host, environ)
 
 
+def _with_linker(
+    search_path: str, libraries: Path, settings: Settings, locator: Locator, environ: Mapping[str, str], say: Notify
+) -> str:
+    """PATH with the linker that adds a run path. clang and conda's gcc know their linker by its path, and miss it."""
+    host = host_compiler(settings, environ, locator.probes)[0].path
+    try:
+        if not os.path.isabs(tool_output([host, "-print-prog-name=ld"], environ).strip()):
+            return os.pathsep.join([str(write_wrappers(locator.fetcher.folder, libraries, environ)), search_path])
+        why = f"{host} does not take its linker from PATH"
+    except (KilnError, OSError) as error:
+        why = explain(error).partition("\n")[0]
+    say(f"programs will find CUDA's shared libraries later only if linked with -Wl,-rpath,{libraries}: {why}")
+    return search_path
+
+
 def own_toolkit(
     settings: Settings, command: Sequence[str], gpus: Sequence[Target], environ: Mapping[str, str], say: Notify
 ) -> OwnToolkit:
@@ -77,7 +93,7 @@ def own_toolkit(
 
     def check_against_pytorch(release: str) -> None:
         if torch_cuda and torch_cuda.partition(".")[0] != release.partition(".")[0]:
-            conflict = f"PyTorch was built for CUDA {torch_cuda}, and builds no extension with {release}"
+            conflict = f"PyTorch was built for CUDA {torch_cuda}, and cannot build extensions with CUDA {release}"
             if _builds_against_its_packages(command):
                 raise KilnError(f"cuda={wanted} (from {origin}): {conflict}; write cuda={torch_cuda}, or cuda=auto")
             say(conflict)
@@ -93,6 +109,8 @@ def own_toolkit(
         check_against_pytorch(str(found.toolkit.version.release))
     home = whole_toolkit(found.toolkit, sites, locator.fetcher)
     variables = variables_for(home, environ)
+    if "PATH" in variables:
+        variables["PATH"] = _with_linker(variables["PATH"], home / "lib64", settings, locator, environ, say)
     say(
         f"CUDA {found.toolkit.nvcc_version} in {home}" + (f", for a PyTorch of CUDA {torch_cuda}" if torch_cuda else "")
     )

@@ -9,6 +9,7 @@ import re
 import shutil
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from importlib import metadata
 from pathlib import Path
 
@@ -16,7 +17,7 @@ from kernelkiln.base.errors import KilnError
 from kernelkiln.base.files import digest
 from kernelkiln.base.tools import tool_output
 from kernelkiln.toolkits.fetch import Fetcher
-from kernelkiln.toolkits.libraries import driver_stub_source, wheel_name
+from kernelkiln.toolkits.libraries import driver_stub_source, nvml_stub_source, wheel_name
 from kernelkiln.toolkits.toolkit import Toolkit
 
 # Each library that builds expect, by the name of its wheel, with a header of it.
@@ -30,10 +31,13 @@ EXPECTED = {
     "nvjitlink": "nvJitLink.h",
     "nvtx": "nvtx3/nvToolsExt.h",
     "cuda-profiler-api": "cuda_profiler_api.h",
+    "nvml-dev": "nvml.h",
 }
+# The driver's libraries, by their names for the linker. A build links a stub of each, which is made from its header.
+_STUBS = {"libcuda.so": ("cuda.h", driver_stub_source), "libnvidia-ml.so": ("nvml.h", nvml_stub_source)}
 _TARGET = f"targets/{os.uname().machine.replace('aarch64', 'sbsa')}-linux"
 _VERSIONED = re.compile(r"(lib\w+\.so)\.\d+")
-# Python's own files, and a folder that our driver's stub is written into.
+# Python's own files, and the folder that our stubs are written into.
 _NOT_LINKED = re.compile("__|stubs$")
 Links = dict[str, str]
 """From a path in the folder to what it is a link to."""
@@ -90,7 +94,7 @@ def _library_links(toolkit: Toolkit, sites: Sequence[str], fetcher: Fetcher) -> 
     cuda, missing = toolkit.version, missing_libraries(toolkit)
     sites = [*sites, *map(str, fetcher.fetched_libraries(cuda))]
     if lacking := [name for name in missing if not _links_to_wheel(name, cuda.major, sites)]:
-        extras = ",".join(name.removeprefix("cuda-").removesuffix("-api") for name in lacking)
+        extras = ",".join(re.sub("^cuda-|-api$|-dev$", "", name) for name in lacking)
         try:
             sites.append(str(fetcher.cuda_library(cuda, extras)))
         except KilnError as error:
@@ -98,15 +102,13 @@ def _library_links(toolkit: Toolkit, sites: Sequence[str], fetcher: Fetcher) -> 
     return (_links_to_wheel(name, cuda.major, sites) for name in missing)
 
 
-def _write_driver_stub(folder: Path, toolkit: Toolkit, environ: Mapping[str, str]) -> None:
-    """Without gcc, only builds that name `-lcuda` will miss it."""
-    folder.mkdir(parents=True, exist_ok=True)
+def _write_stub(stub: Path, text: str, environ: Mapping[str, str]) -> None:
+    """Without gcc, only builds that link this library will miss it."""
+    stub.parent.mkdir(parents=True, exist_ok=True)
     with contextlib.suppress(KilnError), tempfile.NamedTemporaryFile("w", suffix=".c") as source:
-        source.write(driver_stub_source(toolkit))
+        source.write(text)
         source.flush()
-        tool_output(
-            ["gcc", "-shared", "-fPIC", "-Wl,-soname,libcuda.so.1", source.name, "-o", folder / "libcuda.so"], environ
-        )
+        tool_output(["gcc", "-shared", "-fPIC", f"-Wl,-soname,{stub.name}.1", source.name, "-o", stub], environ)
 
 
 def _lay_out(home: Path, links: Links, toolkit: Toolkit, environ: Mapping[str, str]) -> None:
@@ -123,8 +125,10 @@ def _lay_out(home: Path, links: Links, toolkit: Toolkit, environ: Mapping[str, s
             shutil.copy(path, home / name)
         else:
             (home / name).symlink_to(path)
-    if f"{_TARGET}/lib/stubs/libcuda.so" not in links:
-        _write_driver_stub(home / _TARGET / "lib/stubs", toolkit, environ)
+    laid_out = replace(toolkit, include_dirs=(str(home / "include"),))
+    for name, (header, source_of) in _STUBS.items():
+        if (home / "include" / header).exists() and f"{_TARGET}/lib/stubs/{name}" not in links:
+            _write_stub(home / _TARGET / "lib/stubs" / name, source_of(laid_out), environ)
 
 
 def whole_toolkit(toolkit: Toolkit, sites: Sequence[str], fetcher: Fetcher) -> Path:
@@ -137,7 +141,8 @@ def whole_toolkit(toolkit: Toolkit, sites: Sequence[str], fetcher: Fetcher) -> P
     for name, path in list(links.items()):
         if found := _VERSIONED.fullmatch(os.path.basename(name)):
             links.setdefault(f"{os.path.dirname(name)}/{found[1]}", path)
-    home = fetcher.folder / f"home-{toolkit.version.release}-{digest(toolkit.identity, sorted(links.items()))[:12]}"
+    contents = digest(toolkit.identity, sorted(links.items()), list(_STUBS))
+    home = fetcher.folder / f"home-{toolkit.version.release}-{contents[:12]}"
     if not home.exists():
         fetcher.folder.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=fetcher.folder) as partial:

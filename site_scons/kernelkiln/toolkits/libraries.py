@@ -121,3 +121,10 @@ def driver_stub_source(toolkit: Toolkit) -> str:
         for end in ("", "_ptds", "_ptsz")
         if not end or name + end.encode() not in names
     )
+
+
+def nvml_stub_source(toolkit: Toolkit) -> str:
+    """The same for libnvidia-ml.so.1, which also comes with the driver."""
+    headers = (path for folder in toolkit.include_dirs for path in Path(folder).glob("nvml.h"))
+    names = {name for path in headers for name in re.findall(rb"\b(nvml[A-Z]\w+)\s*\(", path.read_bytes())}
+    return "".join(f"void {name.decode()}(void) {{}}\n" for name in sorted(names))
