@@ -4,6 +4,7 @@ A generic kernel such as `cutlass::device_kernel<Gemm<...>>` only calls a class 
 argument. Its family is that argument's template. The kernel's signature shows whether it is such a wrapper.
 """
 
+import functools
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
@@ -41,6 +42,7 @@ class _Name(NamedTuple):
     parameters: list[str]
 
 
+@functools.lru_cache(maxsize=256)
 def _parse(text: str) -> _Name:
     path, start, opened, lists = "", 0, list[str](), dict[str, list[str]]()
     items: list[str] = []

@@ -35,8 +35,9 @@ def headers(build: Evidence) -> Iterator[Change]:
     part, places = due_to_headers(measures, chosen), include_places(measures)
     share = sum(part(job, step) for job, step in measures.steps()) / measures.work_seconds
     names = [measures.shown_path(name) for name in chosen]
+    what = count(len(names), "header") if names[1:] and places.keys() >= set(chosen) else some(names)
     finding = (
-        f"Parsing {some(names)} for {files} took {show_seconds(sum(read[name] for name in chosen))}. "
+        f"Parsing {what} for {files} took {show_seconds(sum(read[name] for name in chosen))}. "
         f"With the steps that follow, that is an estimated {share:.0%} of the compile time."
     )
     where = [
