@@ -75,7 +75,7 @@ class _Run:
         if COMPILE_ONLY in self.session.posargs:
             return Verdict.COMPILED_ONLY, f"{NOT_RUN}, as asked"
         if importlib.util.find_spec("pytest") is None:
-            raise KilnError("pytest is not installed; pip install pytest apache-tvm-ffi")
+            raise KilnError(f"pytest is not installed; add pytest and apache-tvm-ffi to the environment {sys.prefix}")
         junit, no_tests = folder / "pytest.xml", 5
         junit.unlink(missing_ok=True)
         arguments = [

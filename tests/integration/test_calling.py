@@ -216,6 +216,11 @@ def test_a_compile_on_demand_keeps_the_builds_ptx(project, script, cuobjdump):
     assert {image.is_ptx for image in cuobjdump.images(library)} == {False, True}
 
 
+def test_a_compile_on_demand_takes_the_command_of_another_environment(small, script):
+    code = "import sys; sys.modules['kernelkiln'] = None; print(tiny.which.select(kind='a_b', size=3).arch)"
+    assert script(small, "90", code) == "sm_90a\n"
+
+
 def test_a_compile_on_demand_that_fails_says_why(small, script):
     code = "with pytest.raises(tiny.CompileError, match={!r}): tiny.which.select(kind='a_b', size=3)"
     script(small, "90", code.format("has no nvcc"), KERNELKILN_CUDA="/nowhere")

@@ -3,6 +3,7 @@
 import importlib.util
 import json
 import os
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -19,12 +20,14 @@ def compile_instance(package: Path, instance: str, arch: str, miss: str) -> str:
         raise NotBuilt(f"{miss}. {SWITCH} turns off compiling on demand")
     if not (package / ORIGIN).exists():
         raise NotBuilt(f"{miss}. This package has no sources to compile it from")
-    if importlib.util.find_spec("kernelkiln") is None:
+    # uv and pipx install it into an environment of its own.
+    start = [sys.executable, "-m", "kernelkiln"] if importlib.util.find_spec("kernelkiln") else ["kernelkiln"]
+    if not shutil.which(start[0]):
         raise NotBuilt(
             f"{miss}. To compile it on demand, install kernelkiln from its checkout or wheel, and a CUDA toolkit: "
             "pip install 'cuda-toolkit[nvcc,cccl,cudart,crt,nvvm]'"
         )
-    command = [sys.executable, "-m", "kernelkiln", "demand", str(package), instance, arch]
+    command = [*start, "demand", str(package), instance, arch]
     result = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, text=True, errors="replace")
     if result.returncode:
         raise CompileError(f"{instance} could not be compiled on demand for {arch}:\n{result.stderr.strip()}")
