@@ -6,7 +6,7 @@ __all__ = ["exists", "generate"]
 
 def generate(env: object) -> None:
     """Add `KernelLibrary` and `KernelObjects` to an SCons environment."""
-    from kernelkiln.scons.collector import lasting_objects
+    from kernelkiln.base.collector import lasting_objects
 
     with lasting_objects():
         from kernelkiln.scons.tool import install

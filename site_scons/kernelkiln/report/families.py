@@ -122,7 +122,7 @@ def families_of_signatures(by_kernel: Mapping[str, str]) -> dict[str, Family]:
     names = {
         kernel: _parse(_VERSION_NAMESPACE.sub("", text.removeprefix("void "))) for kernel, text in by_kernel.items()
     }
-    first_arguments = defaultdict(set)
+    first_arguments = defaultdict[str, set[str]](set)
     for name in names.values():
         first_arguments[name.path].update(_own_name(each) for each in name.arguments[:1] if _may_be_called(each))
     found = {}

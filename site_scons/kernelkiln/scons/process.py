@@ -13,6 +13,7 @@ from typing import Any
 import SCons.Script
 import SCons.Script.Main
 
+from kernelkiln.base.collector import lasting_objects
 from kernelkiln.base.errors import KilnError
 from kernelkiln.engine.build import Build
 from kernelkiln.engine.engine import POOL_VARIABLES, Engine
@@ -28,7 +29,6 @@ from kernelkiln.report.plan import work_lines
 from kernelkiln.report.progress import Progress
 from kernelkiln.report.reasons import reason_lines
 from kernelkiln.schedule.limits import Machine
-from kernelkiln.scons.collector import lasting_objects
 from kernelkiln.scons.interrupts import Interrupts
 from kernelkiln.scons.nodes import is_ours
 from kernelkiln.settings import COMMAND_LINE, Settings, read_settings

@@ -13,21 +13,21 @@ import SCons.Node
 import SCons.Node.Alias
 import SCons.Script
 
+from kernelkiln.base.collector import lasting_objects
 from kernelkiln.base.errors import KilnError
 from kernelkiln.base.files import digest
 from kernelkiln.cache.paths import PathMap
+from kernelkiln.compilers.clangd import COMPILE_COMMANDS
 from kernelkiln.engine.workspace import Workspace, toolkit_root
 from kernelkiln.frontends.manifest.context import Context, resolve
 from kernelkiln.frontends.manifest.project import load_project, load_table
 from kernelkiln.frontends.manifest.select import why_absent
-from kernelkiln.library.editor import COMPILE_COMMANDS
 from kernelkiln.library.layout import Layout
 from kernelkiln.library.products import Products
 from kernelkiln.library.selection import selected_instances, with_goals
 from kernelkiln.report.failures import describe_error
 from kernelkiln.report.reference import scons_help
 from kernelkiln.scons import clean, nodes
-from kernelkiln.scons.collector import lasting_objects
 from kernelkiln.scons.goals import read_goals
 from kernelkiln.scons.library import LibraryGraph, in_source_tree
 from kernelkiln.scons.nodes import Node
