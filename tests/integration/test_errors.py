@@ -140,7 +140,7 @@ def test_bad_variables(project, words, says):
         (["plan", "sm_90a"], "not a variable"),
         (["report"], "run scons first"),
         (["audit"], "run scons first"),
-        (["audit", "SConstruct"], "not a whole wheel"),
+        (["audit", "SConstruct"], "not a valid wheel"),
         (["cache", "export"], "export FILE"),
         (["cache", "import", "none.tgz"], "No such file"),
         (["matrix"], "has no cell"),

@@ -4,10 +4,12 @@ import re
 import shutil
 import site
 import sys
+import tarfile
 import zipfile
 from xml.etree import ElementTree
 
 import pytest
+import tomlkit
 
 from support.projects import HEADER, REPOSITORY, manifest
 
@@ -97,6 +99,9 @@ def test_releases_are_byte_identical(matrix, tmp_path):
     ]
     assert [wheel[1] for wheel in wheels] == ["tiny", "tiny_sm_100a", "tiny_sm_80"]
     assert {"release.json", "tiny-1.0.tar.gz"} <= set(files)
+    with tarfile.open(first.root / "dist/tiny-1.0.tar.gz") as sdist:
+        requires = tomlkit.load(sdist.extractfile("tiny-1.0/pyproject.toml"))["build-system"]["requires"]
+    assert all(re.match("kernelkiln @ (?!file:)", entry) for entry in requires)
     tag = re.search(r"manylinux_2_\d+", wheels[2][0])[0]
     assert f'"{tag}_' in first.python("-m", "auditwheel", "show", f"dist/{wheels[2][0]}")
 
@@ -135,7 +140,7 @@ def test_the_audit_fails_on_what_must_not_ship(project):
     project.library("sm_100a").unlink()
     assert "the file is missing" in project.kiln("audit", fails=True)
     project.edit("pyproject.toml", "arch =", 'release.max-size = "10K"\narch =')
-    assert "over the gate of 10 KiB" in project.kiln("audit", wheel, fails=True)
+    assert "over the limit of 10 KiB" in project.kiln("audit", wheel, fails=True)
 
 
 @pytest.mark.parametrize(

@@ -1,8 +1,10 @@
 import json
 
 import pytest
+import tomlkit
 
 from kernelkiln.base.errors import KilnError
+from kernelkiln.frontends.adopt import starter
 from kernelkiln.frontends.adopt.database import Database
 from kernelkiln.frontends.adopt.families import family_tables
 from support.projects import write_tree
@@ -55,3 +57,31 @@ def test_files_are_grouped_by_flags_and_shared_header(tmp_path):
 def test_what_is_no_database_is_refused(tmp_path, text):
     with pytest.raises(KilnError, match=r"db\.json"):
         Database([write_tree(tmp_path, {"db.json": text}) / "db.json"], tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("origin", "url"),
+    [
+        ({"url": "{here}", "dir_info": {"editable": True}}, "{here}"),
+        ({"url": "{here}/k.whl", "archive_info": {}}, "{here}/k.whl"),
+        (
+            {"url": "https://example.org/k.whl", "archive_info": {"hashes": {"sha256": "0f"}}},
+            "https://example.org/k.whl#sha256=0f",
+        ),
+        (
+            {"url": "ssh://git@example.org/all", "vcs_info": {"vcs": "git", "commit_id": "0f"}, "subdirectory": "k"},
+            "git+ssh://git@example.org/all@0f#subdirectory=k",
+        ),
+        ({"url": "file:///", "vcs_info": {"vcs": "git", "commit_id": "0f"}}, "git+file://localhost/@0f"),
+        ({"url": "{here}/deleted.whl", "archive_info": {}}, None),
+        (None, None),
+    ],
+)
+def test_a_new_project_requires_kernelkiln_by_its_origin_and_never_by_name(tmp_path, monkeypatch, origin, url):
+    files = {"k.whl": "", "kernelkiln-1.dist-info/METADATA": "Name: kernelkiln"}
+    if origin:
+        files["kernelkiln-1.dist-info/direct_url.json"] = json.dumps(origin).replace("{here}", tmp_path.as_uri())
+    monkeypatch.syspath_prepend(write_tree(tmp_path, files))
+    text = starter.pyproject_text(tmp_path, [], "kernels", starter.Identity("p", "1"))
+    wanted = [f"kernelkiln @ {url.replace('{here}', tmp_path.as_uri())}"] if url else []
+    assert tomlkit.parse(text)["build-system"]["requires"] == wanted

@@ -13,6 +13,7 @@ from kernelkiln.cli.call import Call
 from kernelkiln.frontends.adopt import starter
 from kernelkiln.frontends.adopt.database import Database
 from kernelkiln.frontends.adopt.families import all_targets, family_tables
+from kernelkiln.frontends.adopt.requirement import install_url, is_local
 from kernelkiln.frontends.commands.record import RECORD_FILE, run_folder
 from kernelkiln.frontends.manifest.family import MANIFEST
 from kernelkiln.frontends.manifest.project import PYPROJECT
@@ -40,7 +41,7 @@ def _identity(call: Call, given: starter.Identity) -> starter.Identity:
             "the project's name and version are in setup.py, which init does not run; add name=NAME version=1.0"
         )
     if identity.version and identity.version != "dynamic" and not re.fullmatch(r"\d[\w.+!-]*", identity.version):
-        raise KilnError(f"version={identity.version} is no version; write one like 1.0")
+        raise KilnError(f"version={identity.version} is not a version; write one like 1.0")
     return identity
 
 
@@ -51,12 +52,23 @@ def _lost(database: Database, root: Path) -> list[str]:
     if database.knows_links:
         left.append("linker options other than libraries and their folders")
     else:
-        left.append(f"link flags, which a database does not hold: add libraries to `link`, or use `init {LAST_RUN}`")
+        left.append(f"link flags, which compile_commands.json lacks: add libraries to `link`, or use `init {LAST_RUN}`")
     if own := [name for name in ("setup.py", "CMakeLists.txt") if (root / name).exists()]:
-        left.append(
-            f"all else that {' and '.join(own)} do: options, generated files, dependencies and what is installed"
-        )
+        left.append(f"the rest of {' and '.join(own)}: options, generated files, dependencies and what is installed")
     return left
+
+
+def _notes_on_pip() -> list[str]:
+    url = install_url()
+    if url is None:
+        return [
+            "note: pip cannot get kernelkiln for an isolated build, since its origin is unknown or was deleted; "
+            f'add "kernelkiln @ URL" to `requires` in {PYPROJECT}, or give pip --no-build-isolation'
+        ]
+    note = (
+        f"note: {PYPROJECT} requires kernelkiln from {url}; before you share the project, write a URL that others have"
+    )
+    return [note] if is_local(url) else []
 
 
 def init(call: Call) -> int:
@@ -77,6 +89,7 @@ def init(call: Call) -> int:
         summary.append(f"{count(len(database.files), 'file')} in {count(len(tables), 'manifest')}")
     else:
         files |= starter.FIRST_FAMILY
+    summary += [] if starter.has_own_build(root) else _notes_on_pip()
     kept = [name for name in files if (root / name).exists()]
     files = {name: text for name, text in files.items() if name not in kept}
     files[PYPROJECT] = starter.pyproject_text(root, list(map(str, targets)), kernels, identity)

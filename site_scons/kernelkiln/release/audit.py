@@ -87,7 +87,7 @@ def _symbol_problems(record: Record, library: LibraryRecord, symbols: elf.Symbol
     # The device link defines a `__cudaRegisterLinkedBinary` for each of the library's own files.
     runtime = {name for name in exported if re.match(r"_*cuda(?!RegisterLinkedBinary)[A-Z]|libcudart", name)}
     if leaked := sorted(exported if library.role is LinkRole.ARCH else runtime):
-        yield f"it leaks {count(len(leaked), 'symbol')}: {some(leaked)}"
+        yield f"it leaks {count(len(leaked), 'symbol')} that should be hidden: {some(leaked)}"
 
 
 def _find_external(name: str, folders: Sequence[str]) -> Path | None:
@@ -148,11 +148,11 @@ class _Auditor:
         contents, honest = self.contents, manylinux.honest_tags(self.needs.values())
         self.result.tag = honest[0]
         for tag in set(contents.platform_tags) - set(honest):
-            yield f"its tag {tag} promises systems that it does not load on; it needs {honest[0]}"
+            yield f"its tag {tag} promises systems that it does not load on; the right tag is {honest[0]}"
         self.result.size_bytes = contents.wheel_bytes or sum(path.stat().st_size for path in self.own.values())
         if contents.wheel_bytes and contents.wheel_bytes > max_bytes:
             yield (
-                f"the wheel has {show_size(contents.wheel_bytes)}, over the gate of {show_size(max_bytes)}. "
+                f"the wheel has {show_size(contents.wheel_bytes)}, over the limit of {show_size(max_bytes)}. "
                 "Set release.split = true, precompile less, or raise release.max-size"
             )
 

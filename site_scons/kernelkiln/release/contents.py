@@ -59,7 +59,7 @@ def of_wheel(wheel: Path, folder: Path) -> Contents:
             records = [archive.extract(name, folder) for name in names if fnmatchcase(name, "*/kernels/record*.json")]
             archive.extractall(folder, names)
     except (InvalidWheelFilename, zipfile.BadZipFile, zlib.error, EOFError) as error:
-        raise KilnError(f"{wheel} is not a whole wheel ({error}); name a .whl file or a build folder") from None
+        raise KilnError(f"{wheel} is not a valid wheel ({error}); name a .whl file or a build folder") from None
     if not records:
         raise KilnError(f"{wheel} was not made by kernelkiln: it has no kernels/{RECORD}")
     record = read_record(Path(records[0]))

@@ -9,7 +9,6 @@ from hatchling.metadata.core import ProjectMetadata
 from hatchling.plugin.manager import PluginManager
 from packaging.utils import canonicalize_name
 
-from kernelkiln import __version__
 from kernelkiln.base.errors import KilnError
 from kernelkiln.frontends.manifest.project import Project
 
@@ -55,7 +54,7 @@ def distribution_config(project: Project, local: str = "") -> Config:
     if not own:
         carried = {key: given[key] for key in ("license", "requires-python") if key in given}
         config = {"project": {"name": project.library, **carried}, "tool": {"kernelkiln": config["tool"]["kernelkiln"]}}
-    config.setdefault("build-system", {"requires": [f"kernelkiln>={__version__}"], "build-backend": BACKEND})
+    config.setdefault("build-system", {"requires": [], "build-backend": BACKEND})
     table = config["project"]
     separator = "." if "+" in version else "+"
     table["version"] = f"{version}{separator}{local}" if local else version

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from hatchling.builders.sdist import SdistBuilder
 
+from kernelkiln.frontends.adopt.requirement import build_requirements
 from kernelkiln.frontends.manifest.project import PYPROJECT, Project
 from kernelkiln.release.metadata import BACKEND, distribution_config, hatchling_errors, packages_itself
 from kernelkiln.state.learned import COMMITTED_FILE
@@ -58,7 +59,7 @@ def make_sdist(project: Project, build: Path, out: Path) -> Path:
             for name, path in files.items():
                 Path(staging, name).parent.mkdir(parents=True, exist_ok=True)
                 shutil.copy(path, Path(staging, name))
-            config["build-system"] = {"requires": ["kernelkiln"], "build-backend": BACKEND}
+            config["build-system"] = {"requires": build_requirements(for_other_machines=True), "build-backend": BACKEND}
             Path(staging, PYPROJECT).write_text(tomlkit.dumps(config), encoding="utf-8")
             root = Path(staging)
         return Path(next(SdistBuilder(str(root), config=config).build(directory=str(out), versions=["standard"])))

@@ -11,13 +11,14 @@ from typing import Any, NamedTuple
 import tomlkit
 
 from kernelkiln.base.files import read_text
+from kernelkiln.frontends.adopt.requirement import build_requirements
 from kernelkiln.frontends.manifest.checking import MAX_MANIFEST_BYTES
 from kernelkiln.frontends.manifest.project import PYPROJECT
 
 COMMON_FILES = {
     "SConstruct": "import kernelkiln\n\nenv = Environment(tools=[kernelkiln.generate])\nDefault(env.KernelLibrary())\n",
     "noxfile.py": "import kernelkiln.nox\n\nkernelkiln.nox.register()\n",
-    ".gitignore": "/build/\n/dist/\n.sconsign*\n.nox/\n__pycache__/\n",
+    ".gitignore": "/build/\n/dist/\n/.venv/\n.sconsign*\n.nox/\n__pycache__/\n",
 }
 
 FIRST_FAMILY = {
@@ -111,6 +112,22 @@ def _has_own_kernels(root: Path, package: str) -> bool:
     return any((folder / "kernels").is_dir() or (folder / "kernels.py").exists() for folder in folders)
 
 
+def _build_system() -> Any:
+    table = tomlkit.table()
+    table.add(
+        tomlkit.comment("kernelkiln is not on PyPI, so never require it by name alone. Write `kernelkiln @ URL`,")
+    )
+    table.add(
+        tomlkit.comment("with a URL that all who build this can reach. Or install it, and use --no-build-isolation.")
+    )
+    table.update({"requires": build_requirements(), "build-backend": "kernelkiln.build"})
+    return table
+
+
+def has_own_build(root: Path) -> bool:
+    return bool(_document(root)) or (root / "setup.py").exists()
+
+
 def pyproject_text(root: Path, targets: Sequence[str], kernels: str, identity: Identity) -> str:
     """An existing file keeps all that it has, comments included."""
     document, name = _document(root), str(identity.name or root.name)
@@ -118,9 +135,8 @@ def pyproject_text(root: Path, targets: Sequence[str], kernels: str, identity: I
     # The generated package would hide the project's own subpackage of that name.
     if _has_own_kernels(root, library):
         library += "_native"
-    has_own_build = bool(document) or (root / "setup.py").exists()
-    if not has_own_build:
-        document["build-system"] = {"requires": ["kernelkiln"], "build-backend": "kernelkiln.build"}
+    if not has_own_build(root):
+        document["build-system"] = _build_system()
         document["project"] = {"name": identity.name or library, "version": identity.version or "0.1.0"}
     groups = (
         {"supported": list(targets)}

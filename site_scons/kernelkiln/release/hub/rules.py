@@ -21,7 +21,7 @@ def library_problems(path: Path, own_files: Collection[str]) -> Iterator[str]:
     if newer := manylinux.versions_past(needs, f"manylinux_{GLIBC.replace('.', '_')}"):
         is_of_glibc = any(version.startswith("GLIBC_") for version in newer)
         fix = f"release with a compiler for glibc {GLIBC}" if is_of_glibc else 'add "-static-libstdc++" to `link`'
-        yield f"it needs {some(newer)}, which is past manylinux {GLIBC}; {fix}"
+        yield f"it needs {some(newer)}, which is newer than manylinux {GLIBC} allows; {fix}"
     for name in needs.libraries:
         is_torchs = manylinux.is_torch_library(name) or is_installed_with_torch(name)
         if not (name in own_files or is_torchs or manylinux.is_system_library(name)):

@@ -62,7 +62,9 @@ def _check(site: Path, record: Record, identity: Identity) -> list[str]:
         if other != package and other.suffix != ".dist-info":
             problems.add(other.name, f"a hub kernel is one package; move it into {record.library}")
     if {identity.python_name, f"{identity.python_name}.py", METADATA} & set(os.listdir(package)):
-        problems.add(record.library, f"the hub's layout needs the names {identity.python_name} and {METADATA} here")
+        problems.add(
+            record.library, f"the hub's layout reserves the names {identity.python_name} and {METADATA}; rename yours"
+        )
     own_files = {library.file for library in record.libraries}
     for library in record.libraries:
         for problem in rules.library_problems(library_path(site, record, library), own_files):
