@@ -8,6 +8,7 @@ from benchmarks import (
     advice,
     caches,
     compare,
+    everyday,
     farm,
     farm_simulation,
     launch,
@@ -33,7 +34,7 @@ parser.add_argument(
     choices=[
         *(*WORKLOADS, *trees.TREES, *caches.WORKLOADS),
         *("own", "advice", "shards", "scale", "service", "overhead", "unit", "simulate", "tuning", "launch", "plot"),
-        *("lazy-launch", "farm", "simulate-farm"),
+        *("lazy-launch", "farm", "simulate-farm", "everyday"),
     ],
 )
 parser.add_argument("--contenders", nargs="+", default=[compare.OURS, "ninja"], choices=compare.CONTENDERS)
@@ -50,11 +51,17 @@ parser.add_argument(
     "--cores", type=int, default=0, help="for a real tree: the cores of each contender, or of a farm's client"
 )
 parser.add_argument(
-    "--inside", default="", help="for own and shards: the folder within the tree in which its command runs"
+    "--inside", default="", help="for own, everyday and shards: the folder within the tree in which its command runs"
 )
-parser.add_argument("--rounds", type=int, default=3, help="for advice and overhead: how often each build is timed")
 parser.add_argument(
-    "--variables", nargs="+", default=[], help="for own and advice: those of `kernelkiln run`, such as arch=sm_90"
+    "--rounds", type=int, default=3, help="for advice, overhead and everyday: how often each build is timed"
+)
+parser.add_argument("--fails", action="store_true", help="for everyday: the build ends in an error")
+parser.add_argument(
+    "--variables",
+    nargs="+",
+    default=[],
+    help="for own, everyday and advice: those of `kernelkiln run`, such as arch=sm_90",
 )
 parser.add_argument("--builds", nargs="+", default=farm.BUILDS, choices=farm.BUILDS, help="for farm: which to time")
 parser.add_argument("--journal", type=Path, help="for simulate-farm: write the steps of this build to --results")
@@ -74,6 +81,8 @@ elif options.workload in trees.TREES:
     trees.main(options)
 elif options.workload == "own":
     own_build.main(options, sys.argv[end_of_options + 1 :])
+elif options.workload == "everyday":
+    everyday.main(options, sys.argv[end_of_options + 1 :])
 elif options.workload == "farm":
     farm.main(options, sys.argv[end_of_options + 1 :])
 elif options.workload == "simulate-farm":

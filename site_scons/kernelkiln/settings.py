@@ -5,7 +5,7 @@ import os
 import re
 import shlex
 import tempfile
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any
@@ -16,6 +16,7 @@ from kernelkiln.base.endpoints import PRESETS, Endpoint, Pairs, is_endpoint, par
 from kernelkiln.base.errors import KilnError, Problems, closest, suggest
 from kernelkiln.base.quantities import GIB, parse_seconds, parse_size
 from kernelkiln.base.secrets import HIDDEN
+from kernelkiln.base.settings_files import SettingsFile, user_file
 from kernelkiln.base.tls import check_certificates
 from kernelkiln.base.user import claim_folder, is_writable, real_user
 
@@ -162,8 +163,27 @@ def _remote_cache(text: str) -> str | Path | None:
     return text
 
 
-def _variable(meaning: str, parse: Callable[[str], Any] = str, default: Any = None, also: tuple[str, ...] = ()) -> Any:
-    return field(default=default, metadata={"meaning": meaning, "parse": parse, "also": also})
+def _ahead(text: str) -> bool:
+    if text.lower() not in (*_NO, *_YES, "auto"):
+        raise KilnError("write auto or off")
+    return text.lower() not in _NO
+
+
+def _variable(
+    meaning: str,
+    parse: Callable[[str], Any] = str,
+    default: Any = None,
+    also: tuple[str, ...] = (),
+    only: str = "",
+    under_run: str = "",
+    examples: str = "",
+) -> Any:
+    """It is for `only` "scons" or "run", or for both. `under_run` is its meaning there, if that differs.
+
+    A shell completes its value to one of the words of `examples`.
+    """
+    metadata = {"meaning": meaning, "parse": parse, "also": also, "only": only, "under_run": under_run}
+    return field(default=default, metadata=metadata | {"examples": ("0 1" if parse is _switch else examples).split()})
 
 
 @dataclass(frozen=True)
@@ -171,54 +191,86 @@ class Settings:
     """Each field with a meaning is a variable. Paths are absolute. `cache` is None when it is off."""
 
     arch: str | None = _variable(
-        "Targets, in any common spelling. Default: the GPUs present. Under `kernelkiln run`, it keeps of the build's "
-        "own targets those that these GPUs need, has no default, and is not read from the other variables.",
+        "The target architectures, in any common spelling. Default: the GPUs present.",
         also=("TORCH_CUDA_ARCH_LIST", "CUDAARCHS"),
+        under_run="Keep only those of the build's architectures that these GPUs need. `native` means the GPUs present.",
+        examples="native sm_80 sm_86 sm_89 sm_90 sm_90a sm_100a sm_120a",
     )
     cuda: str | None = _variable(
         "A toolkit's folder, a version to find or fetch, `auto` for any that fits, or `installed` to fetch none. "
-        "Default: `CUDACXX`, `CUDA_HOME`, `CUDA_PATH`, then `PATH`. Under `kernelkiln run`, it has no default."
+        "Default: `CUDACXX`, `CUDA_HOME`, `CUDA_PATH`, then `PATH`.",
+        under_run="Give the build this toolkit: a folder, a version to find or fetch, or `auto` for any that fits.",
+        examples="auto installed",
     )
-    cxx: str | None = _variable("The host compiler. Default: `g++`.", also=("CUDAHOSTCXX", "NVCC_CCBIN", "CXX"))
+    cxx: str | None = _variable(
+        "The host compiler. Default: `g++`.", also=("CUDAHOSTCXX", "NVCC_CCBIN", "CXX"), only="scons"
+    )
     memory: int | None = _variable(
-        "Budget for all compiles together, such as `12G`. Default: what is free, less a reserve.",
+        "The memory for all compiles together, such as `12G`. Default: what is free, less a reserve.",
         lambda text: None if text.lower() == "auto" else parse_size(text),
     )
     jobs: int | None = _variable(
-        "As `-j`: the most compiles at once. Default: the usable cores.",
+        "The most compiles at once, as with `-j`. Default: the usable cores.",
         _number,
         also=("MAX_JOBS", "CMAKE_BUILD_PARALLEL_LEVEL", "BUILD_PARALLELISM"),
     )
     fuse: str | int = _variable(
-        "`auto`, `off`, the most instances in a unit, or `stable` for units that depend on the sources alone.",
+        "Whether files are compiled together: `auto`, `off`, the most files or instances in one compile, "
+        "or `stable` for groups that depend on the sources alone.",
         _fuse,
         "auto",
+        examples="auto off stable",
     )
     pieces: int | None = _variable(
-        "`auto` divides a file by kernel where the build would wait for it, and `off` never does. "
+        "`auto` divides a file by kernel if the build would wait for it, and `off` never does. "
         "A number divides every file, into that many pieces at most. Default: `auto`, and `off` under `fuse=off`.",
         _pieces,
+        examples="auto off",
+    )
+    ahead: bool = _variable(
+        "`off` compiles no file before the build asks for it, so files share no work. Default: `auto`.",
+        _ahead,
+        True,
+        examples="auto off",
+        only="run",
     )
     only: tuple[str, ...] = _variable(
-        "Globs of instance or family names, separated by commas.",
+        "Build only these instances or families: globs, separated by commas.",
         lambda text: tuple(re.findall(r"[^\s,;'\"]+", text)),
         (),
+        only="scons",
     )
     usage: Path | None = _variable(
-        "A usage log, or a folder of them: build what it lists. Under `kernelkiln run`, it needs `lazy=`.", _path
+        "Build only the instances that this usage log lists, or the logs in this folder.",
+        _path,
+        under_run="With `lazy=`: compile now the kernels that this usage log lists, or the logs in this folder.",
     )
     lazy: str | None = _variable(
-        "For `kernelkiln run`: `1` compiles each costly kernel on its first use, and `all` cheap ones too.", _lazy
+        "`1` compiles each costly kernel on its first use, and `all` cheap ones too.",
+        _lazy,
+        only="run",
+        examples="0 1 all",
     )
     profile: str = _variable(
-        "`release`; `dev` to optimise less, so that light kernels compile faster, to slower code; "
+        "`release`; `dev` to optimise less, so that light kernels compile faster but run slower; "
         "or `debug` for `-G` and `-g`, in `build/debug`.",
         _choice("release", "dev", "debug"),
         "release",
+        under_run="`dev` optimises kernels less, so they compile faster but run slower. "
+        "The next build without it compiles them again.",
+        examples="release dev debug",
     )
-    build: Path = _variable("The build folder. Default: `build`.", _path, Path("build"))
+    compile_commands: bool = _variable(
+        "`1` updates `compile_commands.json` for clangd after the build.", _switch, False, only="run"
+    )
+    build: Path = _variable(
+        "The build folder. Default: `build`.",
+        _path,
+        Path("build"),
+        under_run="The folder for kernelkiln's own records of the build. Default: one in `tools`.",
+    )
     cache: Path | None = _variable(
-        "The folder for cached units and learned costs, or `off`. Default: in the user's cache.",
+        "The folder for cached objects and learned costs, or `off`. Default: in the user's cache.",
         _cache,
     )
     cache_size: int = _variable("The cache is pruned to this size. Default: `20G`.", parse_size, 20 * GIB)
@@ -229,32 +281,40 @@ class Settings:
     )
     remote_cache_readonly: bool = _variable("Read the remote store and never write to it.", _switch, False)
     remote_cache_headers: Pairs = _variable(
-        "For a `grpc(s)://` store, as `executor_headers`. Default: those, if both are on one host and port.",
+        "Headers for a `grpc(s)://` store. Default: `executor_headers`, if both are on one host and port.",
         parse_headers,
         (),
     )
     tools: Path = _variable("The folder for fetched toolkits and CUTLASS. Default: in the user's cache.", _path)
     paths: str | None = _variable(
-        "For `kernelkiln run`: `any` reuses an object from a copy of the tree although `__FILE__` in it names that "
-        "copy, and `exact` does not. Default: `any` for toolkits and environments, for code that is compiled as it is "
-        "loaded, and for a wheel's build in a temporary folder.",
+        "`any` reuses an object from another copy of the tree even if `__FILE__` in it names that copy, and `exact` "
+        "does not. Default: `any` for toolkits, virtual environments, JIT builds and wheels that are built in a "
+        "temporary folder, and otherwise `exact`.",
         _choice("exact", "any"),
+        examples="exact any",
+        only="run",
     )
     verify: int = _variable(
-        "For `kernelkiln run`: compile this many fused or divided files, or `all`, again with plain nvcc, and compare.",
+        "Compile this many fused or divided files, or `all`, again with plain nvcc, and compare the objects.",
         _files,
         0,
+        examples="all off",
+        only="run",
     )
-    launcher: tuple[str, ...] = _variable("A command put before each compile, such as `ccache`.", _command, ())
+    launcher: tuple[str, ...] = _variable(
+        "A command put before each compile, such as `ccache`.", _command, (), only="scons"
+    )
     huge_pages: bool = _variable("Give heavy compiles huge pages when memory is ample. Default: `1`.", _switch, True)
     executor: str = _variable(
         "`local`, `slurm`, or a farm that serves the Remote Execution API: `grpc(s)://host:port/instance`.",
         _executor,
         "local",
+        examples="local slurm",
     )
     executor_preset: str | None = _variable(
-        f"Tell the farm each action's memory and cores, as one of these reads them: `{'`, `'.join(PRESETS)}`.",
+        f"Tell the farm each action's memory and cores, in the words of this server: `{'`, `'.join(PRESETS)}`.",
         _choice(*PRESETS),
+        examples=" ".join(PRESETS),
     )
     executor_properties: Pairs = _variable(
         "Platform properties of each action, such as `Pool=big,mem={mib}`. "
@@ -267,7 +327,7 @@ class Settings:
     )
     tls_ca: Path | None = _variable("The certificates to trust for `grpcs://`, as PEM. Default: the system's.", _path)
     tls_cert: Path | None = _variable("This client's certificate for `grpcs://`, as PEM.", _path)
-    tls_key: Path | None = _variable("Its private key. Default: the one in `tls_cert`.", _path)
+    tls_key: Path | None = _variable("The private key for `tls_cert`. Default: the one in that file.", _path)
     partition: str | None = _variable("The Slurm partition.")
     account: str | None = _variable("The Slurm account.")
     slots: int | None = _variable(
@@ -277,8 +337,9 @@ class Settings:
     )
     shard: tuple[int, int] | None = _variable("Compile one share, such as `2/8`, into the cache.", _shard)
     deadline: float | None = _variable(
-        "For `kernelkiln run`: start no compile that cannot end within this time, such as `5h`, and exit with 75.",
+        "Start no compile that cannot end within this time, such as `5h`, and then exit with status 75.",
         parse_seconds,
+        only="run",
     )
     offline: bool = _variable("Fetch no toolkit, CUTLASS or tool.", _switch, False)
     verbose: bool = _variable(
@@ -338,13 +399,18 @@ class Settings:
 
 
 VARIABLES = {variable.name: variable.metadata for variable in fields(Settings) if variable.metadata}
+# The meaning of each variable that `scons` takes, and of each that `kernelkiln run` takes.
+SCONS_VARIABLES = {name: each["meaning"] for name, each in VARIABLES.items() if each["only"] != "run"}
+RUN_VARIABLES = {
+    name: each["under_run"] or each["meaning"] for name, each in VARIABLES.items() if each["only"] != "scons"
+}
 
 
 def as_text(value: object) -> str:
     return ";".join(map(str, value)) if isinstance(value, list | tuple) else str(value)
 
 
-def _shown(name: str, text: str) -> str:
+def shown_value(name: str, text: str) -> str:
     """Any header or property may be a credential, and so may a mistyped name."""
     return HIDDEN if text and name.endswith(("_headers", "_properties")) else without_credentials(text)
 
@@ -370,6 +436,12 @@ def _home(environ: Mapping[str, str]) -> Path:
     return home if is_usable else temporary_home()
 
 
+def _from_folder(name: str, value: object, folder: Path) -> object:
+    if name == "cuda" and "/" in str(value):
+        return str(folder / _path(str(value)))
+    return folder / value if isinstance(value, Path) else value
+
+
 def read_settings(
     arguments: Mapping[str, str],
     environ: Mapping[str, str],
@@ -377,14 +449,22 @@ def read_settings(
     root: Path,
     defaults: Mapping[str, object] | None = None,
     variant: Path | None = None,
+    files: Sequence[SettingsFile] = (),
 ) -> Settings:
-    """The command line beats the environment, which beats the SConstruct's `defaults`, which beat `table`.
+    """The first of these counts: the command line, the environment, the SConstruct's `defaults`, the project's
+    `table`, the `files`, and the top level of the user's own file.
 
-    Paths start from `root`. The build folder starts from `variant`, if SCons builds the root in such a folder.
+    Paths start from `root`, or from the folder of the file that has them. The build folder starts from `variant`, if
+    SCons builds the root in such a folder.
     """
-    problems = Problems()
+    problems, files = Problems(), [*files, user_file(environ).for_all]
+    folders = {str(file.path): file.path.parent for file in files}
     typed = {name.lower().replace("-", "_"): text for name, text in arguments.items()}
-    for origin, names in ((COMMAND_LINE, typed), ("KernelLibrary()", defaults or {})):
+    for origin, names in (
+        (COMMAND_LINE, typed),
+        ("KernelLibrary()", defaults or {}),
+        (str(files[-1].path), files[-1].values),
+    ):
         for name in names:
             if name not in VARIABLES:
                 problems.add(origin, f"unknown variable '{name}'" + suggest(name, VARIABLES))
@@ -395,18 +475,22 @@ def read_settings(
         offers: list[tuple[object, str]] = [(typed.get(name), COMMAND_LINE)]
         offers += [(environ.get(key), key) for key in (f"KERNELKILN_{name.upper()}", *variable["also"])]
         offers += [((defaults or {}).get(name), "SConstruct"), (getattr(table, name, None), "pyproject.toml")]
+        offers += [(file.values.get(name), str(file.path)) for file in files]
         text = ""
         for offer, origin in offers:
             if offer is not None and (text := as_text(offer).strip()):
-                given[name] = (_shown(name, text), origin)
+                given[name] = (shown_value(name, text), origin)
                 try:
-                    values[name] = variable["parse"](text)
+                    if isinstance(offer, dict):
+                        raise KilnError("it must be text, a number, true or false, and not a table")
+                    value = variable["parse"](text)
+                    values[name] = _from_folder(name, value, folders[origin]) if origin in folders else value
                 except KilnError as error:
                     problems.add(f"{name}={given[name][0]} (from {origin})", str(error))
                 break
         for key in (f"KERNELKILN_{name.upper()}", *variable["also"]):
             if (other := environ.get(key, "").strip()) not in ("", text):
-                overridden.append((name, _shown(name, other), key))
+                overridden.append((name, shown_value(name, other), key))
     if values.get("fuse") == 1 and (values.get("pieces") or 1) > 1:
         problems.add(f"pieces={given['pieces'][0]} (from {given['pieces'][1]})", "fuse=off allows no pieces; drop one")
     problems.raise_any()

@@ -22,7 +22,7 @@ __all__ = ["BuildExtension"]
 
 def _open_session(console: Console) -> Session | None:
     environ, cwd = dict(os.environ), Path.cwd()
-    settings = run_settings({}, environ, cwd, console)
+    settings = run_settings({}, environ, cwd, console.say)
     start, programs = Start(narrowing=narrowing_for(settings, environ)), None
     try:
         programs = intercept.find_programs(settings.tools, environ)

@@ -22,6 +22,11 @@ def no_processes_or_downloads(monkeypatch):
     monkeypatch.setattr(socket.socket, "connect", refuse)
 
 
+@pytest.fixture(autouse=True)
+def no_settings_of_the_users(monkeypatch):
+    monkeypatch.setenv("XDG_CONFIG_HOME", "/nonexistent")
+
+
 @pytest.fixture
 def supported():
     return tuple(CUDA_13)

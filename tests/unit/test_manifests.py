@@ -10,8 +10,8 @@ import pytest
 from kernelkiln.base.errors import KilnError
 from kernelkiln.base.files import decode
 from kernelkiln.base.quantities import GIB, parse_size
+from kernelkiln.base.toml import read_toml
 from kernelkiln.frontends.manifest import models
-from kernelkiln.frontends.manifest.checking import read_toml
 from kernelkiln.frontends.manifest.project import load_project
 from kernelkiln.frontends.manifest.select import select
 from kernelkiln.report import reference

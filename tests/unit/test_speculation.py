@@ -10,6 +10,7 @@ import pytest
 from kernelkiln.frontends.commands.command import MOST_LIGHT_BYTES, read_compile
 from kernelkiln.frontends.commands.invocation import Invocation
 from kernelkiln.model.assignment import StandIn
+from kernelkiln.plan.admission import Capacity
 from kernelkiln.run.processes import Ancestry
 from kernelkiln.run.speculation import batches, speculation
 from kernelkiln.run.workspaces import Asked, Caller
@@ -48,6 +49,7 @@ class Planner:
 
     def __init__(self):
         self.cached, self.workspace = set(), SimpleNamespace(environ={})
+        self.has_costly_headers = True
 
     def plan(self, items):
         return SimpleNamespace(items=items, ready=[SimpleNamespace(item=i) for i in items if i.source in self.cached])
@@ -59,6 +61,7 @@ class Build:
     def __init__(self, engine, planner, plan, is_guess):
         self.planner, self.plan = planner, plan
         self.queued = {item.source for item in plan.items} - planner.cached
+        self.want, self.has_settled = lambda _: None, lambda _: True
 
     def start(self, wanted):
         self.wanted = {self.plan.items[order].source for order in wanted}
@@ -77,14 +80,17 @@ class Build:
 class Run:
     def __init__(self, folder):
         self.folder, self.planner = folder, Planner()
-        settings, budget = SimpleNamespace(shard=None), SimpleNamespace(cluster=None)
+        settings, budget = (
+            SimpleNamespace(shard=None, ahead=True, fuse="auto", most_members=99),
+            SimpleNamespace(cluster=None, capacity=Capacity(2, 2**30)),
+        )
         engine = SimpleNamespace(settings=settings, budget=budget, submitting_together=contextlib.nullcontext)
-        self.speculation = speculation.Speculation(engine, folder, folder, None)
+        self.speculation = speculation.Speculation(engine, folder, folder, lambda invocation, _: invocation)
         self.speculation.workspaces = SimpleNamespace(planner=lambda *_: self.planner)
 
-    def ask(self, name, *flags, by_ninja=False, may_compile_more=True):
+    def ask(self, name, *flags, by_ninja=False, may_compile_more=True, **around):
         cwd, words = str(self.folder), [f"{self.folder}/nvcc", *flags, "-c", f"{name}.cu", "-o", f"{name}.o"]
-        around = Ancestry([cwd], Ninja(cwd) if by_ninja else None, "", may_compile_more, False, False)
+        around = Ancestry([cwd], Ninja(cwd) if by_ninja else None, "", may_compile_more, False, False, **around)
         caller = Caller({"PATH": cwd}, StandIn(), around)
         return self.speculation.slot_of(Asked(read_compile(Invocation(cwd, words), {}), caller))
 
@@ -100,6 +106,7 @@ def run(tmp_path, monkeypatch):
 
     monkeypatch.setattr(batches, "items_of", items_of)
     monkeypatch.setattr(batches, "Build", Build)
+    monkeypatch.setattr(speculation, "has_costly_headers", lambda _, planner: planner.has_costly_headers)
     monkeypatch.setattr(speculation, "Workspaces", lambda *_: None)
     files = dict.fromkeys(["nvcc", "g++", "a.cu", "b.cu", "c.cu", "d.cu", "light.cpp"], "")
     write_tree(tmp_path, files | {"large.cpp": "x" * (MOST_LIGHT_BYTES + 1), "build.ninja": NINJA_FILE})
@@ -157,3 +164,25 @@ def test_what_was_planned_for_a_tool_that_has_ended_is_dropped(run, monkeypatch)
     run.speculation.drop_ended_tools()
     assert run.queued == ["a.cu"]
     assert not run.ask("b").was_planned_earlier
+
+
+def test_light_files_are_guessed_only_from_the_second_on_and_only_for_idle_cores(run):
+    run.planner.has_costly_headers = False
+    first = run.ask("a")
+    assert run.queued == ["a.cu"]
+    with run.speculation.waiting_for(first):
+        run.ask("b")
+    assert run.queued == ["a.cu", "b.cu"]
+    run.ask("c")
+    assert run.queued == ["a.cu", "b.cu", "c.cu", "d.cu"]
+
+
+def test_make_is_not_guessed_past_its_targets(run):
+    run.ask("a", goals=("a", "out/c.o"))
+    assert run.queued == ["a.cu", "c.cu"]
+
+
+@pytest.mark.parametrize(("text", "guessed"), [("OBJECTS = a.o d.o", "ad"), ("SOURCES = $(wildcard *.cu)", "abcd")])
+def test_a_script_that_names_the_asked_file_must_name_a_guess_too(run, text, guessed):
+    run.ask("a", scripts=(str(write_tree(run.folder, {"Makefile": text}) / "Makefile"),))
+    assert run.queued == [f"{name}.cu" for name in guessed]

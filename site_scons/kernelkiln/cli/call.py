@@ -57,7 +57,11 @@ class Call:
 
     @cached_property
     def settings(self) -> Settings:
-        return read_settings(self.variables, self.environ, self.table, self.root or self.cwd)
+        """In a project, those of `scons`. Elsewhere, those that the files give `kernelkiln run`."""
+        from kernelkiln.run.variables import files_for_runs
+
+        files = () if self.root else files_for_runs(self.environ, self.cwd, self.console.say)
+        return read_settings(self.variables, self.environ, self.table, self.root or self.cwd, files=files)
 
     def show(self, data: object, text: str) -> None:
         self.console.data(json.dumps(data, indent=1) if self.as_json else text)

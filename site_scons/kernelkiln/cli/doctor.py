@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 import platform
 import re
@@ -17,6 +18,7 @@ from kernelkiln import __version__
 from kernelkiln.base.endpoints import Endpoint
 from kernelkiln.base.errors import KilnError
 from kernelkiln.base.quantities import count, show_size
+from kernelkiln.base.settings_files import user_file
 from kernelkiln.cli.call import Call
 from kernelkiln.compilers.arguments import LAUNCHERS
 from kernelkiln.compilers.gcc.host import HEADER_PATH_VARIABLES, NVCC_FLAG_VARIABLES, HostCompiler, nvcc_command
@@ -29,8 +31,9 @@ from kernelkiln.report.diagnoses import Situation
 from kernelkiln.report.failures import describe_error
 from kernelkiln.report.plan import table
 from kernelkiln.run.rehearsal import rehearse
+from kernelkiln.run.variables import files_for_runs, read_run_variables
 from kernelkiln.schedule.limits import Machine, process_limit_bytes
-from kernelkiln.settings import read_settings
+from kernelkiln.settings import RUN_VARIABLES, read_settings
 from kernelkiln.toolkits import locate, spelling
 from kernelkiln.toolkits.choice import choose_toolkit, host_compiler, make_locator, requested_targets, requirements
 from kernelkiln.toolkits.fit import Requirements
@@ -72,11 +75,14 @@ class _Doctor:
             if call.root:
                 self.table, self.families = call.table, call.project.families
             self.note("project", f"{call.project.library} in {call.root}" if call.root else "none here")
-        self.settings = read_settings(call.variables, self.environ, self.table, call.cwd)
+        self.run_files = files_for_runs(self.environ, call.cwd, functools.partial(self.note, "settings"))
+        files = () if call.root else self.run_files
+        self.settings = read_settings(call.variables, self.environ, self.table, call.cwd, files=files)
         self.locator = make_locator(replace(self.settings, offline=True), self.environ, call.console.say)
 
     def note(self, topic: str, text: str, ok: bool = True) -> None:
-        self.findings.append(Finding(topic, re.sub(re.escape(os.path.expanduser("~")) + r"(?=/|\s|$)", "~", text), ok))
+        home = rf"(?<![\w./-]){re.escape(os.path.expanduser('~'))}(?=/|\s|$)"
+        self.findings.append(Finding(topic, re.sub(home, "~", text), ok))
 
     @contextlib.contextmanager
     def check(self, topic: str) -> Iterator[None]:
@@ -84,6 +90,17 @@ class _Doctor:
             yield
         except (KilnError, OSError) as error:
             self.note(topic, describe_error(error, self.situation), ok=False)
+
+    def variables(self) -> None:
+        """Each one's origin. `run` may have other values than `scons`."""
+        path = user_file(self.environ).for_all.path
+        self.note("settings", f"your own file is {path}" + ("" if os.path.exists(path) else ", which does not exist"))
+        for name, (text, origin) in self.settings.given.items():
+            self.note("variable", f"{name}={text} (from {origin})")
+        for_runs = read_run_variables(self.call.variables, self.environ, self.call.cwd, self.run_files).given
+        for name, (text, origin) in for_runs.items():
+            if name in RUN_VARIABLES and self.settings.given.get(name) != (text, origin):
+                self.note("variable", f"{name}={text} for `run` (from {origin})")
 
     def machine(self) -> None:
         versions = ", ".join(f"{name} {metadata.version(name)}" for name in ("scons", "nox"))
@@ -97,8 +114,7 @@ class _Doctor:
             self.note("ulimit", f"{show_size(limit)} for each process")
         self.note("cores", f"{cores} (from {cores_origin})")
         self.note("disk", f"{show_size(shutil.disk_usage(self.call.cwd).free)} free")
-        for name, (text, origin) in self.settings.given.items():
-            self.note("variable", f"{name}={text} (from {origin})")
+        self.variables()
         for name in (
             *locate.VARIABLES,
             "CUTLASS_DIR",
@@ -167,7 +183,9 @@ class _Doctor:
             self.note("run", "other builds find no nvcc on PATH, and no CUDA_HOME; give `kernelkiln run` cuda=auto")
         for name in LAUNCHERS:
             if shutil.which(name, path=self.environ.get("PATH")):
-                self.note("run", f"{name} is installed; behind it, files share less work, so leave it out of a run")
+                self.note(
+                    "run", f"{name} is installed; do not use it under `kernelkiln run`, where it slows builds down"
+                )
         nvcc = [*nvcc_command(toolkit.nvcc, host, self.environ), *target.gencode()]
         self.note("run", rehearse(nvcc, self.settings, self.environ))
 

@@ -6,69 +6,48 @@ import argparse
 import importlib
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
-from typing import NamedTuple
 
 from kernelkiln import __version__
 from kernelkiln.base.errors import KilnError, suggest
 from kernelkiln.cli.call import Call
+from kernelkiln.cli.commands import COMMANDS, PUBLIC_COMMANDS, usage_of
 from kernelkiln.report.console import Console
-
-
-class _Command(NamedTuple):
-    """`operands` is how the help shows them. A command with no `summary` is for kernelkiln's own use."""
-
-    module: str
-    summary: str
-    operands: str = ""
-    most_operands: int = 0
-
-
-COMMANDS = {
-    "run": _Command("running", "run any build, with its nvcc compiles pooled, cached and fused", "-- COMMAND ..."),
-    "launch": _Command("running", "the same from inside a build, as CMake's compiler launcher", "COMPILER ..."),
-    "serve": _Command("running", "", "FOLDER PID", 2),
-    "warm": _Command("warming", "compile the kernels of what lazy= built into the cache", "FILE ...", 1000),
-    "first-use": _Command("warming", "", "FILE", 1),
-    "plan": _Command("previews", "what will be built and skipped, in what time and memory"),
-    "doctor": _Command("doctor", "check this machine, and print what a bug report needs"),
-    "report": _Command(
-        "reporting", "say why the last build was slow, and write its page and its trace", "[FILE.html]", 1
-    ),
-    "tune": _Command(
-        "tuning", "time an operator's instances on shapes=FILE, and keep the winners", "[FAMILY ...]", 1000
-    ),
-    "audit": _Command("checks", "check a build folder or wheels before shipping", "[FOLDER | WHEEL ...]", 1000),
-    "verify": _Command("checks", "compare a fused build with plain nvcc, one member at a time"),
-    "init": _Command(
-        "init", "start a project, or write manifests for an existing tree", "[DATABASE ... | last-run]", 1000
-    ),
-    "cache": _Command(
-        "store", "show, prune, export or import the cache", "[show | prune | clear | export FILE | import FILE]", 2
-    ),
-    "costs": _Command("store", "write what was learned to kernelkiln-costs.json, for committing"),
-    "matrix": _Command("previews", "list the cells of the nox matrix; with --json, for a CI service"),
-    "schema": _Command("previews", "print a JSON Schema, or with --markdown the reference", "[kernel | project]", 1),
-    "demand": _Command("demand", "", "PACKAGE INSTANCE ARCH", 3),
-}
+from kernelkiln.settings import VARIABLES
 
 
 def _parser() -> argparse.ArgumentParser:
-    listed = (f"  {f'{name} {c.operands}':32}  {c.summary}" for name, c in COMMANDS.items() if c.summary)
-    parser = argparse.ArgumentParser(
-        prog="kernelkiln",
-        usage="kernelkiln COMMAND [name=value ...] [--json]",
-        description="commands:\n" + "\n".join(listed),
-        epilog="Commands take the variables that `scons -h` lists.",
-        formatter_class=argparse.RawDescriptionHelpFormatter,
-    )
-    parser.add_argument("words", nargs="*", help=argparse.SUPPRESS)
-    parser.add_argument("-j", "--jobs", metavar="N", help="as jobs=N")
-    parser.add_argument("--json", action="store_true", help="print the result as JSON")
-    parser.add_argument("--markdown", action="store_true", help=argparse.SUPPRESS)
+    parser = argparse.ArgumentParser(prog="kernelkiln", usage="kernelkiln COMMAND [name=value ...]", add_help=False)
+    parser.add_argument("words", nargs="*")
+    parser.add_argument("-h", "--help", action="store_true")
+    parser.add_argument("-j", "--jobs")
+    parser.add_argument("--json", action="store_true")
+    parser.add_argument("--markdown", action="store_true")
     parser.add_argument("--version", action="version", version=f"kernelkiln {__version__}")
     return parser
+
+
+def _check_name(name: str, commands: Collection[str]) -> None:
+    if name not in commands:
+        raise KilnError(f"unknown command '{name}'" + suggest(name, PUBLIC_COMMANDS))
+
+
+def _help(words: Sequence[str]) -> str:
+    from kernelkiln.cli.help import general_help, help_for
+
+    if name := next((word for word in words if word != "help"), None):
+        _check_name(name, PUBLIC_COMMANDS)
+    return help_for(name) if name else general_help()
+
+
+def _say_what_is_not_used(name: str, variables: Collection[str], console: Console) -> None:
+    """`run` and `warm` refuse such a variable themselves."""
+    for variable in (each.lower().replace("-", "_") for each in variables if name not in ("run", "warm")):
+        if variable not in COMMANDS[name].variables and COMMANDS[name].summary:
+            if variable not in VARIABLES:
+                raise KilnError(f"unknown variable '{variable}'" + suggest(variable, COMMANDS[name].variables))
+            console.say(f"`kernelkiln {name}` does not use {variable}=; `kernelkiln {name} --help` lists what it uses")
 
 
 def _folder(command: str) -> Path:
@@ -83,8 +62,7 @@ def _folder(command: str) -> Path:
 
 def _run(options: argparse.Namespace, other_command: Sequence[str], console: Console) -> int:
     name, *words = options.words
-    if name not in COMMANDS:
-        raise KilnError(f"unknown command '{name}'" + suggest(name, [key for key, c in COMMANDS.items() if c.summary]))
+    _check_name(name, COMMANDS)
     command = COMMANDS[name]
     variables = {"jobs": options.jobs} if options.jobs else {}
     operands = []
@@ -99,8 +77,8 @@ def _run(options: argparse.Namespace, other_command: Sequence[str], console: Con
     if name not in ("run", "launch"):
         operands += other_command
     if len(operands) > command.most_operands:
-        usage = " ".join(filter(None, ["kernelkiln", name, command.operands, "[name=value ...]"]))
-        raise KilnError(f"'{operands[-1]}' is not a variable such as arch=sm_90a; the usage is: {usage}")
+        raise KilnError(f"'{operands[-1]}' is not a variable such as arch=sm_90a; the usage is: {usage_of(name)}")
+    _say_what_is_not_used(name, variables, console)
     call = Call(
         operands or other_command, variables, os.environ, _folder(name), console, options.json, options.markdown
     )
@@ -110,7 +88,7 @@ def _run(options: argparse.Namespace, other_command: Sequence[str], console: Con
 
 def _split(arguments: list[str]) -> tuple[list[str], list[str]]:
     """Our own words, and those of the command that `run` or `launch` starts."""
-    if arguments[:1] == ["launch"]:
+    if arguments[:1] == ["launch"] and arguments[1:] not in (["-h"], ["--help"]):
         return arguments[:1], arguments[2:] if arguments[1:2] == ["--"] else arguments[1:]
     if "--" in arguments:
         return arguments[: arguments.index("--")], arguments[arguments.index("--") + 1 :]
@@ -123,14 +101,13 @@ def _split(arguments: list[str]) -> tuple[list[str], list[str]]:
 
 def main(arguments: Sequence[str] | None = None) -> int:
     """0 for success, 1 for a check that failed, 2 for a mistake in the input."""
-    parser = _parser()
     own, other_command = _split(sys.argv[1:] if arguments is None else list(arguments))
-    options = parser.parse_intermixed_args(own)
+    options = _parser().parse_intermixed_args(own)
     console = Console(aside=True, plain=bool(other_command))
-    if not options.words:
-        console.data(parser.format_help())
-        return 2
     try:
+        if options.help or options.words[:1] in ([], ["help"]):
+            console.data(_help(options.words))
+            return 0 if options.help or options.words else 2
         return _run(options, other_command, console)
     except (KilnError, OSError) as error:
         from kernelkiln.report.failures import describe_error

@@ -19,6 +19,7 @@ from kernelkiln.base.errors import KilnError, explain
 from kernelkiln.base.user import claim_folder, real_user
 from kernelkiln.cli.call import Call
 from kernelkiln.native import temporary_folder
+from kernelkiln.report.console import Console
 from kernelkiln.run import intercept
 from kernelkiln.run.given import become, given_environ, hold_closed_streams
 from kernelkiln.run.processes import BUILD_TOOL, is_running
@@ -68,7 +69,7 @@ def run(call: Call) -> NoReturn:
     hold_closed_streams()
     usage, environ = "kernelkiln run [name=value ...] -- COMMAND [ARG ...]", given_environ()
     command = _command(call, usage)
-    settings = run_settings(call.variables, environ, call.cwd, call.console, has_front=True)
+    settings = run_settings(call.variables, environ, call.cwd, call.console.say, has_front=True)
     narrowing, toolkit_home = narrowing_for(settings, environ), None
     used = None
     if settings.usage:
@@ -84,8 +85,8 @@ def run(call: Call) -> NoReturn:
     _check_found(call, environ, usage)
     if intercept.is_served(environ):
         call.console.say(
-            "this is inside another run, whose budget and variables count"
-            + ", and which prints any JSON" * call.as_json
+            "this is inside another `kernelkiln run`, so that one's settings apply"
+            + ", and it prints no JSON of its own" * call.as_json
         )
         _become(command, environ)
     data = _keep_standard_output() if call.as_json else None
@@ -120,10 +121,14 @@ def _outermost_tool() -> psutil.Process | None:
     return found
 
 
-def _start_server(private: Path, tool: psutil.Process) -> None:
+def _start_server(private: Path, tool: psutil.Process, environ: Mapping[str, str], console: Console) -> None:
     """Its first try is its only one: later compiles do not wait for another."""
     if (private / "log").exists():
         return
+    from kernelkiln.run.variables import run_settings
+
+    # The server has nobody to tell what it cannot use.
+    run_settings({}, environ, Path(tool.cwd()), console.say)
     # Ninja waits until every process has closed the pipes that it gave to a command.
     with (private / "log").open("wb") as log:
         python = [sys.executable, "-E"] if sys.flags.ignore_environment else [sys.executable]
@@ -137,7 +142,7 @@ def _start_server(private: Path, tool: psutil.Process) -> None:
         time.sleep(0.02)
 
 
-def _served_by(tool: psutil.Process, environ: Mapping[str, str]) -> dict[str, str]:
+def _served_by(tool: psutil.Process, environ: Mapping[str, str], console: Console) -> dict[str, str]:
     """The variables that lead to the service for this tool, which is started if need be."""
     name = f"kernelkiln-{real_user().uid}-{tool.pid}-{round(tool.create_time()) // 100}"
     private = temporary_folder() / name
@@ -146,7 +151,7 @@ def _served_by(tool: psutil.Process, environ: Mapping[str, str]) -> dict[str, st
         raise KilnError(f"{private} is not private to you; remove it")
     if not library.exists():
         with FileLock(private / "lock", timeout=START_SECONDS):
-            _start_server(private, tool)
+            _start_server(private, tool, environ, console)
     return intercept.intercepting(environ, Path(library.read_text()), private) if library.exists() else {}
 
 
@@ -158,7 +163,7 @@ def launch(call: Call) -> NoReturn:
     if not intercept.is_served(environ) and (tool := _outermost_tool()):
         read_settings({}, environ, None, call.cwd)
         try:
-            environ |= _served_by(tool, environ)
+            environ |= _served_by(tool, environ, call.console)
         except (KilnError, OSError) as error:
             _say_without_us(call, error)
     _become(command, environ)
@@ -172,7 +177,7 @@ def serve(call: Call) -> int:
     from kernelkiln.run.waking import stay_awake
 
     private, tool = Path(call.operands[0]), psutil.Process(int(call.operands[1]))
-    settings = run_settings({}, call.environ, call.cwd, call.console)
+    settings = run_settings({}, call.environ, call.cwd, call.console.say)
     programs = intercept.find_programs(settings.tools, call.environ)
     start = Start(narrowing=narrowing_for(settings, call.environ))
     session = Session(settings, call.environ, call.cwd, call.console, programs, tool.pid, start, private)

@@ -7,13 +7,25 @@ import shutil
 from kernelkiln.base.errors import KilnError, suggest
 from kernelkiln.base.quantities import count, show_size
 from kernelkiln.cache.pruning import prune, usage
+from kernelkiln.cache.statistics import Counts, Statistics
 from kernelkiln.cli.call import Call
+from kernelkiln.cli.commands import CACHE_VERBS
 from kernelkiln.library.layout import demand_folder
 from kernelkiln.state.archive import export_cache, import_cache
 from kernelkiln.state.folders import Folders
 from kernelkiln.state.learned import COMMITTED_FILE, COSTS_FILE, Learned, read_learned
 
-_FILES_TAKEN = {"show": 0, "prune": 0, "clear": 0, "export": 1, "import": 1}
+_FILES_TAKEN = {verb: int(verb in ("export", "import")) for verb in CACHE_VERBS}
+
+
+def _statistics_line(counts: Counts, since: str) -> str:
+    if not any(counts):
+        return "no hits or misses are counted yet"
+    rate = f" ({counts.hits / (counts.hits + counts.misses):.0%})" if counts.hits + counts.misses else ""
+    remote = f", {counts.remote_hits} of them from the remote cache" * bool(counts.remote_hits)
+    misses = f"{counts.misses} {'miss' if counts.misses == 1 else 'misses'}"
+    uncacheable = f"; {count(counts.uncacheable, 'compile')} could not be cached" * bool(counts.uncacheable)
+    return f"since {since}: {count(counts.hits, 'hit')}{rate}{remote}; {misses}{uncacheable}"
 
 
 def cache(call: Call) -> int:
@@ -34,20 +46,22 @@ def cache(call: Call) -> int:
         done["exported"] = export_cache(folder, call.cwd / files[0])
     elif verb == "import":
         done["imported"] = import_cache(folder, call.cwd / files[0], settings.cache_size)
+    elif verb == "zero":
+        Statistics(folder).zero()
     elif verb != "show":
         before = usage(folder)
         prune(folder, settings.cache_size if verb == "prune" else 0)
         done["removed"] = before.instances - usage(folder).instances
         shutil.rmtree(demand_folder(settings), ignore_errors=True)
-    now = usage(folder)
+    now, (counts, since) = usage(folder), Statistics(folder).read()
     lines = [f"{what} {count(number, 'object')}" for what, number in done.items()]
     held = f"{count(now.instances, 'instance')} in {count(now.units, 'unit')}"
     lines.append(f"{folder}: {held}, {show_size(now.size_bytes)} of {show_size(settings.cache_size)}")
+    lines.append(_statistics_line(counts, since))
     if settings.remote_cache:
-        lines.append(
-            f"the remote cache {settings.given['remote_cache'][0]} is not looked at; its own rules expire entries"
-        )
-    call.show({"folder": str(folder), **now._asdict(), "limit_bytes": settings.cache_size, **done}, "\n".join(lines))
+        lines.append(f"this command does not list or prune the remote cache {settings.given['remote_cache'][0]}")
+    data = {"folder": str(folder), **now._asdict(), "limit_bytes": settings.cache_size, **counts._asdict(), **done}
+    call.show(data | {"counted_since": since}, "\n".join(lines))
     return 0
 
 

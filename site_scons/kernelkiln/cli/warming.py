@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import functools
 import os
-import re
 import select
 import sys
 import tempfile
@@ -20,6 +19,7 @@ from kernelkiln.base.user import is_writable
 from kernelkiln.cache.kernel_files import write_kernel_file
 from kernelkiln.cache.store import LAYOUT
 from kernelkiln.cli.call import Call
+from kernelkiln.cli.commands import COMMANDS
 from kernelkiln.engine.engine import Engine
 from kernelkiln.engine.lazy_kernels import KernelCompiler, Wanted
 from kernelkiln.frontends.lazy_products import payloads_in
@@ -36,12 +36,9 @@ from kernelkiln.sharing.lazy.records import Kind, Module, Payload, payloads_of, 
 from kernelkiln.toolkits.choice import make_locator
 from kernelkiln.toolkits.device_tools import DeviceTools, find_device_tools
 
-# What has a bearing on `warm`. Any other variable on its command line is a mistake.
-_FOR_WARM = ("arch", "usage", "cuda", "memory", "jobs", "tools", "offline", "verbose", "huge_pages")
-
 
 def _settings(call: Call) -> Settings:
-    """A lazy program reads no pyproject.toml, so its cache is named by the environment alone."""
+    """A lazy program reads no pyproject.toml, so only the environment and the user's file name its cache."""
     settings = replace(read_settings(call.variables, call.environ, None, call.cwd), executor="local", shard=None)
     return settings if is_writable(settings.tools) else replace(settings, tools=temporary_home() / "tools")
 
@@ -111,8 +108,8 @@ def _check_for_warm(call: Call, settings: Settings) -> None:
     if not call.operands:
         raise KilnError("name a program, a library, a wheel, a folder or a Python package that lazy= built")
     for name, (text, origin) in settings.given.items():
-        if origin == COMMAND_LINE and name not in _FOR_WARM and not re.search("cache|^tls_", name):
-            raise KilnError(f"{name}={text} has no bearing on `kernelkiln warm`; drop it")
+        if origin == COMMAND_LINE and name not in COMMANDS["warm"].variables:
+            raise KilnError(f"{name}={text} has no effect on `kernelkiln warm`; drop it")
     if settings.cache is None or settings.cache_readonly:
         raise KilnError("warm compiles into the cache, which is off or read-only; add cache=FOLDER")
 

@@ -18,7 +18,8 @@ _KILLED = re.compile(
     re.MULTILINE,
 )
 _CRASHED = re.compile(
-    _OWN_LINE + r"(?:died due to signal|Segmentation fault|internal compiler error|Internal error|LLVM ERROR|Aborted)",
+    _OWN_LINE + r"(?:died due to signal|Segmentation fault|internal compiler error|Internal error|LLVM ERROR"
+    r"|(?-i:Aborted))",
     re.MULTILINE | re.IGNORECASE,
 )
 _DISK_FULL = re.compile(_OWN_LINE + r"(?:No space left on device|Disk quota exceeded)", re.MULTILINE)

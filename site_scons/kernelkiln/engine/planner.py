@@ -80,7 +80,7 @@ class Planner:
         if flag := item.recipe.against_cutting:
             return Reason(f"no unit can be cut under {flag}")
         if item.recipe.limit == 1:
-            return Reason("its manifest does not let it fuse")
+            return Reason("it is a whole program" if self.workspace.stand_in else "its manifest does not let it fuse")
         if had_company:
             return Reason("it ends sooner on a core of its own")
         if self.includes.prologue(item) is None:

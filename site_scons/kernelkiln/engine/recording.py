@@ -11,15 +11,18 @@ from pathlib import Path
 from kernelkiln.base.errors import KilnError
 from kernelkiln.base.files import stamp
 from kernelkiln.base.secrets import Secrets, shown_command
+from kernelkiln.cache.statistics import Counts, Statistics
 from kernelkiln.compilers.contents import read_contents
 from kernelkiln.engine.build import Build
 from kernelkiln.engine.engine import Engine
 from kernelkiln.engine.reasons import DAMAGED
 from kernelkiln.model.contents import Contents, Kernel
 from kernelkiln.model.items import Item, Kind
-from kernelkiln.model.outcome import Ending
+from kernelkiln.model.outcome import Attempt, Ending
 from kernelkiln.model.plan import Ready, Reason
+from kernelkiln.model.task import Load
 from kernelkiln.schedule.events import Ended, Event, Started, Tick
+from kernelkiln.state.caches import cache_of
 from kernelkiln.state.journal import (
     EntryPoint,
     FarmEntry,
@@ -56,6 +59,18 @@ def _why_split(event: Ended) -> Reason:
     if event.attempt.ending in (Ending.ERROR, Ending.CRASHED):
         return Reason("its unit did not compile")
     return Reason("its unit was stopped and split", f"its unit was stopped: {event.next_step}")
+
+
+def _plain_seconds(job: JobEntry, attempt: Attempt) -> float:
+    """What the steps took, and again for each further member what was done once for all."""
+    seconds = min(attempt.work_seconds, attempt.compiler_seconds)
+    if job.is_forked:
+        shared_seconds = sum(step.seconds for step in attempt.steps if step.load == Load.SHARED_START)
+    else:
+        shared_seconds = min(job.fixed_seconds, max(seconds - attempt.own_seconds, 0))
+    seconds += min(shared_seconds, seconds) * (len(job.members) - 1)
+    # The prediction is from the compile that made those steps.
+    return max(seconds, job.predicted_seconds) if any(each.reused_steps for each in attempt.members) else seconds
 
 
 class Recorder:
@@ -98,6 +113,7 @@ class Recorder:
             s._replace(began=round(start + s.began, 3), ended=round(start + s.ended, 3)) for s in attempt.steps
         ]
         job.trace, job.pieces, job.why_whole = attempt.trace, attempt.pieces, attempt.why_whole
+        job.plain_seconds = round(_plain_seconds(job, attempt), 2)
         if event.unit.recipe.kind is Kind.COMMAND:
             job.members = [member.source for member in event.unit.members]
         if event.unit.is_fused and event.next_step:
@@ -182,8 +198,18 @@ class Recorder:
         for job in journal.jobs:
             job.next_step, job.why_whole = hide(job.next_step), hide(job.why_whole)
 
+    def _count_hits(self) -> None:
+        settings, files = self._engine.settings, self.journal.files
+        compiled = [entry for entry in files if entry.outcome in (Outcome.COMPILED, Outcome.OWN_PROCESS)]
+        hits = sum(entry.outcome is Outcome.CACHED for entry in files)
+        uncacheable = sum(bool(entry.not_cached) for entry in compiled)
+        if settings.cache and not settings.cache_readonly and (hits or compiled):
+            remote_hits = min(cache_of(settings).remote_counts()[0], hits)
+            Statistics(settings.cache).add(Counts(hits, remote_hits, len(compiled) - uncacheable, uncacheable))
+
     def finish(self) -> Journal:
         self._hide_secrets()
+        self._count_hits()
         journal = self.journal
         journal.seconds = round(time.monotonic() - self._began, 2)
         if farm := self._engine.farm:

@@ -118,10 +118,12 @@ class StandIn(NamedTuple):
     """A compile that stands in for another tool's nvcc, whose priority and cores it takes on, where they are given.
 
     It keeps the caller's language and every message, and fails where only the caller's process has what it needs.
+    If the caller's messages go to a `terminal`, an error keeps its colours.
     """
 
     niceness: int | None = None
     cpus: Sequence[int] = ()
+    terminal: bool = False
 
 
 class FarmTools(NamedTuple):

@@ -61,6 +61,25 @@ class MemberAnswer(NamedTuple):
     why_whole: str = ""
 
 
+class StepOutput(NamedTuple):
+    """What one of a compiler's steps, named by its `load`, has printed. `status` is None if it has not run."""
+
+    load: str
+    text: str
+    status: int | None
+
+
+class Diagnosis(NamedTuple):
+    """The `steps` of a compile that has found an error in its source, which holds for as long as the `inputs` do.
+
+    `headers` are for a depfile, and None if the compiler would have written none.
+    """
+
+    steps: Sequence[StepOutput]
+    inputs: Inputs
+    headers: str | None
+
+
 class Attempt(NamedTuple):
     """One run of a compile. `measured` is false if a launcher hid the work.
 
@@ -84,6 +103,9 @@ class Attempt(NamedTuple):
     members: Sequence[MemberAnswer] = ()
     steps: Sequence[Timed] = ()
     trace: Trace = {}  # noqa: RUF012
+    diagnosis: Diagnosis | None = None
+    # The part of `cpu_seconds` that went into the compilers, and not into the worker itself.
+    compiler_seconds: float = 0.0
 
     @property
     def pieces(self) -> int:
@@ -96,7 +118,9 @@ class Attempt(NamedTuple):
     @classmethod
     def from_json(cls, fields: Sequence[Any]) -> "Attempt":
         plain = cls(*fields)
+        diagnosis = plain.diagnosis and Diagnosis(*plain.diagnosis)
         return plain._replace(
+            diagnosis=diagnosis and diagnosis._replace(steps=[StepOutput(*step) for step in diagnosis.steps]),
             ending=Ending(plain.ending),
             refusal=plain.refusal and Refusal(*plain.refusal),
             members=[MemberAnswer(*member) for member in plain.members],

@@ -19,6 +19,11 @@ class StepFailed(Exception):
     def __init__(self, status: int, output: str) -> None:
         self.status, self.output = status, output
 
+    @property
+    def is_an_exit(self) -> bool:
+        """Whether the program ended by itself. A shell gives a signal as 128 and its number."""
+        return 0 < self.status < 126 or self.status == 255
+
     @classmethod
     def of(cls, program: str, status: int, output: str) -> "StepFailed":
         """`status` is negative for a signal."""
@@ -105,6 +110,7 @@ class TaskContext(NamedTuple):
     It calls `pass_on` when its load changes. A front end passes the seconds that it took over each header to
     `note_headers`, and asks `keep_running`. It can `send` only if it has one of a farm's slots. A program that it
     starts by itself is timed by `running`. `spelled` gives the path that a line marker's portable name stands for.
+    `coloured` has what its programs would have printed to a terminal.
     """
 
     run: Run
@@ -119,6 +125,7 @@ class TaskContext(NamedTuple):
     send: Send | None = None
     running: Callable[[], contextlib.AbstractContextManager[None]] = contextlib.nullcontext
     spelled: Callable[[str], str] = str
+    coloured: list[str] = []  # noqa: RUF012
 
     def run_anywhere(self, arguments: Sequence[str], files: Files, watch: Watch | None = None) -> str:
         """For a heavy program, as long as it is to `keep_running`."""

@@ -153,7 +153,11 @@ static struct message ask(const char* socket_path, int* service, const char* pro
 /* Returns if the order is not one that ends the compiler, or cannot be carried out. */
 static void end_by(struct message message) {
   if (message.order == DELIVER) deliver(message);
-  if (message.order == EXIT) say_next(&message), _exit(atoi(next_text(&message)));
+  if (message.order != EXIT) return;
+  const char *depfile = next_text(&message), *rule = next_text(&message);
+  if (*depfile && !write_file(depfile, rule)) return;
+  say_next(&message);
+  _exit(atoi(next_text(&message)));
 }
 
 /* If a script under a compiler's name is not served, it runs, and the compiler that it starts asks for itself. */

@@ -4,18 +4,29 @@ import contextlib
 import select
 import sys
 import threading
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, TextIO
 
 if TYPE_CHECKING:
     from rich.live import Live
 
 PREFIX = "kernelkiln: "
+HELP_COLUMNS = 100
 
 
 def _is_full(stream: TextIO) -> bool:
     with contextlib.suppress(OSError, TypeError, ValueError):
         return not select.select([], [stream], [], 0)[1]
     return False
+
+
+def help_lines(meanings: Mapping[str, str]) -> list[str]:
+    """Two columns: each name, and what it means."""
+    import textwrap
+
+    width = max(map(len, meanings), default=0) + 4
+    rows = (f"  {name}".ljust(width) + meaning for name, meaning in meanings.items())
+    return [textwrap.fill(row, HELP_COLUMNS, subsequent_indent=" " * width, break_on_hyphens=False) for row in rows]
 
 
 class Console:

@@ -57,6 +57,7 @@ class Progress:
     """Tells how the builds of a process go. Errors and warnings are shown only for plans that it `follow`s.
 
     `sees_ahead` says whether the pool knows the work to come. While it does not, no time left is given.
+    The `opening` line is held back until something is compiled.
     """
 
     def __init__(
@@ -66,8 +67,9 @@ class Progress:
         verbose: bool,
         noun: str = "instance",
         sees_ahead: Callable[[], bool] = lambda: True,
+        opening: str = "",
     ) -> None:
-        self._sees_ahead = sees_ahead
+        self._sees_ahead, self._opening = sees_ahead, opening
         self._console, self._on_cluster, self._verbose, self._noun = console, bool(budget.cluster), verbose, noun
         self._followed: dict[Recipe, tuple[Workspace, Describe]] = {}
         self.total = self.compiled = self.units = self.fused = self.forked = self.restored = self.retries = 0
@@ -96,6 +98,9 @@ class Progress:
             self._countdown = Countdown()
         elif isinstance(event, Started):
             self._running[event.job] = event
+            if self._opening:
+                self._console.say(self._opening)
+                self._opening = ""
             if self._verbose:
                 self._console.text(shlex.join(event.command))
         elif isinstance(event, Ended):
@@ -225,8 +230,8 @@ class Progress:
             self._console.error(describe_failure(failure, *followed))
         self._errors.setdefault(key, []).extend(culprit.node for culprit in failure.culprits)
 
-    def finish(self, interrupted: bool = False, more: str = "") -> None:
-        """The closing lines. `more` follows what was compiled."""
+    def finish(self, interrupted: bool = False, more: str = "", last: str = "") -> None:
+        """The closing lines. `more` follows what was compiled, and `last` ends the line."""
         console = self._console
         console.end_status()
         if workspace := self._warned_in:
@@ -252,4 +257,5 @@ class Progress:
         text = f"{', '.join(parts)}; {show_seconds(time.monotonic() - self._began)}"
         if self._peak_bytes:
             text += f", at most {show_size(self._peak_bytes)} in use"
+        text += f"; {last}" if last else ""
         console.say(f"interrupted; finished units are kept: {text}" if interrupted else text)

@@ -1,6 +1,5 @@
 """The help text, the reference page and the JSON Schemas, all from the models."""
 
-import textwrap
 from collections.abc import Mapping
 from typing import Any
 
@@ -8,6 +7,8 @@ import msgspec
 from msgspec import inspect
 
 from kernelkiln.frontends.manifest import models
+from kernelkiln.report.console import help_lines
+from kernelkiln.settings import SCONS_VARIABLES
 
 SCHEMAS = {"kernel": models.KernelTable, "project": models.ProjectTable}
 _TABLES = (
@@ -42,13 +43,11 @@ _WORDS = {
 Variables = Mapping[str, Mapping[str, Any]]
 
 
-def scons_help(variables: Variables) -> str:
-    lines = [
-        textwrap.fill(f"  {name:16}{variable['meaning'].replace('`', '')}", 100, subsequent_indent=" " * 18)
-        for name, variable in variables.items()
-    ]
+def scons_help() -> str:
     usage = "usage: scons [variable=value ...] [-j auto|N] [target ...]\n"
-    return "\n".join([usage, "Variables, also read from KERNELKILN_<NAME>:", *lines, "", _TARGETS])
+    return "\n".join(
+        [usage, "Variables, also read from KERNELKILN_<NAME>:", *help_lines(SCONS_VARIABLES), "", _TARGETS]
+    )
 
 
 def schema(name: str) -> dict[str, Any]:
@@ -71,23 +70,27 @@ def _rows(model: type[msgspec.Struct], variables: Variables) -> list[str]:
     return rows
 
 
+def _variable_row(name: str, variable: Mapping[str, Any]) -> str:
+    meaning = variable["meaning"] + (f"<br>Under `run`: {variable['under_run']}" if variable["under_run"] else "")
+    also = ", ".join(f"`{key}`" for key in variable["also"])
+    return f"| `{name}` | {variable['only'] or 'both'} | {meaning} | {also} |"
+
+
 def reference_page(variables: Variables) -> str:
     lines = [
         "# Reference",
         "",
-        "`kernelkiln schema --markdown` writes this page from the models.",
+        "Every variable, and every key of a manifest. `kernelkiln schema --markdown` writes this page.",
         "",
         "## Variables",
         "",
-        "`scons` and `kernelkiln` take each as `name=value`, or as `KERNELKILN_<NAME>` in the environment. The",
-        "command line beats the environment. Then come `KernelLibrary(name=value)` and `pyproject.toml`.",
+        "`scons` and `kernelkiln` take each variable as `name=value`, as `KERNELKILN_<NAME>` in the environment,",
+        "or from a [settings file](settings.md). The second column says whether it is for `scons`, for",
+        "`kernelkiln run`, or for both. `run` does not read `arch` from the variables in the last column.",
         "",
-        "| variable | meaning | also read from |",
-        "|---|---|---|",
-        *(
-            f"| `{name}` | {v['meaning']} | {', '.join(f'`{key}`' for key in v['also'])} |"
-            for name, v in variables.items()
-        ),
+        "| variable | for | meaning | also read from |",
+        "|---|---|---|---|",
+        *(_variable_row(name, variable) for name, variable in variables.items()),
     ]
     for model in _TABLES:
         lines += ["", f"## {model.__doc__}", "", "| key | type | meaning |", "|---|---|---|", *_rows(model, variables)]

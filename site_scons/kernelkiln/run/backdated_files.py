@@ -1,7 +1,7 @@
-"""Files that are not what their commands ask for: `arch=` has left targets out, or `lazy=` kernels.
+"""Files that are not what their commands ask for, because of `arch=`, `lazy=` or `profile=dev`.
 
 A build tool cannot know that. So between runs they are dated back, and any build makes them again. A run with the same
-`arch=` and `lazy=` gives them their dates back first.
+three variables gives them their dates back first.
 """
 
 import contextlib
@@ -21,7 +21,7 @@ from kernelkiln.compilers.gcc.linking import library_candidates
 from kernelkiln.frontends.commands.record import Command
 from kernelkiln.run.other_caches import FOR_CCACHE, FOR_INSTALLERS
 from kernelkiln.run.processes import Ancestry, ancestry
-from kernelkiln.run.recipe_targets import naming_targets, targets_above
+from kernelkiln.run.recipe_targets import cargos_target, naming_targets, targets_above
 from kernelkiln.run.wire import Request
 
 FORMAT = 1
@@ -33,8 +33,9 @@ _COARSEST_TICK_NS = 2 * 10**9
 
 
 class _Product(msgspec.Struct):
-    """A file with code for only some `gpus`, or a `lazy` one. `made_ns` is its real date while it has `old_ns`.
+    """A file with code for only some `gpus`, a `lazy` one, or one that `is_dev`.
 
+    `made_ns` is its real date while it has `old_ns`.
     `ninjas` are the commands of the Ninja processes that it was built under, each with its folder first.
     `targets` are what the build tools were making meanwhile.
     """
@@ -47,6 +48,7 @@ class _Product(msgspec.Struct):
     is_dated_back: bool = True
     targets: list[str] = []
     lazy: str = ""
+    is_dev: bool = False
 
 
 def _set_date(path: str, date_ns: int) -> None:
@@ -80,7 +82,8 @@ class BackdatedFiles:
     `lazy` is a digest of what decides the run's lazy objects, or is empty. The build is `top_pid` and all below it.
     """
 
-    def __init__(self, folder: Path, gpus: str, lazy: str, top_pid: int) -> None:
+    def __init__(self, folder: Path, gpus: str, lazy: str, is_dev: bool, top_pid: int) -> None:
+        self._is_dev = is_dev
         self._folder, self._gpus, self._lazy, self.top_pid = folder, gpus, lazy, top_pid
         self.list_file = folder / _LISTS.replace("*", os.urandom(8).hex())
         self._list: int | None = None
@@ -91,13 +94,14 @@ class BackdatedFiles:
         self._under_scons: set[str] = set()
         # What this run has linked of an earlier one's objects for other GPUs.
         self.linked_for_others: dict[str, str] = {}
-        # And of its lazy objects.
+        # And of its lazy objects, and of its less optimised ones.
         self.linked_lazily: list[str] = []
+        self.linked_of_dev_profile: list[str] = []
         self.has_restored = False
 
     @property
     def may_have_any(self) -> bool:
-        return bool(self._gpus or self._lazy)
+        return bool(self._gpus or self._lazy or self._is_dev)
 
     @property
     def are_any(self) -> bool:
@@ -138,7 +142,7 @@ class BackdatedFiles:
         self._date_back({path: each for path, each in recorded.items() if not each.made_ns}, recorded)
         for path, product in recorded.items() if may_restore else ():
             with contextlib.suppress(OSError):
-                if (product.gpus, product.lazy) == (self._gpus, self._lazy):
+                if (product.gpus, product.lazy, product.is_dev) == (self._gpus, self._lazy, self._is_dev):
                     self._list_file_of(path)
                     self._own[path] = product
                     _set_date(path, product.made_ns)
@@ -154,7 +158,15 @@ class BackdatedFiles:
             raise KilnError(f"the record of such files cannot be written to {self._folder}: {error.strerror}") from None
         old_ns = max(min(LONG_AGO_NS, (mtime_ns(source) or 2 * LONG_AGO_NS) - _COARSEST_TICK_NS), 0)
         self._own[path] = _Product(
-            self._gpus, None, 0, old_ns, [*around.ninjas], not (is_link and around.tool), targets, self._lazy
+            self._gpus,
+            None,
+            0,
+            old_ns,
+            [*around.ninjas],
+            not (is_link and around.tool),
+            targets,
+            self._lazy,
+            self._is_dev,
         )
         self._sources[path] = source
         self._under_scons.update([path] if around.is_under_scons and not is_link else [])
@@ -164,7 +176,7 @@ class BackdatedFiles:
         invocation = request.invocation
         source = os.path.normpath(os.path.join(invocation.cwd, invocation.first_source))
         is_compile = invocation.is_heavy or invocation.is_light
-        targets = targets_above(request.pid, self.top_pid) if is_compile else []
+        targets = [*targets_above(request.pid, self.top_pid), *cargos_target(request.environ)] if is_compile else []
         for output in invocation.outputs:
             self._note(os.path.normpath(os.path.join(invocation.cwd, output)), source, not is_compile, around, targets)
 
@@ -182,12 +194,13 @@ class BackdatedFiles:
             output = os.path.normpath(os.path.join(link.directory, link.output))
             if parts := [path for path in inputs if path in known and path != output]:
                 gpus, ninjas = known[parts[0]].gpus, known[parts[0]].ninjas
-                lazy = max(known[part].lazy for part in parts)
+                lazy, is_dev = max(known[part].lazy for part in parts), any(known[part].is_dev for part in parts)
                 is_linked_again = is_by_a_tool and all(map(os.path.exists, parts))
                 old_ns = min(known[part].old_ns for part in parts)
-                self._own[output] = _Product(gpus, None, 0, old_ns, ninjas, not is_linked_again, lazy=lazy)
+                self._own[output] = _Product(gpus, None, 0, old_ns, ninjas, not is_linked_again, [], lazy, is_dev)
                 self.linked_for_others |= {output: gpus} if gpus not in ("", self._gpus) else {}
                 self.linked_lazily += [output] if lazy and not self._lazy else []
+                self.linked_of_dev_profile += [output] if is_dev and not self._is_dev else []
 
     def _add_targets(self) -> None:
         """Only what this run has written: a phony target may have the name of a source."""

@@ -13,16 +13,16 @@ from kernelkiln.state.caches import cache_of
 from kernelkiln.toolkits.home import leads_to_a_toolkit
 from kernelkiln.toolkits.toolkit import Toolkit
 
-NO_COMPILE = (
-    "no CUDA compile came through kernelkiln. The build may be up to date, or have found no CUDA and built without it; "
-    "an installer may have taken a wheel or its own cache; ccache or sccache may have had every object; "
-    "or the compilers ran in a container, under sudo or without LD_PRELOAD"
+WHY_NO_COMPILE = (
+    "the build may be up to date, or have found no CUDA and built without it; an installer may have used a wheel or "
+    "its own cache; ccache or sccache may have had every object; or the compilers ran in a container, under sudo or "
+    "without LD_PRELOAD"
 )
 
 
 def cache_lines(settings: Settings, names_other_trees: bool) -> Iterator[str]:
     if names_other_trees:
-        yield "`__FILE__` in a reused object names the folder of its first build; paths=exact forbids that"
+        yield "in a cached object, `__FILE__` may name the folder where it was first built; paths=exact prevents that"
     if any(moved := cache_of(settings).remote_counts()):
         yield f"the remote cache gave {count(moved[0], 'object')}, and took {moved[1]}"
 
@@ -44,17 +44,21 @@ def unfinished_lines(tally: Tally, has_compiled: bool) -> Iterator[str]:
         yield f"the deadline stopped the build before {left}; what is done is kept; {advice}"
 
 
-def toolkit_lines(
-    tally: Tally, used: Collection[Toolkit], chosen: Path | None, environ: Mapping[str, str]
-) -> Iterator[str]:
+def toolkit_lines(used: Collection[Toolkit], chosen: Path | None) -> Iterator[str]:
     """`chosen` is the folder that `cuda=` gave the command."""
     for root in sorted({toolkit.root for toolkit in used}) if chosen else ():
         if os.path.realpath(root) != os.path.realpath(str(chosen)):
-            yield f"the build names the nvcc in {root}, and so does not use cuda=; configure it anew"
-    if not tally.for_gpus:
-        yield NO_COMPILE
-        if not leads_to_a_toolkit(environ):
-            yield "there is no nvcc on PATH, and no CUDA_HOME; cuda=auto finds or fetches a toolkit"
+            yield f"cuda= had no effect: the build was configured with the nvcc in {root}. Configure it again"
+
+
+def no_compile_lines(tally: Tally, environ: Mapping[str, str], verbose: bool) -> Iterator[str]:
+    """For a build that has started no compile for a GPU."""
+    if not leads_to_a_toolkit(environ):
+        yield "no CUDA file was compiled; no nvcc was found, so try cuda=auto"
+    else:
+        yield "only the configure step's test files were compiled" if tally.probes else "no CUDA file was compiled"
+    if verbose:
+        yield WHY_NO_COMPILE
 
 
 def more_about_the_compiled(progress: Progress, tally: Tally, in_vain: int) -> str:

@@ -1,4 +1,4 @@
-"""Keeping what `arch=` or `lazy=` has changed out of others' caches, which know it only by the build's own command."""
+"""Keeping what a run has changed out of others' caches, which know it only by the build's own command."""
 
 from collections.abc import Mapping
 
@@ -15,3 +15,7 @@ def why_kept_elsewhere(around: Ancestry, environ: Mapping[str, str], taken_for: 
     if around.caching_installer:
         return f"{around.caching_installer} would keep the wheel as {taken_for}; add --no-cache-dir"
     return ""
+
+
+def why_not_lazy(around: Ancestry, environ: Mapping[str, str]) -> str:
+    return why_kept_elsewhere(around, environ, "one with all its kernels")

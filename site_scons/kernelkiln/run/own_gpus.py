@@ -73,6 +73,9 @@ class OwnGpus:
         self.narrowed_files += invocation.is_heavy
         return narrowed
 
+    def foreseen(self, invocation: Invocation, environ: Mapping[str, str]) -> Invocation:
+        return self.narrowing.foreseen(invocation, environ) if self.narrowing else invocation
+
     def would_narrow(self, request: Request) -> bool:
         with contextlib.suppress(NoneFits, KilnError, OSError, ValueError):
             return bool(self.narrowing and self.narrowing.of(request.invocation, request.environ))

@@ -14,6 +14,7 @@ from kernelkiln.base.pacing import Pace
 from kernelkiln.compilers.arguments import LAUNCHERS
 from kernelkiln.executors.process_table import ProcessTable, resident_bytes, status_of
 from kernelkiln.frontends.commands.lookahead import ninja_arguments
+from kernelkiln.frontends.commands.makefiles import DEFAULT_MAKEFILES, make_arguments
 
 KNOWN_PARENTS = 64
 SAMPLE_SECONDS = 1.0
@@ -36,6 +37,7 @@ class Ancestry:
     the user asked for single objects, so that nothing else is to be expected. With `is_for_loading`, the compile is one
     that a running program has started, in order to load the result. A `caching_installer` is a pip or uv
     that will keep what is built. `ninjas` have the folder, the program and the file of each Ninja above it.
+    `goals` are the targets that the nearest Make was given, and none for all. `scripts` may list the build's sources.
     """
 
     cwds: list[str]
@@ -47,15 +49,33 @@ class Ancestry:
     caching_installer: str = ""
     ninjas: tuple[tuple[str, ...], ...] = ()
     is_under_scons: bool = False
+    goals: tuple[str, ...] = ()
+    scripts: tuple[str, ...] = ()
 
 
 def _drives_a_build(process: psutil.Process) -> bool:
     name, arguments = process.name(), process.cmdline()[1:]
     if BUILD_TOOL.fullmatch(name):
-        goals = [word for word in arguments if not word.startswith("-") and "=" not in word]
+        goals = ninja_arguments(arguments)[1] if name.startswith("ninja") else make_arguments(arguments).goals
         return not (goals and goals[-1].endswith(".o"))
     runs_one_line = name in _SHELLS and any(re.fullmatch(r"-[a-z]*c", word) for word in arguments[:2])
     return name not in (*LAUNCHERS, "nvcc") and not runs_one_line
+
+
+def _goals_and_scripts(drivers: Sequence[psutil.Process]) -> tuple[tuple[str, ...], tuple[str, ...]]:
+    """Of the processes that drive a build, from the nearest to the first Make."""
+    goals, scripts = list[str](), list[str]()
+    with contextlib.suppress(psutil.Error):
+        for process in drivers:
+            folder, words = process.cwd(), process.cmdline()[1:]
+            if is_make := process.name() in ("make", "gmake"):
+                files, goals = make_arguments(words)
+                scripts += (os.path.join(folder, name) for name in files or DEFAULT_MAKEFILES)
+            else:
+                scripts += (os.path.join(folder, name) for name in (*words[:2], "setup.py", "build.rs"))
+            if is_make:
+                break
+    return () if "all" in goals else tuple(goals), tuple(scripts)
 
 
 def parents_of(pid: int) -> Iterator[psutil.Process]:
@@ -118,6 +138,7 @@ def _ancestry_from(parent: psutil.Process | None, _name: object, cwd: str, top_p
     """One process starts many compilers. It has another name if it has become another program."""
     cwds, tool, is_direct, launcher, may_compile_more = [cwd], None, True, "", False
     parents, starter = [parent, *parents_of(parent.pid)] if parent else [], None
+    drivers = []
     with contextlib.suppress(psutil.Error):
         # What the command has left in the background is process 1's by now.
         for process in (process for process in parents if process.pid != 1 or top_pid == 1):
@@ -131,6 +152,7 @@ def _ancestry_from(parent: psutil.Process | None, _name: object, cwd: str, top_p
                 starter = process
             if process.pid != top_pid or process == tool or top_pid == os.getpid():
                 may_compile_more = may_compile_more or _drives_a_build(process)
+                drivers.append(process)
             if process.pid == top_pid:
                 break
     words = [word for process in parents for word in _python_words(process)]
@@ -141,7 +163,16 @@ def _ancestry_from(parent: psutil.Process | None, _name: object, cwd: str, top_p
     ninjas = tuple(filter(None, map(_as_ninja, parents)))
     is_under_scons = any(os.path.basename(word) in ("scons", "SCons", "scons.py") for word in words)
     return Ancestry(
-        cwds, tool, launcher, may_compile_more, makes_wheel, is_for_loading, installer, ninjas, is_under_scons
+        cwds,
+        tool,
+        launcher,
+        may_compile_more,
+        makes_wheel,
+        is_for_loading,
+        installer,
+        ninjas,
+        is_under_scons,
+        *_goals_and_scripts(drivers),
     )
 
 

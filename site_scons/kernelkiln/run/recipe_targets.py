@@ -63,6 +63,12 @@ def _steps_above(pid: int, top_pid: int) -> Iterator[tuple[psutil.Process, psuti
             yield parent, step
 
 
+def cargos_target(environ: Mapping[str, str]) -> list[str]:
+    """Cargo runs a build script again when a file that it watches is newer than the script's saved output."""
+    is_build_script = "CARGO" in environ and os.path.isabs(environ.get("OUT_DIR", ""))
+    return [os.path.join(os.path.dirname(environ["OUT_DIR"]), "output")] if is_build_script else []
+
+
 def targets_above(pid: int, top_pid: int) -> list[str]:
     """Those of each tool from the compiler up to `top_pid`. A phony one is among them, and is no file."""
     found: list[str] = []

@@ -14,9 +14,10 @@ from kernelkiln.state.journal import Outcome
 
 
 def rehearse(nvcc: Sequence[str], settings: Settings, environ: Mapping[str, str]) -> str:
-    """What was shown to work. It raises `KilnError` for what does not, and leaves the user's cache alone."""
+    """What was shown to work. Raises `KilnError` for what does not. It uses none of the user's cache or settings."""
     own = {name: text for name, text in without_interception(environ).items() if not name.startswith("KERNELKILN_")}
     with tempfile.TemporaryDirectory() as folder:
+        own["XDG_CONFIG_HOME"] = folder
         Path(folder, "tiny.cu").write_text("__global__ void tiny(int* out) { *out = 1; }\n")
         run = [
             sys.executable,

@@ -15,10 +15,14 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from kernelkiln.base.conditions import never
+from kernelkiln.base.errors import KilnError, explain
 from kernelkiln.base.files import digest
+from kernelkiln.compilers.clangd import COMPILE_COMMANDS
 from kernelkiln.engine.engine import Engine
 from kernelkiln.engine.recording import Recorder
 from kernelkiln.frontends.commands.command import is_plain_path
+from kernelkiln.frontends.commands.editor import NothingRecorded, write_database
+from kernelkiln.frontends.commands.invocation import Invocation
 from kernelkiln.frontends.commands.narrowing import Narrowing
 from kernelkiln.frontends.commands.record import run_folder, write_record
 from kernelkiln.model.items import HOST
@@ -29,8 +33,10 @@ from kernelkiln.report.farm import farm_json, farm_line
 from kernelkiln.report.kernels import change_lines, changes_json, kernels_of, past_the_limit
 from kernelkiln.report.progress import Progress, budget_line
 from kernelkiln.report.reasons import reason_lines, reasons_json
+from kernelkiln.report.savings import Savings, savings_of
 from kernelkiln.run import closing, intercept
 from kernelkiln.run.backdated_files import BackdatedFiles
+from kernelkiln.run.dev_profile import DevProfile
 from kernelkiln.run.intercept import Programs
 from kernelkiln.run.interrupt import interrupt, runs_other_steps
 from kernelkiln.run.own_gpus import OwnGpus
@@ -117,22 +123,30 @@ class Session:
         self.variables = intercept.intercepting(environ, programs.intercept, self.private)
         self.variables |= intercept.without_pytorchs_launcher(environ)
         lazy = digest(settings.lazy, settings.most_members == 1, sorted(start.used or ())) if settings.lazy else ""
-        self.backdated = BackdatedFiles(self._folder, str(start.narrowing or ""), lazy, top_pid)
+        self.backdated = BackdatedFiles(
+            self._folder, str(start.narrowing or ""), lazy, settings.profile == "dev", top_pid
+        )
         self._start, self._own_gpus = start, OwnGpus(start.narrowing, self.backdated)
+        self._dev_profile = DevProfile(settings.profile == "dev", self.backdated)
         self.variables |= self.backdated.variables(environ, is_before_installers=bool(start.command))
         self.backdated.open(may_restore=private is None)
         budget, self._speculation = (
             self._engine.budget,
-            Speculation(self._engine, self.work, self._folder, start.narrowing),
+            Speculation(self._engine, self.work, self._folder, self._foresee),
         )
-        self._progress = Progress(console, budget, settings.verbose, "file", lambda: self._speculation.has_read_graph)
+        self._progress = Progress(
+            console, budget, settings.verbose, "file", lambda: self._speculation.has_read_graph, budget_line(budget)
+        )
         self._environ, self._journal_file = own_environ, Folders(self._folder).journal
         entry_point = EntryPoint.RUN if start.command else EntryPoint.INSIDE
         self._account = Account(Recorder(self._engine, self._journal_file, cwd.name, entry_point, start.command), cwd)
         self._engine.listeners += [self._show, self._account.recorder]
         if self._local_engine is not self._engine:
             self._local_engine.listeners.append(lambda event: self._show(event) if isinstance(event, Noted) else None)
-        console.say(budget_line(budget))
+        self._cwd, self._seconds_before_fork = cwd, time.process_time()
+
+    def _foresee(self, invocation: Invocation, environ: Mapping[str, str]) -> Invocation:
+        return self._own_gpus.foreseen(self._dev_profile.foreseen(invocation, environ), environ)
 
     def _work_folder(self) -> Path:
         with contextlib.suppress(OSError):
@@ -166,8 +180,9 @@ class Session:
                     if is_whole_build:
                         self.backdated.close()
             self.verdict = self._verdict(service, has_failed=bool(self._settings.shard))
-            in_vain = self._speculation.compiled_in_vain()
-            self._account.note_in_vain(in_vain)
+            started = {node for job in self._account.recorder.journal.jobs for node in job.nodes}
+            unneeded = self._speculation.never_needed(started)
+            self._account.note_in_vain(unneeded)
             journal = self._save(service)
         finally:
             self._listener.close()
@@ -178,11 +193,14 @@ class Session:
         excess = past_the_limit(kernels_of(own_processes), self._settings.max_spills)
         errors = [excess, *self._errors_of_shard(service)]
         self.verdict = self._verdict(service, has_failed=any(errors))
-        self._say_closing_lines(service, journal, len(in_vain))
+        # From inside a build, this process has done other work too.
+        savings = savings_of(journal, (self._seconds_before_fork + time.process_time()) * bool(self._start.command))
+        finished = sum(bool(batch.build.objects([position])) for batch, position in unneeded)
+        self._say_closing_lines(service, journal, savings, finished)
         for error in filter(None, errors):
             self._console.error(error)
         if self._start.data is not None:
-            self._print_json(self._start.data, journal, service)
+            self._print_json(self._start.data, journal, service, savings)
         return self.verdict
 
     def _errors_of_shard(self, service: Service) -> Iterator[str]:
@@ -251,7 +269,7 @@ class Session:
 
             used, folders = self._start.used, (self.work, self.private)
             serving.lazy = LazyObjects(self._local_engine, endings, self.backdated, used, self._environ, *folders)
-        service = Service(self._engine, serving, turns, self._own_gpus, self._progress)
+        service = Service(self._engine, serving, turns, self._own_gpus, self._dev_profile, self._progress)
         accepting = asyncio.create_task(service.accept(self._listener))
         try:
             await self._wait_for_end(line, is_over, service)
@@ -279,37 +297,59 @@ class Session:
         with contextlib.suppress(OSError):
             if service.record.compiles:
                 write_record(service.record, self._folder)
+            service.for_editors.save(self._folder, self._speculation.listed)
         self._speculation.workspaces.state.digests.save()
         self._engine.close_cache(self._settings)
         if service.serving.other_shards:
             service.serving.other_shards.leave()
         return journal
 
-    def _say_closing_lines(self, service: Service, journal: Journal, in_vain: int) -> None:
+    def _say_closing_lines(self, service: Service, journal: Journal, savings: Savings, unneeded: int) -> None:
         settings, progress, tally = self._settings, self._progress, service.tally
         lines = [
             *service.serving.verification.lines(),
             *reason_lines(journal.files, settings.verbose),
             *change_lines(journal.changes, settings.verbose),
             *self._own_gpus.lines(),
+            *self._dev_profile.lines(),
             *(service.serving.lazy.lines() if service.serving.lazy else closing.lazy_lines(self.backdated)),
             *(() if self._start.narrowing or self._was_interrupted else lacking_gpu_lines(journal, self._environ)),
             *closing.cache_lines(settings, bool(progress.restored) and self._speculation.workspaces.ignores_trees),
             *filter(None, [farm_line(journal)]),
             *closing.unfinished_lines(tally, bool(progress.compiled)),
-            *closing.toolkit_lines(tally, self._toolkits, self._start.toolkit_home, self._environ),
+            *closing.toolkit_lines(self._toolkits, self._start.toolkit_home),
+            *savings.waste_lines(),
+            *self._update_compile_commands(),
             *self._account.advice,
         ]
+        has_compiled = bool(progress.total or progress.restored or tally.delivered or tally.for_gpus)
+        if not tally.for_gpus and (has_compiled or not lines):
+            lines += closing.no_compile_lines(tally, self._environ, settings.verbose)
         for line in lines:
             self._console.say(line)
-        if progress.total or progress.restored or tally.delivered or tally.for_gpus:
-            progress.finish(self._was_interrupted, closing.more_about_the_compiled(progress, tally, in_vain))
+        if has_compiled:
+            progress.finish(
+                self._was_interrupted, closing.more_about_the_compiled(progress, tally, unneeded), savings.clause
+            )
 
-    def _print_json(self, descriptor: int, journal: Journal, service: Service) -> None:
+    def _update_compile_commands(self) -> list[str]:
+        """What went wrong, if anything did."""
+        try:
+            if self._settings.compile_commands:
+                write_database(self._folder, self._cwd / COMPILE_COMMANDS, self._settings.tools)
+        except NothingRecorded:
+            pass
+        except (KilnError, OSError) as error:
+            return [f"{COMPILE_COMMANDS} was not written: {explain(error)}"]
+        return []
+
+    def _print_json(self, descriptor: int, journal: Journal, service: Service, savings: Savings) -> None:
         outcomes = Counter(file.outcome.value for file in journal.files)
         data = {"seconds": journal.seconds, "outcomes": outcomes, **reasons_json(journal.files)}
         data |= {"kernel_changes": changes_json(journal.changes), "advice": list(self._account.advice)}
         data |= {"narrowed": self._own_gpus.narrowed_files, "kept_their_targets": self._own_gpus.kept_their_own}
+        data |= {"saved_cpu_seconds": savings.saved_seconds, "wasted_cpu_seconds": savings.wasted_seconds}
+        data |= {"never_needed": savings.unneeded}
         data |= {"farm": farm_json(journal)} if journal.farm else {}
         data |= {"lazy": service.serving.lazy.as_json()} if service.serving.lazy else {}
         with contextlib.suppress(OSError), open(descriptor, "w") as stream:

@@ -19,6 +19,7 @@ class Tally:
     """What became of the compilers that asked. `too_late` and `of_other_shards` have the sources of those held."""
 
     for_gpus: int = 0
+    probes: int = 0
     delivered: int = 0
     turns: int = 0
     of_other_shards: list[str] = field(default_factory=list)

@@ -27,7 +27,7 @@ from kernelkiln.frontends.commands.trees import (
 )
 from kernelkiln.model.assignment import StandIn
 from kernelkiln.model.items import Kind
-from kernelkiln.run.lazy.exceptions import why_not_lazy_here
+from kernelkiln.run.other_caches import why_not_lazy
 from kernelkiln.run.processes import Ancestry
 from kernelkiln.state.folders import Folders
 from kernelkiln.toolkits.started import Compilers, StartedCompilers
@@ -106,7 +106,7 @@ class Workspaces:
         if word := next((f.words[0] for f in command.meaning if f.words[0].partition("=")[0] in unknown), None):
             raise NotServed(f"{word} is newer than this kernelkiln")
         paths = self._paths(command, caller, toolkit)
-        if settings.lazy and why_not_lazy_here(cwd, command.source, caller.around, caller.environ):
+        if settings.lazy and why_not_lazy(caller.around, caller.environ):
             settings = replace(settings, lazy=None)
         compilers = command.program, toolkit.identity, host.path, host.identity
         roots = sorted(paths.roots.items()), paths.relocatable

@@ -5,7 +5,7 @@ from collections.abc import Collection
 from dataclasses import dataclass
 
 from kernelkiln.model.items import Item, Unit
-from kernelkiln.model.outcome import Attempt
+from kernelkiln.model.outcome import Attempt, Diagnosis
 from kernelkiln.model.plan import Demand
 
 
@@ -75,6 +75,7 @@ class Failed:
     shared: bool = False
     needed_bytes: int = 0
     available_bytes: int = 0
+    diagnosis: Diagnosis | None = None
 
 
 @dataclass(frozen=True)

@@ -506,12 +506,12 @@ class Pool:
 
     def _after_error(self, job: Job, attempt: Attempt) -> tuple[Failed | None, str]:
         found = blame([member.place for member in job.unit.members], attempt.log)
-        retry = after_error(job.unit, found, job.ticket.split_by_error)
+        retry = after_error(job.unit, found, job.ticket.split_by_error, job.ticket.wanted)
         self._replace(job, retry.units[:1], job.priority + 2)
         self._replace(job, retry.units[1:], job.priority + 1)
         if retry.failed:
             cause = Cause.CRASH if attempt.ending is Ending.CRASHED else Cause.ERROR
-            return Failed(job.unit, retry.failed, cause, attempt.log, found.shared), ""
+            return Failed(job.unit, retry.failed, cause, attempt.log, found.shared, diagnosis=attempt.diagnosis), ""
         job.ticket.split_by_error = True
         return None, "" if self.halted else "splitting it to find the cause"
 

@@ -1,6 +1,6 @@
 """Which smaller units to try after a unit has failed, or is late."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from typing import NamedTuple
 
 from kernelkiln.compilers.messages import Blame
@@ -23,7 +23,8 @@ def pick(unit: Unit, positions: Iterable[int]) -> Unit:
     return Unit(tuple(unit.members[position] for position in positions), unit.forks)
 
 
-def after_error(unit: Unit, found: Blame, was_split: bool) -> Retry:
+def after_error(unit: Unit, found: Blame, was_split: bool, wanted: Collection[int] = ()) -> Retry:
+    """Somebody waits for the members whose orders are `wanted`."""
     members = unit.members
     # A file may fail only because of a neighbour, so only generated code is convicted in a unit.
     generated = not members[0].source and not unit.recipe.fallback
@@ -35,6 +36,9 @@ def after_error(unit: Unit, found: Blame, was_split: bool) -> Retry:
         return Retry(rest, pick(unit, found.culprits).members)
     if found.culprits:
         return Retry([pick(unit, [position]) for position in found.culprits] + rest)
+    # An error in a header is shown soonest by a file that the build tool has asked for.
+    if found.shared and (asked := [at for at, member in enumerate(members) if member.order in wanted]):
+        return Retry([pick(unit, asked[:1]), pick(unit, (at for at in others if at != asked[0]))])
     if was_split or len(members) < 4:
         return Retry(unit.divided(2))
     # Often every member fails alike, and one small compile shows it.

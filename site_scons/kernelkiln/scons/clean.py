@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from kernelkiln.base.errors import KilnError
-from kernelkiln.library.editor import COMPILE_COMMANDS, is_our_database
+from kernelkiln.compilers.clangd import COMPILE_COMMANDS, is_our_database
 from kernelkiln.library.layout import STATIC_RUNTIME
 from kernelkiln.library.products import Products
 from kernelkiln.library.record import read_record

@@ -8,6 +8,7 @@ from typing import Any
 
 from kernelkiln.base.errors import KilnError, Problems
 from kernelkiln.base.files import holds, write_if_changed
+from kernelkiln.compilers.clangd import COMPILE_COMMANDS, is_our_database
 from kernelkiln.compilers.gcc.linking import library_candidates
 from kernelkiln.compilers.nvcc.flags import possible_files
 from kernelkiln.engine.build import Build
@@ -17,7 +18,7 @@ from kernelkiln.frontends.manifest.items import Recipes
 from kernelkiln.frontends.manifest.sources import find_sources
 from kernelkiln.library import interface
 from kernelkiln.library.contents import LinkedFile, LinkRole, libraries
-from kernelkiln.library.editor import COMPILE_COMMANDS, database_text, is_our_database, stand_in_headers
+from kernelkiln.library.editor import database_text, stand_in_headers
 from kernelkiln.library.finishing import LibraryBuild
 from kernelkiln.library.link import Linker, link_entries
 from kernelkiln.library.products import Products

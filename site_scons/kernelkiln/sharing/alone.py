@@ -11,7 +11,7 @@ from kernelkiln.compilers.nvcc.depfile import headers_in
 from kernelkiln.compilers.nvcc.listing import AskNvcc, Step, ask_for_listing
 from kernelkiln.model.action import Action
 from kernelkiln.model.assignment import Assignment, Way, member_object
-from kernelkiln.model.task import Graph, Load, Product, Task, TaskContext, Work
+from kernelkiln.model.task import Graph, Load, Product, StepFailed, Task, TaskContext, Work
 from kernelkiln.sharing.module_ids import name_module
 from kernelkiln.sharing.pieces.division import divisible
 from kernelkiln.sharing.preprocess import preprocess, read_bytes_as_text, write_text_as_bytes
@@ -72,7 +72,11 @@ class OwnUnit:
 
     def _preprocess(self, step: Step, context: TaskContext) -> str:
         assignment, is_host_pass = self.steps.assignment, step is self._listing.preprocessors[0]
-        said = preprocess(step, self._source.path, assignment, context)
+        warnings = self._listing.warnings * is_host_pass
+        try:
+            said = preprocess(step, self._source.path, assignment, context)
+        except StepFailed as failure:
+            raise StepFailed(failure.status, warnings + failure.output) from None
         written = read_bytes_as_text(step.output)
         if assignment.stand_in:
             self.product.headers[self._listing.preprocessors.index(step)] = headers_in(written)
@@ -83,7 +87,7 @@ class OwnUnit:
             module_id = name_module(self._source, text, assignment, self._cache.states, self.product)
             self.cached.module_id = self._id_before_edits(step, written) or module_id
             write_text_as_bytes(self.steps.module_id_file, self.cached.module_id)
-        return self._listing.warnings * is_host_pass + said
+        return warnings + said
 
     def preprocessing(self) -> list[Task]:
         host, *devices = self._listing.preprocessors

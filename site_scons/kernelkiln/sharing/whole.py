@@ -16,21 +16,29 @@ def whole_graph(assignment: Assignment, cache: StepCache) -> Graph:
     output = member_object(assignment.scratch, 0)
     depfile, kind = f"{assignment.scratch}/unit.d", "-MD" if assignment.steps.lists_system_headers else "-MMD"
 
-    def compile_whole(context: TaskContext) -> str:
-        files = [assignment.phase, source.path, "-o", output, kind, "-MF", depfile]
-        said = context.run_anywhere(
-            [*assignment.launcher, *assignment.command, *files], Files(source.path, [output, depfile])
-        )
+    def read_depfile(context: TaskContext) -> None:
         rule = os.fsdecode(Path(depfile).read_bytes())
         listed = parse_depfile(rule)
         context.observed.check_against((path for path in listed if not assignment.owns(path)), assignment.cwd)
+        if assignment.stand_in:
+            product.headers[0] = listed_headers(listed) if assignment.way is Way.HOST else headers_in_rule(rule)
+
+    def compile_whole(context: TaskContext) -> str:
+        files = [assignment.phase, source.path, "-o", output, kind, "-MF", depfile]
+        command = [*assignment.launcher, *assignment.command, *files]
+        try:
+            said = context.run_anywhere(command, Files(source.path, [output, depfile]))
+        except StepFailed:
+            # A compiler writes its depfile unless the preprocessor has failed.
+            if os.path.exists(depfile):
+                read_depfile(context)
+            raise
+        read_depfile(context)
         product.inputs.append(named_by_whole_compile(cache.states, cache.use, context.observed))
         # nvcc has derived the module id from the source's path.
         product.module_root = source.root if assignment.phase == "-c" else ""
         if assignment.way is Way.HOST and len(os.listdir(os.path.dirname(output))) > 1:
             raise StepFailed(1, "it writes another file beside its object\n")
-        if assignment.stand_in:
-            product.headers[0] = listed_headers(listed) if assignment.way is Way.HOST else headers_in_rule(rule)
         return said
 
     environ = assignment.steps.environ or {}

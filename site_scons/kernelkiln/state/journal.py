@@ -90,6 +90,8 @@ class JobEntry(msgspec.Struct):
     # From all of its flags, wherever they were given: the one that optimises less, and the headers of `-include`.
     reduced_optimisation: str = ""
     forced_includes: list[str] = []
+    # An estimate of the CPU time that plain compiles of its members would have taken.
+    plain_seconds: float = 0.0
 
     @property
     def nodes(self) -> list[str]:

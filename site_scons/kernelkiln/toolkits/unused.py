@@ -5,12 +5,17 @@ from collections.abc import Collection, Iterator, Mapping
 
 from kernelkiln.base.endpoints import Endpoint
 from kernelkiln.compilers.gcc.host import HostCompiler, named_in_nvcc_flags
-from kernelkiln.settings import Settings
+from kernelkiln.settings import SCONS_VARIABLES, Settings
 from kernelkiln.toolkits.locate import VARIABLES, Found
 
 _FLAG_VARIABLES = ("CUDAFLAGS", "CXXFLAGS", "CFLAGS", "CPPFLAGS", "LDFLAGS")
 _OF_SLURM = ("partition", "account")
 _OF_A_FARM = ("executor_preset", "executor_properties", "executor_headers")
+_INSTEAD = {
+    "verify": ", and `kernelkiln verify` checks a project's manifests",
+    "deadline": ". Here, a SIGTERM loses only the compiles in flight",
+    "compile_commands": ". Here, build the target compile_commands.json",
+}
 
 
 def _toolkit_variables(environ: Mapping[str, str], found: Found) -> Iterator[str]:
@@ -67,10 +72,8 @@ def unused_settings(settings: Settings, environ: Mapping[str, str], found: Found
         yield f"-ccbin {forced} in nvcc's variables is not used: cxx comes from {settings.origin('cxx')}"
     elif len(cxx.split()) > 1 and not os.path.exists(cxx):
         yield f"of cxx={cxx} (from {settings.origin('cxx')}), only {host.path} is used; see launcher= and `flags`"
-    if settings.verify:
-        given = f"verify={settings.given['verify'][0]} (from {settings.origin('verify')})"
-        yield f"{given} is not used: it is for `kernelkiln run`, and `kernelkiln verify` checks a project's manifests"
-    if settings.deadline:
-        given = f"deadline={settings.given['deadline'][0]} (from {settings.origin('deadline')})"
-        yield f"{given} is not used: it is for `kernelkiln run`. Here, a SIGTERM loses only the compiles in flight"
+    for name, (text, origin) in settings.given.items():
+        # A settings file is for `run` too.
+        if name not in SCONS_VARIABLES and not os.path.isabs(origin):
+            yield f"{name}={text} (from {origin}) is not used: it is for `kernelkiln run`{_INSTEAD.get(name, '')}"
     yield from unused_for_other_machines(settings, environ)

@@ -10,7 +10,7 @@ OWN_SECTIONS = ("-ffunction-sections", "-fdata-sections")
 # These change what a function's code is, and not where it lies or what lists it. Sanitisers, coverage, profiling and
 # LTO all keep tables of a whole translation unit.
 CHANGES_ONLY_CODE = re.compile(
-    r"[^-@].*|-[DUIOLl].*|-x.*|-W(?![ap],).*|-Wp,-[DU][^,]*(?:,-[DU][^,]*)*|-Wa,--noexecstack|-w|-pedantic.*|-std=.*|-ansi"
+    r"[^-@].*|-[DUIOLl].*|-x.*|-W(?![ap],).*|-Wp,-[DU][^,]*(?:,-[DU][^,]*)*|-Wa,--noexecstack|-w|-pedantic.*|--?std=.*|-ansi"
     r"|-m(?!32|x32|record-mcount|nop-mcount).*|-i(?:system|quote|dirafter|nclude|macros|sysroot).*|--sysroot.*|-B.*"
     r"|-pthread|-pipe|-nostdinc.*|-stdlib=.*|-rdynamic|-shared|--param.*|-Qunused-arguments|--gcc-toolchain=.*"
     r"|-specs=.*/redhat-hardened-\w+"

@@ -24,7 +24,7 @@ from kernelkiln.executors.worker.timing import (
 from kernelkiln.model.directions import Go, News, Order
 from kernelkiln.model.observation import Observation
 from kernelkiln.model.remote import UNNAMED_WORKER, RemoteEnd
-from kernelkiln.model.task import Load, Offer, Task, TaskContext
+from kernelkiln.model.task import Load, Offer, StepFailed, Task, TaskContext
 from kernelkiln.model.timing import OVERTAKEN, Included
 
 if TYPE_CHECKING:
@@ -43,6 +43,7 @@ class _Ended(NamedTuple):
     programs: list[ProgramRun]
     header_seconds: dict[Included, float]
     observed: Observation
+    coloured: list[str]
 
 
 class _Passed(NamedTuple):
@@ -91,7 +92,11 @@ class _Subtasks:
 
 
 class GraphRunner:
-    """Runs graphs. With somebody to `tell` the news, all but light tasks wait for `go`. Else they share `cores`."""
+    """Runs graphs. With somebody to `tell` the news, all but light tasks wait for `go`. Else they share `cores`.
+
+    If it `fails_in_order`, the tasks before one that has failed still run, as they would have one after another.
+    `failures` then has those that failed. With `colours`, programs take their messages to go to a terminal.
+    """
 
     def __init__(
         self,
@@ -103,7 +108,11 @@ class GraphRunner:
         huge_page_environ: Mapping[str, str] | None = None,
         farm: "FarmLink | None" = None,
         spelled: Callable[[str], str] = str,
+        fails_in_order: bool = False,
+        colours: bool = False,
     ) -> None:
+        self._fails_in_order, self._colours = fails_in_order, colours
+        self.failures: dict[Task, StepFailed] = {}
         self._environ, self._cores, self._tell, self._stands_in = environ, cores, tell, stands_in
         self._observer, self._huge_page_environ, self._spelled = observer, huge_page_environ or {}, spelled
         self._inbox: queue.SimpleQueue[_Report] = queue.SimpleQueue()
@@ -123,7 +132,7 @@ class GraphRunner:
 
     def _perform(self, task: Task, order: Go, subtasks: _Subtasks, slot: "Slot | None") -> None:
         environ = {**self._environ, **task.environ, **(self._huge_page_environ if order.huge_pages else {})}
-        programs = TaskPrograms(task, environ, self._observer, self._stands_in, slot)
+        programs = TaskPrograms(task, environ, self._observer, self._stands_in, slot, self._colours)
         header_seconds: dict[Included, float] = {}
         context = TaskContext(
             run=programs.run,
@@ -136,6 +145,7 @@ class GraphRunner:
             subtasks=subtasks,
             send=programs.send if slot else None,
             running=programs.running,
+            coloured=programs.coloured,
             spelled=self._spelled,
         )
         outcome: str | BaseException
@@ -143,7 +153,7 @@ class GraphRunner:
             outcome = task.perform(context) if task.perform else context.run(task.arguments)
         except BaseException as error:
             outcome = error
-        self._inbox.put(_Ended(task, outcome, programs.runs, header_seconds, programs.observed))
+        self._inbox.put(_Ended(task, outcome, programs.runs, header_seconds, programs.observed, programs.coloured))
 
     def _slot_for(self, task: Task, order: Go) -> "Slot":
         from kernelkiln.executors.worker.remote.slot import Slot
@@ -223,7 +233,9 @@ class GraphRunner:
         task, outcome = ended.task, ended.outcome
         began, now = self._began.pop(task), time.monotonic()
         messages = "" if self._resolve(ended) else outcome
-        if isinstance(messages, BaseException):
+        if isinstance(messages, StepFailed) and self._fails_in_order and messages.is_an_exit:
+            self.failures[task], messages = messages, ""
+        elif isinstance(messages, BaseException):
             raise messages
         times = Times(began, self._progress.passed_at.get(task, now), now, ended.programs, ended.header_seconds)
         if slot := self._slots.pop(task, None):
@@ -234,6 +246,7 @@ class GraphRunner:
         else:
             seconds = 0 if task.load is Load.LOOK else now - began
             done = Done(task, seconds, times.own_seconds(task.load), messages, steps_of(task, times), ended.observed)
+        done.coloured = ended.coloured
         if task.is_divisible:
             self._settle_with_subtasks(done, times, UNNAMED_WORKER if slot and not slot.has_core else "")
         self.done.append(done)
@@ -270,8 +283,23 @@ class GraphRunner:
             progress.ready.remove(report.task)
             progress.end(report.task)
 
+    def _is_behind_a_failure(self, task: Task) -> bool:
+        """nvcc starts with one of the first two tasks, which preprocess for the host and for a device."""
+        numbers = self._progress.numbers
+        own = numbers[self._added[task].parent if task in self._added else task]
+        return any(own > max(numbers[failed], 1) for failed in self.failures)
+
+    def _drop_what_is_behind_a_failure(self) -> None:
+        """Raises the first failure once nothing is left before it."""
+        progress = self._progress
+        while task := next(filter(self._is_behind_a_failure, progress.ready), None):
+            progress.ready.remove(task)
+            progress.end(task)
+        if not progress.ready and all(map(self._is_behind_a_failure, self._began)):
+            raise self.failures[min(self.failures, key=progress.numbers.__getitem__)]
+
     def run(self, tasks: Sequence[Task], member_ended: Callable[[int], None] = lambda _: None) -> None:
-        """The first failure is raised at once. `member_ended` is called when no task of a member's own is left."""
+        """Raises the first failure. `member_ended` is called when no task of a member's own is left."""
         progress = self._progress = Progress(tasks)
         self.done = []
         while progress.ready or self._began:
@@ -284,6 +312,9 @@ class GraphRunner:
                 progress.pass_on(task)
             if report:
                 self._take(report)
+            if self.failures:
+                self._drop_what_is_behind_a_failure()
+                continue
             member = report.task.member if isinstance(report, _Ended) else None
             if member is not None and not progress.left_for[member]:
                 member_ended(member)

@@ -28,6 +28,7 @@ from kernelkiln.cache.snapshot import CHANGED_FILE, Snapshot
 from kernelkiln.cache.store import Entry
 from kernelkiln.compilers.endings import classify
 from kernelkiln.compilers.nvcc.depfile import headers_of_passes
+from kernelkiln.executors.worker.diagnosis import may_be_diagnosed, outputs_of
 from kernelkiln.executors.worker.graph import GraphRunner
 from kernelkiln.executors.worker.programs import run_program
 from kernelkiln.executors.worker.timing import Done
@@ -45,9 +46,9 @@ from kernelkiln.model.assignment import (
 )
 from kernelkiln.model.directions import NEWS_PREFIX, News, order_from_line
 from kernelkiln.model.observation import Observation
-from kernelkiln.model.outcome import Attempt, Ending, MemberAnswer, Refused
+from kernelkiln.model.outcome import Attempt, Diagnosis, Ending, MemberAnswer, Refused
 from kernelkiln.model.remote import message_to_line
-from kernelkiln.model.task import Product, StepFailed
+from kernelkiln.model.task import Graph, Load, Product, StepFailed
 from kernelkiln.model.timing import Timed, Trace
 from kernelkiln.sharing.graphs import graph_of
 from kernelkiln.sharing.include_lines import with_include_lines
@@ -152,6 +153,7 @@ class _Compile:
         self._assignment, self._runner, self._observer = assignment, runner, observer
         self._began, self._sampled_bytes = time.monotonic(), [0]
         self._cache: StepCache
+        self._graph = Graph((), ())
         # What nvcc's dry runs have read, and the members that have had their answers.
         self._listing_observed, self._answered = Observation(), set[int]()
         if assignment.sample_with:
@@ -202,6 +204,8 @@ class _Compile:
         done = [each for each in self._runner.done if not products or each.task.member in (None, *products)]
         usages = [resource.getrusage(who) for who in (resource.RUSAGE_CHILDREN, resource.RUSAGE_SELF)]
         remote_runs = [run for each in done for run in each.remote_runs]
+        compiler_seconds, own_seconds = (usage.ru_utime + usage.ru_stime for usage in usages)
+        compiler_seconds += sum(run.cpu_seconds for run in remote_runs)
         log = _cut(_log(done, self._assignment) + without_guards(last_words))
         return Attempt(
             ending=classify(status, log),
@@ -211,8 +215,8 @@ class _Compile:
             seconds=time.monotonic() - self._began,
             work_seconds=sum(each.seconds for each in done),
             own_seconds=sum(each.own_seconds for each in done),
-            cpu_seconds=sum(usage.ru_utime + usage.ru_stime for usage in usages)
-            + sum(run.cpu_seconds for run in remote_runs),
+            cpu_seconds=compiler_seconds + own_seconds,
+            compiler_seconds=compiler_seconds,
             peak_bytes=max(
                 self._sampled_bytes[0], usages[0].ru_maxrss * 1024, *(run.peak_bytes for run in remote_runs)
             ),
@@ -241,7 +245,7 @@ class _Compile:
 
     def _attempt(self, command: Sequence[str]) -> dict[int, Product]:
         assignment = self._assignment
-        graph = graph_of(assignment._replace(command=command), self._ask_nvcc, self._cache)
+        graph = self._graph = graph_of(assignment._replace(command=command), self._ask_nvcc, self._cache)
 
         def member_ended(position: int) -> None:
             product = graph.products[position]
@@ -268,6 +272,18 @@ class _Compile:
                 raise failure from None
         return self._answer(products, 0, f"{assignment.sources[0].label}:1: warning: {assignment.fallback_warning}\n")
 
+    def _diagnosis(self, failure: StepFailed) -> Diagnosis | None:
+        runner = self._runner
+        if failure not in runner.failures.values():
+            return None
+        tasks, (product,) = self._graph
+        inputs, flaw = self._cache.snapshot(self._observed(0, product), self._cache.use.spelled_roots)
+        steps = outputs_of(tasks, runner.done, runner.failures, self._assignment, product)
+        if flaw or sum(len(step.text) for step in steps) > MAX_LOG_CHARACTERS:
+            return None
+        is_preprocessed = bool(product.headers) and not any(s.status for s in steps if s.load == Load.PREPROCESSOR)
+        return Diagnosis(steps, inputs, headers_of_passes(product.headers) if is_preprocessed else None)
+
     def run(self) -> Attempt:
         assignment, scratch = self._assignment, self._assignment.scratch
         remote = _Remote(assignment.is_directed) if assignment.caching.has_remote else None
@@ -279,7 +295,7 @@ class _Compile:
         except Refused as refused:
             return self._answer({})._replace(ending=Ending.FUSION_REFUSED, refusal=refused.refusal)
         except StepFailed as failure:
-            return self._answer({}, failure.status, failure.output)
+            return self._answer({}, failure.status, failure.output)._replace(diagnosis=self._diagnosis(failure))
         except OSError as error:
             return self._answer({}, 1, f"{error.filename or scratch}: {error.strerror}\n")
         except MemoryError:
@@ -322,8 +338,18 @@ def _supervise() -> int:
     observer = Observer(assignment.caching.observer, assignment.scratch, assignment.cwd, assignment.own_folders)
     farm = _farm_link(assignment, observer) if assignment.farm else None
     stands_in, spelled = bool(assignment.stand_in), PathMap(assignment.cwd, assignment.caching.roots).spelled_messages
+    is_diagnosed = may_be_diagnosed(assignment)
     runner = GraphRunner(
-        _environment(assignment), observer, assignment.cores, tell, stands_in, huge_page_environ, farm, spelled
+        _environment(assignment),
+        observer,
+        assignment.cores,
+        tell,
+        stands_in,
+        huge_page_environ,
+        farm,
+        spelled,
+        fails_in_order=is_diagnosed,
+        colours=is_diagnosed and bool(assignment.stand_in and assignment.stand_in.terminal),
     )
     watchdog = threading.Thread(target=_watch, args=(assignment, runner, relay), daemon=True)
     watchdog.start()

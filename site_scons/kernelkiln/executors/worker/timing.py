@@ -42,6 +42,7 @@ class Done:
     steps: list[Timed]
     observed: Observation
     remote_runs: Sequence[RemoteRun] = ()
+    coloured: Sequence[str] = ()
 
 
 class ProgramRun(NamedTuple):

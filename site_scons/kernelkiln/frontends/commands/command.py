@@ -18,7 +18,7 @@ MOST_LIGHT_BYTES = 32 * 2**10
 # nvcc's other products that are served, each by its flag, which is also its suffix.
 _OTHER_PHASES = ("-ptx", "-cubin", "-fatbin")
 _PHASE_FLAGS = ("-c", "-dc", "-dw", *_OTHER_PHASES)
-_NAMES_FILES = (OPERAND, "-o", *_PHASE_FLAGS, *flags.DEPFILE_FLAGS)
+_NAMES_FILES = (OPERAND, "-o", "-odir", *_PHASE_FLAGS, *flags.DEPFILE_FLAGS)
 # With these, gcc or clang itself writes a list of headers.
 _DEPFILE_VARIABLES = ("DEPENDENCIES_OUTPUT", "SUNPRO_DEPENDENCIES", "CC_PRINT_HEADERS")
 _LANGUAGES = {".c": "c", ".cu": "cuda", ".hip": "hip", **dict.fromkeys(CXX_SUFFIXES, "c++")}
@@ -31,6 +31,7 @@ class CompileCommand:
 
     `flags` are all but those that name its source, product and depfile, with response files opened. `meaning` is all
     that decides the result: those, the environment's, and the kind of its product and of a host compile's depfile.
+    If it `is_program`, its source is the only one of an nvcc command that also links.
     """
 
     cwd: str
@@ -42,6 +43,7 @@ class CompileCommand:
     program: str = "nvcc"
     kind: Kind = Kind.CUDA_FILE
     phase: str = "-c"
+    is_program: bool = False
 
     @property
     def is_cuda(self) -> bool:
@@ -92,7 +94,7 @@ def _check_form(own: Sequence[Flag], whole: Sequence[Flag], is_cuda: bool) -> No
     names = [flag.name for flag in whole if flag.name in _NAMES_FILES and flag.value is not None]
     phases = {flag.name for flag in whole if flag.name in _PHASE_FLAGS}
     if [flag for flag in whole if flag.name in _NAMES_FILES] != [flag for flag in own if flag.name in _NAMES_FILES]:
-        raise NotServed("its environment names files")
+        raise NotServed("nvcc's flag variables name an input or output file")
     if any(language.endswith("-header") for language in given(whole, "-x")):
         raise NotServed("it makes a precompiled header")
     if not phases and not has(whole, "-S", "-fsyntax-only", "-cuda", "-optix-ir", "-ltoir", "-lib"):
@@ -104,7 +106,7 @@ def _check_form(own: Sequence[Flag], whole: Sequence[Flag], is_cuda: bool) -> No
     if len(set(names)) < len(names) or ("-MQ" in names and (is_cuda or "-MT" in names)) or disagrees:
         raise NotServed("it repeats a flag")
     if has(whole, "-MF", "-MT", "-MQ", "-MP") and not has(whole, "-MD", "-MMD"):
-        raise NotServed("it describes a depfile, and asks for none")
+        raise NotServed("it has depfile options but no -MD or -MMD")
     if has(whole, "-dc", "-dw") and set(given(whole, "-rdc")) - {"true" if has(whole, "-dc") else "false"}:
         raise NotServed("its flags for relocatable code disagree")
 
@@ -114,14 +116,16 @@ def _with_suffix(path: str, suffix: str) -> str:
     return re.sub(r"\.[^./]*\Z", "", path) + suffix
 
 
-def _depfile(parsed: Sequence[Flag], output: str) -> Depfile | None:
+def _depfile(parsed: Sequence[Flag], source: str, output: str) -> Depfile | None:
+    """Whatever the product, the default target is an object. nvcc puts its output directory before any target."""
     if not has(parsed, "-MD", "-MMD"):
         return None
     (path,) = given(parsed, "-MF") or [_with_suffix(output, ".d")]
-    (target,) = given(parsed, "-MT") or given(parsed, "-MQ") or [output]
+    named = given(parsed, "-MT") or given(parsed, "-MQ") or given(parsed, "-o")
+    (target,) = named or [_with_suffix(os.path.basename(source), ".o")]
     if not (path and target):
         raise NotServed("its depfile or target has no name")
-    return Depfile(path, target, has(parsed, "-MP"), has(parsed, "-MD"))
+    return Depfile(path, "/".join([*given(parsed, "-odir"), target]), has(parsed, "-MP"), has(parsed, "-MD"))
 
 
 def _as_nvccs(command: CompileCommand) -> CompileCommand:
@@ -129,7 +133,7 @@ def _as_nvccs(command: CompileCommand) -> CompileCommand:
     if language != "cu" and (command.phase != "-c" or not command.source.endswith((".c", *CXX_SUFFIXES))):
         raise NotServed("its file is neither CUDA, C nor C++")
     if cause := flag_with_other_effects(command.meaning):
-        raise NotServed(f"{cause} may do more than change the object")
+        raise NotServed(f"{cause} may have effects that the cache cannot replay")
     more = [command.phase] * (command.phase != "-c") + [f"-x={language}"] * (language != "cu")
     return replace(command, meaning=(*command.meaning, *flags.parse(more)))
 
@@ -140,7 +144,7 @@ def _as_hosts(command: CompileCommand, parsed: Sequence[Flag]) -> CompileCommand
     if language not in _KINDS or "-x" in names[names.index(OPERAND) :]:
         raise NotServed("its file is neither C, C++, CUDA nor HIP")
     if cause := host_flag_with_other_effects(command.meaning):
-        raise NotServed(f"{cause} may do more than change the object")
+        raise NotServed(f"{cause} may have effects that the cache cannot replay")
     if command.depfile and command.depfile.path == "-":
         raise NotServed("it prints its depfile")
     more = [Flag("-x", language, ("-x", language)), *(flag for flag in parsed if flag.name in ("-MD", "-MMD"))]
@@ -156,13 +160,13 @@ def read_compile(invocation: Invocation, environ: Mapping[str, str]) -> CompileC
     whole = invocation.with_variables(environ) if is_cuda else own
     _check_form(own, whole, is_cuda)
     (source,), phase = given(own, OPERAND), next((flag.name for flag in own if flag.name in _OTHER_PHASES), "-c")
-    (output,) = given(own, "-o") or [_with_suffix(os.path.basename(source), ".o" if phase == "-c" else f".{phase[1:]}")]
-    if not (is_plain_path(source) and is_plain_path(output)):
+    name = _with_suffix(os.path.basename(source), ".o" if phase == "-c" else f".{phase[1:]}")
+    (output,) = given(own, "-o") or ["/".join([*given(own, "-odir"), name])]
+    if not all(map(is_plain_path, (source, output, *given(own, "-odir")))):
         raise NotServed("the name of a file has a character that nvcc's shell would change")
     if variable := next(filter(environ.get, _DEPFILE_VARIABLES), ""):
-        raise NotServed(f"{variable} may do more than change the object")
+        raise NotServed(f"{variable} may have effects that the cache cannot replay")
     kept, meaning = tuple(_without_files(own)), tuple(_without_files(whole))
-    # Whatever the product, a depfile's default target is an object.
-    depfile = _depfile(own, output if has(own, "-o") else _with_suffix(output, ".o"))
+    depfile = _depfile(own, source, output)
     command = CompileCommand(invocation.cwd, source, output, kept, meaning, depfile, invocation.words[0])
     return _as_nvccs(replace(command, phase=phase)) if is_cuda else _as_hosts(command, own)

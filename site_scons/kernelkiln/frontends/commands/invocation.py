@@ -126,10 +126,13 @@ class Invocation:
         return is_named or bool({"cu", "cuda", "hip"}.intersection(given(parsed, "-x")))
 
     @property
+    def sources(self) -> list[str]:
+        return [name for name in given(self._as_far_as_readable, OPERAND) if name.endswith(_SOURCE_SUFFIXES)]
+
+    @property
     def first_source(self) -> str:
         """What messages call the command."""
-        operands = given(self._as_far_as_readable, OPERAND)
-        return next((name for name in operands if name.endswith(_SOURCE_SUFFIXES)), self.words[-1])
+        return next(iter(self.sources), self.words[-1])
 
     def uses_streams(self, but_for: str = "") -> bool:
         """Whether it may read or write what only its own process can, or only once: a descriptor, pipe or device."""
@@ -142,8 +145,8 @@ class Invocation:
     def outputs(self) -> list[str]:
         """The files that it writes, but for those on the way."""
         if named := given(self.opened, "-o")[-1:]:
-            names = named
-        elif suffix := next((suffix for flag, suffix in _PRODUCT_SUFFIXES.items() if has(self.opened, flag)), ""):
+            return named
+        if suffix := next((suffix for flag, suffix in _PRODUCT_SUFFIXES.items() if has(self.opened, flag)), ""):
             sources = (name for name in given(self.opened, OPERAND) if name.endswith(_SOURCE_SUFFIXES))
             names = [Path(source).stem + suffix for source in sources]
         else:
@@ -159,5 +162,5 @@ class Invocation:
             return next((("", name) for name in operands if name.endswith(".a")), None)
         if has(self.opened, "-c", "-dc", "-dw"):
             sources = [name for name in operands if name.endswith(_SOURCE_SUFFIXES)]
-            return (sources[0], output) if len(sources) == 1 else None
+            return (sources[0], output or self.outputs[0] * has(self.opened, "-odir")) if len(sources) == 1 else None
         return ("", output) if output else None

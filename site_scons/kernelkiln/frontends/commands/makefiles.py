@@ -1,15 +1,45 @@
-"""Reading the Makefiles that CMake writes. Make itself cannot serve: even a dry run starts some of their commands."""
+"""Reading Make's command line, and the Makefiles that CMake writes.
+
+Make itself cannot serve: even a dry run starts some of their commands.
+"""
 
 import contextlib
 import re
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 MAX_DEPTH = 20
 _ASSIGNMENT = re.compile(r"(\w+) *= *(.*)")
 _REFERENCE = re.compile(r"\$(?:\((\w+)\)|(.))")
 _WORD = re.compile(r"(?:\\.|\S)+")
+DEFAULT_MAKEFILES = ("GNUmakefile", "makefile", "Makefile")
+_NAMES_FILE = re.compile(r"-[a-zA-Z]*f|--(?:make)?file")
+_NEEDS_VALUE = re.compile(
+    r"-[bBdeikLmnpqrRsStvw]*[CEfIoW]"
+    r"|--(?:directory|eval|(?:make|old-|new-)?file|include-dir|assume-(?:old|new)|what-if)"
+)
+_MAY_TAKE_NUMBER = re.compile(r"-[bBdeikLmnpqrRsStvw]*[jl]|--(?:jobs|load-average|max-load)")
+
+
+class MakeArguments(NamedTuple):
+    """The makefiles and the targets that a command line names."""
+
+    files: list[str]
+    goals: list[str]
+
+
+def make_arguments(arguments: Sequence[str]) -> MakeArguments:
+    found = MakeArguments([], [])
+    for option, word in zip(["", *arguments], arguments, strict=False):
+        if _NEEDS_VALUE.fullmatch(option):
+            found.files.extend([word] if _NAMES_FILE.fullmatch(option) else [])
+        elif joined := re.fullmatch(r"(?:-f|--(?:make)?file=)(.+)", word):
+            found.files.append(joined[1])
+        elif not (word.startswith("-") or "=" in word or (_MAY_TAKE_NUMBER.fullmatch(option) and word[:1].isdigit())):
+            found.goals.append(word)
+    return found
 
 
 @dataclass

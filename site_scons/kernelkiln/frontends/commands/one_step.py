@@ -1,7 +1,7 @@
 """An nvcc command that compiles and links in one step, as compiles that can be served and a link of their objects."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from kernelkiln.compilers.arguments import OPERAND, Flag, given, has, words_of
 from kernelkiln.compilers.nvcc import flags
@@ -47,4 +47,5 @@ def read_one_step(invocation: Invocation, environ: Mapping[str, str]) -> OneStep
     shared = words_of(flag for flag in parsed if flag.name not in (OPERAND, "-o", *_ONLY_FOR_THE_LINK))
     output = "".join(given(parsed, "-o")[-1:]) or "a.out"
     commands = ([invocation.words[0], *shared, "-c", source, "-o", output] for source in sources)
-    return OneStep([read_compile(Invocation(invocation.cwd, each, "nvcc"), environ) for each in commands], parsed)
+    compiles = (read_compile(Invocation(invocation.cwd, each, "nvcc"), environ) for each in commands)
+    return OneStep([replace(each, is_program=len(sources) == 1) for each in compiles], parsed)

@@ -18,13 +18,14 @@ def run_folder(settings: Settings, cwd: Path) -> Path:
 
 
 class Command(msgspec.Struct, omit_defaults=True):
-    """An entry of a compilation database. A link has no `file`."""
+    """An entry of a compilation database. A link has no `file`. `goals` are the targets that its Make was given."""
 
     directory: str
     file: str
     command: str = ""
     arguments: list[str] = []
     output: str = ""
+    goals: list[str] = []
 
 
 class RunRecord(msgspec.Struct):

@@ -12,7 +12,9 @@ from kernelkiln.compilers.arguments import Flag
 from kernelkiln.frontends.commands.command import CompileCommand, read_compile
 from kernelkiln.frontends.commands.invocation import Invocation
 from kernelkiln.frontends.commands.lookahead import Upcoming
-from kernelkiln.frontends.commands.narrowing import Narrowing
+
+Foresee = Callable[[Invocation, Mapping[str, str]], Invocation]
+"""Gives a command of the build as it will be compiled, after the changes that a run's variables ask for."""
 
 
 def understood(invocation: Invocation, environ: Mapping[str, str]) -> CompileCommand | None:
@@ -34,14 +36,11 @@ class Listed(NamedTuple):
 class RemainingCompiles:
     """Each compile, which is named by its object, is looked at once: when all that it waits for has been built."""
 
-    def __init__(
-        self, upcoming: Iterable[Upcoming], environ: Mapping[str, str], narrowing: Narrowing | None = None
-    ) -> None:
+    def __init__(self, upcoming: Iterable[Upcoming], environ: Mapping[str, str], foresee: Foresee) -> None:
         self._listed: dict[str, Listed] = {}
         for each in upcoming:
             invocation = Invocation(os.path.realpath(each.cwd), each.words, future_files=each.response_files)
-            invocation = narrowing.foreseen(invocation, environ) if narrowing else invocation
-            if command := understood(invocation, environ):
+            if command := understood(foresee(invocation, environ), environ):
                 self._listed[command.object_path] = Listed(command, each)
         self._lacking = {path: len(listed.upcoming.waits_for) for path, listed in self._listed.items()}
         self._waiting_for: dict[str, list[str]] = defaultdict(list)

@@ -1,17 +1,30 @@
-"""Guessing what a build with no graph to read will compile next. A wrong guess costs only time."""
+"""Guessing what a build with no graph to read will compile next. A wrong guess costs time, so few are made."""
 
+import contextlib
 import os
 import re
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import NamedTuple
 
 from kernelkiln.base.files import mtime_ns
 from kernelkiln.base.pacing import Pace
 from kernelkiln.frontends.commands.command import CompileCommand, is_plain_path
+from kernelkiln.frontends.commands.invocation import is_ordinary_file
 
 MAX_GUESSES = 512
 LISTING_SHARE = 0.005
+MAX_SCRIPT_BYTES = 2**20
+
+
+class Occasion(NamedTuple):
+    """A compile that was asked for, the targets that its Make was given, and the build's scripts."""
+
+    command: CompileCommand
+    goals: tuple[str, ...] = ()
+    scripts: tuple[str, ...] = ()
 
 
 def _stem(path: str) -> str:
@@ -31,6 +44,26 @@ def in_its_folder(asked: CompileCommand) -> Iterator[CompileCommand]:
         is_file = entry.name.endswith(suffix) and entry.is_file() and os.access(entry, os.R_OK)
         if is_file and entry.stat().st_uid == os.stat(own).st_uid and is_plain_path(source):
             yield asked.for_other_file(source, f"{before}{_stem(source)}{behind}" if found else "")
+
+
+def _words_in(scripts: Iterable[str]) -> set[str]:
+    words: set[str] = set()
+    for path in map(Path, scripts):
+        with contextlib.suppress(OSError, ValueError):
+            if is_ordinary_file(path) and path.stat().st_size <= MAX_SCRIPT_BYTES:
+                words.update(re.findall(r"[\w+-]+", os.fsdecode(path.read_bytes())))
+    return words
+
+
+def _neighbours(occasion: Occasion) -> list[CompileCommand]:
+    """Those of its folder that the build seems to want.
+
+    Targets of Make must name them. So must the build's scripts, if they name the file that was asked for.
+    """
+    asked, goals, scripts = occasion
+    names = set(map(_stem, goals)) if goals else _words_in(scripts)
+    must_be_named = bool(goals) or _stem(asked.source) in names
+    return [command for command in in_its_folder(asked) if not must_be_named or _stem(command.source) in names]
 
 
 def _is_edited(command: CompileCommand) -> bool | None:
@@ -57,18 +90,18 @@ class _Candidates:
 
 
 class Siblings:
-    """One run's guesses. `last_run` has what the run before it compiled."""
+    """One run's guesses. `last_run` has what the run before it compiled, each with the targets of its Make."""
 
-    def __init__(self, last_run: Iterable[CompileCommand]) -> None:
-        self._last_run: dict[str, dict[object, CompileCommand]] = defaultdict(dict)
-        for command in last_run:
+    def __init__(self, last_run: Iterable[Occasion]) -> None:
+        self._last_run: dict[object, dict[object, CompileCommand]] = defaultdict(dict)
+        for command, goals, _ in last_run:
             if os.access(os.path.join(command.cwd, command.source), os.R_OK):
-                self._last_run[command.cwd][command.source, command.meaning] = command
+                self._last_run[command.cwd, goals][command.source, command.meaning] = command
         self._candidates: dict[object, _Candidates] = defaultdict(_Candidates)
 
     def guess(
         self,
-        asked: CompileCommand,
+        occasion: Occasion,
         by_folder: bool,
         is_planned: Callable[[CompileCommand], bool],
         is_repeat: bool = False,
@@ -77,14 +110,15 @@ class Siblings:
 
         If it `is_repeat` of a file that this run has compiled with other flags, its object says nothing of the others.
         """
-        known = self._last_run[asked.cwd]
+        asked, place = occasion.command, (occasion.command.cwd, occasion.goals)
+        known = self._last_run[place]
         is_repeated = len(known) > 1 and (asked.source, asked.meaning) in known
         if not is_repeated and not by_folder:
             return []
-        candidates = self._candidates[asked.cwd, is_repeated or (os.path.dirname(asked.source), asked.meaning)]
+        candidates = self._candidates[place, is_repeated or (os.path.dirname(asked.source), asked.meaning)]
         if not candidates.left and candidates.listing.is_due:
             with candidates.listing.doing():
-                candidates.left.extend(known.values() if is_repeated else in_its_folder(asked))
+                candidates.left.extend(known.values() if is_repeated else _neighbours(occasion))
         asked_is_edited, guesses = None if is_repeat else _is_edited(asked), list[CompileCommand]()
         while candidates.left and len(guesses) < MAX_GUESSES:
             command = candidates.left.popleft()

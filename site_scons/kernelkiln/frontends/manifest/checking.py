@@ -1,37 +1,17 @@
 """TOML into models, with every mistake reported instead of only the first."""
 
 import re
-import sys
-from pathlib import Path
 from typing import Any, TypeVar
 
 import msgspec
 from msgspec import inspect
 
-from kernelkiln.base.errors import KilnError, Problems, suggest
-from kernelkiln.base.files import read_text
+from kernelkiln.base.errors import Problems, suggest
 from kernelkiln.base.quantities import MIB
-
-if sys.version_info >= (3, 11):
-    import tomllib
-else:
-    import tomli as tomllib
 
 MAX_MANIFEST_BYTES = 4 * MIB
 Model = TypeVar("Model", bound=msgspec.Struct)
 _TOML_WORDS = {"str": "a string", "int": "an integer", "float": "a float", "bool": "a boolean", "array": "a list"}
-
-
-def read_toml(path: Path, shown: str) -> dict[str, Any]:
-    text = read_text(path, MAX_MANIFEST_BYTES)
-    try:
-        return tomllib.loads(text)
-    except (ValueError, RecursionError) as error:
-        # Quoted, the line shows what an editor hides, such as a no-break space.
-        place = re.search(r"at line (\d+)", str(error))
-        line = text.split("\n")[int(place[1]) - 1] if place else ""
-        quoted = f": {line[:100]!r}" if line else ""
-        raise KilnError(f"{shown}: not valid TOML: {error}{quoted}") from None
 
 
 def _in_toml_words(message: str) -> str:

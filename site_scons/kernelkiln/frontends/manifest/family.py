@@ -11,9 +11,10 @@ from typing import TypeVar
 from kernelkiln.base.errors import KilnError, Problems
 from kernelkiln.base.files import read_text
 from kernelkiln.base.quantities import parse_size
+from kernelkiln.base.toml import read_toml
 from kernelkiln.frontends.manifest import models
 from kernelkiln.frontends.manifest.axes import IDENTIFIER, Space, read_space
-from kernelkiln.frontends.manifest.checking import MAX_MANIFEST_BYTES, check, read_toml
+from kernelkiln.frontends.manifest.checking import MAX_MANIFEST_BYTES, check
 from kernelkiln.frontends.manifest.expressions import BUILT_IN_NAMES, Condition, Template
 from kernelkiln.frontends.manifest.operator import Operator, read_operator
 from kernelkiln.frontends.manifest.options import Options, read_options

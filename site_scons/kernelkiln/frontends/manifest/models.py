@@ -1,7 +1,7 @@
 """The keys of `[tool.kernelkiln]` and `kernel.toml`. The checks, the JSON Schema and the reference come from here."""
 
 import math
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
 
@@ -89,6 +89,7 @@ class ProjectTable(Shared, frozen=True):
     slots: Annotated[int | None, _doc("Default for the variable.")] = None
     matrix: Annotated[Matrix, _doc("See below.")] = Matrix()
     release: Annotated[Release, _doc("See below.")] = Release()
+    run: Annotated[dict[str, Any], _doc("Defaults for the variables of `kernelkiln run`.")] = {}
 
 
 class Exclude(Table, frozen=True):

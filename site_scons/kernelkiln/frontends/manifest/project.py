@@ -8,10 +8,12 @@ from typing import Any
 
 from kernelkiln.base.errors import KilnError, Problems
 from kernelkiln.base.quantities import parse_size
+from kernelkiln.base.settings_files import RUN_TABLE
+from kernelkiln.base.toml import read_toml
 from kernelkiln.frontends.manifest import models
 from kernelkiln.frontends.manifest.axes import IDENTIFIER, MAX_INSTANCES
 from kernelkiln.frontends.manifest.backward import Backward, read_backward
-from kernelkiln.frontends.manifest.checking import check, read_toml
+from kernelkiln.frontends.manifest.checking import check
 from kernelkiln.frontends.manifest.family import MANIFEST, Family, read_family
 from kernelkiln.frontends.manifest.options import read_options
 from kernelkiln.frontends.manifest.sources import Promised
@@ -40,9 +42,17 @@ def _own_table(root: Path) -> tuple[dict[str, Any], Any]:
     return pyproject, tools.get("kernelkiln") if isinstance(tools, dict) else None
 
 
+def _is_root(folder: Path) -> bool:
+    """A table that holds only the settings of `kernelkiln run` does not make a project."""
+    table = _own_table(folder)[1]
+    if isinstance(table, dict) and table.keys() == {RUN_TABLE}:
+        return any((folder / models.ProjectTable().kernels).glob(f"*/{MANIFEST}"))
+    return table is not None
+
+
 def find_root(start: Path) -> Path | None:
     """The nearest folder, from `start` upwards, whose pyproject.toml has our table."""
-    return next((folder for folder in (start, *start.parents) if _own_table(folder)[1] is not None), None)
+    return next(filter(_is_root, (start, *start.parents)), None)
 
 
 def _check_matrix_and_release(table: models.ProjectTable, problems: Problems) -> None:

@@ -8,12 +8,12 @@ import msgspec
 import tomlkit
 
 from kernelkiln.base.errors import KilnError
+from kernelkiln.base.toml import read_toml
 from kernelkiln.frontends.manifest.axes import Space
-from kernelkiln.frontends.manifest.checking import read_toml
 from kernelkiln.frontends.manifest.expressions import as_cxx
 from kernelkiln.frontends.manifest.models import Scalar
 from kernelkiln.frontends.manifest.operator import Operator
-from kernelkiln.model.arch import Target
+from kernelkiln.model.arch import Target, is_same_chip
 
 FOLDER = "tuned"
 FORMAT = 1
@@ -42,7 +42,7 @@ class TunedTable(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     rows: list[Row]
 
     def applies_to(self, target: Target) -> bool:
-        return self.arch == target.sm or self.capability == target.number
+        return self.arch == target.sm or is_same_chip(self.capability, target.number)
 
 
 def table_path(family_folder: Path, gpu: str) -> Path:

@@ -27,7 +27,7 @@ from kernelkiln.frontends.usage import UsedKernels
 from kernelkiln.model.plan import Ready
 from kernelkiln.run.backdated_files import BackdatedFiles
 from kernelkiln.run.lazy import links
-from kernelkiln.run.lazy.exceptions import TESTS_THE_COMPILER, why_not_lazy_here
+from kernelkiln.run.other_caches import why_not_lazy
 from kernelkiln.run.processes import Ancestry, ancestry
 from kernelkiln.run.service.endings import Endings
 from kernelkiln.run.wire import Order, Request, message
@@ -75,13 +75,8 @@ class LazyObjects:
     def _around(self, request: Request) -> Ancestry:
         return ancestry(request.pid, request.invocation.cwd, self._backdated.top_pid)
 
-    def _why_not_here(self, request: Request) -> str:
-        invocation = request.invocation
-        return why_not_lazy_here(invocation.cwd, invocation.first_source, self._around(request), request.environ)
-
     def _note_compiled_now(self, request: Request, source: str, why: str) -> None:
-        if (why := self._why_not_here(request) or why) != TESTS_THE_COMPILER:
-            self.compiled_now[why].append(os.path.basename(source))
+        self.compiled_now[why_not_lazy(self._around(request), request.environ) or why].append(os.path.basename(source))
 
     async def _built_in(self, payload: Payload, planner: Planner) -> bytes:
         """The modules of the kernels that `usage=` names, for every architecture of the file."""
@@ -115,7 +110,7 @@ class LazyObjects:
     def _hooked(self, data: bytes, request: Request) -> bytes | None:
         """An object that is not lazy, if it may be handed another file's kernel. A link covers what this cannot."""
         with contextlib.suppress(UnknownObject, KilnError, struct.error):
-            if self._runtime.is_needed_by(data) and not self._why_not_here(request):
+            if self._runtime.is_needed_by(data) and not why_not_lazy(self._around(request), request.environ):
                 return self._runtime.put_into(data)
         return None
 
@@ -155,7 +150,7 @@ class LazyObjects:
         """The order to ask again with the runtime. None if the command stays as it is."""
         link = request.invocation
         with contextlib.suppress(KilnError, OSError, ValueError):
-            if links.may_be_wrapped(link, self._runtime.machine) and self._why_not_here(request) != TESTS_THE_COMPILER:
+            if links.may_be_wrapped(link, self._runtime.machine):
                 if not self._for_links.exists():
                     write_atomic(self._for_links, self._runtime.for_wrapping())
                 words = [*links.wrapping_words(link, self._for_links, self._runtime.public_hooks), *link.words[1:]]

@@ -20,7 +20,7 @@ from kernelkiln.state.journal import FileEntry, Outcome
 from kernelkiln.toolkits.spelling import targets_in_flags
 
 GUESSED = Reason("it was compiled ahead, and the build did not ask for it")
-IN_OWN_PROCESS = Reason("no cache can stand in for its compiler")
+IN_OWN_PROCESS = Reason("its command cannot be cached")
 
 
 class Account:

@@ -7,6 +7,7 @@ import tempfile
 from pathlib import Path
 
 from kernelkiln.base.user import real_user
+from kernelkiln.compilers.gcc.flags import TERMINAL_VARIABLE
 from kernelkiln.frontends.commands.command import CompileCommand
 from kernelkiln.frontends.commands.invocation import NotServed
 from kernelkiln.model.assignment import StandIn
@@ -42,13 +43,14 @@ def stand_in_for(request: Request) -> StandIn:
     """A wider limit is no obstacle: what fails in a worker is left to the compiler's own process."""
     pid = request.pid
     if request.user != real_user() or not request.invocation.cwd or not _sees_what_we_see(pid):
-        raise NotServed("it has another user, or sees other files")
+        raise NotServed("it runs as another user, or with other mounts")
     if _has_limits_of_its_own(pid):
-        raise NotServed("it has limits of its own")
+        raise NotServed("it has tighter resource limits than the build")
     niceness, cpus = os.getpriority(os.PRIO_PROCESS, pid), os.sched_getaffinity(pid)
     return StandIn(
         None if niceness == os.getpriority(os.PRIO_PROCESS, 0) else niceness,
         () if cpus == os.sched_getaffinity(0) else tuple(sorted(cpus)),
+        request.invocation.is_nvcc and TERMINAL_VARIABLE in request.environ,
     )
 
 
@@ -72,7 +74,7 @@ def check_files(command: CompileCommand, request: Request) -> None:
     if os.path.lexists(output):
         status = os.lstat(output)
         if not stat.S_ISREG(status.st_mode) or not status.st_size or os.path.samefile(source, output):
-            raise NotServed("its object is written through a link, or into a file that was made for it")
+            raise NotServed("its output path is a link, an empty file or no ordinary file")
     temporary = request.environ.get("TMPDIR") or tempfile.gettempdir()
     if not all(map(_is_writable_folder, (os.path.dirname(output), os.path.join(command.cwd, temporary)))):
         raise NotServed("it cannot write its object or its temporary files")

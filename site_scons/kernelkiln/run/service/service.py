@@ -11,9 +11,12 @@ from collections.abc import Callable
 from kernelkiln.base.errors import KilnError, explain
 from kernelkiln.compilers.arguments import words_of
 from kernelkiln.engine.engine import Engine
+from kernelkiln.frontends.commands.editor import EditorCommands
+from kernelkiln.frontends.commands.probes import is_probe
 from kernelkiln.frontends.commands.record import Command, RunRecord
 from kernelkiln.frontends.commands.wrappers import only_passes_on, script_text
 from kernelkiln.report.failures import Provenance, out_of_memory
+from kernelkiln.run.dev_profile import DevProfile
 from kernelkiln.run.own_gpus import OwnGpus
 from kernelkiln.run.service.in_place import CompilerFailed
 from kernelkiln.run.service.serving import Serving, WorkerFailed
@@ -56,13 +59,20 @@ class Service:
     """`record` has the compiles and links that it saw. A failure goes to `tell` once the compiler has it too."""
 
     def __init__(
-        self, engine: Engine, serving: Serving, turns: Turns, own_gpus: OwnGpus, tell: Callable[[Event], None]
+        self,
+        engine: Engine,
+        serving: Serving,
+        turns: Turns,
+        own_gpus: OwnGpus,
+        dev_profile: DevProfile,
+        tell: Callable[[Event], None],
     ) -> None:
-        self._own_gpus, self._account = own_gpus, serving.account
+        self._own_gpus, self._dev_profile, self._account = own_gpus, dev_profile, serving.account
         self._engine, self.serving, self._turns, self._tell = engine, serving, turns, tell
         self._answering: set[asyncio.Task[None]] = set()
         self.record, self.tally = RunRecord(1, [], []), serving.tally
         self.held, self.answered_at = serving.held, time.monotonic()
+        self.for_editors = EditorCommands()
         # Once it is set, no compiler gets an answer.
         self.is_interrupting = False
 
@@ -113,10 +123,13 @@ class Service:
 
     async def _answer(self, request: Request) -> bytes:
         invocation = request.invocation
+        if is_probe(invocation):
+            self.tally.probes += 1
+            return message(Order.GO_ON)
         self._account.recorder.secrets.add(request.environ)
         if script_text(invocation.program):
             return await self._answer_wrapper(request)
-        if order := self._own_gpus.order_for(request):
+        if order := self._dev_profile.order_for(request) or self._own_gpus.order_for(request):
             return order
         lazy = self.serving.lazy
         if not (lazy and lazy.is_asking_again(request)):
@@ -148,18 +161,26 @@ class Service:
         return self._ending(request, failure) if invocation.is_heavy else message(Order.GO_ON)
 
     async def _answer_after(self, failed: WorkerFailed, request: Request) -> bytes:
-        """What has failed in a worker gets a turn too, so that every failure is the compiler's own."""
-        before, (batch, position, _) = _check_in_time(failed.failure), failed.slot
+        """Unless the worker has found an error in the source, the compiler runs itself, and has the last word."""
+        before = _check_in_time(failed.failure)
+        if failed.reply:
+            self._note_failure_of(failed)
+            self.serving.note_failure(request)
+            return failed.reply
         failure = _check_in_time(await self._turns.take(request))
         if failure and before:
-            self._tell(before)
-            self._account.note_served(batch, position, "")
-            self._account.note_failure(batch.workspace, before.log)
+            self._note_failure_of(failed)
         else:
             not_cached = f"it ran by itself, after a worker had failed: {_last_words(before)}"
             self._note_own_process(request, not_cached, has_failed=bool(failure))
             self.tally.turns += not before
         return self._ending(request, failure)
+
+    def _note_failure_of(self, failed: WorkerFailed) -> None:
+        assert failed.failure
+        self._tell(failed.failure)
+        self._account.note_served(failed.slot.batch, failed.slot.position, "")
+        self._account.note_failure(failed.slot.batch.workspace, failed.failure.log)
 
     def _note_own_process(self, request: Request, why: str, has_failed: bool) -> None:
         self._account.note_own_process(request.invocation, why, has_failed)
@@ -175,11 +196,15 @@ class Service:
         invocation = request.invocation
         is_compile = invocation.is_heavy or invocation.is_light
         if only_passes_on(invocation.program) and is_compile and not self._own_gpus.would_narrow(request):
-            with contextlib.suppress(KilnError, OSError, ValueError, WorkerFailed):
+            with contextlib.suppress(KilnError, OSError, ValueError):
                 try:
                     reply = await self.serving.serve(request)
                 except CompilerFailed as failed:
                     reply = self._ending(request, _check_in_time(failed.failure))
+                except WorkerFailed as failed:
+                    if not failed.reply:
+                        return message(Order.GO_ON)
+                    reply = await self._answer_after(failed, request)
                 self._remember(request)
                 self.tally.for_gpus += invocation.is_for_gpus
                 return reply
@@ -187,11 +212,13 @@ class Service:
 
     def _remember(self, request: Request) -> None:
         """Response files may be gone when the record is read, so it has them opened."""
-        invocation = request.invocation
+        invocation = self._dev_profile.as_the_build_gave_it(request)
+        self.for_editors.add(invocation, request.environ)
         found = invocation.source_and_output()
         if found:
             words = [invocation.words[0], *words_of(invocation.opened)]
             entry = Command(invocation.cwd, found[0], arguments=words, output=found[1])
+            entry.goals = list(self.serving.ancestry_of(request).goals) if entry.file else []
             (self.record.compiles if entry.file else self.record.links).append(entry)
             if not entry.file:
                 self._own_gpus.files.note_link(entry, request)

@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import os
 import re
 import socket
 from collections.abc import Callable, Iterator
@@ -11,32 +10,30 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from kernelkiln.base.errors import KilnError
-from kernelkiln.base.files import PARTIAL_SUFFIX, read_state, write_state
+from kernelkiln.base.files import read_state, write_state
 from kernelkiln.base.pacing import Pace
-from kernelkiln.compilers.nvcc.depfile import host_rule_text, rule_text
-from kernelkiln.engine.delivery import time_to_give_ns
 from kernelkiln.engine.engine import Engine
 from kernelkiln.engine.planner import Planner
 from kernelkiln.engine.reuse import ExistingObjects
-from kernelkiln.engine.workspace import Workspace
 from kernelkiln.frontends.commands.command import CompileCommand, read_compile
 from kernelkiln.frontends.commands.invocation import NotServed
 from kernelkiln.frontends.commands.one_step import read_one_step
 from kernelkiln.model.items import Kind, Unit
 from kernelkiln.model.plan import Ready
 from kernelkiln.report.kernels import kernels_of, past_the_limit
-from kernelkiln.run.processes import ancestry
+from kernelkiln.run.processes import Ancestry, ancestry
 from kernelkiln.run.service.account import Account
 from kernelkiln.run.service.callers import check_files, name_started_by, stand_in_for
 from kernelkiln.run.service.endings import Endings
 from kernelkiln.run.service.holding import HeldCompilers, watching
 from kernelkiln.run.service.in_place import InPlace
+from kernelkiln.run.service.replies import reply_with_error, reply_with_object
 from kernelkiln.run.service.verification import Verification
 from kernelkiln.run.sharding.waiting import OtherShards
 from kernelkiln.run.speculation.batches import Batch
 from kernelkiln.run.speculation.speculation import BatchSlot, Speculation
 from kernelkiln.run.verdict import Tally
-from kernelkiln.run.wire import Delivery, Order, Request, message
+from kernelkiln.run.wire import Order, Request, message
 from kernelkiln.run.workspaces import Asked, Caller
 from kernelkiln.schedule.events import Cause, Event, Failed, Restored
 from kernelkiln.sharing.module_ids import clashing_symbol
@@ -51,10 +48,13 @@ LOOKING_PAST_SHARE = 0.02
 
 
 class WorkerFailed(Exception):
-    """A worker's compile gave no object. `failure` is None if it was dropped."""
+    """A worker's compile gave no object. `failure` is None if it was dropped.
 
-    def __init__(self, failure: Failed | None, slot: BatchSlot) -> None:
-        self.failure, self.slot = failure, slot
+    With a `reply`, the compiler can end as it would have by itself, and need not run.
+    """
+
+    def __init__(self, failure: Failed | None, slot: BatchSlot, reply: bytes | None) -> None:
+        self.failure, self.slot, self.reply = failure, slot, reply
 
 
 def _lacks_a_header(failure: Failed) -> bool:
@@ -86,10 +86,11 @@ class Serving:
         self.uploads_first = False
         self.lazy: LazyObjects | None = None
 
+    def ancestry_of(self, request: Request) -> Ancestry:
+        return ancestry(request.pid, request.invocation.cwd, self._top_pid)
+
     def _caller(self, request: Request) -> Caller:
-        return Caller(
-            request.environ, stand_in_for(request), ancestry(request.pid, request.invocation.cwd, self._top_pid)
-        )
+        return Caller(request.environ, stand_in_for(request), self.ancestry_of(request))
 
     def look_past(self, request: Request, caller: Caller | None = None) -> None:
         """A shard must know the graph before its first compile."""
@@ -113,8 +114,10 @@ class Serving:
             return await self._after_uploads(await self._serve_in_place(asked[0], request))
         if commands[0].kind is Kind.OFFLOADING_FILE:
             raise NotServed("it names a descriptor, a pipe or a device")
-        slots = list(map(self._speculation.slot_of, asked))
-        made = [await self._made(each, slot, request) for each, slot in zip(asked, slots, strict=True)]
+        slots = [self._speculation.slot_of(each, [other.command for other in asked[1:]]) for each in asked]
+        made = [
+            await self._made(each, slot, request, each is asked[0]) for each, slot in zip(asked, slots, strict=True)
+        ]
         if not one_step:
             self._check_module_id(commands[0], made[0][1])
         objects = [await self._to_deliver(ready, batch.build.planner, request) for batch, ready in made]
@@ -123,11 +126,11 @@ class Serving:
             words = one_step.link_words(objects)
             reply = message(Order.START_AS, re.sub(r"(?m)^nvcc warning.*\n", "", said), str(len(words)), *words)
         else:
-            reply = message(Order.DELIVER, *self._delivery(commands[0], made[0][0].workspace, made[0][1], objects[0]))
+            reply = reply_with_object(commands[0], made[0][0].workspace, made[0][1], objects[0])
         files = [self._count(*each, commands[0].object_path) for each in made]
         if excess := past_the_limit(kernels_of(files), self._engine.settings.max_spills):
             self.note_failure(request)
-            return message(Order.EXIT, f"kernelkiln: error: {excess}\n", "1")
+            return message(Order.EXIT, "", "", f"kernelkiln: error: {excess}\n", "1")
         return await self._after_uploads(reply)
 
     async def _to_deliver(self, ready: Ready, planner: Planner, request: Request) -> str:
@@ -149,7 +152,7 @@ class Serving:
             return message(Order.END, "")
         self._tell(Restored(Unit((ready.item,))))
         stored = await self._to_deliver(ready, planner, request)
-        return message(Order.DELIVER, *self._delivery(asked.command, planner.workspace, ready, stored))
+        return reply_with_object(asked.command, planner.workspace, ready, stored)
 
     async def _after_uploads(self, reply: bytes) -> bytes:
         if self.uploads_first and (remote := cache_of(self._engine.settings).remote):
@@ -175,7 +178,7 @@ class Serving:
         firsts = read_state(self._first_objects, 1).get("objects", {})
         first = firsts.get(symbol, command.object_path)
         if first != command.object_path and clashing_symbol(Path(first)) == symbol:
-            raise NotServed("it defines nothing, and was compiled twice")
+            raise NotServed("it defines no symbol, so each of its objects needs its own module id")
         others = {other: path for other, path in firsts.items() if path != command.object_path}
         with contextlib.suppress(OSError):
             write_state(self._first_objects, 1, objects=others | {symbol: command.object_path})
@@ -186,7 +189,10 @@ class Serving:
             self._tell(Restored(Unit((ready.item,))))
         return self.account.note_served(batch, ready.item.order, output)
 
-    async def _made(self, asked: Asked, slot: BatchSlot | None, request: Request) -> tuple[Batch, Ready]:
+    async def _made(
+        self, asked: Asked, slot: BatchSlot | None, request: Request, is_first: bool
+    ) -> tuple[Batch, Ready]:
+        """Unless it `is_first` of its command's sources, its error would have to follow the others' warnings."""
         if self.other_shards:
             await self.other_shards.wait_for(asked, request)
         slot = slot or self._speculation.slot_for_other_shards_file(asked)
@@ -198,7 +204,9 @@ class Serving:
         if ready is None:
             self._speculation.forget(batch, position)
             failure = self._endings.failures.get(batch.items[position])
-            raise WorkerFailed(failure and replace(failure, culprits=(batch.items[position],)), slot)
+            diagnosis = failure.diagnosis if failure and is_first else None
+            reply = reply_with_error(asked.command, batch.workspace, diagnosis) if diagnosis else None
+            raise WorkerFailed(failure and replace(failure, culprits=(batch.items[position],)), slot, reply)
         batch.delivered.add(position)
         await self.verification.check(batch, ready)
         return batch, ready
@@ -222,24 +230,7 @@ class Serving:
             return is_used_up or bool(
                 ExistingObjects(slot.batch.workspace).input_change(ready.item.recipe, ready.stored.receipt)
             )
-        failure = self._endings.failures.get(slot.batch.items[slot.position])
+        item = slot.batch.items[slot.position]
+        if (failure := self._endings.failures.get(item)) and failure.diagnosis:
+            return not slot.batch.workspace.input_states(item.recipe).all_hold(failure.diagnosis.inputs)
         return failure is None or _lacks_a_header(failure)
-
-    def _delivery(self, command: CompileCommand, workspace: Workspace, ready: Ready, stored: str) -> Delivery:
-        depfile, rule = command.depfile, None
-        if depfile:
-            if command.is_cuda:
-                rule = rule_text(depfile, command.source, ready.headers)
-            else:
-                rule = host_rule_text(depfile, command.source, ready.headers, workspace.host.clang)
-            if rule is None:
-                raise NotServed("only the compiler can tell what its depfile lists")
-        return Delivery(
-            stored=stored,
-            partial=os.path.join(os.path.dirname(command.output), f".{os.urandom(8).hex()}{PARTIAL_SUFFIX}"),
-            object=command.output,
-            depfile=depfile.path if depfile else "",
-            rule=rule or "",
-            messages=read_log(ready.stored),
-            time_ns=str(time_to_give_ns(workspace, ready) or ""),
-        )

@@ -15,6 +15,7 @@ from kernelkiln.engine.recipes import Arguments, as_lazy, complete
 from kernelkiln.frontends.commands.command import CompileCommand
 from kernelkiln.frontends.sources import file_item
 from kernelkiln.model.items import Item, Recipe
+from kernelkiln.plan.costs import Weight
 from kernelkiln.settings import UNLIMITED
 from kernelkiln.toolkits.spelling import targets_in_flags
 
@@ -47,7 +48,8 @@ def recipe_of(command: CompileCommand, planner: Planner) -> Recipe:
         cost_key=f"run/{portable_path(planner, os.path.dirname(command.source) + '/')}",
         kind=command.kind,
         targets=targets,
-        limit=UNLIMITED,
+        # Each program has a `main` of its own.
+        limit=1 if command.is_program else UNLIMITED,
         runs_whole=command.is_cuda and (command.phase != "-c" or language not in ("", "cu")),
         phase=command.phase,
         lists_system_headers=not has(command.meaning, "-MMD"),
@@ -61,6 +63,12 @@ def item_of(command: CompileCommand, recipe: Recipe, paths: PathMap, order: int)
     """Two folders of one tree may each compile a file of one name, and one file may be compiled in two ways."""
     identity = f"{paths.within_outermost_root(command.source)} {paths.portable(command.source)} {recipe.key}"
     return file_item(recipe, order, command.source, identity)
+
+
+def has_costly_headers(command: CompileCommand, planner: Planner) -> bool:
+    """Whether it includes PyTorch or CUTLASS."""
+    (item,) = items_of([command], planner)
+    return planner.includes.survey(item).weight not in (Weight.HOST, Weight.LIGHT, Weight.CCCL)
 
 
 def items_of(commands: Sequence[CompileCommand], planner: Planner) -> list[Item]:
@@ -91,6 +99,6 @@ class Batch:
         self.items = items_of(self.commands, planner)
         self.build = Build(engine, planner, planner.plan(self.items), is_guess)
         self.unasked, self.waiting = set(range(len(self.keys))), Counter[int]()
-        self.delivered: set[int] = set()
+        self.asked, self.delivered = set[int](), set[int]()
         # Looking for all that are out of date takes as long as the batch is large.
         self.review = Pace(REVIEW_SHARE)

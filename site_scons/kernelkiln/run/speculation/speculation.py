@@ -4,7 +4,7 @@ import contextlib
 import functools
 import os
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import NamedTuple
@@ -18,14 +18,14 @@ from kernelkiln.engine.planner import Planner
 from kernelkiln.engine.reuse import ExistingObjects
 from kernelkiln.frontends.commands.command import CompileCommand
 from kernelkiln.frontends.commands.invocation import Invocation, is_compiler_itself
-from kernelkiln.frontends.commands.lookahead import look_ahead
-from kernelkiln.frontends.commands.narrowing import Narrowing
+from kernelkiln.frontends.commands.lookahead import Upcoming, look_ahead
 from kernelkiln.frontends.commands.record import last_compiles
-from kernelkiln.frontends.commands.remaining import RemainingCompiles, understood
-from kernelkiln.frontends.commands.siblings import Siblings
+from kernelkiln.frontends.commands.remaining import Foresee, RemainingCompiles, understood
+from kernelkiln.frontends.commands.siblings import Occasion, Siblings
 from kernelkiln.run.processes import is_running
 from kernelkiln.run.sharding.division import Division
-from kernelkiln.run.speculation.batches import Batch, Compile
+from kernelkiln.run.speculation.batches import Batch, Compile, has_costly_headers
+from kernelkiln.run.speculation.odds import Odds
 from kernelkiln.run.workspaces import Asked, Caller, Workspaces
 from kernelkiln.toolkits.started import which
 
@@ -83,12 +83,15 @@ def _likeness(key: Compile, command: CompileCommand) -> object:
 class Speculation:
     """Plans each asked command together with those that will probably follow. Only the service's loop uses it."""
 
-    def __init__(self, engine: Engine, work: Path, last_run: Path, narrowing: Narrowing | None) -> None:
-        self._engine, self._last_run, self._narrowing = engine, last_run, narrowing
+    def __init__(self, engine: Engine, work: Path, last_run: Path, foresee: Foresee) -> None:
+        self._engine, self._last_run, self._foresee = engine, last_run, foresee
+        self._odds = Odds(engine.budget.capacity.cores + engine.budget.capacity.slots)
         self.workspaces = Workspaces(engine, work, last_run)
         self.division = Division(*engine.settings.shard, self.workspaces) if engine.settings.shard else None
         self.batches: list[Batch] = []
         self.has_read_graph = False
+        # All compiles of the graphs that were read, whether or not they were due, each with its tool's environment.
+        self.listed: list[tuple[Upcoming, Mapping[str, str]]] = []
         self._tools: dict[psutil.Process, _Tool] = {}
         self._slots: dict[Compile, BatchSlot] = {}
         self._folders: dict[str, _Source] = defaultdict(_Source)
@@ -158,7 +161,8 @@ class Speculation:
             upcoming = []
             with contextlib.suppress(psutil.Error):
                 upcoming = look_ahead(process.name(), process.cwd(), process.cmdline()[1:])
-            self._tools[process] = _Tool(RemainingCompiles(upcoming, caller.environ, self._narrowing))
+            self._tools[process] = _Tool(RemainingCompiles(upcoming, caller.environ, self._foresee))
+            self.listed += ((each, caller.environ) for each in upcoming)
             if self.division:
                 listed = self._tools[process].remaining.listed
                 found = {each.object_path: each for each in _with_programs_found((c for c, _ in listed), caller)}
@@ -168,7 +172,7 @@ class Speculation:
 
     def look_past(self, caller: Caller) -> None:
         """A compile that no worker does has shown a build tool, which may come to those that are only much later."""
-        if caller.around.tool and caller.around.tool not in self._tools:
+        if self._engine.settings.ahead and caller.around.tool and caller.around.tool not in self._tools:
             tool = self._tool(caller.around.tool, caller)
             tool.batches += self._start(caller, {}, _unhindered(tool.remaining, caller), bool(caller.around.launcher))
             tool.source.untested += tool.batches
@@ -198,33 +202,42 @@ class Speculation:
                 self._give_up(batch)
         return is_usual
 
+    def _last_runs_compiles(self, caller: Caller) -> Iterator[Occasion]:
+        for entry in (entry for entry in last_compiles(self._last_run) if entry.arguments):
+            invocation = self._foresee(Invocation(entry.directory, entry.arguments), caller.environ)
+            for command in _with_programs_found(filter(None, [understood(invocation, caller.environ)]), caller):
+                yield Occasion(command, tuple(entry.goals))
+
+    def _guessing_pays(self, command: CompileCommand, key: Compile, kind: Hashable) -> bool:
+        """A shard must know its share from the start, and a number for `fuse=` asks for units."""
+        fuse, may_fuse = self._engine.settings.fuse, command.phase == "-c" and not command.is_program
+        may_fuse &= self._engine.settings.most_members > 1
+        shares_much = may_fuse and (isinstance(fuse, int) or has_costly_headers(command, key.planner))
+        return self._odds.pays_after(kind, shares_much, may_fuse) or self.division is not None
+
     def _start_with_guesses(self, asked: Asked, key: Compile, own: Mapping[Compile, CompileCommand]) -> list[Batch]:
         command, caller = asked
-        if self._siblings is None:
-            entries = (entry for entry in last_compiles(self._last_run) if entry.arguments)
-            earlier = [Invocation(entry.directory, entry.arguments) for entry in entries]
-            if self._narrowing:
-                earlier = [self._narrowing.foreseen(invocation, caller.environ) for invocation in earlier]
-            read = (understood(invocation, caller.environ) for invocation in earlier)
-            self._siblings = Siblings(_with_programs_found(filter(None, read), caller))
+        self._siblings = self._siblings or Siblings(self._last_runs_compiles(caller))
         key_of, guesses = self._keys_beside(caller), []
-        folder = self._folders[os.path.dirname(os.path.normpath(os.path.join(command.cwd, command.source)))]
+        path, way = os.path.dirname(command.source_path), (key.planner, command.meaning_without_macro_values)
+        folder, occasion = self._folders[path], Occasion(command, caller.around.goals, caller.around.scripts)
 
         def is_planned(other: CompileCommand) -> bool:
             other_key = key_of(other)
             return other_key is None or _likeness(other_key, other) in self._planned_alike
 
         with contextlib.suppress(OSError):
-            by_folder = self._note_surprise(folder, (key.planner, command.meaning_without_macro_values))
             is_repeat = (command.cwd, command.source) in self._asked_sources
-            guesses = self._siblings.guess(command, by_folder or is_repeat, is_planned, is_repeat)
+            is_likely = self._note_surprise(folder, way) or is_repeat
+            by_folder = self._guessing_pays(command, key, (path, way)) and is_likely
+            guesses = self._siblings.guess(occasion, by_folder, is_planned, is_repeat)
         batches = self._start(caller, own, guesses, are_guesses=True, only_after_a_miss=self.division is None)
         folder.untested += batches if guesses else []
         return batches
 
-    def _plan(self, asked: Asked, key: Compile) -> None:
-        command, caller = asked
-        tool = self._tool(caller.around.tool, caller) if caller.around.tool else None
+    def _plan(self, asked: Asked, key: Compile, companions: Sequence[CompileCommand]) -> None:
+        (command, caller), looks_ahead = asked, self._engine.settings.ahead
+        tool = self._tool(caller.around.tool, caller) if caller.around.tool and looks_ahead else None
         own = {key: command} if self.is_ours(command, caller) else {}
         if tool and command in tool.remaining:
             self.has_read_graph, remaining = True, tool.remaining
@@ -233,24 +246,25 @@ class Speculation:
             others = [*remaining.take_with(command), *(_unhindered(remaining, caller) if is_sure else ())]
             batches = self._start(caller, own, others, not is_sure or remaining.has_other_reason(command))
             tool.source.untested += (batch for batch in batches if batch.keys[1:])
-        elif caller.around.may_compile_more:
+        elif caller.around.may_compile_more and looks_ahead and not companions:
             batches = self._start_with_guesses(asked, key, own)
         else:
-            batches = self._start(caller, own, (), are_guesses=False)
+            batches = self._start(caller, own, companions, are_guesses=False)
         if tool:
             tool.batches += batches
 
     def _taken(self, key: Compile, was_planned_earlier: bool) -> BatchSlot:
         batch, position, _ = self._slots[key]
         batch.unasked.discard(position)
+        batch.asked.add(position)
         return BatchSlot(batch, position, was_planned_earlier)
 
-    def slot_of(self, asked: Asked) -> BatchSlot | None:
-        """None if it is another shard's."""
+    def slot_of(self, asked: Asked, companions: Sequence[CompileCommand] = ()) -> BatchSlot | None:
+        """None if it is another shard's. Its `companions` are the later sources of the same nvcc command."""
         key = Compile.of(asked.command, self.workspaces.planner(*asked))
         was_planned_earlier = key in self._slots
         if not was_planned_earlier:
-            self._plan(asked, key)
+            self._plan(asked, key, companions)
         self._asked_alike.add(_likeness(key, asked.command))
         self._asked_sources.add((asked.command.cwd, asked.command.source))
         return self._taken(key, was_planned_earlier) if key in self._slots else None
@@ -281,11 +295,13 @@ class Speculation:
         """While a compiler waits, its file is no guess and is not given up."""
         batch, position, _ = slot
         batch.waiting[position] += 1
+        self._odds.count_waiting(1)
         batch.build.want(position)
         try:
             yield
         finally:
             batch.waiting[position] -= 1
+            self._odds.count_waiting(-1)
             if not batch.waiting[position] and not batch.build.has_settled(position):
                 batch.build.unwant(position)
                 if len(batch.keys) == 1:
@@ -297,16 +313,18 @@ class Speculation:
             for batch in self._tools.pop(process).batches:
                 self._give_up(batch)
 
-    def compiled_in_vain(self) -> list[tuple[Batch, int]]:
-        """What was asked for with other values of its macros has probably served as a twin."""
-        return [
-            (batch, position)
+    def never_needed(self, started_nodes: Collection[str]) -> list[tuple[Batch, int]]:
+        """The files whose compiles began, and that no compiler asked for.
+
+        One that was asked for with other values of its macros has probably served as a twin.
+        """
+        asked_nodes = {batch.items[position].node for batch in self.batches for position in batch.asked}
+        found = {
+            item.node: (batch, position)
             for batch in self.batches
-            for position in sorted(batch.unasked)
-            if batch.build.objects([position])
-            and position not in batch.build.restored
-            and not (
-                batch.commands[position].is_cuda
-                and _likeness(batch.keys[position], batch.commands[position]) in self._asked_alike
-            )
-        ]
+            for position, (item, key, command) in enumerate(zip(batch.items, batch.keys, batch.commands, strict=True))
+            if item.node in started_nodes
+            and item.node not in asked_nodes
+            and not (command.is_cuda and _likeness(key, command) in self._asked_alike)
+        }
+        return list(found.values())

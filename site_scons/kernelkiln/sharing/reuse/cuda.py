@@ -228,6 +228,8 @@ class CachedSteps:
             raw = self._portable(step, work(context))
         except StepFailed as failure:
             raise StepFailed(failure.status, self._spelled(step, failure.output)) from None
+        finally:
+            context.coloured[:] = [self._spelled(step, said) for said in context.coloured]
         self._mark_launches(step)
         made = self._note_run(step, step, self._spelled(step, raw), context)
         if step in self._devices and step.output not in self.divided and not made.flaw:

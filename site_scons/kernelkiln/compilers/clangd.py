@@ -1,0 +1,44 @@
+"""A compile's flags in clang's words, for clangd. It rejects nvcc's flags, and those that only gcc has."""
+
+import json
+import re
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+from kernelkiln.compilers.arguments import Flag, words_of
+
+COMPILE_COMMANDS = "compile_commands.json"
+# clang's CUDA wrapper includes these, and newer or smaller toolkits lack them. Empty files take their place.
+ABSENT_HEADERS = ("texture_fetch_functions.h", "curand_mtgp32_kernel.h")
+_CUDA = ("-xcuda", "--cuda-host-only", "-nocudalib", "--no-cuda-version-check", "-Wno-unknown-cuda-version")
+# CUDA 12 dropped texture references, which older clangs still declare functions for.
+_WITHOUT_TEXTURES = "-D__CLANG_CUDA_TEXTURE_INTRINSICS_H__"
+# These decide what a file means, and every clang knows them.
+_MATTERS = re.compile(
+    r"-[IDU]|-i(?:system|quote|dirafter|nclude|macros|sysroot)|--sysroot(?:=.*)?|--?std=.*|-O[\dsz]?|-nostdinc(?:\+\+)?"
+    r"|-pthread|-f(?:no-)?(?:PIC|pic|exceptions|rtti|(?:un)?signed-char|ms-extensions|char8_t|fast-math)"
+    r"|-m(?:arch=native|arch=x86-64|32|64|sse[\d.]*|ssse3|avx2?|avx512(?:f|bw|vl|dq|cd|vnni|bf16|vbmi)|fma|f16c|bmi2?)"
+)
+
+
+def cuda_flags(toolkit_root: str, include_folders: Iterable[str], empty_headers: Path) -> list[str]:
+    """`empty_headers` is the folder that has the `ABSENT_HEADERS`."""
+    folders = [f"-idirafter{empty_headers}", *(f"-isystem{folder}" for folder in include_folders)]
+    return [*_CUDA, _WITHOUT_TEXTURES, f"--cuda-path={toolkit_root}", *folders]
+
+
+def flags_that_matter(host_flags: Sequence[Flag]) -> list[str]:
+    return words_of(flag for flag in host_flags if _MATTERS.fullmatch(flag.name))
+
+
+def is_our_database(path: Path, mark: str = "-fPIC") -> bool:
+    """Whether every entry has just our keys, and is clang's with the `mark`. The default is that of manifests."""
+    try:
+        return all(
+            entry.keys() == {"directory", "file", "arguments"}
+            and entry["arguments"][0] in ("clang", "clang++")
+            and mark in entry["arguments"]
+            for entry in json.loads(path.read_bytes())
+        )
+    except (OSError, ValueError, AttributeError, TypeError, LookupError):
+        return False
