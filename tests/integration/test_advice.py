@@ -50,7 +50,11 @@ def test_a_costly_header_is_traced_through_the_projects_own(tree):
     assert "lib/heavy.h" in (said := advice(tree)["headers"]) and " include/inner.h:3" in said
 
 
-@pytest.mark.parametrize("kernel", ["opening_kernel", pytest.param("a", marks=pytest.mark.slow)], ids=["fused", "forked"])
+@pytest.mark.parametrize(
+    "kernel",
+    ["opening_kernel", pytest.param("a", marks=pytest.mark.slow)],
+    ids=["fused", "forked"],
+)
 def test_each_file_of_a_unit_has_its_own_line(tree, kernel):
     """The header has a name `a` too, so that such a kernel is not fused."""
     tree.write(

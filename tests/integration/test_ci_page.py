@@ -195,7 +195,7 @@ def wheel_that_leads_to_pytorch(folder):
 @pytest.mark.slow
 def test_always_on_in_setup_py(machine, toolkit, tmp_path):
     pytest.importorskip("torch", reason="PyTorch is not installed")
-    pyproject = blocks("docs/run.md", "toml")[0].replace('"kernelkiln"', f'"kernelkiln @ {REPOSITORY.as_uri()}"')
+    pyproject = blocks("docs/run.md", "toml")[0].replace("URL", REPOSITORY.as_uri())
     pyproject = pyproject.replace('"torch"', f'"torch @ {wheel_that_leads_to_pytorch(tmp_path).as_uri()}"')
     # A CPU build of PyTorch does not look for a toolkit by itself.
     setup = "import torch.version, torch.utils.cpp_extension as extension\nfrom setuptools import Extension, setup\n"

@@ -86,7 +86,7 @@ def test_each_compile_that_is_not_cached_is_counted_by_its_reason(empty):
     script = "g++ a.cpp -o a; g++ a.cpp -O2 -o b; g++ -c a.cpp -save-temps; gcc -c b.c; gcc -S b.c"
     output = empty.kiln("run", "--", "sh", "-c", script)
     assert "not cached, 2 compiles: it compiles and links in one step" in output
-    assert "not cached, 1 compile: -save-temps may do more" in output
+    assert "not cached, 1 compile: -save-temps may have effects" in output
     assert "not cached, 1 compile: it uses the date" in output
     assert "not cached, 1 compile: it does not make one object" in output
 

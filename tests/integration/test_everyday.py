@@ -230,7 +230,8 @@ def test_env_prints_what_a_shell_needs_for_the_toolkit(tree, installed):
 def test_bash_and_fish_complete(empty, needs, line, expected):
     bash = f"""
         eval "$(kernelkiln completion bash)"
-        COMP_LINE='kernelkiln {line}'; COMP_POINT=${{#COMP_LINE}}; COMP_WORDS=($COMP_LINE); COMP_CWORD=1; COMP_WORDBREAKS=' '
+        COMP_LINE='kernelkiln {line}'; COMP_POINT=${{#COMP_LINE}}; COMP_WORDS=($COMP_LINE)
+        COMP_CWORD=1; COMP_WORDBREAKS=' '
         _kernelkiln; printf '%s\\n' "${{COMPREPLY[@]}}"
     """
     assert empty.run("bash", "-c", bash).split() == expected

@@ -76,11 +76,11 @@ def test_refusals_are_counted_by_cause_and_remembered(tree, needs):
     edges = "".join(f"build {name}.o: cu {name}.cu\n" for name in names) + "  more = -G\n"
     tree.write({"build.ninja": f"rule cu\n  command = nvcc -arch=sm_80 $more -c $in -o $out\n{edges}"})
     output = tree.kiln("run", "fuse=2", "verbose=1", "--", "ninja")
-    assert re.search(r"not fused, 2 files: the check refused it: .*same", output)
+    assert re.search(r"not fused, 2 files: fusing could change its meaning: .*same", output)
     assert "c.cu [sm_80], not fused: no unit can be cut under -G" in output
     assert "why compiled, 3 files: it is not built yet" in output and tree.json("report")["retries"] == 0
     again = result_of(tree, "fuse=2", "time_trace=1", "--", "sh", "-c", "rm a.o b.o && ninja")
-    assert again["causes"]["not_fused"] == {"an earlier check refused it": 2}
+    assert again["causes"]["not_fused"] == {"an earlier build found that it cannot be fused": 2}
 
 
 def test_an_edit_shows_its_spills_and_a_limit_fails_the_build(tree):

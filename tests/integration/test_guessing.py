@@ -36,7 +36,7 @@ def files(tree):
 
 def test_plain_make_fuses_and_an_edit_compiles_one_file(tree):
     before = files(tree.write({"src/unused.cu": source("unused", 9)}))
-    assert "compiled 4 files in 1 unit (4 fused), of which the build did not ask for 1" in make(tree)
+    assert "compiled 3 files in 1 unit (3 fused);" in make(tree)
     assert files(tree) - before == {"k1.o", "k2.o", "k3.o", "all.so"}
     tree.edit("src/k2.cu", "<2>", "<20>")
     assert "compiled 1 file in 1 unit" in make(tree)
@@ -74,8 +74,8 @@ def test_a_script_that_compiles_one_file_after_another_uses_the_idle_cores(tree)
         "import subprocess\nfor n in '123': subprocess.run(['nvcc', '-arch=sm_80', '-c', f'src/k{n}.cu'], check=True)"
     )
     tree.kiln("run", "jobs=2", "fuse=off", "--", sys.executable, "-c", script)
-    first, second, _ = sorted(tree.json("report")["jobs"], key=lambda job: job["began"])
-    assert second["began"] < first["ended"]
+    first, second, third = sorted(tree.json("report")["jobs"], key=lambda job: job["began"])
+    assert first["ended"] <= second["began"] <= third["began"] < second["ended"]
 
 
 @pytest.mark.parametrize(("how_many", "says"), [("all", "3 files, with 3 kernels"), ("1", "1 file, with 1")])
@@ -101,15 +101,16 @@ def test_verify_is_not_ignored_in_silence(tree, project):
 
 
 def test_modules_that_differ_only_in_their_names_get_files_that_were_compiled_ahead_for_another(empty, needs, toolkit):
-    """The script waits until the second file has been compiled under the first module's name."""
+    """The script waits until the third file has been compiled under the first module's name."""
     needs("nvcc")
     empty.environ["LIBRARY_PATH"] = ":".join(toolkit.library_dirs)
     script = """
         compile() { nvcc -Xcompiler=-fPIC -DMODULE_NAME=m$1 -c src/f$1.cu -o f$1.o; }
-        compile 1; until kernelkiln cache cache=cache --json | grep -q '"instances": 2'; do sleep 0.3; done; compile 2
+        compile 0; compile 1
+        until kernelkiln cache cache=cache --json | grep -q '"instances": 3'; do sleep 0.3; done; compile 2
         nvcc -shared f1.o f2.o -o all.so
     """
-    empty.write({"build.sh": script} | {f"src/f{n}.cu": f'extern "C" int f{n}() {{ return {n}; }}\n' for n in (1, 2)})
+    empty.write({"build.sh": script} | {f"src/f{n}.cu": f'extern "C" int f{n}() {{ return {n}; }}\n' for n in range(3)})
     output = empty.kiln("run", "jobs=2", "cache=cache", "--", "timeout", "60", "bash", "build.sh")
     assert re.findall(r"rebuilt (f\d)", output) == ["f2"] and "did not ask" not in output
     assert returned(empty.root / "all.so", "f1", "f2") == [1, 2]

@@ -216,7 +216,7 @@ def test_warm_compiles_what_a_log_names_or_all(moved):
         (["warm", "/bin/sh"], "has no deferred kernels"),
         (["warm", "app", "arch=sm_75"], "have no target that runs on sm_75"),
         (["warm", "app", "cache=off"], "the cache, which is off"),
-        (["warm", "app", "fuse=off"], "has no bearing"),
+        (["warm", "app", "fuse=off"], "has no effect"),
         (["warm", "app", "usage=app"], "not"),
         (["run", "usage=x", "--", "true"], "without lazy=1"),
         (["run", "lazy=some", "--", "true"], "write 1, all or 0"),

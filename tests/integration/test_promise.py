@@ -218,7 +218,7 @@ def test_a_folder_that_is_switched_during_a_compile_poisons_nothing(tree, tmp_pa
 def test_native_and_the_clock_are_not_taken_from_the_cache(fake):
     fake.write({"kernels/fill/kernel.toml": manifest([1], 'flags = ["-Xcompiler=-march=native"]')}).scons()
     (receipt,) = fake.root.glob("build/obj/sm_80/*.json")
-    assert "the machine that `native` means" in receipt.read_text()
+    assert "the processor that `native` means" in receipt.read_text()
     fake.write({"kernels/fill/fill.cuh": "static const char* built = __TIME__;"}).scons()
     assert fake.scons("build=other").compiled == 1
 

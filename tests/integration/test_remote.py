@@ -93,7 +93,7 @@ def quoting(status, *methods):
         pytest.param(None, "it refuses connections", id="gone"),
         pytest.param(lambda store, _: store.closed.wait() and Answer(0), "has not answered", id="silent"),
         pytest.param(quoting(500, "GET"), "answers with status 500", id="broken"),
-        pytest.param(quoting(403, "GET", "PUT"), "refuses us (status 403)", id="closed"),
+        pytest.param(quoting(403, "GET", "PUT"), "denies access (status 403)", id="closed"),
         pytest.param(quoting(405, "PUT"), "status 405; going on without 1 upload", id="takes nothing"),
         pytest.param(lambda *_: Answer(200, LOGIN_PAGE), "a login page", id="login page"),
         pytest.param(lambda _, asked: Answer(201) if asked.method == "PUT" else None, "does not keep", id="forgets"),

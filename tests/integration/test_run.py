@@ -81,7 +81,7 @@ def test_a_folder_configured_without_us_stays_true_with_us_and_without(tree, con
     assert results(tree) == [1, 2, 3, 4]
     assert len(list(tree.root.glob("out/**/k?.cu.o"))) == 4
     assert "Building" not in tree.run("cmake", "--build", "out")
-    assert "no CUDA compile came through" in build(tree)
+    assert "no CUDA file was compiled" in build(tree)
 
     # Without us, a lost object is compiled by itself.
     next(tree.root.glob("out/**/k1.cu.o")).unlink()
@@ -152,7 +152,7 @@ def test_probes_and_other_products_give_what_they_would(tree):
     plain, ptx = tree.run("sh", "-c", script), (tree.root / "k1.ptx").read_text()
     (tree.root / "k1.ptx").unlink()
     output = tree.kiln("run", "--", "sh", "-c", script + "; exit 7", fails=True)
-    output = re.sub(r"(?m)^\[1/1\] .*\n", "", output)
+    output = re.sub(r"(?m)^(\[1/1\]|kernelkiln: budget) .*\n", "", output)
     assert (plain in output, "compiled 1 file" in output, (tree.root / "k1.ptx").read_text()) == (True, True, ptx)
     assert tree.start(sys.executable, "-m", "kernelkiln", "run", "--", "sh", "-c", "exit 7").wait() == 7
 
@@ -346,7 +346,8 @@ def test_init_keeps_separate_libraries_and_their_links(tree, configure):
     [
         (["run"], "name the command to run"),
         (["run", "pip", "install", "-e", "."], "put -- before the command"),
-        (["run", "profile=dev", "--", "true"], "the build's own flags decide that"),
+        (["run", "cxx=g++", "--", "true"], "the build's own commands decide that"),
+        (["run", "profile=debug", "--", "true"], "takes only profile=dev"),
         (["run", "arch=all", "--", "true"], "drop it, or name GPUs"),
         (["run", "cuda=/nowhere", "--", "true"], "has no nvcc"),
         (["run", "--", "no-such-program"], "was not found"),

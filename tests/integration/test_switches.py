@@ -148,7 +148,7 @@ def test_a_compile_in_its_own_process_a_wheel_and_a_file_with_other_targets(tree
     """
     output = tree.write({"setup.py": script}).kiln("run", "arch=H100", "--", sys.executable, "setup.py", "bdist_wheel")
     assert (archs("own.o"), archs("other.o")) == (["sm_90"], ["sm_100"])
-    assert "the wheel fits only sm_90" in output
+    assert "the wheel runs only on sm_90" in output
     assert "k2.cu as they are: none of sm_100 runs on sm_90" in output
 
 

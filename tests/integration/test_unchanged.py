@@ -120,7 +120,7 @@ def test_a_cached_warning_names_this_checkout(tree, tmp_path):
     other = tree.write({"w.cu": "void f() { int unused; }"}).copy_to(tmp_path / "other")
     for each in (tree, other):
         output = each.kiln("run", "--", "nvcc", "-c", each.root / "w.cu")
-    assert ("took 1 from the cache" in output, f"\n{other.root}/w.cu(1): warning" in output) == (True, True)
+    assert ("took 1 from the cache" in output, output.startswith(f"{other.root}/w.cu(1): warning")) == (True, True)
 
 
 def test_an_option_that_only_this_nvcc_knows_is_not_guessed_at(tree, unchecked):

@@ -159,4 +159,8 @@ def clean_environment(cache):
     # With this, each of the tests' many commands would compile the package's Python again.
     environ.pop("PYTHONDONTWRITEBYTECODE", None)
     path = os.pathsep.join([str(Path(sys.executable).parent), environ["PATH"]])
-    return environ | {"KERNELKILN_CACHE": str(cache), "XDG_CONFIG_HOME": str(cache.with_name("config")), "PATH": path}
+    return environ | {
+        "KERNELKILN_CACHE": str(cache),
+        "XDG_CONFIG_HOME": str(Path(cache).with_name("config")),
+        "PATH": path,
+    }

@@ -141,7 +141,7 @@ CALL = "call.uni (retval0), \n\thelper, \n\t(\n\t);"
         (CALL, "{ .global .u32 own; atom.global.inc.u32 %r1, [own], 9; }", "declares a variable"),
         ("ld.global.u32 %r1, [__const_own];", "", "uses the variable __const_own"),
         ("mov.u64 %rd1, other;", "", "takes the address of"),
-        ("trap; // kernelkiln left out 6", "", "is not found by itself"),
+        ("trap; // kernelkiln left out 6", "", "is missing when it is compiled separately"),
     ],
 )
 def test_a_kernel_stands_alone_only_if_it_uses_no_address(body, helper, expected):

@@ -173,7 +173,7 @@ def test_untold_spills_are_held_to_the_limit_by_their_stack(monkeypatch):
         ("-a -c", "-b became -c"),
         ("-a", "-b is no longer given"),
         ("-a -b -b", "-b is new"),
-        ("-b -a", "-b stands earlier"),
+        ("-b -a", "-b has moved forward"),
         ("-a -b", ""),
     ],
 )

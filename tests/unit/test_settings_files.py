@@ -47,9 +47,8 @@ def test_each_file_sets_variables_and_the_builds_list_of_architectures_does_not_
 
 
 def test_the_nearer_source_wins(read):
-    files = {
-        USER: "jobs = 1\nverify = 1\nmax_spills = 1\npieces = 1\nfuse = 9\n[run]\njobs = 2\nverify = 2\nmax_spills = 2\npieces = 2"
-    }
+    each = "jobs = {0}\nverify = {0}\nmax_spills = {0}\npieces = {0}\n"
+    files = {USER: f"{each.format(1)}fuse = 9\n[run]\n{each.format(2)}"}
     files["tree/kernelkiln.toml"] = "jobs = 3\nverify = 3\nmax_spills = 3"
     settings, _ = read(files, {"jobs": "5"}, KERNELKILN_JOBS="4", KERNELKILN_VERIFY="4")
     assert (settings.jobs, settings.verify, settings.max_spills, settings.pieces, settings.fuse) == (5, 4, 3, 2, 9)

@@ -147,7 +147,9 @@ class Keeper:
             path = path.with_stem(os.urandom(16).hex())
         stored = Stored(msgspec.structs.replace(receipt, mtime_ns=made.stat().st_mtime_ns), path)
         if stored.object.exists() and not stored.path.exists() and not stored.log.exists():
-            raise KilnError(f"{stored.object} is in the way, and no build made it; move it, or choose another build=")
+            raise KilnError(
+                f"{stored.object} already exists, and kernelkiln did not make it; move it, or choose another build="
+            )
         write_receipt(stored, log)
         try:
             made.replace(stored.object)

@@ -78,16 +78,19 @@ class Planner:
         if self.workspace.settings.most_members == 1:
             return Reason("fuse=off")
         if flag := item.recipe.against_cutting:
-            return Reason(f"no unit can be cut under {flag}")
+            return Reason(f"{flag} prevents fusing")
         if item.recipe.limit == 1:
             return Reason("it is a whole program" if self.workspace.stand_in else "its manifest does not let it fuse")
         if had_company:
-            return Reason("it ends sooner on a core of its own")
+            return Reason("compiling it alone is faster")
         if self.includes.prologue(item) is None:
             return Reason("it includes nothing, or includes something after its own code")
         if self.pricing.cohort(item):
             why = self.pricing.why_in_cohort(item)
-            return Reason("an earlier check refused it", why and f"an earlier check refused it: {why}")
+            return Reason(
+                "an earlier build found that it cannot be fused",
+                why and f"an earlier build found that it cannot be fused: {why}",
+            )
         return Reason("no other file to compile has its flags, folder and includes")
 
     def _with_forks(self, groups: Iterable[Group]) -> list[Group]:

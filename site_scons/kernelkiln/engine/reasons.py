@@ -20,7 +20,7 @@ from kernelkiln.state.receipts import is_untouched
 NEVER_BUILT = Reason("it is not built yet")
 TRACED = Reason("time_trace=1 asks for a compile")
 DAMAGED = Reason("the cache's copy is damaged or gone")
-_OTHER_FUSING = Reason("the unit that it was cut from does not suit fuse=")
+_OTHER_FUSING = Reason("it was fused in a way that fuse= no longer allows")
 _ENDINGS = {ABSENT: "appeared", CHANGED_MEANWHILE: "changed during its last compile"}
 MOST_WORD_CHARACTERS = 200
 
@@ -37,7 +37,7 @@ def difference(before: Sequence[str], after: Sequence[str]) -> str:
     if gone or new:
         return f"{gone} is no longer given" if gone else f"{new} is new"
     moved = next((word for word, other in zip(after, before, strict=True) if word != other), "")
-    return moved and f"{moved} stands earlier"
+    return moved and f"{moved} has moved forward"
 
 
 def _variable_change(recipe: Recipe, described: Described) -> str:
@@ -67,7 +67,7 @@ class Reasons:
         folder = self._workspace.paths.roots.get(root, self._workspace.root)
         if how is Naming.TEXT:
             return Reason(
-                "its folder changed", f"its folder changed to {folder}, and a flag or a file spells the old one"
+                "its folder changed", f"its folder changed to {folder}, and a flag or a file contains the old path"
             )
         advice = "; paths=any would hit" if self._workspace.stand_in else ""
         return Reason(

@@ -37,8 +37,8 @@ REVISION = 6
 MAX_OPTIONS_FILE_BYTES = 16 * MIB
 FLAGS_PART = "its flags"
 LAZY_PART = "lazy="
-_GPUS_PART = "the GPUs that its flags stand for"
-_MACHINE_PART = "the machine that `native` means"
+_GPUS_PART = "the GPUs that -arch=native or -arch=all means"
+_MACHINE_PART = "the processor that `native` means"
 _IN_STEP_PLATFORM = ("the toolkit", "the host compiler", "the way of compiling", _MACHINE_PART)
 
 
@@ -146,7 +146,7 @@ def _with_steps(recipe: Recipe, workspace: Workspace, arguments: Arguments, host
     settings, whole = workspace.settings, arguments.whole
     has_launcher = bool(settings.launcher) and not settings.stable
     if has_launcher or recipe.runs_whole or has(whole, *flags.SIDE_PRODUCT_FLAGS):
-        against_cutting = "launcher=" if has_launcher else "a flag that makes nvcc run its steps itself"
+        against_cutting = "launcher=" if has_launcher else "a flag that keeps nvcc's steps from being run separately"
         threads = flags.threads(whole, len(recipe.targets), cores)
         return replace(recipe, runs_whole=True, limit=1, against_cutting=against_cutting, threads=threads)
 

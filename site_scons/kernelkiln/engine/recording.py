@@ -55,10 +55,12 @@ def kernel_changes(name: str, before: Contents, after: Contents) -> Iterator[Ker
 
 def _why_split(event: Ended) -> Reason:
     if refusal := event.attempt.refusal:
-        return Reason("the check refused it", f"the check refused it: {refusal.reason}")
+        return Reason("fusing could change its meaning", f"fusing could change its meaning: {refusal.reason}")
     if event.attempt.ending in (Ending.ERROR, Ending.CRASHED):
-        return Reason("its unit did not compile")
-    return Reason("its unit was stopped and split", f"its unit was stopped: {event.next_step}")
+        return Reason("it did not compile together with the others")
+    return Reason(
+        "the compile that it shared was stopped and split", f"the compile that it shared was stopped: {event.next_step}"
+    )
 
 
 def _plain_seconds(job: JobEntry, attempt: Attempt) -> float:

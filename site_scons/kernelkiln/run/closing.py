@@ -37,11 +37,11 @@ def lazy_lines(backdated: BackdatedFiles) -> Iterator[str]:
 def unfinished_lines(tally: Tally, has_compiled: bool) -> Iterator[str]:
     if tally.of_other_shards and not tally.too_late:
         left = some([os.path.basename(source) for source in tally.of_other_shards])
-        yield f"this shard stopped before {left}, which no running shard compiles; a run without shard= goes on"
+        yield f"this shard stopped before {left}, which no running shard compiles; finish without shard="
     if tally.too_late:
         left = some([os.path.basename(source) for source in tally.too_late])
-        advice = "run it again" if has_compiled else "no compile fits before it, so give a later one"
-        yield f"the deadline stopped the build before {left}; what is done is kept; {advice}"
+        advice = "run it again" if has_compiled else "no compile can end before the deadline, so give a later one"
+        yield f"the deadline stopped the build before {left}; finished objects are kept; {advice}"
 
 
 def toolkit_lines(used: Collection[Toolkit], chosen: Path | None) -> Iterator[str]:

@@ -26,7 +26,7 @@ def narrowing_for(settings: Settings, environ: Mapping[str, str]) -> Narrowing |
     try:
         request = spelling.parse(settings.arch, gpus=lambda: gpu_numbers_asked_apart(environ))
         if request.every:
-            raise KilnError("without it, the build has all of its own targets; drop it, or name GPUs")
+            raise KilnError("the build compiles for all its targets by default; drop arch=, or name GPUs")
     except KilnError as error:
         raise about_arch(settings, error) from None
     return Narrowing(request.targets)
@@ -108,12 +108,12 @@ class OwnGpus:
         for why, names in self.kept_their_own.items():
             yield f"arch= left the targets of {some(names)} as they are: {why}"
         if self.narrowed_files and self._makes_wheel:
-            yield f"the wheel fits only {self._gpus}, though its name does not say so; do not publish it"
+            yield f"the wheel runs only on {self._gpus}, though its name does not say so; do not publish it"
         elif self.narrowed_files:
             files = count(self.narrowed_files, "file")
             yield f"arch= compiled {files} only for {self._gpus}. A build for other GPUs compiles them again"
         elif self.narrowing and self.files.are_any:
-            yield f"what was built here fits only {self._gpus}, and so does a wheel that is made of it"
+            yield f"this build runs only on {self._gpus}; do not publish it"
         if linked := self.files.linked_for_others:
             files, gpus = some(list(map(os.path.basename, linked)), 2), " or ".join(sorted(set(linked.values())))
             yield f"an earlier run's objects, with code only for {gpus}, were linked into {files}"

@@ -226,7 +226,7 @@ class Session:
         return quiet_seconds > OTHER_STEPS_SECONDS or not runs_other_steps(self._top_pid, service.held.pids)
 
     async def _interrupt(self, service: Service) -> None:
-        why = "the deadline is too near" if service.tally.too_late else "this shard has done its share"
+        why = "the deadline is too near" if service.tally.too_late else "this shard has compiled its share"
         self._console.say(f"{why}; interrupting the command, as Ctrl-C would")
         self._has_interrupted = service.is_interrupting = True
         self.verdict = Verdict.FAILED
@@ -297,7 +297,7 @@ class Session:
         with contextlib.suppress(OSError):
             if service.record.compiles:
                 write_record(service.record, self._folder)
-            service.for_editors.save(self._folder, self._speculation.listed)
+            service.for_editors.save(self._folder, self._speculation.listed, self._account.recorder.secrets)
         self._speculation.workspaces.state.digests.save()
         self._engine.close_cache(self._settings)
         if service.serving.other_shards:

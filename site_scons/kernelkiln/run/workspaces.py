@@ -77,7 +77,7 @@ class Workspaces:
             return self._compilers.of([command.program, *choice], command.cwd, environ, variables)
         found = self._compilers.of_host(command.program, command.cwd, environ)
         if not (found.host.clang or (found.host.is_gcc and command.kind is not Kind.OFFLOADING_FILE)):
-            raise NotServed("its compiler is not known to compile its language")
+            raise NotServed("kernelkiln does not know this compiler")
         return found
 
     def _is_relocatable(self, name: str, folder: str, caller: Caller) -> bool:

@@ -85,6 +85,7 @@ class LibraryGraph:
         plan = self._process.plan_aloud(
             lambda: planning.plan(self._selection, not self._process.dry_run, about_to_change),
             opening_lines(context, engine.budget, self._selection),
+            self._selection.notes,
             context.settings,
             "instance",
         )

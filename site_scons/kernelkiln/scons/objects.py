@@ -117,7 +117,8 @@ class ObjectGraph:
         planner = Planner(workspace, engine.budget.capacity)
         plan = self._process.plan_aloud(
             lambda: planner.plan(self._items(), None, about_to_change),
-            [*compiler_lines(self._compilers, engine.budget), *self._compilers.notes],
+            compiler_lines(self._compilers, engine.budget),
+            self._compilers.notes,
             workspace.settings,
             "file",
         )

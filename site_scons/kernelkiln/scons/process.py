@@ -110,20 +110,26 @@ class Process:
                 self._said.add(line)
                 self.console.say(line)
 
-    def plan_aloud(self, make_plan: Callable[[], Plan], opening: Sequence[str], settings: Settings, noun: str) -> Plan:
-        """The `opening` lines lead a plan with work, or a failure to plan. One without work is left for the end."""
+    def plan_aloud(
+        self, make_plan: Callable[[], Plan], opening: Sequence[str], notes: Sequence[str], settings: Settings, noun: str
+    ) -> Plan:
+        """The `opening` lines lead a plan with work, or a failure to plan. One without work is left for the end.
+
+        The `notes` are about settings that have no effect, so they are always said.
+        """
         try:
             with lasting_objects():
                 plan = make_plan()
         except (KilnError, OSError):
-            self.say_once(*opening)
+            self.say_once(*opening, *notes)
             raise
         lines = work_lines(plan, settings.verbose, noun)
         if plan.has_work or settings.verbose or settings.shard or self.dry_run:
-            self.say_once(*opening)
+            self.say_once(*opening, *notes)
             for line in lines:
                 self.console.say(line)
         else:
+            self.say_once(*notes)
             self._idle_lines.append(lines[0] + f" (profile={settings.profile})" * (settings.profile != "release"))
         return plan
 

@@ -43,8 +43,8 @@ def _promotes_warnings(flag: Flag) -> bool:
 def why_not_cut(flag: str) -> str:
     """For a result of `flag_against_cutting`."""
     if "error" in flag or PROMOTING_FRONT_END_FLAG.search(flag):
-        return "a unit may lack a warning that one of its files has"
-    return "such a unit could not be cut into an object for each file"
+        return "fusing could hide a warning that should fail the build"
+    return "with this flag, fused code cannot be split into one object for each file"
 
 
 def flag_against_cutting(parsed: Sequence[Flag], host_words: Sequence[str]) -> str:

@@ -91,5 +91,5 @@ def forked_graph(assignment: Assignment, run: AskNvcc, cache: StepCache) -> Grap
     positions = range(len(assignment.sources))
     units = [unit for position in positions if (unit := OwnUnit.listed(assignment, position, ANY_SOURCE, run, cache))]
     if len(units) < len(positions):
-        raise Refused.all_alone(len(positions), "nvcc must run these steps itself")
+        raise Refused.all_alone(len(positions), "nvcc's steps cannot be run separately")
     return Graph(_ForkedUnit(assignment, units, cache).tasks(), [unit.product for unit in units])

@@ -306,6 +306,6 @@ def fused_graph(assignment: Assignment, run: AskNvcc, cache: StepCache) -> Graph
     os.makedirs(folder, exist_ok=True)
     listing = ask_for_listing([*assignment.command, "-c", ANY_SOURCE, "-o", f"{folder}/unit.o"], folder, run)
     if listing is None or not has_plain_fatbin(listing):
-        raise Refused.all_alone(len(assignment.sources), "nvcc must run these steps itself, so they cannot be cut")
+        raise Refused.all_alone(len(assignment.sources), "nvcc's steps cannot be run separately")
     unit = _FusedUnit(assignment, listing, cache)
     return Graph(unit.tasks(), [member.product for member in unit.members])

@@ -45,7 +45,9 @@ class Outputs:
         with self._lock:
             for path in paths:
                 if path not in self and os.path.lexists(path) and not is_ours(path):
-                    raise KilnError(f"{path} is in the way, and no build made it; move it, or choose another build=")
+                    raise KilnError(
+                        f"{path} already exists, and kernelkiln did not make it; move it, or choose another build="
+                    )
             self._owners |= dict.fromkeys(map(self._name, paths), self._name(project))
             write_state(self._file, FORMAT, files=self._owners)
 

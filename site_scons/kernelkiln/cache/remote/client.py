@@ -9,7 +9,7 @@ from typing import Protocol
 CHUNK_BYTES = 2**18
 CONNECT_SECONDS, SILENCE_SECONDS = 3.0, 10.0
 USUAL_PAUSE_SECONDS = 1.2
-NOT_A_STORE = "answers with a web page, such as a login page, and is no store"
+NOT_A_STORE = "answers with a web page, such as a login page, and not as a cache"
 _PASSING_STATUSES = (408, 423, 425, 429, 500, 502, 503, 504)
 _NETWORK_CAUSES = {
     ssl.SSLCertVerificationError: "has a certificate that is not trusted here",
@@ -61,9 +61,9 @@ def failure_of_status(status: int, code: str = "", retry_after: str = "") -> Sto
         return Unavailable(f"answers with {said}", pause_seconds)
     if status in (401, 403):
         is_about_the_key = status == 403 and code in ("", "403", "AccessDenied")
-        return (Forbidden if is_about_the_key else StoreFailed)(f"refuses us ({said}); check the credentials")
+        return (Forbidden if is_about_the_key else StoreFailed)(f"denies access ({said}); check the credentials")
     if status == 407:
-        return Unusable(f"lies behind a proxy that wants a login ({said})")
+        return Unusable(f"is behind a proxy that needs a login ({said})")
     return StoreFailed(f"answers with {said}" + (": an entry is too large for it" if status == 413 else ""))
 
 
@@ -82,4 +82,4 @@ def failure_of_network(error: BaseException) -> StoreFailed:
         if any(isinstance(cause, kind) for cause in causes):
             return Unusable(text) if kind is ssl.SSLCertVerificationError else Unavailable(text)
     reason = next((cause.strerror for cause in causes if isinstance(cause, OSError) and cause.strerror), "")
-    return Unavailable(f"cannot be reached: {reason}" if reason else "has given no whole answer")
+    return Unavailable(f"cannot be reached: {reason}" if reason else "gave an incomplete answer")

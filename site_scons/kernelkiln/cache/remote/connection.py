@@ -75,7 +75,11 @@ class Connection:
     @property
     def suspicion(self) -> str:
         """If it has refused all that it was asked for."""
-        return f"{self._refusal}, or it is empty and hides that" if self._refusal and not self._has_entry else ""
+        return (
+            f"{self._refusal}, or it is empty and denies access to missing keys"
+            if self._refusal and not self._has_entry
+            else ""
+        )
 
     def _stop_reading(self, why: str, is_slow: bool = False) -> None:
         self.trouble, self.is_slow = self.trouble or why, is_slow

@@ -43,7 +43,7 @@ def _login_in(url: str) -> str:
 def _authorization(url: str) -> str:
     if token := os.environ.get(TOKEN_VARIABLE, "").strip():
         if not (token.isascii() and token.isprintable()):
-            raise Unusable(f"cannot be given {TOKEN_VARIABLE}, which has a character that no token has")
+            raise Unusable(f"cannot be given {TOKEN_VARIABLE}, which contains a character that is not valid in a token")
         return f"Bearer {token}"
     with contextlib.suppress(OSError, netrc.NetrcParseError):
         found = not _login_in(url) and netrc.netrc(os.environ.get("NETRC")).authenticators(urlsplit(url).hostname or "")

@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 from kernelkiln.base.errors import KilnError
 from kernelkiln.base.files import read_state, write_if_changed, write_state
+from kernelkiln.base.secrets import HIDDEN, Secrets
 from kernelkiln.base.tools import Probes
 from kernelkiln.compilers import clangd
 from kernelkiln.compilers.arguments import OPERAND, Flag, given, words_of
@@ -65,8 +66,11 @@ class EditorCommands:
                 path = os.path.normpath(os.path.join(invocation.cwd, source))
                 self._compiles[path] = _Compile(invocation.cwd, program, words)
 
-    def save(self, folder: Path, listed: Iterable[tuple[Upcoming, Mapping[str, str]]]) -> None:
-        """With those of earlier runs, and those that a graph has `listed` but the build has not started."""
+    def save(self, folder: Path, listed: Iterable[tuple[Upcoming, Mapping[str, str]]], secrets: Secrets) -> None:
+        """With those of earlier runs, and those that a graph has `listed` but the build has not started.
+
+        The database lies in the tree, so a secret is left out. A macro that held one is still defined.
+        """
         if not self._compiles:
             return
         seen, self._compiles = self._compiles, {}
@@ -74,8 +78,9 @@ class EditorCommands:
             if not any(os.path.normpath(os.path.join(each.cwd, word)) in seen for word in each.words[-4:]):
                 with contextlib.suppress(KilnError, OSError, ValueError):
                     self.add(Invocation(each.cwd, each.words, future_files=each.response_files), environ)
-        earlier = _recorded(folder)
-        if (compiles := earlier | self._compiles | seen) != earlier:
+        hide, earlier = functools.cache(lambda word: secrets.hide(word).replace(HIDDEN, "0")), _recorded(folder)
+        new = {path: each._replace(words=list(map(hide, each.words))) for path, each in (self._compiles | seen).items()}
+        if (compiles := earlier | new) != earlier:
             write_state(folder / _FILE, FORMAT, compiles=compiles)
 
 

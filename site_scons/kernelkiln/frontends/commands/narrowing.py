@@ -122,7 +122,7 @@ class Narrowing:
         names = [name for word in words if (found := _CLANGS_TARGET.fullmatch(word)) for name in found[1].split(",")]
         codes = [Code(name, name) for name in dict.fromkeys(names)]
         if any(word.startswith(("--no-cuda-gpu-arch", "--no-offload-arch")) for word in words):
-            raise KilnError("it takes some of its targets back")
+            raise KilnError("it uses --no-offload-arch or --no-cuda-gpu-arch")
         kept = needed_codes(codes, self.gpus, any(word in _CLANGS_LATER_LINK for word in words))
         if kept == codes:
             return None

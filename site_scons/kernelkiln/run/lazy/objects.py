@@ -164,7 +164,7 @@ class LazyObjects:
             yield f"usage= built in {count(self.built_in_kernels, 'kernel')}, of the {len(self._used)} that it names"
         if not self.deferred_files:
             if self._backdated.has_restored:
-                yield "an earlier run's lazy objects are still in use: a wheel that is made of them holds source text"
+                yield "this build has lazy objects, which contain their source text"
             return
         settings, what = self._engine.settings, "the wheel" if self._makes_wheel else "what was built"
         for name, verb in _WITHOUT_DEFERRED.items():

@@ -154,7 +154,7 @@ class Service:
                 self.serving.look_past(request)
         except Exception as fault:
             not_cached = "kernelkiln failed"
-            self._engine.say_once(f"a compiler runs by itself, since kernelkiln failed: {fault!r}")
+            self._engine.say_once(f"a file is compiled without the cache, because kernelkiln failed: {fault!r}")
         failure = _check_in_time(await self._turns.take(request)) if invocation.is_heavy else None
         self._note_own_process(request, not_cached, has_failed=bool(failure))
         self.tally.turns += invocation.is_heavy
@@ -171,7 +171,7 @@ class Service:
         if failure and before:
             self._note_failure_of(failed)
         else:
-            not_cached = f"it ran by itself, after a worker had failed: {_last_words(before)}"
+            not_cached = f"it was compiled directly, after kernelkiln's own compile had failed: {_last_words(before)}"
             self._note_own_process(request, not_cached, has_failed=bool(failure))
             self.tally.turns += not before
         return self._ending(request, failure)

@@ -81,7 +81,7 @@ class Serving:
         self.verification = Verification(engine, endings, work / "plain")
         self._looking_past = Pace(LOOKING_PAST_SHARE)
         self.tally, self.held, division = Tally(), HeldCompilers(), speculation.division
-        self.other_shards = division and OtherShards(engine, speculation, division, self.held, self.tally)
+        self.other_shards = OtherShards(engine, speculation, division, self.held, self.tally) if division else None
         # Nothing waits for a service that a launcher has started, so its compilers wait for the uploads.
         self.uploads_first = False
         self.lazy: LazyObjects | None = None

@@ -85,14 +85,16 @@ class Division:
             self._anchors.add(symbol.section)
             defined = host.refers[symbol.section] & host.symbols.keys()
             if kind is not Anchor.CLASS and bool(defined) != (kind is Anchor.DEFINED):
-                raise CannotCut(f"an instance that {self.labels[position]} names is not where it should be")
+                raise CannotCut(
+                    f"an instantiation that {self.labels[position]} asks for was not found in the compiled code"
+                )
             for section in defined if kind is Anchor.DEFINED else ():
                 self._own(section, position)
                 self._roots[position].add(section)
             for undefined in host.undefined_in([symbol.section]) if kind is Anchor.EXTERN else ():
                 self.left_to_others[undefined.name].add(position)
         if len(self._anchors) != self.names.anchor_count:
-            raise CannotCut("the host compiler dropped an anchor")
+            raise CannotCut("the host compiler dropped the marker of an explicit instantiation")
 
     def _is_kept_unused(self, symbol: Symbol) -> bool:
         """Whether plain nvcc's object has this local symbol of the headers, even if nothing refers to it."""
@@ -190,7 +192,9 @@ class Division:
         names = [set[str]().union(*filter(None, found)) for found in by_member]
         shares, doubts = self._shares_with(names), list[str | None]()
         for found, own, share in zip(by_member, names, shares, strict=True):
-            differing = "has other kernels by itself" if self._instantiated_in(share) != own else None
+            differing = (
+                "has different kernels when it is compiled alone" if self._instantiated_in(share) != own else None
+            )
             doubts.append("does not compile by itself" if None in found else differing)
         return shares, doubts
 

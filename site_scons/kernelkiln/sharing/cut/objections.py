@@ -57,7 +57,7 @@ class Objections:
                 yield f"calls '{symbol.name}' on the host, whose last bit can depend on what is inlined"
         if any(not _OF_A_RUNTIME.match(symbol.name) for symbol in host.undefined_in(share.host - self._in_all)):
             for symbol in filter(self._is_headers_variable, (s for n in share.host for s in host.symbols.get(n, ()))):
-                yield f"uses {short(symbol.name)} of the headers, whose value can decide what it needs from a link"
+                yield f"uses {short(symbol.name)} of the headers, whose value may decide which calls are optimised away"
 
     def _on_device(self, position: int, share: Share) -> Iterator[str]:
         for number, name in self._device_names(share):

@@ -143,8 +143,8 @@ def lasting_pragma(member: Member) -> str | None:
         if quieting and (depth or quieting[1] == "push"):
             depth += {"push": 1, "ignored": 0, "pop": -1}[quieting[1]]
         elif not _LOCAL_PRAGMA.match(token):
-            return f"`{token[:60]}` in {member.label} may outlast it"
-    return f"a diagnostic pragma in {member.label} would outlast it" if depth else None
+            return f"`{token[:60]}` in {member.label} could stay in effect in the next file"
+    return f"a diagnostic pragma in {member.label} would stay in effect in the next file" if depth else None
 
 
 def unknown_code(member: Member) -> str | None:
@@ -154,13 +154,15 @@ def unknown_code(member: Member) -> str | None:
         if declaration.form is Form.OTHER or is_undefined:
             return f"{_describe(declaration)} in {member.label} is not among the declarations that may be fused"
         if word := _unknown_word(declaration):
-            return f"'{word}' in {member.label} may not be fused where it stands"
+            return f"'{word}' in {member.label} is used in a way that prevents fusing"
     return None
 
 
 def seen_by_headers(member: Member) -> str | None:
     seen = (d for d in member.visible if not _is_hidden_from_headers(d, member.shared))
-    return next((f"{_describe(d)} in {member.label} could change what the headers do for others" for d in seen), None)
+    return next(
+        (f"{_describe(d)} in {member.label} could change the headers' meaning for other files" for d in seen), None
+    )
 
 
 def seen_by_neighbour(first: Member, second: Member) -> str | None:

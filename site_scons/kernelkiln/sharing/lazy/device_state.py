@@ -29,13 +29,13 @@ def users_of_folded_variables(listing: str, module: Module) -> dict[str, str]:
 def why_not_alone(kernel: str, module: Module, listing: str) -> str:
     """Empty if it may have a module of its own. A name in the front end's `listing` is no literal of cicc's."""
     if kernel not in module.kernels:
-        return "is not found by itself"
+        return "is missing when it is compiled separately"
     reached = module.reach([kernel])
     functions = reached & {*module.kernels, *module.functions}
     for name in sorted(reached):
         text = module.text_of(name)
         if key_in(text) is not None:
-            return "takes the address of a kernel" if name != kernel else "is not found by itself"
+            return "takes the address of a kernel" if name != kernel else "is missing when it is compiled separately"
         if _IN_MEMORY.match(text) and (not _LITERAL.fullmatch(name) or name in listing):
             return f"uses the variable {name}"
         if name in functions:

@@ -33,7 +33,7 @@ def _parts(order: KernelOrder, cicc: Step) -> tuple[dict[str, str], dict[str, st
     try:
         module, listing = Module(text), read_bytes_as_text(cicc.value_of("--gen_device_file_name"))
     except (UnknownPtx, FileNotFoundError):
-        return {}, dict.fromkeys(order.kernels, "cannot be shown to stand alone")
+        return {}, dict.fromkeys(order.kernels, "may share state with other kernels")
     folded = users_of_folded_variables(listing, module)
     reasons = {name: why_not_alone(name, module, listing) for name in order.kernels}
     reasons |= {name: f"uses a static variable of {folded[name]}" for name in order.kernels if name in folded}

@@ -122,7 +122,7 @@ class _Merged:
 
     def text(self, kernels: Sequence[str]) -> str:
         if lacking := set(kernels) ^ self._texts[Role.KERNEL].keys():
-            raise NotDivisible(f"the kernel {short(min(lacking))} is not found by itself")
+            raise NotDivisible(f"the kernel {short(min(lacking))} is missing when it is compiled separately")
         self._texts[Role.KERNEL] = {name: self._texts[Role.KERNEL][name] for name in kernels}
         self._share_shared_memory()
         files = (f"\t.file\t{number} {file}\n" for file, number in self._files.items())

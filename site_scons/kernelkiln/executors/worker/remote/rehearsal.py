@@ -83,7 +83,7 @@ class Rehearsals:
     def of(self, command: Sequence[str], files: Files, environ: Mapping[str, str], folder: str) -> Observation:
         """`folder` is for its own files. Raises `NotPortable`."""
         if os.path.basename(command[0]) == "nvcc":
-            raise NotPortable("it must run its steps itself")
+            raise NotPortable("its steps cannot be run separately")
         if os.path.basename(command[0]) in NVIDIAS_PROGRAMS:
             observed = self._of_nvidias(command, files, environ, folder)
         else:

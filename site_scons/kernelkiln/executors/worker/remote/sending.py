@@ -140,7 +140,7 @@ class Sending:
         observed = observation_of(shipment, log, self._link.observer.own_folders)
         said = (printed + _read(folder, COMPLAINTS)).decode(errors="surrogateescape" if stands_in else "replace")
         if said and self._name not in NVIDIAS_PROGRAMS and not shipment.variables.speaks_alike:
-            raise NotPortable("it has messages, and the farm lacks this machine's locale")
+            raise NotPortable("it prints messages, and the farm lacks this machine's locale")
         return RemoteResult(folder, without_remarks(said), observed, usage, end)
 
     def _tries(self) -> RemoteResult:
