@@ -12,11 +12,11 @@ from kernelkiln.base.quantities import GIB, show_seconds, show_size
 from kernelkiln.executors.slurm import Cluster, Node
 from kernelkiln.model.items import Item, Recipe
 from kernelkiln.model.outcome import Attempt, Ending
-from kernelkiln.plan.admission import Capacity
+from kernelkiln.plan.admission import ADMIT_SHARE, Capacity
 from kernelkiln.plan.costs import MAX_UNIT_INSTANCES, Cost, Weight
 from kernelkiln.plan.pack import Group, pack
 from kernelkiln.report.plan import table
-from kernelkiln.schedule.guard import ADMIT_SHARE, Reading
+from kernelkiln.schedule.guard import Reading
 from kernelkiln.schedule.jobs import Ticket
 from kernelkiln.schedule.pool import Pool
 from kernelkiln.settings import UNLIMITED

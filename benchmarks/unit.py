@@ -14,8 +14,8 @@ from kernelkiln.compilers.nvcc.profiles import DEVELOPMENT_FLAG
 from kernelkiln.engine.compiler import UnitCompiler
 from kernelkiln.engine.keeping import Keeper
 from kernelkiln.engine.preloads import Preloads
+from kernelkiln.executors.interfaces import Allowance
 from kernelkiln.executors.process import LocalExecutor, Worker
-from kernelkiln.executors.runner import Allowance
 from kernelkiln.model.assignment import member_object
 from kernelkiln.model.items import Unit
 from kernelkiln.model.outcome import Attempt, Ending

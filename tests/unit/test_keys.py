@@ -6,6 +6,7 @@ import time
 
 import pytest
 
+from kernelkiln.base.files import link_atomic
 from kernelkiln.cache.digests import CHANGED_MEANWHILE, FileDigests
 from kernelkiln.cache.inputs import ABSENT, InputStates, Naming, merged
 from kernelkiln.cache.observer import READS_STREAM, UNOBSERVED, USES_CLOCK, parse_log
@@ -244,3 +245,34 @@ def test_an_input_is_the_file_that_the_kernel_would_open(tmp_path, seed):
             content, _, target = states.contents(path).partition(" ")
             assert content == states.contents(os.path.realpath(path))
             assert (target or os.path.normpath(path)) == os.path.realpath(path)
+
+
+_EDITS = {
+    "rewrite": lambda root: (root / "real/a.h").write_text("other"),
+    "remove": lambda root: (root / "real/a.h").unlink(),
+    "add": lambda root: (root / "real/new.h").write_text(""),
+    "make a program": lambda root: (root / "real/a.h").chmod(0o755),
+    "turn a link": lambda root: link_atomic(root / "link", "second"),
+    "swap folders": lambda root: ((root / "real").rename(root / "old"), (root / "second").rename(root / "real")),
+    "give a link its target": lambda root: (root / "later").write_text(""),
+}
+
+
+@pytest.mark.parametrize("edit", [None, *_EDITS])
+def test_an_earlier_look_at_the_files_counts_only_while_a_new_one_would_agree(tmp_path, monkeypatch, edit):
+    monkeypatch.setattr("kernelkiln.cache.digests.SETTLE_NS", 0)
+    root = write_tree(tmp_path, {"real/a.h": "a", "second/a.h": "b"})
+    (root / "link").symlink_to("real")
+    (root / "loose").symlink_to("later")
+    names = ["link/a.h", "link/new.h", *["loose"] * (edit == "give a link its target")]
+
+    def look():
+        states = InputStates(PathMap(str(root), {}), {}, FileDigests())
+        return states, [(states.kind(f"{root}/{name}"), states.contents(f"{root}/{name}")) for name in names]
+
+    states, before = look()
+    (root / "real/unrelated.o").write_text("")
+    if edit:
+        _EDITS[edit](root)
+    assert states.is_unchanged(100) == (look()[1] == before) == (edit is None)
+    assert not states.is_unchanged(1)

@@ -18,7 +18,7 @@ DIGITS = 32
 CHANGED_MEANWHILE = "changed while compiling"
 
 
-def _has_settled(stamps: list[int]) -> bool:
+def has_settled(stamps: list[int]) -> bool:
     return time.time_ns() - stamps[0] > SETTLE_NS
 
 
@@ -40,7 +40,7 @@ class FileDigests:
                 return content
         content = file_digest(path)[:DIGITS]
         with contextlib.suppress(OSError):
-            if memo and stamp(path) == stamps and _has_settled(stamps):
+            if memo and stamp(path) == stamps and has_settled(stamps):
                 write_atomic(memo, content)
         return content
 
@@ -56,7 +56,7 @@ class FileDigests:
             return ""
         if stamp(path) != stamps:
             return CHANGED_MEANWHILE
-        if stamps and _has_settled(stamps):
+        if stamps and has_settled(stamps):
             with self._lock:
                 self._known[path], self._is_dirty = [stamps, content], True
         return content

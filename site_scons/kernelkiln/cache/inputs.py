@@ -18,8 +18,8 @@ import stat
 from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
-from kernelkiln.base.files import digest
-from kernelkiln.cache.digests import CHANGED_MEANWHILE, FileDigests
+from kernelkiln.base.files import digest, stamp_of
+from kernelkiln.cache.digests import CHANGED_MEANWHILE, FileDigests, has_settled
 from kernelkiln.cache.paths import PathMap
 from kernelkiln.compilers.gcc.flags import FOLDER_LIST_VARIABLES
 from kernelkiln.model.action import Inputs
@@ -98,6 +98,14 @@ def _link_status(path: str) -> os.stat_result | None:
         return None
 
 
+def _is_same(before: os.stat_result | None, now: os.stat_result | None) -> bool:
+    """A folder's times change with its entries, which are looked at one by one."""
+    if before is None or now is None:
+        return before is now
+    is_same_file = (before.st_dev, before.st_ino, before.st_mode) == (now.st_dev, now.st_ino, now.st_mode)
+    return is_same_file and (stat.S_ISDIR(now.st_mode) or stamp_of(before) == stamp_of(now))
+
+
 class InputStates:
     """The inputs of compiles with these surroundings. Each is looked at once, so make another to look again."""
 
@@ -105,9 +113,25 @@ class InputStates:
         self, paths: PathMap, environ: Mapping[str, str], digests: FileDigests, prefix_maps: Sequence[PrefixMap] = ()
     ) -> None:
         self.paths, self.environ, self.digests, self._prefix_maps = paths, environ, digests, prefix_maps
-        self.link_status, self._resolved = functools.cache(_link_status), functools.cache(self._resolve)
+        self._resolved, self._statuses = functools.cache(self._resolve), dict[str, os.stat_result | None]()
+        # Whether anything was learned that the files' statuses do not vouch for.
+        self._goes_past_statuses = False
         self.kind, self.contents = functools.cache(self._kind), functools.cache(self._contents)
         self._verdicts: dict[tuple[str, str], bool] = {}
+
+    def link_status(self, path: str) -> os.stat_result | None:
+        if path not in self._statuses:
+            status = self._statuses[path] = _link_status(path)
+            self._goes_past_statuses |= bool(
+                status and not stat.S_ISDIR(status.st_mode) and not has_settled(stamp_of(status))
+            )
+        return self._statuses[path]
+
+    def is_unchanged(self, most_paths: int) -> bool:
+        """Whether a new look would find all the same. This is quicker than one, unless it has over `most_paths`."""
+        if self._goes_past_statuses or len(self._statuses) > most_paths:
+            return False
+        return all(_is_same(status, _link_status(path)) for path, status in self._statuses.items())
 
     def _resolve(self, path: str) -> str:
         """As `os.path.realpath`, which would look at the same folders again for each of their files."""
@@ -116,9 +140,11 @@ class InputStates:
         if name in ("", ".", ".."):
             return folder.rpartition("/")[0] if name == ".." else folder
         # A link that leads nowhere, or in a circle, stays as it is.
-        if (status := self.link_status(path)) and stat.S_ISLNK(status.st_mode) and os.path.exists(path):
+        if (status := self.link_status(path)) and stat.S_ISLNK(status.st_mode):
             with contextlib.suppress(OSError):
-                return self._resolved(os.path.join(f"{folder}/", os.readlink(path)))
+                if os.path.exists(path):
+                    return self._resolved(os.path.join(f"{folder}/", os.readlink(path)))
+            self._goes_past_statuses = True
         return f"{folder}/{name}"
 
     def _kind(self, path: str) -> str:
@@ -144,6 +170,7 @@ class InputStates:
         return content if target == plain else f"{content} {target}"
 
     def listing(self, path: str) -> str:
+        self._goes_past_statuses = True
         try:
             return LISTING + digest(sorted(os.listdir(path)))
         except OSError:
@@ -174,6 +201,7 @@ class InputStates:
         """gcc calls its working folder by PWD, if that leads there."""
         if root != WORKING_FOLDER:
             return self.paths.roots.get(root, "")
+        self._goes_past_statuses = True
         logical = self.environ.get("PWD", "/")
         return logical if os.path.realpath(logical) == self.paths.cwd else self.paths.cwd
 

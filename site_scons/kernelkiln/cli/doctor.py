@@ -39,8 +39,9 @@ from kernelkiln.toolkits.choice import choose_toolkit, host_compiler, make_locat
 from kernelkiln.toolkits.fit import Requirements
 from kernelkiln.toolkits.gpus import find_driver
 from kernelkiln.toolkits.health import check_toolkit
-from kernelkiln.toolkits.home import leads_to_a_toolkit, missing_libraries
+from kernelkiln.toolkits.home import missing_libraries
 from kernelkiln.toolkits.smoke import smoke_test
+from kernelkiln.toolkits.started import leads_to_a_toolkit
 from kernelkiln.toolkits.toolkit import Toolkit
 from kernelkiln.toolkits.torch import find_torch
 

@@ -10,6 +10,7 @@ from collections.abc import Collection, Sequence
 from pathlib import Path
 
 from kernelkiln import __version__
+from kernelkiln.base.collector import lasting_objects
 from kernelkiln.base.errors import KilnError, suggest
 from kernelkiln.cli.call import Call
 from kernelkiln.cli.commands import COMMANDS, PUBLIC_COMMANDS, usage_of
@@ -82,7 +83,8 @@ def _run(options: argparse.Namespace, other_command: Sequence[str], console: Con
     call = Call(
         operands or other_command, variables, os.environ, _folder(name), console, options.json, options.markdown
     )
-    module = importlib.import_module(f"kernelkiln.cli.{command.module}")
+    with lasting_objects():
+        module = importlib.import_module(f"kernelkiln.cli.{command.module}")
     return int(getattr(module, name.replace("-", "_"))(call))
 
 

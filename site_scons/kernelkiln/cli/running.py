@@ -13,8 +13,8 @@ from pathlib import Path
 from typing import NoReturn
 
 import psutil
-from filelock import FileLock
 
+from kernelkiln.base.collector import lasting_objects
 from kernelkiln.base.errors import KilnError, explain
 from kernelkiln.base.user import claim_folder, real_user
 from kernelkiln.cli.call import Call
@@ -61,10 +61,11 @@ def _keep_standard_output() -> int:
 
 
 def run(call: Call) -> NoReturn:
-    from kernelkiln.run.front import run_command
-    from kernelkiln.run.own_gpus import narrowing_for
-    from kernelkiln.run.session import Session, Start
-    from kernelkiln.run.variables import run_settings
+    with lasting_objects():
+        from kernelkiln.run.front import run_command
+        from kernelkiln.run.own_gpus import narrowing_for
+        from kernelkiln.run.session import Session, Start
+        from kernelkiln.run.variables import run_settings
 
     hold_closed_streams()
     usage, environ = "kernelkiln run [name=value ...] -- COMMAND [ARG ...]", given_environ()
@@ -150,6 +151,8 @@ def _served_by(tool: psutil.Process, environ: Mapping[str, str], console: Consol
     if not claim_folder(private):
         raise KilnError(f"{private} is not private to you; remove it")
     if not library.exists():
+        from filelock import FileLock
+
         with FileLock(private / "lock", timeout=START_SECONDS):
             _start_server(private, tool, environ, console)
     return intercept.intercepting(environ, Path(library.read_text()), private) if library.exists() else {}

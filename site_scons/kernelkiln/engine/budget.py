@@ -2,13 +2,15 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 from kernelkiln.base.quantities import MIB
-from kernelkiln.executors.slurm import Cluster, find_cluster
-from kernelkiln.plan.admission import Capacity
-from kernelkiln.schedule.guard import ADMIT_SHARE
+from kernelkiln.plan.admission import ADMIT_SHARE, Capacity
 from kernelkiln.schedule.limits import Machine, process_limit_bytes
 from kernelkiln.settings import DEFAULT_SLOTS, VARIABLES, Settings
+
+if TYPE_CHECKING:
+    from kernelkiln.executors.slurm import Cluster
 
 # A compiler's address space is this much larger than what it keeps resident.
 ADDRESS_SPACE_RATIO = 1.3
@@ -23,11 +25,13 @@ class Budget:
     memory_bytes: int
     memory_origin: str
     cores_origin: str
-    cluster: Cluster | None = None
+    cluster: "Cluster | None" = None
 
 
 def find_budget(settings: Settings, environ: Mapping[str, str], machine: Machine) -> Budget:
     if settings.executor == "slurm":
+        from kernelkiln.executors.slurm import find_cluster
+
         cluster = find_cluster(settings.partition, environ)
         capacity = cluster.capacity(settings.slots)
         slots_origin = settings.origin("slots") if settings.slots else "Slurm"

@@ -23,6 +23,7 @@ from kernelkiln.state.receipts import remove_stored
 
 # A first unit of an untried group goes ahead of the long ones if it costs less than this share of the build.
 CANARY_SHARE = 0.05
+LARGE_OBJECT_BYTES, MOST_UNPACKING_THREADS = 2**18, 8
 
 
 class Build:
@@ -49,11 +50,25 @@ class Build:
     def uncached(self) -> dict[int, str]:
         return self._keeper.uncached
 
+    def _restore_objects(self) -> None:
+        """zlib leaves the interpreter free, so large objects are unpacked side by side."""
+        small, large = list[Ready](), list[Ready]()
+        for ready in (ready for ready in self.plan.ready if ready.cached):
+            (large if ready.stored.receipt.size_bytes >= LARGE_OBJECT_BYTES else small).append(ready)
+        if large:
+            from concurrent.futures import ThreadPoolExecutor
+
+            with ThreadPoolExecutor(min(self.planner.capacity.cores, MOST_UNPACKING_THREADS)) as threads:
+                list(threads.map(self._keeper.restore, large))
+        for ready in small:
+            self._keeper.restore(ready)
+
     def _restore(self) -> list[tuple[Unit, ...]]:
         """Take what the cache has. Returns the groups to compile in place of what is damaged there."""
         groups: list[tuple[Unit, ...]] = []
+        self._restore_objects()
         for entries in by_unit(ready for ready in self.plan.ready if ready.cached):
-            lost = [ready.item for ready in entries if not self._keeper.restore(ready)]
+            lost = [ready.item for ready in entries if ready.item.order not in self.restored]
             # The bytes of a stable unit's objects depend on the whole unit.
             lost = [ready.item for ready in entries] if lost and self._workspace.settings.stable else lost
             for item in lost:

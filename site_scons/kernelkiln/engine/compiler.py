@@ -18,7 +18,7 @@ from kernelkiln.engine.planner import Planner
 from kernelkiln.engine.preloads import Preloads
 from kernelkiln.engine.rivals import CacheRivals
 from kernelkiln.engine.workspace import Workspace, check_path_for_nvcc
-from kernelkiln.executors.runner import Allowance
+from kernelkiln.executors.interfaces import Allowance
 from kernelkiln.model.assignment import (
     Assignment,
     Caching,

@@ -10,19 +10,17 @@ from kernelkiln.base.conditions import never
 from kernelkiln.base.endpoints import with_preset
 from kernelkiln.engine.budget import find_budget
 from kernelkiln.model.items import Recipe, Unit
-from kernelkiln.schedule import ledger
-from kernelkiln.schedule.deadline import Deadline
 from kernelkiln.schedule.events import Event, Noted
 from kernelkiln.schedule.jobs import Ticket
 from kernelkiln.schedule.limits import Machine
-from kernelkiln.schedule.pool import Pool
 from kernelkiln.schedule.priority import Priority
 from kernelkiln.settings import Settings
 from kernelkiln.state.caches import Cache, cache_of
 
 if TYPE_CHECKING:
     from kernelkiln.executors.farm_relay import FarmRelay
-    from kernelkiln.executors.runner import GuestCompiler, OtherBuild, Runner, WorkerCompiler
+    from kernelkiln.executors.interfaces import GuestCompiler, OtherBuild, WorkerCompiler
+    from kernelkiln.executors.runner import Runner
 
 # The variables that belong to the pool, and so are one for a process.
 POOL_VARIABLES = (
@@ -94,6 +92,9 @@ class Engine:
         from kernelkiln.executors.process import Executor, LocalExecutor
         from kernelkiln.executors.runner import Machinery, Runner
         from kernelkiln.executors.slurm import SlurmExecutor
+        from kernelkiln.schedule import ledger
+        from kernelkiln.schedule.deadline import Deadline
+        from kernelkiln.schedule.pool import Pool
 
         settings, cluster, capacity = self.settings, self.budget.cluster, self.budget.capacity
         executor: Executor = LocalExecutor(self._environ)

@@ -14,7 +14,7 @@ from kernelkiln.base.files import digest
 from kernelkiln.cache.action_cache import Query
 from kernelkiln.compilers.nvcc.listing import Step
 from kernelkiln.engine.preloads import step_variables
-from kernelkiln.executors.runner import Allowance, Priced
+from kernelkiln.executors.interfaces import Allowance, Priced
 from kernelkiln.model.action import Action
 from kernelkiln.model.assignment import Assignment, KernelOrder, Source, StepOptions, Way, member_object
 from kernelkiln.model.items import Item, Kind, Recipe, Unit

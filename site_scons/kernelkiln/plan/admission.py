@@ -9,6 +9,8 @@ from typing import Generic, TypeVar
 
 from kernelkiln.model.plan import Demand, Forecast
 
+# Predictions are packed into this share of a limit.
+ADMIT_SHARE = 0.95
 T = TypeVar("T", bound=Hashable)
 # Only so many kinds of job are tried behind a blocked one, which keeps planning linear.
 MAX_PASSED = 64

@@ -14,8 +14,8 @@ from kernelkiln.frontends.manifest.instances import Skip
 from kernelkiln.library.selection import LibraryPlanner, Selection
 from kernelkiln.model.items import Unit
 from kernelkiln.model.plan import Plan, units_of
+from kernelkiln.plan.admission import ADMIT_SHARE
 from kernelkiln.report.progress import budget_line
-from kernelkiln.schedule.guard import ADMIT_SHARE
 from kernelkiln.toolkits.choice import Compilers
 
 MAX_REASONS_SHOWN = 5

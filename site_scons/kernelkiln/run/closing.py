@@ -10,7 +10,7 @@ from kernelkiln.run.backdated_files import BackdatedFiles
 from kernelkiln.run.verdict import Tally
 from kernelkiln.settings import Settings
 from kernelkiln.state.caches import cache_of
-from kernelkiln.toolkits.home import leads_to_a_toolkit
+from kernelkiln.toolkits.started import leads_to_a_toolkit
 from kernelkiln.toolkits.toolkit import Toolkit
 
 WHY_NO_COMPILE = (

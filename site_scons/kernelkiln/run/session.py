@@ -212,7 +212,8 @@ class Session:
 
     def _verdict(self, service: Service, has_failed: bool) -> Verdict:
         """The status of a command that the run has interrupted says nothing."""
-        tally, has_failed = service.tally, has_failed or bool(service.serving.verification.result.differences)
+        tally, verification = service.tally, service.serving.verification
+        has_failed = has_failed or bool(verification and verification.result.differences)
         is_out_of_time = tally.too_late or (self._has_interrupted and self._was_work_put_off)
         if has_failed:
             return Verdict.FAILED if self._has_interrupted else Verdict.CHECK_FAILED
@@ -307,7 +308,7 @@ class Session:
     def _say_closing_lines(self, service: Service, journal: Journal, savings: Savings, unneeded: int) -> None:
         settings, progress, tally = self._settings, self._progress, service.tally
         lines = [
-            *service.serving.verification.lines(),
+            *(service.serving.verification.lines() if service.serving.verification else ()),
             *reason_lines(journal.files, settings.verbose),
             *change_lines(journal.changes, settings.verbose),
             *self._own_gpus.lines(),

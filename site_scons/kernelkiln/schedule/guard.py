@@ -5,13 +5,12 @@ from dataclasses import dataclass
 
 from kernelkiln.base.quantities import count, show_size
 from kernelkiln.model.outcome import Ending
+from kernelkiln.plan.admission import ADMIT_SHARE
 from kernelkiln.schedule.events import Noted
 from kernelkiln.schedule.hidden_limit import HiddenLimit
 from kernelkiln.schedule.jobs import Job
 from kernelkiln.schedule.setbacks import LATE_RATIO
 
-# Predictions are packed into this share of a limit. Jobs are stopped only past the larger share.
-ADMIT_SHARE = 0.95
 STOP_SHARE = 0.97
 SETBACKS_BEFORE_ALONE = 3
 PAUSE_SECONDS = 2.0

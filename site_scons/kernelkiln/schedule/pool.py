@@ -11,7 +11,7 @@ from kernelkiln.model.directions import News, Order
 from kernelkiln.model.items import Unit
 from kernelkiln.model.outcome import Attempt, Ending, Refusal
 from kernelkiln.model.plan import Demand
-from kernelkiln.plan.admission import HELD_SHARE, Capacity, Release
+from kernelkiln.plan.admission import ADMIT_SHARE, HELD_SHARE, Capacity, Release
 from kernelkiln.plan.costs import CHAIN_SHARE, PREPROCESSING_SHARE, Cost
 from kernelkiln.plan.pack import Group, pack
 from kernelkiln.schedule.backlog import Outlook
@@ -20,7 +20,7 @@ from kernelkiln.schedule.deadline import Deadline
 from kernelkiln.schedule.dispatch import CRITICAL_SHARE, Dispatch, Room
 from kernelkiln.schedule.events import Cause, Ended, Event, Failed, MemberCompiled, Noted, Queued, Restored, Tick
 from kernelkiln.schedule.farm import Farm, FarmDispatch
-from kernelkiln.schedule.guard import ADMIT_SHARE, PAUSE_SECONDS, Guard, Reading
+from kernelkiln.schedule.guard import PAUSE_SECONDS, Guard, Reading
 from kernelkiln.schedule.jobs import GROWTH, Job, State, Ticket
 from kernelkiln.schedule.offers import farm_offers, offers
 from kernelkiln.schedule.priority import queue_priority

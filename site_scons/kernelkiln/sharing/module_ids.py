@@ -8,13 +8,16 @@ import contextlib
 import re
 from collections.abc import Iterable
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from kernelkiln.base.files import digest
 from kernelkiln.cache.inputs import InputStates, Naming
-from kernelkiln.compilers.gcc.objects import FUNCTION, GLOBAL, LOCAL, ObjectFile, Symbol, UnknownObject
+from kernelkiln.compilers.gcc.objects import FUNCTION, GLOBAL, Symbol, UnknownObject, exported_symbols
 from kernelkiln.model.assignment import Assignment, Source
 from kernelkiln.model.task import Product
-from kernelkiln.sharing.reuse.texts import Text
+
+if TYPE_CHECKING:
+    from kernelkiln.sharing.reuse.texts import Text
 
 _MIDDLE = "_7_unit_cu_"
 # Ours, or nvcc's own.
@@ -28,8 +31,8 @@ def module_id(*facts: object) -> str:
 
 
 def _symbols(path: Path) -> list[Symbol]:
-    with contextlib.suppress(OSError, UnknownObject):
-        return [each for each in ObjectFile(path.read_bytes()).symbols if each.binding != LOCAL and each.is_entity]
+    with contextlib.suppress(OSError, ValueError, UnknownObject):
+        return [each for each in exported_symbols(path) if each.is_entity]
     return []
 
 
@@ -45,7 +48,9 @@ def clashing_symbol(path: Path) -> str:
     return min(filter(_HAS_ID.search, own), default="") if _may_be_linked_twice(symbols) else ""
 
 
-def name_module(source: Source, host_text: Text, assignment: Assignment, states: InputStates, product: Product) -> str:
+def name_module(
+    source: Source, host_text: "Text", assignment: Assignment, states: InputStates, product: Product
+) -> str:
     """It covers the code, since one file may be compiled with several macros. Generated code is in its name already."""
     if source.text:
         return module_id(source.module_name)

@@ -162,8 +162,3 @@ def variables_for(home: Path, environ: Mapping[str, str]) -> dict[str, str]:
         variables["PATH"] = os.pathsep.join([f"{home}/bin", environ.get("PATH", os.defpath)])
         variables["LD_LIBRARY_PATH"] = os.pathsep.join(filter(None, [environ.get("LD_LIBRARY_PATH"), f"{home}/lib64"]))
     return variables
-
-
-def leads_to_a_toolkit(environ: Mapping[str, str]) -> bool:
-    """Whether another tool's build finds one in this environment."""
-    return bool(environ.get("CUDA_HOME") or shutil.which("nvcc", path=environ.get("PATH")))

@@ -29,6 +29,11 @@ def which(name: str, search_path: str, cwd: str) -> str | None:
     return next((path for path in paths if shutil.which(os.path.join(cwd, path))), None)
 
 
+def leads_to_a_toolkit(environ: Mapping[str, str]) -> bool:
+    """Whether another tool's build finds one in this environment."""
+    return bool(environ.get("CUDA_HOME") or shutil.which("nvcc", path=environ.get("PATH")))
+
+
 def _host_step(nvcc: Sequence[str], cwd: str, environ: Mapping[str, str]) -> tuple[str, str]:
     """The host compiler's name, and the PATH on which nvcc looks for it. Its own folder comes first there."""
     listing = tool_output([*nvcc, "--dryrun", "-x", "cu", "-c", os.devnull], environ, Path(cwd))

@@ -3,6 +3,7 @@
 import mmap
 import struct
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from pathlib import Path
 from typing import NamedTuple
 
 _HEADER = struct.Struct("<16sHHIQQQIHHHHHH")
@@ -109,6 +110,29 @@ def replace_section(path: str, name: str, content: bytes) -> None:
         stream.write(_SECTION.pack(*header))
 
 
+def _symbols_in(data: bytes | mmap.mmap, headers: Sequence[tuple[int, ...]], with_locals: bool = True) -> list[Symbol]:
+    """The table's own header has the number of its local symbols, which come first."""
+
+    def content(header: tuple[int, ...]) -> bytes:
+        return data[header[4] : header[4] + header[5]]
+
+    table = next(header for header in headers if header[1] == SYMTAB)
+    names, first = content(headers[table[6]]), 0 if with_locals else table[7]
+    extended = memoryview(next((content(header) for header in headers if header[1] == SYMTAB_SHNDX), b"")).cast("I")
+    entries, symbols = SYMBOL.iter_unpack(content(table)[first * SYMBOL.size :]), []
+    for number, (name, info, other, section, value, size) in enumerate(entries, first):
+        if section >= _FIRST_RESERVED:
+            section = extended[number] if section == _EXTENDED else section - _RESERVED_END
+        symbols.append(Symbol(string_at(names, name), info, other, section, value, size))
+    return symbols
+
+
+def exported_symbols(path: Path) -> list[Symbol]:
+    """An object's global and weak ones. Nothing else of it is read."""
+    with path.open("rb") as stream, mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ) as data:
+        return _symbols_in(data, _headers(data)[1], with_locals=False)
+
+
 class ObjectFile:
     """`relocations` are by the section that they apply to, and `groups` give each group's sections."""
 
@@ -126,7 +150,7 @@ class ObjectFile:
         ]
         if any(section.kind == REL for section in self.sections):
             raise UnknownObject("its relocations have no addends")
-        self.symbols = self._read_symbols()
+        self.symbols = _symbols_in(data, headers)
         self.relocations: dict[int, Sequence[Relocation]] = {
             section.info: list(_RELOCATION.iter_unpack(section.data))
             for section in self.sections
@@ -137,17 +161,6 @@ class ObjectFile:
             for number, section in enumerate(self.sections)
             if section.kind == GROUP
         }
-
-    def _read_symbols(self) -> list[Symbol]:
-        table = next(section for section in self.sections if section.kind == SYMTAB)
-        names = self.sections[table.link].data
-        extended = memoryview(next((s.data for s in self.sections if s.kind == SYMTAB_SHNDX), b"")).cast("I")
-        symbols = []
-        for number, (name, info, other, section, value, size) in enumerate(SYMBOL.iter_unpack(table.data)):
-            if section >= _FIRST_RESERVED:
-                section = extended[number] if section == _EXTENDED else section - _RESERVED_END
-            symbols.append(Symbol(string_at(names, name), info, other, section, value, size))
-        return symbols
 
     def add_symbol(self, symbol: Symbol) -> int:
         self.symbols.append(symbol)

@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
 from kernelkiln.engine.engine import Engine
-from kernelkiln.executors.runner import GuestCompiler, WorkerCompiler
+from kernelkiln.executors.interfaces import GuestCompiler, WorkerCompiler
 from kernelkiln.model.items import Item, Unit
 from kernelkiln.model.outcome import Ending
 from kernelkiln.schedule.events import Ended, Event, Failed, MemberCompiled, Restored

@@ -27,6 +27,10 @@ def watching(connection: socket.socket, event: asyncio.Event) -> Iterator[None]:
         loop.remove_reader(connection)
 
 
+class TooLate(Exception):
+    """The deadline has come."""
+
+
 class HeldCompilers:
     """`pids` has those that wait now, and any thread may read it. `last_came_at` is by the monotonic clock."""
 

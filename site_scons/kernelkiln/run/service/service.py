@@ -18,10 +18,10 @@ from kernelkiln.frontends.commands.wrappers import only_passes_on, script_text
 from kernelkiln.report.failures import Provenance, out_of_memory
 from kernelkiln.run.dev_profile import DevProfile
 from kernelkiln.run.own_gpus import OwnGpus
+from kernelkiln.run.service.holding import TooLate
 from kernelkiln.run.service.in_place import CompilerFailed
 from kernelkiln.run.service.serving import Serving, WorkerFailed
 from kernelkiln.run.service.turns import Turns
-from kernelkiln.run.sharding.waiting import TooLate
 from kernelkiln.run.wire import Order, Request, message, receive_request
 from kernelkiln.schedule.events import Cause, Event, Failed
 

@@ -14,7 +14,6 @@ from kernelkiln.base.files import read_state, write_state
 from kernelkiln.base.pacing import Pace
 from kernelkiln.engine.engine import Engine
 from kernelkiln.engine.planner import Planner
-from kernelkiln.engine.reuse import ExistingObjects
 from kernelkiln.frontends.commands.command import CompileCommand, read_compile
 from kernelkiln.frontends.commands.invocation import NotServed
 from kernelkiln.frontends.commands.one_step import read_one_step
@@ -28,8 +27,6 @@ from kernelkiln.run.service.endings import Endings
 from kernelkiln.run.service.holding import HeldCompilers, watching
 from kernelkiln.run.service.in_place import InPlace
 from kernelkiln.run.service.replies import reply_with_error, reply_with_object
-from kernelkiln.run.service.verification import Verification
-from kernelkiln.run.sharding.waiting import OtherShards
 from kernelkiln.run.speculation.batches import Batch
 from kernelkiln.run.speculation.speculation import BatchSlot, Speculation
 from kernelkiln.run.verdict import Tally
@@ -43,6 +40,8 @@ from kernelkiln.state.receipts import read_log
 
 if TYPE_CHECKING:
     from kernelkiln.run.lazy.objects import LazyObjects
+    from kernelkiln.run.service.verification import Verification
+    from kernelkiln.run.sharding.waiting import OtherShards
 
 LOOKING_PAST_SHARE = 0.02
 
@@ -78,10 +77,19 @@ class Serving:
         self._engine, self._speculation, self._endings = engine, speculation, endings
         self._in_place, self._first_objects = in_place, work.parent / "first-objects.json"
         self._top_pid, self.account, self._tell = top_pid, account, tell
-        self.verification = Verification(engine, endings, work / "plain")
+        # The code for these two is loaded only where it is needed.
+        self.verification: Verification | None = None
+        self.other_shards: OtherShards | None = None
         self._looking_past = Pace(LOOKING_PAST_SHARE)
-        self.tally, self.held, division = Tally(), HeldCompilers(), speculation.division
-        self.other_shards = OtherShards(engine, speculation, division, self.held, self.tally) if division else None
+        self.tally, self.held = Tally(), HeldCompilers()
+        if engine.settings.verify:
+            from kernelkiln.run.service import verification
+
+            self.verification = verification.Verification(engine, endings, work / "plain")
+        if speculation.division:
+            from kernelkiln.run.sharding import waiting
+
+            self.other_shards = waiting.OtherShards(engine, speculation, speculation.division, self.held, self.tally)
         # Nothing waits for a service that a launcher has started, so its compilers wait for the uploads.
         self.uploads_first = False
         self.lazy: LazyObjects | None = None
@@ -208,7 +216,8 @@ class Serving:
             reply = reply_with_error(asked.command, batch.workspace, diagnosis) if diagnosis else None
             raise WorkerFailed(failure and replace(failure, culprits=(batch.items[position],)), slot, reply)
         batch.delivered.add(position)
-        await self.verification.check(batch, ready)
+        if self.verification:
+            await self.verification.check(batch, ready)
         return batch, ready
 
     async def _compiled(self, slot: BatchSlot, connection: socket.socket) -> Ready | None:
@@ -227,10 +236,10 @@ class Serving:
         if ready:
             # What cannot be cached is good for the first compiler that asks.
             is_used_up = slot.position in slot.batch.build.uncached and slot.position in slot.batch.delivered
-            return is_used_up or bool(
-                ExistingObjects(slot.batch.workspace).input_change(ready.item.recipe, ready.stored.receipt)
-            )
+            inputs = slot.batch.workspace.input_sets.inputs(ready.stored.receipt.inputs)
+            own_inputs = ready.stored.receipt.own_inputs
+            return is_used_up or inputs is None or not slot.batch.all_hold(slot.position, own_inputs, inputs)
         item = slot.batch.items[slot.position]
         if (failure := self._endings.failures.get(item)) and failure.diagnosis:
-            return not slot.batch.workspace.input_states(item.recipe).all_hold(failure.diagnosis.inputs)
+            return not slot.batch.all_hold(slot.position, failure.diagnosis.inputs)
         return failure is None or _lacks_a_header(failure)

@@ -15,8 +15,8 @@ from typing import Protocol
 from kernelkiln.compilers.endings import classify
 from kernelkiln.compilers.nvcc import flags
 from kernelkiln.engine.engine import Engine
+from kernelkiln.executors.interfaces import GuestCompiler
 from kernelkiln.executors.process_table import ProcessTable, status_of
-from kernelkiln.executors.runner import GuestCompiler
 from kernelkiln.frontends.commands.command import names_pytorch
 from kernelkiln.frontends.commands.invocation import Invocation
 from kernelkiln.model.items import Item, Kind, Recipe, Unit

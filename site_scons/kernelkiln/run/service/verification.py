@@ -8,7 +8,7 @@ from kernelkiln.base.errors import KilnError, explain
 from kernelkiln.base.quantities import count
 from kernelkiln.compilers.gcc.effects import OWN_SECTIONS
 from kernelkiln.engine.engine import Engine
-from kernelkiln.executors.runner import Allowance, Priced
+from kernelkiln.executors.interfaces import Allowance, Priced
 from kernelkiln.model.assignment import Assignment, Source, Way, member_object
 from kernelkiln.model.items import Item, Kind, Unit
 from kernelkiln.model.outcome import Attempt, Ending
@@ -93,11 +93,7 @@ class Verification(Priced):
 
     def lines(self) -> list[str]:
         if not self._files:
-            return (
-                ["verify: no file was fused or divided, so there is nothing to compare"]
-                if self._engine.settings.verify
-                else []
-            )
+            return ["verify: no file was fused or divided, so there is nothing to compare"]
         result = self.result
         verdict = count(len(result.differences), "difference") if result.differences else "no difference"
         compared = f"{count(result.kernels, 'kernel')} and {count(result.symbols, 'strong symbol')}"

@@ -16,7 +16,7 @@ from kernelkiln.engine.reuse import ExistingObjects
 from kernelkiln.frontends.commands.command import CompileCommand
 from kernelkiln.model.items import Recipe
 from kernelkiln.run.processes import is_running
-from kernelkiln.run.service.holding import POLL_SECONDS, HeldCompilers, watching
+from kernelkiln.run.service.holding import POLL_SECONDS, HeldCompilers, TooLate, watching
 from kernelkiln.run.sharding.board import Board
 from kernelkiln.run.sharding.division import Division, Owner
 from kernelkiln.run.sharding.peers import Advice
@@ -26,10 +26,6 @@ from kernelkiln.run.verdict import Tally
 from kernelkiln.run.wire import Request
 from kernelkiln.run.workspaces import Asked
 from kernelkiln.state.caches import cache_of
-
-
-class TooLate(Exception):
-    """The deadline has come."""
 
 
 class _Asker(NamedTuple):

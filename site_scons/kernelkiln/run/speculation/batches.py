@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from kernelkiln.base.pacing import Pace
+from kernelkiln.cache.inputs import InputStates
 from kernelkiln.cache.paths import PathMap
 from kernelkiln.compilers.arguments import Flag, given, has
 from kernelkiln.engine.build import Build
@@ -14,12 +15,15 @@ from kernelkiln.engine.planner import Planner
 from kernelkiln.engine.recipes import Arguments, as_lazy, complete
 from kernelkiln.frontends.commands.command import CompileCommand
 from kernelkiln.frontends.sources import file_item
+from kernelkiln.model.action import Inputs
 from kernelkiln.model.items import Item, Recipe
 from kernelkiln.plan.costs import Weight
 from kernelkiln.settings import UNLIMITED
 from kernelkiln.toolkits.spelling import targets_in_flags
 
 REVIEW_SHARE = 0.05
+# An earlier look at the files is used again only while it has no more than so many times the paths that are needed.
+LOOK_RATIO = 2
 
 
 class Compile(NamedTuple):
@@ -102,3 +106,11 @@ class Batch:
         self.asked, self.delivered = set[int](), set[int]()
         # Looking for all that are out of date takes as long as the batch is large.
         self.review = Pace(REVIEW_SHARE)
+        self._looks: dict[Recipe, InputStates] = {}
+
+    def all_hold(self, position: int, *input_sets: Inputs) -> bool:
+        """Whether these inputs of a file are now as they were recorded. Its neighbours have much the same."""
+        recipe, most_paths = self.items[position].recipe, LOOK_RATIO * sum(map(len, input_sets))
+        if recipe not in self._looks or not self._looks[recipe].is_unchanged(most_paths):
+            self._looks[recipe] = self.workspace.input_states(recipe)
+        return all(map(self._looks[recipe].all_hold, input_sets))

@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import psutil
 
@@ -23,11 +23,13 @@ from kernelkiln.frontends.commands.record import last_compiles
 from kernelkiln.frontends.commands.remaining import Foresee, RemainingCompiles, understood
 from kernelkiln.frontends.commands.siblings import Occasion, Siblings
 from kernelkiln.run.processes import is_running
-from kernelkiln.run.sharding.division import Division
 from kernelkiln.run.speculation.batches import Batch, Compile, has_costly_headers
 from kernelkiln.run.speculation.odds import Odds
 from kernelkiln.run.workspaces import Asked, Caller, Workspaces
 from kernelkiln.toolkits.started import which
+
+if TYPE_CHECKING:
+    from kernelkiln.run.sharding.division import Division
 
 # With this many sets of flags or variables, each file probably has its own.
 UNEVEN_WAYS = 3
@@ -87,7 +89,11 @@ class Speculation:
         self._engine, self._last_run, self._foresee = engine, last_run, foresee
         self._odds = Odds(engine.budget.capacity.cores + engine.budget.capacity.slots)
         self.workspaces = Workspaces(engine, work, last_run)
-        self.division = Division(*engine.settings.shard, self.workspaces) if engine.settings.shard else None
+        self.division: Division | None = None
+        if engine.settings.shard:
+            from kernelkiln.run.sharding import division
+
+            self.division = division.Division(*engine.settings.shard, self.workspaces)
         self.batches: list[Batch] = []
         self.has_read_graph = False
         # All compiles of the graphs that were read, whether or not they were due, each with its tool's environment.
