@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import re
 import signal
 
 import psutil
@@ -127,7 +126,7 @@ def test_a_fault_in_a_worker_leaves_the_compile_to_nvcc(tree, toolkit, unchecked
     with open(f"{tree.environ['PYTHONPATH']}/kernelkiln/sharing/graphs.py", "a") as graphs:
         graphs.write("\ngraph_of = None\n")
     output = tree.kiln("run", "--", toolkit.nvcc, "-Xcompiler=-fPIC", "-c", "src/k1.cu")
-    assert re.search(r"ran by itself, after a worker had failed: TypeError", output)
+    assert "compiled directly, after kernelkiln's own compile had failed: TypeError" in output
     tree.run(toolkit.nvcc, "-shared", "k1.o", "-o", "k.so", LIBRARY_PATH=":".join(toolkit.library_dirs))
     assert returned(tree.root / "k.so", "k1") == [1]
 

@@ -189,7 +189,7 @@ def test_each_variable_string_and_function_is_merged_into_one():
     [
         (function(0, "ret;"), function(0, "trap;"), "'f' is not inlined"),
         (".extern .shared .align 16 .b8 s[];", ".extern .shared .align 64 .b8 s[];", "'s' differs"),
-        (entry("b"), entry("b"), "'b' is not found"),
+        (entry("b"), entry("b"), "'b' is missing"),
     ],
 )
 def test_pieces_that_disagree_are_not_merged(first, second, reason):

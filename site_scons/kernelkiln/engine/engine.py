@@ -97,7 +97,7 @@ class Engine:
         from kernelkiln.schedule.pool import Pool
 
         settings, cluster, capacity = self.settings, self.budget.cluster, self.budget.capacity
-        executor: Executor = LocalExecutor(self._environ)
+        executor: Executor = LocalExecutor(self._environ, has_many=True)
         server = None
         if cluster:
             executor = SlurmExecutor(cluster, settings.partition, settings.account, self._environ)

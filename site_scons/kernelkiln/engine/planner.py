@@ -77,6 +77,8 @@ class Planner:
         """Why a CUDA file is fused with no other. If it `had_company`, its group had other items to compile."""
         if self.workspace.settings.most_members == 1:
             return Reason("fuse=off")
+        if item.recipe.phase != "-c":
+            return Reason(f"only objects are fused, and it is compiled with {item.recipe.phase}")
         if flag := item.recipe.against_cutting:
             return Reason(f"{flag} prevents fusing")
         if item.recipe.limit == 1:

@@ -1,26 +1,24 @@
 """Workers as local processes."""
 
 import contextlib
+import functools
 import json
 import os
 import signal
-import subprocess
-import sys
 import threading
-from collections.abc import Mapping
-from pathlib import Path
+from collections.abc import Callable, Mapping
 from typing import Protocol
 
 from kernelkiln.cache.action_cache import Remote
 from kernelkiln.cache.store import Entry
 from kernelkiln.compilers.endings import classify
+from kernelkiln.executors.starting import ForkServer, Started, start_anew
 from kernelkiln.model.assignment import ANSWER_PREFIX, FETCH_PREFIX, FETCHED, MEMBER_PREFIX, OFFER_PREFIX, Assignment
 from kernelkiln.model.directions import NEWS_PREFIX, News, Order, order_to_line
 from kernelkiln.model.outcome import Attempt, Ending
 from kernelkiln.model.plan import Demand
 from kernelkiln.model.remote import FARM_PREFIX, FarmMessage, message_from_line
 
-WORKER_COMMAND = (sys.executable, "-I", "-S", str(Path(__file__).with_name("worker") / "start.py"))
 _FOR_THE_DIRECTOR = (NEWS_PREFIX, MEMBER_PREFIX, FETCH_PREFIX, OFFER_PREFIX, FARM_PREFIX)
 
 
@@ -62,23 +60,21 @@ class Worker:
         self.session: int | None = None
         self.processes: list[int] = []
         self.stopped, self._director = False, director
-        self._process: subprocess.Popen[bytes] | None = None
+        self._process: Started | None = None
         self._lock = threading.Lock()
 
-    def run(self, assignment: Assignment, environ: Mapping[str, str]) -> tuple[int, str]:
+    def run(self, assignment: Assignment, start: Callable[[], Started]) -> tuple[int, str]:
         """The exit status and the output."""
+        if self.stopped:
+            return -signal.SIGKILL, ""
+        process = start()
         with self._lock:
-            if self.stopped:
-                return -signal.SIGKILL, ""
-            pipe = subprocess.PIPE
-            process = self._process = subprocess.Popen(
-                WORKER_COMMAND, stdin=pipe, stdout=pipe, stderr=subprocess.STDOUT, env=environ, start_new_session=True
-            )
-            self.session = process.pid
-            assert process.stdin and process.stdout
+            self._process, self.session = process, process.pid
             with contextlib.suppress(BrokenPipeError):
                 process.stdin.write(encode(assignment).encode())
                 process.stdin.flush()
+        if self.stopped:
+            self.stop()
         try:
             output = "".join(line for raw in process.stdout if not self._pass_on(line := raw.decode(errors="replace")))
         except BaseException:
@@ -88,13 +84,11 @@ class Worker:
             process.stdout.close()
             if self._director and self._director.farm:
                 self._director.farm.close()
-            # The leader is not yet reaped, so its number still names this group and no other.
-            os.waitid(os.P_PID, process.pid, os.WEXITED | os.WNOWAIT)
-            with contextlib.suppress(ProcessLookupError):
-                os.killpg(process.pid, signal.SIGKILL)
+            status = process.wait()
             self._hang_up()
-            process.wait()
-        return process.returncode, output
+            with self._lock:
+                self._process = None
+        return status, output
 
     def _pass_on(self, line: str) -> bool:
         """Whether the line is for the director. A worker that is killed may leave half of one."""
@@ -122,12 +116,12 @@ class Worker:
 
     def _hang_up(self) -> None:
         with self._lock, contextlib.suppress(BrokenPipeError):
-            if self._process and self._process.stdin:
+            if self._process:
                 self._process.stdin.close()
 
     def _send(self, line: str) -> None:
         with self._lock, contextlib.suppress(BrokenPipeError, ValueError):
-            if self._process and self._process.stdin:
+            if self._process:
                 self._process.stdin.write(line.encode())
                 self._process.stdin.flush()
 
@@ -139,8 +133,8 @@ class Worker:
         self._hang_up()
         # One that somebody has stopped would never see that.
         with contextlib.suppress(ProcessLookupError):
-            if self._process and self._process.returncode is None:
-                os.killpg(self._process.pid, signal.SIGCONT)
+            if process := self._process:
+                os.killpg(process.pid, signal.SIGCONT)
 
 
 class Executor(Protocol):
@@ -149,18 +143,24 @@ class Executor(Protocol):
     isolated: bool
 
     def run(self, worker: Worker, assignment: Assignment, demand: Demand, resubmissions: int) -> Attempt: ...
+    def close(self) -> None: ...
 
 
 class LocalExecutor:
-    """Runs compiles on this machine."""
+    """Runs compiles on this machine. One that `has_many` jobs forks their workers, and must be closed."""
 
     isolated = False
 
-    def __init__(self, environ: Mapping[str, str]) -> None:
-        self._environ = environ
+    def __init__(self, environ: Mapping[str, str], has_many: bool = False) -> None:
+        self._server = ForkServer(environ) if has_many else None
+        self._start = self._server.start if self._server else functools.partial(start_anew, environ)
+
+    def close(self) -> None:
+        if self._server:
+            self._server.close()
 
     def run(self, worker: Worker, assignment: Assignment, demand: Demand, resubmissions: int) -> Attempt:
-        status, output = worker.run(assignment, self._environ)
+        status, output = worker.run(assignment, self._start)
         if attempt := attempt_in(output):
             return attempt
         if worker.stopped:

@@ -140,6 +140,7 @@ class Runner:
         self._closing = True
         self._inbox.put(None)
         self._thread.join()
+        self._machinery.executor.close()
         self._machinery.ledger.close()
         if self._machinery.farm:
             self._machinery.farm.close()

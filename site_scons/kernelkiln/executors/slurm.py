@@ -3,6 +3,7 @@
 Each compile is one blocking `srun`, so the controller is never polled, and ending that process cancels that job alone.
 """
 
+import functools
 import math
 import re
 import shutil
@@ -14,7 +15,8 @@ from dataclasses import dataclass
 from kernelkiln.base.errors import KilnError, suggest
 from kernelkiln.base.quantities import MIB
 from kernelkiln.base.tools import tool_output
-from kernelkiln.executors.process import WORKER_COMMAND, Worker, attempt_in, encode
+from kernelkiln.executors.process import Worker, attempt_in, encode
+from kernelkiln.executors.starting import WORKER_COMMAND, start_anew
 from kernelkiln.model.assignment import Assignment, Way
 from kernelkiln.model.outcome import Attempt, Ending
 from kernelkiln.model.plan import Demand
@@ -130,6 +132,9 @@ class SlurmExecutor:
             *WORKER_COMMAND,
         ]
 
+    def close(self) -> None:
+        """Nothing outlives a job."""
+
     def run(self, worker: Worker, assignment: Assignment, demand: Demand, resubmissions: int) -> Attempt:
         now = time.monotonic()
         self._next_submission = turn = max(now, self._next_submission + 1 / SUBMISSIONS_PER_SECOND)
@@ -137,7 +142,7 @@ class SlurmExecutor:
         remote = assignment._replace(sample_with=[path for path in sys.path if path])
         command = self.command(demand, resubmissions, is_fused=assignment.way is Way.FUSED)
         relay = Assignment(command, assignment.cwd, relay=encode(remote))
-        _, output = worker.run(relay, self._environ)
+        _, output = worker.run(relay, functools.partial(start_anew, self._environ))
         attempt = attempt_in(output)
         if worker.stopped and not (attempt and attempt.ending is Ending.COMPILED):
             return Attempt(Ending.STOPPED)

@@ -11,6 +11,7 @@ from kernelkiln.schedule.hidden_limit import HiddenLimit
 from kernelkiln.schedule.jobs import Job
 from kernelkiln.schedule.setbacks import LATE_RATIO
 
+# Jobs are stopped only past this share of a limit.
 STOP_SHARE = 0.97
 SETBACKS_BEFORE_ALONE = 3
 PAUSE_SECONDS = 2.0

@@ -4,7 +4,6 @@ Each further line on standard input is an order about one task, or says that ent
 """
 
 import contextlib
-import gc
 import json
 import os
 import re
@@ -62,7 +61,6 @@ if TYPE_CHECKING:
 MAX_LOG_CHARACTERS = 8 * 2**20
 RELAY_GRACE_SECONDS = 20
 THREAD_STACK_BYTES = 2**19
-OBJECTS_BETWEEN_COLLECTIONS = 200_000
 _abandoned = threading.Event()
 _fetched = threading.Semaphore(0)
 _saying = threading.Lock()
@@ -327,8 +325,6 @@ def _supervise() -> int:
         os.setpgid(0, 0)
     os.chdir(assignment.cwd)
     _take_on(assignment.stand_in or StandIn())
-    # Texts are split into very many small objects, none of which is in a cycle.
-    gc.set_threshold(OBJECTS_BETWEEN_COLLECTIONS)
     # Threads only wait for programs, and their stacks count against `ulimit -d`.
     threading.stack_size(THREAD_STACK_BYTES)
     # A handler, unlike SIG_IGN, is not inherited: the compilers still die of the signal, and we live to clean up.

@@ -26,7 +26,7 @@ from kernelkiln.run.wire import Order, Request, message, receive_request
 from kernelkiln.schedule.events import Cause, Event, Failed
 
 # The pool's own descriptors: some to work with, and the pipes and files of each job.
-OWN_DESCRIPTORS, DESCRIPTORS_PER_JOB = 48, 4
+OWN_DESCRIPTORS, DESCRIPTORS_PER_JOB = 48, 6
 LEAST_CONNECTIONS = 4
 ACCEPT_PAUSE_SECONDS = 0.1
 LAST_ANSWERS_SECONDS = 0.1

@@ -7,7 +7,6 @@ checkout leaves the text as it is, and messages are translated back.
 
 import functools
 import hashlib
-import itertools
 import re
 from collections.abc import Callable, Collection, Iterator
 from typing import NamedTuple
@@ -22,10 +21,12 @@ from kernelkiln.sharing.preprocess import marker_name
 # New line numbers start here, so that they stand out in a message.
 FIRST_LINE = 70_000_000
 _NEW_LINE = re.compile(r"(?:(?<=\S[(:])|(?<=line )|(?<=^# ))7\d{7}\b", re.MULTILINE)
-_LIKE_A_NEW_LINE = re.compile(r"\(70\d{6}\b|:70\d{6}\b")
+# With its digits first, the search is ten times as fast.
+_LIKE_A_NEW_LINE = re.compile(r"70(?<=[(:]70)\d{6}\b")
 _PATH_IN_QUOTES = re.compile(r'"/[^"\n]*"')
 _MARKER = re.compile(r'\n# (\d+) ("[^\n]*")([^\n"]*)(?=\n)')
 _UNNAMED_NAMESPACE = re.compile(r"namespace\s*(?:\{|<%|\[\[|__attribute__)")
+_EMPTY_LINE, _BETWEEN_CODES = re.compile(r"\n[ \t]*(?=\n)"), "\n\0"
 _ENTERS, _LEAVES = " 1", " 2"
 _UNNAMED = '"unit.cu"'
 
@@ -45,21 +46,45 @@ class Chunk(NamedTuple):
     code: str
 
 
-def _chunks(text: str) -> Iterator[Chunk]:
-    parts = iter(_MARKER.split(f"\n{text}")[1:])
-    for line, name, flags, padded in zip(parts, parts, parts, parts, strict=True):
-        move = flags[:2] if flags[:2] in (_ENTERS, _LEAVES) else ""
-        code = padded.lstrip("\n") if padded.strip(" \t\n") else ""
-        skipped = len(padded) - len(code) - 1
-        yield Chunk(int(line) + skipped, name, move, flags.removeprefix(move), code.rstrip("\n"))
+class _Split(NamedTuple):
+    """A text at its line markers. Each list has an entry for each marker, and `codes` has what follows it."""
+
+    lines: list[str]
+    names: list[str]
+    flags: list[str]
+    codes: list[str]
+
+    @classmethod
+    def of(cls, text: str) -> "_Split":
+        parts = _MARKER.split(f"\n{text}")
+        return cls(parts[1::4], parts[2::4], parts[3::4], parts[4::4])
+
+    def chunks(self) -> Iterator[Chunk]:
+        for line, name, flags, padded in zip(*self, strict=True):
+            code = padded.lstrip("\n") if padded.strip(" \t\n") else ""
+            skipped = len(padded) - len(code) - 1
+            yield Chunk(int(line) + skipped, name, *_move_and_kind(flags), code.rstrip("\n"))
+
+    def codes_without_empty_lines(self) -> list[str]:
+        """Each line starts with its newline. A text has tens of thousands of markers, so all are done at once."""
+        joined = _BETWEEN_CODES.join([*self.codes, ""])
+        if joined.count("\0") == len(self.codes):
+            return _EMPTY_LINE.sub("", joined).split(_BETWEEN_CODES)[:-1]
+        return [_EMPTY_LINE.sub("", f"{code}\n")[:-1] for code in self.codes]
+
+
+@functools.cache
+def _move_and_kind(flags: str) -> tuple[str, str]:
+    move = flags[:2] if flags[:2] in (_ENTERS, _LEAVES) else ""
+    return move, flags.removeprefix(move)
 
 
 class Form(NamedTuple):
-    """One way to write a text. `lines` has the real number of each renumbered line, and `place` its last marker's."""
+    """One way to write a text. It has so many renumbered `lines`, and `place` is that of its last marker."""
 
     text: str
     hasher: "hashlib._Hash"
-    lines: list[int]
+    lines: int = 0
     place: tuple[str, str] = ("", "")
 
 
@@ -75,9 +100,9 @@ class Text:
     ) -> None:
         self._text, self._states, self._use, self.spelled, self._before = text, states, use, spelled, before
         self._source = marker_name(source)
-        self._chunks = list(_chunks(text))
-        self._names: set[str] = {chunk.name for chunk in self._chunks} | (before._names if before else set())
-        code = "\n".join(chunk.code for chunk in self._chunks if chunk.code)
+        self._split = _Split.of(text)
+        own_names, code = set(self._split.names), "".join(self._split.codes)
+        self._names: set[str] = own_names | (before._names if before else set())
         fragile_strings = fragile_raw_strings(text)
         self._must_stay = not _MARKER.match(f"\n{text}") or any(map(_MARKER.search, fragile_strings))
         self._needs_lines = self._must_stay or bool(
@@ -87,7 +112,7 @@ class Text:
         self._has_unnamed_namespace = bool(_UNNAMED_NAMESPACE.search(code))
         self._names_arch_macro = "__CUDA_ARCH" in code
         self._roots_in_code = states.paths.roots_in(code.encode("latin-1"))
-        self._roots_read = states.paths.roots_in("".join({chunk.name for chunk in self._chunks}).encode("latin-1"))
+        self._roots_read = states.paths.roots_in("".join(own_names).encode("latin-1"))
 
     def plus(self, text: str, source: str) -> "Text":
         return Text(text, source, self._states, self._use, self.spelled, self)
@@ -99,7 +124,7 @@ class Text:
     @functools.cached_property
     def _code_hasher(self) -> "hashlib._Hash":
         hasher = self._before._code_hasher.copy() if self._before else hashlib.sha256()
-        hasher.update(self.portable("\n".join(chunk.code for chunk in self._chunks)).translate(None, b" \t\n"))
+        hasher.update(self._portable_code("".join(self._split.codes)).translate(None, b" \t\n"))
         return hasher
 
     @property
@@ -137,40 +162,51 @@ class Text:
         )
         return _PATH_IN_QUOTES.sub(lambda found: portable(found[0]), text).encode("latin-1")
 
+    def _portable_code(self, text: str) -> bytes:
+        """As `portable`, for a text whose markers have portable names already."""
+        return self.portable(text) if self._roots_in_code else text.encode("latin-1")
+
     def _portable_name(self, name: str, but_for: Collection[str] = ()) -> str:
         return self._states.paths.portable_text(name.encode("latin-1"), but_for).decode("latin-1")
-
-    def _form(self, text: str, before: Form | None, lines: list[int], place: tuple[str, str] = ("", "")) -> Form:
-        hasher = before.hasher.copy() if before else hashlib.sha256()
-        hasher.update(self.portable(text))
-        return Form(text, hasher, lines, place)
 
     @functools.cached_property
     def _with_real_lines(self) -> Form:
         written = []
-        for line, name, move, kind, code in self._chunks:
+        for line, name, move, kind, code in self._split.chunks():
             written.append(f"# 1 {name if move == _ENTERS else _UNNAMED}{move}{kind}\n" if move else "")
             written.append(f"# {line} {name}{kind}\n{code}\n" if code else "")
-        before = self._before._with_real_lines if self._before else None
-        return self._form(self._text if self._must_stay else "".join(written), before, [])
+        text = self._text if self._must_stay else "".join(written)
+        hasher = self._before._with_real_lines.hasher.copy() if self._before else hashlib.sha256()
+        hasher.update(self.portable(text))
+        return Form(text, hasher)
 
     @functools.cached_property
     def _renumbered(self) -> Form:
-        before, written = self._before._renumbered if self._before else None, []
-        lines, place = (list(before.lines), before.place) if before else ([], ("", ""))
+        before, split = self._before._renumbered if self._before else Form("", hashlib.sha256()), self._split
+        lines, place, written = before.lines, before.place, list[str]()
         portable = functools.cache(self._portable_name)
-        for first, name, move, kind, code in self._chunks:
+        for name, flags, code in zip(split.names, split.flags, split.codes_without_empty_lines(), strict=True):
+            move, kind = _move_and_kind(flags)
             if move:
-                written.append(f"# 1 {portable(name) if move == _ENTERS else _UNNAMED}{move}{kind}\n")
+                written.append(f"\n# 1 {portable(name) if move == _ENTERS else _UNNAMED}{move}{kind}")
                 place = "", ""
-            if code and place != (name, kind):
-                written.append(f"# {FIRST_LINE + len(lines)} {portable(name)}{kind}\n")
-                place = name, kind
-            all_lines = code.split("\n")
-            is_kept = [line.strip(" \t") for line in all_lines]
-            lines += itertools.compress(itertools.count(first), is_kept)
-            written.append("\n".join([*itertools.compress(all_lines, is_kept), ""]))
-        return self._form("".join(written), before, lines, place)
+            if code:
+                if place != (name, kind):
+                    written.append(f"\n# {FIRST_LINE + lines} {portable(name)}{kind}")
+                    place = name, kind
+                written.append(code)
+                lines += code.count("\n")
+        text, hasher = "".join([*written, "\n"])[1:], before.hasher.copy()
+        hasher.update(self._portable_code(text))
+        return Form(text, hasher, lines, place)
+
+    @functools.cached_property
+    def _real_lines(self) -> list[int]:
+        """The real number of each renumbered line."""
+        lines = list(self._before._real_lines) if self._before else []
+        for chunk in self._split.chunks():
+            lines += (number for number, line in enumerate(chunk.code.split("\n"), chunk.line) if line.strip(" \t"))
+        return lines
 
     def _own_form(self, is_renumbered: bool) -> Form:
         return self._renumbered if is_renumbered else self._with_real_lines
@@ -201,6 +237,8 @@ class Text:
 
     def with_real_positions(self, said: str) -> str:
         """What a front end has said or written about the renumbered text."""
-        lines = self._renumbered.lines
 
-        return with_other_lines(said, lambda line: lines[line - FIRST_LINE] if line - FIRST_LINE < len(lines) else line)
+        def real(line: int) -> int:
+            return self._real_lines[line - FIRST_LINE] if line - FIRST_LINE < self._renumbered.lines else line
+
+        return with_other_lines(said, real)
