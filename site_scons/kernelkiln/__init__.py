@@ -1,6 +1,6 @@
 """kernelkiln builds large CUDA kernel libraries. Pass `generate` to SCons as a tool."""
 
-__version__ = "0.9.0"
+__version__ = "0.10.0"
 __all__ = ["exists", "generate"]
 
 

@@ -7,7 +7,7 @@ import sys
 import pytest
 
 from kernelkiln.compilers.gcc.elf import dynamic_symbols
-from support.projects import DEMO, HEADER, REPOSITORY, manifest
+from support.projects import DEMO, HEADER, REPOSITORY, blocks, manifest
 
 ALL = {f"fill_{n}": n for n in (1, 2, 3, 4)}
 
@@ -224,10 +224,11 @@ def test_a_fetched_toolkit_builds(project, tmp_path):
 def test_the_main_job(empty, cuobjdump):
     for name in ("kernels", "site_scons"):
         shutil.copytree(REPOSITORY / name, empty.root / name)
-    for name in ("SConstruct", "pyproject.toml"):
+    for name in ("SConstruct", "pyproject.toml", "README.md", "LICENSE"):
         shutil.copy(REPOSITORY / name, empty.root)
     planned = empty.json("plan", "arch=sm_100a")["instances"]
-    assert empty.run("scons", "arch=sm_100a", "-j", "auto").compiled == len(planned) == 54
+    command = blocks("README.md", "sh")[-1].splitlines()[0]
+    assert empty.run("bash", "-c", command).compiled == len(planned) == 54
     library = empty.root / "build/lib/libkiln_kernels_sm_100a.so"
     assert dynamic_symbols(library).exported == {f"kiln_kernels_{instance['name']}" for instance in planned}
     assert {image.arch for image in cuobjdump.images(library)} == {"sm_100a"}

@@ -8,12 +8,27 @@ import pytest
 
 from kernelkiln.frontends.adopt.starter import FIRST_FAMILY
 from kernelkiln.toolkits.gpus import gpu_numbers
+from support.foreign import cuda_files, returned
 from support.projects import REPOSITORY, blocks
 
 # In the tutorial, a block of `sh` needs no GPU, and one of `bash` or `python` does. The first three each install.
 TUTORIAL = re.findall(r"^```(\w*)\n(.*?)^```", (REPOSITORY / "docs/tutorial.md").read_text("utf-8"), re.M | re.S)
 INSTALLS = dict(zip(("uv", "pipx", "pip"), (text for _, text in TUTORIAL), strict=False))
 STEPS = TUTORIAL[len(INSTALLS) :]
+README_INSTALL, README_RUN, README_MANIFESTS, README_CHECKOUT = blocks("README.md", "sh")
+SETUP_PY = """
+    import os, subprocess
+    from setuptools import Extension, setup
+    from setuptools.command.build_ext import build_ext
+
+    class WithNvcc(build_ext):
+        def build_extension(self, extension):
+            os.makedirs(self.build_lib, exist_ok=True)
+            subprocess.run(["nvcc", "-Xcompiler=-fPIC", "-c", "src/k1.cu"], check=True)
+            subprocess.run(["nvcc", "-shared", "k1.o", "-o", f"{self.build_lib}/k1.so"], check=True)
+
+    setup(name="k1", packages=[], ext_modules=[Extension("k1", [])], cmdclass={"build_ext": WithNvcc})
+"""
 
 
 @pytest.fixture
@@ -25,15 +40,9 @@ def beside_a_checkout(empty):
     return empty
 
 
-def test_the_tutorial_shows_only_what_is_run_or_what_init_writes():
-    assert {language for language, _ in TUTORIAL} == {"sh", "bash", "python", "toml"}
-    assert all(text in FIRST_FAMILY["kernels/scale/kernel.toml"] for text in blocks("docs/tutorial.md", "toml"))
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("installer", INSTALLS)
-def test_the_tutorial_runs_as_written_up_to_the_gpu(beside_a_checkout, needs, tmp_path, installer):
-    """Nothing of this environment is on PATH but the installer. After the first, only the first build is repeated."""
+@pytest.fixture
+def newcomer(beside_a_checkout, needs, tmp_path):
+    """Nothing of this environment is on PATH but uv and Python."""
     needs("uv")
     project, commands, own = beside_a_checkout, tmp_path / "bin", str(Path(sys.executable).parent)
     commands.mkdir()
@@ -46,6 +55,19 @@ def test_the_tutorial_runs_as_written_up_to_the_gpu(beside_a_checkout, needs, tm
     project.environ |= dict.fromkeys(("UV_TOOL_BIN_DIR", "PIPX_BIN_DIR"), str(commands))
     project.environ |= {name: str(tmp_path / name) for name in ("UV_TOOL_DIR", "PIPX_HOME", "XDG_DATA_HOME")}
     project.environ |= {"PATH": os.pathsep.join([str(commands), *others]), "UV_PYTHON": str(commands / "python3")}
+    return project
+
+
+def test_the_tutorial_shows_only_what_is_run_or_what_init_writes():
+    assert {language for language, _ in TUTORIAL} == {"sh", "bash", "python", "toml"}
+    assert all(text in FIRST_FAMILY["kernels/scale/kernel.toml"] for text in blocks("docs/tutorial.md", "toml"))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("installer", INSTALLS)
+def test_the_tutorial_runs_as_written_up_to_the_gpu(newcomer, installer):
+    """After the first installer, only the first build is repeated."""
+    project = newcomer
     if installer == "pipx":
         project.run("uv", "tool", "install", "pipx")
     steps = [text for language, text in STEPS if language == "sh"]
@@ -79,13 +101,31 @@ def test_the_manuals_manifest_plans_as_it_says(empty):
     assert plan["skipped"][0]["why"] == "it spills"
 
 
+@pytest.mark.slow
+def test_the_readme_runs_as_written(newcomer, installed, needs):
+    needs("cmake")
+    newcomer.run("bash", "-ec", f"cd kernelkiln\n{README_INSTALL}")
+    output = newcomer.run("bash", "-ec", f"mkdir mylib; cd mylib\n{README_MANIFESTS}")
+    assert "compiled, not run" in output and list(newcomer.root.glob("mylib/dist/*.whl"))
+
+    cmake = "cmake_minimum_required(VERSION 3.18)\nproject(k CUDA)\nadd_library(k SHARED src/k2.cu)\n"
+    newcomer.write(cuda_files(2) | {"setup.py": SETUP_PY, "CMakeLists.txt": cmake})
+    set_up = "python3 -m venv env; . env/bin/activate; pip install -q setuptools wheel; cmake -Bbuild"
+    tools = {"PATH": f"{installed}/bin:{newcomer.environ['PATH']}", "CUDAARCHS": "80"}
+    output = newcomer.run("bash", "-ec", f"{set_up}\n{README_RUN}", **tools)
+    assert output.count("compiled 1 file in") == 3 and "critical path" in output
+    assert returned(newcomer.root / "build/libk.so", "k2") == [2]
+    assert returned(next(newcomer.root.glob("env/lib/*/site-packages/k1.so")), "k1") == [1]
+
+
 def test_ci_runs_the_readmes_test_command():
-    (command,) = [line for line in "".join(blocks("README.md", "sh")).splitlines() if "pytest" in line]
-    assert command in (REPOSITORY / ".ci/run").read_text()
+    """The line before it is run by `test_the_main_job`."""
+    _main_job, tests = README_CHECKOUT.splitlines()
+    assert tests in (REPOSITORY / ".ci/run").read_text()
 
 
 def test_links_lead_somewhere():
-    for page in [REPOSITORY / "README.md", *REPOSITORY.glob("docs/*.md")]:
+    for page in [*REPOSITORY.glob("*.md"), *REPOSITORY.glob("docs/*.md")]:
         for file, anchor in re.findall(r"\]\(([^)#]+)#?([^)]*)\)", page.read_text("utf-8")):
             target = page.parent / file
             assert target.exists(), (page, file)

@@ -56,7 +56,8 @@ def no_compile_lines(tally: Tally, environ: Mapping[str, str], verbose: bool) ->
     if not leads_to_a_toolkit(environ):
         yield "no CUDA file was compiled; no nvcc was found, so try cuda=auto"
     else:
-        yield "only the configure step's test files were compiled" if tally.probes else "no CUDA file was compiled"
+        is_configuring = tally.probes and not tally.delivered
+        yield "saw only the configure step's test compiles" if is_configuring else "no CUDA file was compiled"
     if verbose:
         yield WHY_NO_COMPILE
 

@@ -26,7 +26,7 @@ _LIKE_A_NEW_LINE = re.compile(r"70(?<=[(:]70)\d{6}\b")
 _PATH_IN_QUOTES = re.compile(r'"/[^"\n]*"')
 _MARKER = re.compile(r'\n# (\d+) ("[^\n]*")([^\n"]*)(?=\n)')
 _UNNAMED_NAMESPACE = re.compile(r"namespace\s*(?:\{|<%|\[\[|__attribute__)")
-_EMPTY_LINE, _BETWEEN_CODES = re.compile(r"\n[ \t]*(?=\n)"), "\n\0"
+_EMPTY_LINES, _BETWEEN_CODES = re.compile(r"\n[ \t\n]*(?=\n)"), "\n\0"
 _ENTERS, _LEAVES = " 1", " 2"
 _UNNAMED = '"unit.cu"'
 
@@ -69,8 +69,8 @@ class _Split(NamedTuple):
         """Each line starts with its newline. A text has tens of thousands of markers, so all are done at once."""
         joined = _BETWEEN_CODES.join([*self.codes, ""])
         if joined.count("\0") == len(self.codes):
-            return _EMPTY_LINE.sub("", joined).split(_BETWEEN_CODES)[:-1]
-        return [_EMPTY_LINE.sub("", f"{code}\n")[:-1] for code in self.codes]
+            return _EMPTY_LINES.sub("", joined).split(_BETWEEN_CODES)[:-1]
+        return [_EMPTY_LINES.sub("", f"{code}\n")[:-1] for code in self.codes]
 
 
 @functools.cache
