@@ -72,6 +72,14 @@ def test_a_configure_step_and_an_up_to_date_build_end_in_one_short_line(tree, ne
     assert "All checks completed, 0 errors" in tree.run("clangd", "--check=src/k1.cu", "--tweaks=none")
 
 
+def test_a_step_that_another_file_has_cached_is_not_priced_by_a_guess(tree):
+    text = "#include <cstdio>\n__global__ void k() {}\nint value%d;\n"
+    tree.write({"a.cu": text % 1, "b.cu": text % 2})
+    tree.kiln("run", "ahead=off", "--", "sh", "-c", "nvcc -c a.cu && nvcc -c b.cu")
+    (_, second), (_, file) = map(tree.json("report").get, ("jobs", "files"))
+    assert file["reused_steps"] and second["plain_seconds"] <= second["cpu_seconds"]
+
+
 def test_hits_and_misses_are_counted_and_a_hit_saves_about_its_compile(tree):
     first, second = (tree.json("run", "--", *COMPILE) for _ in range(2))
     assert first["saved_cpu_seconds"] < 0 and first["saved_cpu_seconds"] < second["saved_cpu_seconds"]

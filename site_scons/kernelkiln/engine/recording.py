@@ -70,9 +70,7 @@ def _plain_seconds(job: JobEntry, attempt: Attempt) -> float:
         shared_seconds = sum(step.seconds for step in attempt.steps if step.load == Load.SHARED_START)
     else:
         shared_seconds = min(job.fixed_seconds, max(seconds - attempt.own_seconds, 0))
-    seconds += min(shared_seconds, seconds) * (len(job.members) - 1)
-    # The prediction is from the compile that made those steps.
-    return max(seconds, job.predicted_seconds) if any(each.reused_steps for each in attempt.members) else seconds
+    return seconds + min(shared_seconds, seconds) * (len(job.members) - 1)
 
 
 class Recorder:
@@ -116,6 +114,10 @@ class Recorder:
         ]
         job.trace, job.pieces, job.why_whole = attempt.trace, attempt.pieces, attempt.why_whole
         job.plain_seconds = round(_plain_seconds(job, attempt), 2)
+        # Only an earlier compile of these very files tells what the cached steps would have taken.
+        has_reused = any(member.reused_steps for member in attempt.members)
+        if has_reused and self._engine.planner.pricing.of_unit(event.unit).measured:
+            job.plain_seconds = max(job.plain_seconds, round(job.predicted_seconds, 2))
         if event.unit.recipe.kind is Kind.COMMAND:
             job.members = [member.source for member in event.unit.members]
         if event.unit.is_fused and event.next_step:
