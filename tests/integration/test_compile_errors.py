@@ -62,13 +62,39 @@ def test_an_error_has_nvccs_status_text_and_colours_and_is_found_by_one_compile(
 
 @pytest.mark.parametrize(
     "command",
-    ["nvcc -arch=sm_80 a.cu -o program", "nvcc -arch=sm_80 -ptx -MD a.cu", "g++ -MMD -Wall -c large.cpp"],
+    [
+        "nvcc -arch=sm_80 a.cu -o program",
+        "nvcc -arch=sm_80 -ptx -MD a.cu",
+        "nvcc -arch=sm_80 -ptx a.cu",
+        "g++ -MMD -Wall -c large.cpp -o a.o",
+        "g++ -pipe -c large.cpp -o a.o",
+        "clang++ -MMD -c large.cpp -o a.o",
+    ],
 )
-def test_other_kinds_of_compile_fail_once_too(tree, command):
-    tree.write({"a.cu": UNDEFINED, "large.cpp": "// padding\n" * 4000 + "int f() { int unused; return oops; }\n"})
+def test_other_kinds_of_compile_fail_once_too(tree, needs, command):
+    needs(command.split()[0])
+    large = "// padding\n" * 4000 + "int f() { int unused; return oops; }\n"
+    tree.write({"a.cu": f"#warning first\n{UNDEFINED}", "large.cpp": large})
     plain, ours = both_ways(tree, on_a_terminal(command), "build=../state")
     assert left_behind(ours) == left_behind(plain)
     assert len(tree.json("report", "build=../state")["jobs"]) == 1
+
+
+@pytest.mark.parametrize("flags", ["-ptx", "-cubin", "-fatbin"])
+def test_a_product_for_the_device_alone_has_a_host_pass_only_for_a_depfile(tree, flags):
+    tree.write({"a.cu": "#warning said\n#ifndef __CUDA_ARCH__\n#error host\n#endif\n__global__ void k() {}\n"})
+    plain, ours = both_ways(tree, f"(nvcc {flags} a.cu; echo $?; nvcc {flags} -MD a.cu; echo $?) 2>&1")
+    assert re.findall(rb"^\d+$", plain.stdout, re.MULTILINE) == [b"0", b"1"]
+    assert left_behind(ours) == left_behind(plain)
+
+
+def test_a_depfile_without_system_headers_is_cached_for_ptx_too(tree):
+    tree.write({"a.cu": '#include "bad.cuh"\n#include <cstdio>\n__global__ void k() {}\n'})
+    tree.run("nvcc", "-ptx", "-MMD", "a.cu")
+    plain = (tree.root / "a.d").read_text()
+    (tree.root / "a.d").unlink()
+    assert "1 from the cache" in [tree.kiln("run", "--", "nvcc", "-ptx", "-MMD", "a.cu") for _ in range(2)][1]
+    assert (tree.root / "a.d").read_text() == plain
 
 
 def test_a_warning_that_was_printed_to_a_terminal_is_cached_without_colours(tree):

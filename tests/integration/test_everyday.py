@@ -75,9 +75,17 @@ def test_a_configure_step_and_an_up_to_date_build_end_in_one_short_line(tree, ne
 def test_a_step_that_another_file_has_cached_is_not_priced_by_a_guess(tree):
     text = "#include <cstdio>\n__global__ void k() {}\nint value%d;\n"
     tree.write({"a.cu": text % 1, "b.cu": text % 2})
-    tree.kiln("run", "ahead=off", "--", "sh", "-c", "nvcc -c a.cu && nvcc -c b.cu")
-    (_, second), (_, file) = map(tree.json("report").get, ("jobs", "files"))
-    assert file["reused_steps"] and second["plain_seconds"] <= second["cpu_seconds"]
+    output = tree.kiln("run", "ahead=off", "verbose=1", "--", "sh", "-c", "nvcc -c a.cu && nvcc -c b.cu")
+    assert "1 cached step" in output and "cost about" in own_lines(output)[-1]
+
+
+def test_arch_all_overrides_a_file_and_a_folder_is_not_a_probe_by_its_name_alone(tree, cuobjdump):
+    tree.write({"kernelkiln.toml": 'arch = "sm_80"', "CompilerIdentity/a.cu": "__global__ void k() {}\n"})
+    tree.write({"pyproject.toml": "# built with kernelkiln\nversion = {{version}}\n"})
+    targets = [f"-gencode=arch=compute_{number},code=sm_{number}" for number in (80, 90)]
+    for settings, expected in ([], {"sm_80"}), (["arch=all"], {"sm_80", "sm_90"}):
+        tree.kiln("run", *settings, "--", "nvcc", *targets, "-c", "CompilerIdentity/a.cu")
+        assert {image.arch for image in cuobjdump.images(tree.root / "a.o")} == expected
 
 
 def test_hits_and_misses_are_counted_and_a_hit_saves_about_its_compile(tree):
@@ -129,7 +137,7 @@ def test_the_output_directory_is_served_with_nvccs_names(tree):
     assert written(ours) == written(plain) and "out/k1.ptx" in written(ours)
     tree.run("mkdir", "elsewhere")
     assert "took 1 from the cache" in tree.kiln(
-        "run", "--", "nvcc", "-arch=sm_80", "--ptx", "-odir=elsewhere", "src/k1.cu"
+        "run", "--", "nvcc", "-arch=sm_80", "--ptx", "-odir=elsewhere", "src/k1.cu", "-MD"
     )
 
 
@@ -182,6 +190,19 @@ def test_cargo_runs_its_build_script_again_after_profile_dev(tree, needs):
     assert not is_fast_compiled()
 
 
+def test_clangd_accepts_cub_and_what_nvcc_declares_for_the_host(tree, needs):
+    needs("clangd")
+    text = """
+        #include <cub/block/block_load.cuh>
+        __global__ void k(int* x) { cub::BlockLoad<int, 32, 1>().Load(x, *(int (*)[1])x); *x = min(*x, 8); }
+        static_assert(sizeof(cub::UnitWord<int>::DeviceWord) == 4);
+        double least(int n) { return min(n, 8) + max(n, 1u) + min(1.0f, 2.0) + max(1L, 2UL); }
+    """
+    tree.write({"a.cu": text}).kiln("run", "compile_commands=1", "--", "nvcc", "-c", "a.cu")
+    output = tree.run("clangd", "--check=a.cu", "--tweaks=none")
+    assert "All checks completed" in output and not re.search(r"^E\[", output, re.MULTILINE)
+
+
 def test_the_database_keeps_earlier_runs_files_and_never_replaces_another_tools(tree, needs):
     tree.write(
         {
@@ -202,19 +223,23 @@ def test_the_database_keeps_earlier_runs_files_and_never_replaces_another_tools(
 
 
 @pytest.mark.slow
-def test_clangd_accepts_a_cuda_file_of_a_setup_py_tree(tree, needs, installed):
+def test_clangd_accepts_a_cuda_file_of_a_setup_py_tree(tree, needs, installed, toolkit):
     needs("clangd")
     pytest.importorskip("torch")
     setup = """
         from setuptools import setup
+        import os, torch.version
         from torch.utils import cpp_extension
 
+        # A CPU build of PyTorch does not look for a toolkit by itself.
+        cpp_extension.CUDA_HOME, torch.version.cuda = os.environ["CUDA_HOME"], os.environ["RELEASE"]
         module = cpp_extension.CppExtension("op", ["op.cu"], extra_compile_args={"cxx": [], "nvcc": ["-arch=sm_80"]})
         setup(name="op", ext_modules=[module], py_modules=[], cmdclass={"build_ext": cpp_extension.BuildExtension})
     """
     kernel = "#include <c10/util/Half.h>\n__global__ void k(c10::Half* x) { *x += 1; }\nvoid f() { k<<<1, 1>>>(0); }\n"
     tree.write({"setup.py": setup, "op.cu": kernel})
-    tree.kiln("run", "compile_commands=1", "--", sys.executable, "setup.py", "build_ext", CUDA_HOME=str(installed))
+    tree.environ |= {"CUDA_HOME": str(installed), "RELEASE": toolkit.version.release}
+    tree.kiln("run", "compile_commands=1", "--", sys.executable, "setup.py", "build_ext")
     assert "All checks completed, 0 errors" in tree.run("clangd", "--check=op.cu", "--tweaks=none")
 
 

@@ -348,7 +348,6 @@ def test_init_keeps_separate_libraries_and_their_links(tree, configure):
         (["run", "pip", "install", "-e", "."], "put -- before the command"),
         (["run", "cxx=g++", "--", "true"], "the build's own commands decide that"),
         (["run", "profile=debug", "--", "true"], "takes only profile=dev"),
-        (["run", "arch=all", "--", "true"], "drop it, or name GPUs"),
         (["run", "cuda=/nowhere", "--", "true"], "has no nvcc"),
         (["run", "--", "no-such-program"], "was not found"),
     ],

@@ -1,6 +1,7 @@
 """Finding and reading the files that hold settings: the user's own, and a tree's."""
 
 import os
+import re
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -10,6 +11,7 @@ from kernelkiln.base.toml import MAX_TOML_BYTES, read_toml
 
 TREE_FILE, PYPROJECT = "kernelkiln.toml", "pyproject.toml"
 USER_FILE = "config.toml"
+_NAMES_US = re.compile(rb"(?:^|\r)[^#\r\n]*kernelkiln", re.MULTILINE)
 RUN_TABLE = "run"
 
 
@@ -66,11 +68,11 @@ def user_file(environ: Mapping[str, str]) -> UserFile:
 
 
 def _pyproject_table(path: Path) -> dict[str, Any] | None:
-    """Another project's file is not ours to find fault with, so it is parsed only if it names kernelkiln."""
+    """Another project's file is not ours to find fault with, so it is parsed only if it names us outside comments."""
     if not os.path.isfile(path) or not os.access(path, os.R_OK):
         return None
     with path.open("rb") as stream:
-        if b"kernelkiln" not in stream.read(MAX_TOML_BYTES).replace(b"\0", b""):
+        if not _NAMES_US.search(stream.read(MAX_TOML_BYTES).replace(b"\0", b"")):
             return None
     tools = read_toml(path, str(path)).get("tool")
     own = tools.get("kernelkiln") if isinstance(tools, dict) else None

@@ -1,15 +1,22 @@
 """A compile's flags in clang's words, for clangd. It rejects nvcc's flags, and those that only gcc has."""
 
+import itertools
 import json
 import re
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
+from kernelkiln.base.files import write_if_changed
 from kernelkiln.compilers.arguments import Flag, words_of
 
 COMPILE_COMMANDS = "compile_commands.json"
 # clang's CUDA wrapper includes these, and newer or smaller toolkits lack them. Empty files take their place.
-ABSENT_HEADERS = ("texture_fetch_functions.h", "curand_mtgp32_kernel.h")
+_ABSENT_HEADERS = ("texture_fetch_functions.h", "curand_mtgp32_kernel.h")
+# nvcc declares min and max for the host too, for any two types of one of these pairs. The second is a mixed result's.
+_HOST_MIN_AND_MAX = "host_min_and_max.h"
+_PAIRS = (("int", "unsigned"), ("long", "unsigned long"), ("long long", "unsigned long long"), ("float", "double"))
+# CUB and libcu++ declare variadic device functions, which older clangs take only with this.
+_WITH_VARIADICS = ("-Xclang", "-fcuda-allow-variadic-functions")
 _CUDA = ("-xcuda", "--cuda-host-only", "-nocudalib", "--no-cuda-version-check", "-Wno-unknown-cuda-version")
 # CUDA 12 dropped texture references, which older clangs still declare functions for.
 _WITHOUT_TEXTURES = "-D__CLANG_CUDA_TEXTURE_INTRINSICS_H__"
@@ -21,10 +28,24 @@ _MATTERS = re.compile(
 )
 
 
-def cuda_flags(toolkit_root: str, include_folders: Iterable[str], empty_headers: Path) -> list[str]:
-    """`empty_headers` is the folder that has the `ABSENT_HEADERS`."""
-    folders = [f"-idirafter{empty_headers}", *(f"-isystem{folder}" for folder in include_folders)]
-    return [*_CUDA, _WITHOUT_TEXTURES, f"--cuda-path={toolkit_root}", *folders]
+def write_headers(folder: Path) -> None:
+    """Those that `cuda_flags` need."""
+    for name in _ABSENT_HEADERS:
+        write_if_changed(folder / name, "")
+    declarations = (
+        f"__attribute__((host)) {a if a == b else pair[1]} {name}({a}, {b});\n"
+        for name in ("min", "max")
+        for pair in _PAIRS
+        for a, b in itertools.product(pair, pair)
+    )
+    write_if_changed(folder / _HOST_MIN_AND_MAX, "".join(declarations))
+
+
+def cuda_flags(toolkit_root: str, include_folders: Iterable[str], headers: Path) -> list[str]:
+    """`headers` is the folder of `write_headers`."""
+    folders = [f"-idirafter{headers}", *(f"-isystem{folder}" for folder in include_folders)]
+    as_nvcc = [_WITHOUT_TEXTURES, *_WITH_VARIADICS, "-include", str(headers / _HOST_MIN_AND_MAX)]
+    return [*_CUDA, *as_nvcc, f"--cuda-path={toolkit_root}", *folders]
 
 
 def flags_that_matter(host_flags: Sequence[Flag]) -> list[str]:

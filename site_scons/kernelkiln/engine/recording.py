@@ -84,6 +84,7 @@ class Recorder:
         self.journal.started = time.strftime("%Y-%m-%d %H:%M:%S")
         self.journal.variables, self.journal.usable_cores = dict(engine.settings.given), engine.machine.cores()[0]
         self._running: dict[int, JobEntry] = {}
+        self._measured_jobs: set[int] = set()
         self._why_split: dict[str, Reason] = {}
         self._gap_seconds = 0.0
         # The pool's clock starts with its first job.
@@ -103,6 +104,8 @@ class Recorder:
         job = self._running[event.job]
         job.is_forked, job.reduced_optimisation = unit.is_forked, unit.recipe.reduced_optimisation
         job.forced_includes = list(unit.recipe.forced_includes)
+        if event.is_measured:
+            self._measured_jobs.add(event.job)
 
     def _job_ended(self, event: Ended) -> None:
         job, attempt = self._running.pop(event.job), event.attempt
@@ -113,11 +116,10 @@ class Recorder:
             s._replace(began=round(start + s.began, 3), ended=round(start + s.ended, 3)) for s in attempt.steps
         ]
         job.trace, job.pieces, job.why_whole = attempt.trace, attempt.pieces, attempt.why_whole
-        job.plain_seconds = round(_plain_seconds(job, attempt), 2)
-        # Only an earlier compile of these very files tells what the cached steps would have taken.
+        # Only an earlier compile of these very files tells what their cached steps would have taken.
         has_reused = any(member.reused_steps for member in attempt.members)
-        if has_reused and self._engine.planner.pricing.of_unit(event.unit).measured:
-            job.plain_seconds = max(job.plain_seconds, round(job.predicted_seconds, 2))
+        earlier_seconds = job.predicted_seconds if has_reused and event.job in self._measured_jobs else 0
+        job.plain_seconds = round(max(_plain_seconds(job, attempt), earlier_seconds), 2)
         if event.unit.recipe.kind is Kind.COMMAND:
             job.members = [member.source for member in event.unit.members]
         if event.unit.is_fused and event.next_step:

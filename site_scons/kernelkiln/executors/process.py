@@ -12,7 +12,7 @@ from typing import Protocol
 from kernelkiln.cache.action_cache import Remote
 from kernelkiln.cache.store import Entry
 from kernelkiln.compilers.endings import classify
-from kernelkiln.executors.starting import ForkServer, Started, start_anew
+from kernelkiln.executors.starting import ForkServer, WorkerProcess, start_anew
 from kernelkiln.model.assignment import ANSWER_PREFIX, FETCH_PREFIX, FETCHED, MEMBER_PREFIX, OFFER_PREFIX, Assignment
 from kernelkiln.model.directions import NEWS_PREFIX, News, Order, order_to_line
 from kernelkiln.model.outcome import Attempt, Ending
@@ -60,10 +60,10 @@ class Worker:
         self.session: int | None = None
         self.processes: list[int] = []
         self.stopped, self._director = False, director
-        self._process: Started | None = None
+        self._process: WorkerProcess | None = None
         self._lock = threading.Lock()
 
-    def run(self, assignment: Assignment, start: Callable[[], Started]) -> tuple[int, str]:
+    def run(self, assignment: Assignment, start: Callable[[], WorkerProcess]) -> tuple[int, str]:
         """The exit status and the output."""
         if self.stopped:
             return -signal.SIGKILL, ""

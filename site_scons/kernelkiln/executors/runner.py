@@ -237,8 +237,8 @@ class Runner:
         even_seconds = self._pool.outlook(now).even_seconds if any(job.unit.is_forked for job in jobs) else 0
         for job in jobs:
             compiler = self._compiler_of(job.unit)
-            shown = compiler.shown(job.unit)
-            self._emit(Started(job.number, now, job.unit, job.demand, shown, compiler.cost(job.unit).fixed_seconds))
+            shown, cost = compiler.shown(job.unit), compiler.cost(job.unit)
+            self._emit(Started(job.number, now, job.unit, job.demand, shown, cost.fixed_seconds, cost.measured))
             if isinstance(compiler, GuestCompiler):
                 guest = self._workers[job.number] = compiler.guest(job.unit)
                 attempt = guest.run

@@ -15,7 +15,7 @@ WORKER_COMMAND = (sys.executable, "-I", "-S", str(Path(__file__).with_name("work
 CLOSING_SECONDS = 2
 
 
-class Started(NamedTuple):
+class WorkerProcess(NamedTuple):
     """A worker, which leads its own session. `wait` gives its exit status, once all that it has left is killed."""
 
     pid: int
@@ -29,7 +29,7 @@ def _kill_group(pid: int) -> None:
         os.killpg(pid, signal.SIGKILL)
 
 
-def start_anew(environ: Mapping[str, str]) -> Started:
+def start_anew(environ: Mapping[str, str]) -> WorkerProcess:
     pipe = subprocess.PIPE
     process = subprocess.Popen(
         WORKER_COMMAND, stdin=pipe, stdout=pipe, stderr=subprocess.STDOUT, env=environ, start_new_session=True
@@ -42,7 +42,7 @@ def start_anew(environ: Mapping[str, str]) -> Started:
         return process.wait()
 
     assert process.stdin and process.stdout
-    return Started(process.pid, process.stdin, process.stdout, wait)
+    return WorkerProcess(process.pid, process.stdin, process.stdout, wait)
 
 
 class ForkServer:
@@ -69,7 +69,7 @@ class ForkServer:
                 self._server = server, ours
             return self._server[1]
 
-    def start(self) -> Started:
+    def start(self) -> WorkerProcess:
         requests = self._requests()
         (their_stdin, stdin), (stdout, their_stdout), (reading, their_report) = os.pipe(), os.pipe(), os.pipe()
         theirs = their_stdin, their_stdout, their_report
@@ -92,7 +92,7 @@ class ForkServer:
             _kill_group(int(pid))
             return -signal.SIGKILL
 
-        return Started(int(pid), open(stdin, "wb"), open(stdout, "rb"), wait)
+        return WorkerProcess(int(pid), open(stdin, "wb"), open(stdout, "rb"), wait)
 
     def close(self) -> None:
         """After the last job. The workers' CPU time counts as this process's only if the server is waited for."""

@@ -4,22 +4,22 @@ import json
 import os
 from pathlib import Path
 
-from kernelkiln.compilers.clangd import ABSENT_HEADERS, cuda_flags
+from kernelkiln.compilers.clangd import cuda_flags
 from kernelkiln.frontends.manifest.context import Context
 from kernelkiln.frontends.manifest.instances import Variant
 from kernelkiln.frontends.manifest.items import Recipes
 from kernelkiln.model.items import Kind
 
 
-def _arguments(context: Context, recipes: Recipes, variant: Variant, stand_ins: Path) -> list[str]:
+def headers_folder(context: Context) -> Path:
+    return context.workspace.folders.internal / "clangd"
+
+
+def _arguments(context: Context, recipes: Recipes, variant: Variant) -> list[str]:
     words = ["clang" if variant.kind is Kind.C_FILE else "clang++"]
     if variant.kind.is_cuda:
-        words += cuda_flags(context.toolkit.root, context.toolkit.include_dirs, stand_ins)
+        words += cuda_flags(context.toolkit.root, context.toolkit.include_dirs, headers_folder(context))
     return words + [word for word in recipes.host_flags(variant) if word != "-fno-gnu-unique"]
-
-
-def stand_in_headers(context: Context) -> list[Path]:
-    return [context.workspace.folders.internal / "clangd" / name for name in ABSENT_HEADERS]
 
 
 def database_text(context: Context, recipes: Recipes) -> str:
@@ -32,6 +32,6 @@ def database_text(context: Context, recipes: Recipes) -> str:
     entries = []
     for file, variant in variants.items():
         if (path := context.root / file).is_file():
-            words = _arguments(context, recipes, variant, stand_in_headers(context)[0].parent)
+            words = _arguments(context, recipes, variant)
             entries.append({"directory": str(context.root), "file": str(path), "arguments": [*words, "-c", str(path)]})
     return json.dumps(entries, indent=1) + "\n"

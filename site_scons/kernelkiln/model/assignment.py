@@ -84,8 +84,6 @@ class StepOptions(NamedTuple):
     fork_library: str = ""
     # Whether the host compiles of a forked unit share a precompiled header.
     precompiles: bool = False
-    # Whether a host compile's depfile is that of `-MD`, and not of `-MMD`.
-    lists_system_headers: bool = True
     # Whether cicc and ptxas write time traces.
     traces: bool = False
     # If it is given, the kernels are left for their first use.
@@ -162,6 +160,8 @@ class Assignment(NamedTuple):
     cores: int = 1
     # The flag with which a whole compile makes its product.
     phase: str = "-c"
+    # For a compiler that runs its steps itself: `-MD` or `-MMD`. Empty if nvcc was asked for no depfile.
+    depfile_flag: str = "-MD"
     caching: Caching = Caching()
     environ: dict[str, str] | None = None
     sample_with: Sequence[str] = ()

@@ -71,8 +71,8 @@ class Recipe:
     memory_hint_bytes: int | None = None
     # The flag that names its product: an object, or nvcc's PTX, cubin or fatbin.
     phase: str = "-c"
-    # Whether a host compile's depfile is that of `-MD`, and not of `-MMD`.
-    lists_system_headers: bool = True
+    # For a compiler that runs its steps itself: `-MD` or `-MMD`. Empty if nvcc was asked for no depfile.
+    depfile_flag: str = "-MD"
     # A digest of the compilers, for the actions of its steps. Empty where steps are not cached.
     step_platform: str = ""
     # Whether the host compile may come before the fatbin, which is then put into its object.

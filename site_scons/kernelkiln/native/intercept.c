@@ -154,8 +154,9 @@ static struct message ask(const char* socket_path, int* service, const char* pro
 static void end_by(struct message message) {
   if (message.order == DELIVER) deliver(message);
   if (message.order != EXIT) return;
-  const char *depfile = next_text(&message), *rule = next_text(&message);
+  const char *depfile = next_text(&message), *rule = next_text(&message), *output = next_text(&message);
   if (*depfile && !write_file(depfile, rule)) return;
+  if (*output) unlink(output);
   say_next(&message);
   _exit(atoi(next_text(&message)));
 }

@@ -25,11 +25,9 @@ def narrowing_for(settings: Settings, environ: Mapping[str, str]) -> Narrowing |
         return None
     try:
         request = spelling.parse(settings.arch, gpus=lambda: gpu_numbers_asked_apart(environ))
-        if request.every:
-            raise KilnError("the build compiles for all its targets by default; drop arch=, or name GPUs")
     except KilnError as error:
         raise about_arch(settings, error) from None
-    return Narrowing(request.targets)
+    return None if request.every else Narrowing(request.targets)
 
 
 class OwnGpus:

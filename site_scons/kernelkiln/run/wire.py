@@ -32,7 +32,8 @@ class Order(str, enum.Enum):
     STOP = "S"
     # Print this, and end as the child did.
     END = "E"
-    # Write this depfile, unless its name is empty, with this rule. Print this, and end with that status.
+    # Write this depfile with this rule, and remove this output. Either name may be empty. Print this, and end with
+    # that status.
     EXIT = "X"
     # Print this, and start again with that many other arguments.
     START_AS = "A"

@@ -37,6 +37,8 @@ class Started:
     demand: Demand
     command: tuple[str, ...] = ()
     fixed_seconds: float = 0.0
+    # Whether the demand comes from an earlier compile of the same files.
+    is_measured: bool = False
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from typing import Any
 
 from kernelkiln.base.errors import KilnError, Problems
 from kernelkiln.base.files import holds, write_if_changed
-from kernelkiln.compilers.clangd import COMPILE_COMMANDS, is_our_database
+from kernelkiln.compilers.clangd import COMPILE_COMMANDS, is_our_database, write_headers
 from kernelkiln.compilers.gcc.linking import library_candidates
 from kernelkiln.compilers.nvcc.flags import possible_files
 from kernelkiln.engine.build import Build
@@ -18,7 +18,7 @@ from kernelkiln.frontends.manifest.items import Recipes
 from kernelkiln.frontends.manifest.sources import find_sources
 from kernelkiln.library import interface
 from kernelkiln.library.contents import LinkedFile, LinkRole, libraries
-from kernelkiln.library.editor import database_text, stand_in_headers
+from kernelkiln.library.editor import database_text, headers_folder
 from kernelkiln.library.finishing import LibraryBuild
 from kernelkiln.library.link import Linker, link_entries
 from kernelkiln.library.products import Products
@@ -220,8 +220,7 @@ class LibraryGraph:
         def write() -> None:
             if path.exists() and not is_our_database(path):
                 raise KilnError(f"{path} was written by another tool; move it, and run again")
-            for header in stand_in_headers(context):
-                write_if_changed(header, "")
+            write_headers(headers_folder(context))
             write_if_changed(path, database_text(context, Recipes(context, 1)))
 
         behaviour = Behaviour(

@@ -36,10 +36,10 @@ def headers_of_passes(by_pass: Mapping[int, Iterable[str]]) -> str:
     return "\n".join(dict.fromkeys(line for number in order for line in by_pass[number]))
 
 
-def headers_in_rule(text: str) -> list[str]:
-    """Those of a depfile that nvcc wrote for `-MD`, which does not say which are the system's."""
+def headers_in_rule(text: str, has_system_headers: bool) -> list[str]:
+    """Those of a depfile that nvcc wrote, which does not say which are the system's."""
     paths = (line.strip().removesuffix(" \\").replace("\\ ", " ") for line in text.splitlines()[1:])
-    return [f"{EITHER} {path}" for path in paths]
+    return [f"{EITHER if has_system_headers else USER} {path}" for path in paths]
 
 
 def listed_headers(paths: Iterable[str]) -> list[str]:

@@ -30,7 +30,8 @@ class CompileCommand:
     """A command that makes one file of one source. `program` is its first word, and `phase` names its product.
 
     `flags` are all but those that name its source, product and depfile, with response files opened. `meaning` is all
-    that decides the result: those, the environment's, and the kind of its product and of a host compile's depfile.
+    that decides the result: those, the environment's, the kind of its product, and the kind of its depfile if the
+    compiler runs its own steps.
     If it `is_program`, its source is the only one of an nvcc command that also links.
     """
 
@@ -135,6 +136,9 @@ def _as_nvccs(command: CompileCommand) -> CompileCommand:
     if cause := flag_with_other_effects(command.meaning):
         raise NotServed(f"{cause} may have effects that the cache cannot replay")
     more = [command.phase] * (command.phase != "-c") + [f"-x={language}"] * (language != "cu")
+    if more and command.depfile:
+        # nvcc then preprocesses once more, for the host, and that pass has its own errors and warnings.
+        more.append("-MD" if command.depfile.has_system_headers else "-MMD")
     return replace(command, meaning=(*command.meaning, *flags.parse(more)))
 
 

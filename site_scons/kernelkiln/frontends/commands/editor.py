@@ -92,14 +92,13 @@ def _recorded(folder: Path) -> dict[str, _Compile]:
 
 class _Translator:
     def __init__(self, tools: Path) -> None:
-        self._probes, self._empty_headers = Probes(tools / "probes"), tools / "clangd"
+        self._probes, self._headers = Probes(tools / "probes"), tools / "clangd"
         self._cuda_flags = functools.cache(self._find_cuda_flags)
 
     def _find_cuda_flags(self, nvcc: str) -> list[str]:
-        for name in clangd.ABSENT_HEADERS:
-            write_if_changed(self._empty_headers / name, "")
+        clangd.write_headers(self._headers)
         toolkit = probe(nvcc, os.environ, self._probes)
-        return clangd.cuda_flags(toolkit.root, toolkit.include_dirs, self._empty_headers)
+        return clangd.cuda_flags(toolkit.root, toolkit.include_dirs, self._headers)
 
     def _for_nvcc(self, source: str, each: _Compile) -> tuple[str, list[str], list[Flag]]:
         parsed = flags.parse(each.words)

@@ -138,7 +138,7 @@ class Serving:
         files = [self._count(*each, commands[0].object_path) for each in made]
         if excess := past_the_limit(kernels_of(files), self._engine.settings.max_spills):
             self.note_failure(request)
-            return message(Order.EXIT, "", "", f"kernelkiln: error: {excess}\n", "1")
+            return message(Order.EXIT, "", "", "", f"kernelkiln: error: {excess}\n", "1")
         return await self._after_uploads(reply)
 
     async def _to_deliver(self, ready: Ready, planner: Planner, request: Request) -> str:

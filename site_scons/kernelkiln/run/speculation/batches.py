@@ -47,6 +47,8 @@ def portable_path(planner: Planner, path: str) -> str:
 def recipe_of(command: CompileCommand, planner: Planner) -> Recipe:
     targets = targets_in_flags(command.meaning) if command.is_cuda else ()
     language = "".join(given(command.meaning, "-x")[-1:])
+    runs_whole = command.is_cuda and (command.phase != "-c" or language not in ("", "cu"))
+    depfile_flags = [name for name in ("-MMD", "-MD") if has(command.meaning, name)]
     recipe = Recipe(
         group=os.path.basename(os.path.dirname(command.source_path)),
         cost_key=f"run/{portable_path(planner, os.path.dirname(command.source) + '/')}",
@@ -54,9 +56,9 @@ def recipe_of(command: CompileCommand, planner: Planner) -> Recipe:
         targets=targets,
         # Each program has a `main` of its own.
         limit=1 if command.is_program else UNLIMITED,
-        runs_whole=command.is_cuda and (command.phase != "-c" or language not in ("", "cu")),
+        runs_whole=runs_whole,
         phase=command.phase,
-        lists_system_headers=not has(command.meaning, "-MMD"),
+        depfile_flag=next(iter(depfile_flags), "" if runs_whole else "-MD"),
     )
     return complete(
         recipe, planner.workspace, Arguments([command.program], command.flags, command.meaning), planner.capacity.cores
