@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 from benchmarks import servers
+from kernelkiln.frontends.commands.record import run_folder
 from kernelkiln.frontends.manifest import models
 from kernelkiln.model.arch import named
 from kernelkiln.release.inspector import Inspector
@@ -22,12 +23,14 @@ SUPPORT = REPOSITORY / "tests/support"
 
 
 @pytest.fixture(scope="session")
-def new_project(tmp_path_factory):
+def new_project(tmp_path_factory, settings):
     """An empty folder with a cache of its own."""
 
     def make():
         top = tmp_path_factory.mktemp("project")
         (top / "root").mkdir()
+        # An earlier run of the tests may have had the same path.
+        shutil.rmtree(run_folder(settings, top / "root"), ignore_errors=True)
         return Project(top / "root", clean_environment(top / "cache"))
 
     return make

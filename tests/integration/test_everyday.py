@@ -196,9 +196,13 @@ def test_clangd_accepts_cub_and_what_nvcc_declares_for_the_host(tree, needs):
         #include <cub/block/block_load.cuh>
         __global__ void k(int* x) { cub::BlockLoad<int, 32, 1>().Load(x, *(int (*)[1])x); *x = min(*x, 8); }
         static_assert(sizeof(cub::UnitWord<int>::DeviceWord) == 4);
+        #if __CUDACC_VER_MAJOR__ < 12 || !defined(__CUDACC_EXTENDED_LAMBDA__) || !defined(PASSED_ON)
+        #error a macro is missing
+        #endif
         double least(int n) { return min(n, 8) + max(n, 1u) + min(1.0f, 2.0) + max(1L, 2UL); }
     """
-    tree.write({"a.cu": text}).kiln("run", "compile_commands=1", "--", "nvcc", "-c", "a.cu")
+    flags = "--extended-lambda", r"-Xcompiler=-Wp\,-DPASSED_ON"
+    tree.write({"a.cu": text}).kiln("run", "compile_commands=1", "--", "nvcc", *flags, "-c", "a.cu")
     output = tree.run("clangd", "--check=a.cu", "--tweaks=none")
     assert "All checks completed" in output and not re.search(r"^E\[", output, re.MULTILINE)
 

@@ -7,7 +7,8 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from kernelkiln.base.files import write_if_changed
-from kernelkiln.compilers.arguments import Flag, words_of
+from kernelkiln.compilers.arguments import Flag, has, words_of
+from kernelkiln.model.version import Version
 
 COMPILE_COMMANDS = "compile_commands.json"
 # clang's CUDA wrapper includes these, and newer or smaller toolkits lack them. Empty files take their place.
@@ -20,11 +21,16 @@ _WITH_VARIADICS = ("-Xclang", "-fcuda-allow-variadic-functions")
 _CUDA = ("-xcuda", "--cuda-host-only", "-nocudalib", "--no-cuda-version-check", "-Wno-unknown-cuda-version")
 # CUDA 12 dropped texture references, which older clangs still declare functions for.
 _WITHOUT_TEXTURES = "-D__CLANG_CUDA_TEXTURE_INTRINSICS_H__"
+_FEATURES = {
+    "__CUDACC_EXTENDED_LAMBDA__": ("-extended-lambda", "-expt-extended-lambda"),
+    "__CUDACC_RELAXED_CONSTEXPR__": ("-expt-relaxed-constexpr",),
+}
 # These decide what a file means, and every clang knows them.
 _MATTERS = re.compile(
     r"-[IDU]|-i(?:system|quote|dirafter|nclude|macros|sysroot)|--sysroot(?:=.*)?|--?std=.*|-O[\dsz]?|-nostdinc(?:\+\+)?"
     r"|-pthread|-f(?:no-)?(?:PIC|pic|exceptions|rtti|(?:un)?signed-char|ms-extensions|char8_t|fast-math)"
-    r"|-m(?:arch=native|arch=x86-64|32|64|sse[\d.]*|ssse3|avx2?|avx512(?:f|bw|vl|dq|cd|vnni|bf16|vbmi)|fma|f16c|bmi2?)"
+    r"|-Wp,-[DU].*|-march=(?:native|x86-64(?:-v[234])?|nocona|nehalem|haswell|broadwell|skylake(?:-avx512)?|znver[123])"
+    r"|-m(?:32|64|sse[\d.]*|ssse3|avx2?|avx512(?:f|bw|vl|dq|cd|vnni|bf16|vbmi)|fma|f16c|bmi2?)"
 )
 
 
@@ -41,15 +47,24 @@ def write_headers(folder: Path) -> None:
     write_if_changed(folder / _HOST_MIN_AND_MAX, "".join(declarations))
 
 
-def cuda_flags(toolkit_root: str, include_folders: Iterable[str], headers: Path) -> list[str]:
+def cuda_flags(toolkit_root: str, version: Version, include_folders: Iterable[str], headers: Path) -> list[str]:
     """`headers` is the folder of `write_headers`."""
     folders = [f"-idirafter{headers}", *(f"-isystem{folder}" for folder in include_folders)]
     as_nvcc = [_WITHOUT_TEXTURES, *_WITH_VARIADICS, "-include", str(headers / _HOST_MIN_AND_MAX)]
+    parts = zip(("MAJOR", "MINOR", "BUILD"), version.parts, strict=False)
+    as_nvcc += [f"-D__CUDACC_VER_{name}__={number}" for name, number in parts]
     return [*_CUDA, *as_nvcc, f"--cuda-path={toolkit_root}", *folders]
 
 
 def flags_that_matter(host_flags: Sequence[Flag]) -> list[str]:
-    return words_of(flag for flag in host_flags if _MATTERS.fullmatch(flag.name))
+    """C++23 gets the name that older clangs know too."""
+    words = words_of(flag for flag in host_flags if _MATTERS.fullmatch(flag.name))
+    return [re.sub(r"^(--?std=\w+\+\+)23$", r"\g<1>2b", word) for word in words]
+
+
+def feature_macros(nvcc_flags: Sequence[Flag]) -> list[str]:
+    """Those that nvcc defines for its flags."""
+    return [f"-D{macro}" for macro, names in _FEATURES.items() if has(nvcc_flags, *names)]
 
 
 def is_our_database(path: Path, mark: str = "-fPIC") -> bool:

@@ -18,7 +18,8 @@ def headers_folder(context: Context) -> Path:
 def _arguments(context: Context, recipes: Recipes, variant: Variant) -> list[str]:
     words = ["clang" if variant.kind is Kind.C_FILE else "clang++"]
     if variant.kind.is_cuda:
-        words += cuda_flags(context.toolkit.root, context.toolkit.include_dirs, headers_folder(context))
+        toolkit = context.toolkit
+        words += cuda_flags(toolkit.root, toolkit.version, toolkit.include_dirs, headers_folder(context))
     return words + [word for word in recipes.host_flags(variant) if word != "-fno-gnu-unique"]
 
 

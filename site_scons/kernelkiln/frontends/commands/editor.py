@@ -98,14 +98,15 @@ class _Translator:
     def _find_cuda_flags(self, nvcc: str) -> list[str]:
         clangd.write_headers(self._headers)
         toolkit = probe(nvcc, os.environ, self._probes)
-        return clangd.cuda_flags(toolkit.root, toolkit.include_dirs, self._headers)
+        return clangd.cuda_flags(toolkit.root, toolkit.version, toolkit.include_dirs, self._headers)
 
     def _for_nvcc(self, source: str, each: _Compile) -> tuple[str, list[str], list[Flag]]:
         parsed = flags.parse(each.words)
         language = flags.language_of(source, parsed)
         cuda_flags = self._cuda_flags(os.path.join(each.cwd, each.program))
         own = cuda_flags if language == "cu" else [word for word in cuda_flags if word.startswith("-isystem")]
-        own = [*own, "-fgpu-rdc"] if language == "cu" and flags.is_relocatable(parsed) else own
+        if language == "cu":
+            own = [*own, *clangd.feature_macros(parsed), *["-fgpu-rdc"] * flags.is_relocatable(parsed)]
         return language, own, parse_host(flags.passed_to_host(parsed, is_c=language == "c"))
 
     def entry(self, source: str, each: _Compile) -> dict[str, object]:
