@@ -113,7 +113,7 @@ def test_the_readme_runs_as_written(newcomer, installed, needs):
     set_up = "python3 -m venv env; . env/bin/activate; pip install -q setuptools wheel; cmake -Bbuild"
     tools = {"PATH": f"{installed}/bin:{newcomer.environ['PATH']}", "CUDAARCHS": "80"}
     output = newcomer.run("bash", "-ec", f"{set_up}\n{README_RUN}", **tools)
-    assert output.count("compiled 1 file in") == 3 and "critical path" in output
+    assert output.count("compiled 1 file in") == 2 and "took 1 from the cache" in output and "critical path" in output
     assert returned(newcomer.root / "build/libk.so", "k2") == [2]
     assert returned(next(newcomer.root.glob("env/lib/*/site-packages/k1.so")), "k1") == [1]
 

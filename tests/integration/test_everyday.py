@@ -73,7 +73,9 @@ def test_a_configure_step_and_an_up_to_date_build_end_in_one_short_line(tree, ne
 
 
 def test_a_step_that_another_file_has_cached_is_not_priced_by_a_guess(tree):
-    text = "#include <cstdio>\n__global__ void k() {}\nint value%d;\n"
+    """Much device code makes the guess large, and none of it is compiled."""
+    unused = "".join(f"template <int N> __global__ void k{n}(int* x) {{ *x = N * {n}; }}\n" for n in range(1000))
+    text = unused + "__global__ void k() {}\nint value%d;\n"
     tree.write({"a.cu": text % 1, "b.cu": text % 2})
     output = tree.kiln("run", "ahead=off", "verbose=1", "--", "sh", "-c", "nvcc -c a.cu && nvcc -c b.cu")
     assert "1 cached step" in output and "cost about" in own_lines(output)[-1]
