@@ -24,7 +24,7 @@ def stranger(needs):
     needs("setpriv")
     top = Path(tempfile.mkdtemp(prefix="k-"))
     environ = clean_environment("") | {"TMPDIR": str(top), "PYTHONDONTWRITEBYTECODE": "1"}
-    for name in ("HOME", "XDG_CACHE_HOME", "KERNELKILN_CACHE", "KERNELKILN_TOOLS"):
+    for name in ("HOME", "XDG_CACHE_HOME", "XDG_CONFIG_HOME", "KERNELKILN_CACHE", "KERNELKILN_TOOLS"):
         environ.pop(name, None)
     become = ["setpriv", f"--reuid={NO_ACCOUNT}", f"--regid={NO_ACCOUNT}", "--clear-groups"]
 

@@ -77,7 +77,7 @@ def test_refusals_are_counted_by_cause_and_remembered(tree, needs):
     tree.write({"build.ninja": f"rule cu\n  command = nvcc -arch=sm_80 $more -c $in -o $out\n{edges}"})
     output = tree.kiln("run", "fuse=2", "verbose=1", "--", "ninja")
     assert re.search(r"not fused, 2 files: fusing could change its meaning: .*same", output)
-    assert "c.cu [sm_80], not fused: no unit can be cut under -G" in output
+    assert "c.cu [sm_80], not fused: -G prevents fusing" in output
     assert "why compiled, 3 files: it is not built yet" in output and tree.json("report")["retries"] == 0
     again = result_of(tree, "fuse=2", "time_trace=1", "--", "sh", "-c", "rm a.o b.o && ninja")
     assert again["causes"]["not_fused"] == {"an earlier build found that it cannot be fused": 2}

@@ -230,7 +230,7 @@ def test_usage_builds_kernels_in_after_an_edit_and_a_later_build_is_whole(new_tr
     tree, off = new_tree(), {"KERNELKILN_ON_DEMAND": "0", "KERNELKILN_CACHE": "off"}
     tree.kiln("run", "lazy=all", "--", "ninja")
     said = tree.kiln("run", "lazy=all", "--", "ninja")
-    assert "no work to do" in said and "holds source text" in said
+    assert "no work to do" in said and "contain their source text" in said
     tree.run("./app", "u2", KERNELKILN_USAGE_LOG="used.log", **off)
     tree.edit("a.cu", "__device__ int counter;", "__device__ int counter, more;")
     assert tree.json("run", "lazy=all", "usage=used.log", "--", "ninja")["lazy"]["built_in"] == 2

@@ -77,7 +77,7 @@ def test_an_aws_profile_gives_its_own_identity(tree, store, profile, identity):
         (SSO, "aws sso login"),
         ("credential_process = sh -c 'echo hunter2 >&2; false'", "its credential_process has failed"),
         (f"{ROLE}\nsource_profile = default\nmfa_serial = 1", "mfa_serial"),
-        (f"{ROLE}\nsource_profile = default", "AssumeRole refuses us"),
+        (f"{ROLE}\nsource_profile = default", "AssumeRole denies access"),
     ],
     ids=["missing", "sso", "process", "mfa", "role"],
 )

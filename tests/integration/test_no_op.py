@@ -10,6 +10,7 @@ def ours(output):
 
 
 def test_a_no_op_says_one_line_and_still_sees_every_change(fake):
+    del fake.environ["KERNELKILN_CACHE"]
     fake.scons("cache=off", "fuse=off")
     assert ours(fake.scons("cache=off", "fuse=off")) == ["kernelkiln: 4 instances: 4 up to date, nothing to compile"]
     assert (fake.root / "build/kiln/state/receipts/sm_80.json").exists()

@@ -156,7 +156,7 @@ def test_a_real_s3_server(machine, rclone, tmp_path):
         store, keys = "remote_cache=s3://team/kiln", aws_variables(endpoint, tmp_path)
         assert "and took 1" in build(machine(), store, **keys)
         assert "gave 1 object" in build(machine(), store, **keys)
-        assert "refuses us" in build(machine(), store, **keys | {"AWS_SECRET_ACCESS_KEY": "wrong"})
+        assert "denies access" in build(machine(), store, **keys | {"AWS_SECRET_ACCESS_KEY": "wrong"})
         assert "NoSuchBucket" in build(machine(), "remote_cache=s3://absent/kiln", **keys)
 
 

@@ -178,7 +178,7 @@ def test_nothing_of_the_users_is_overwritten_or_removed(tree):
     assert files_in(tree.root) == sorted([*before, ".sconsign.dblite"])
     for name in ("include/tiny.h", "lib/libtiny.so", "obj/host/k_a.o", "kiln/src/mine.cu"):
         output = tree.write({f"new/{name}": "mine"}).scons("build=new", fails=True)
-        assert "no build made" in output
+        assert "kernelkiln did not make" in output
         tree.scons("-c", "build=new")
         assert (tree.root / "new" / name).read_text() == "mine"
         shutil.rmtree(tree.root / "new")

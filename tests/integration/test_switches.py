@@ -43,7 +43,7 @@ def test_a_graph_is_fused_for_my_gpu_and_gets_its_other_targets_back(tree, archs
     assert "compiled 2 files in 1 unit (2 fused);" in output and "2 files only for sm_86" in output
     assert archs("libtree.so") == ["sm_80"] and returned(tree.root / "libtree.so", "k1", "k2") == [1, 2]
     again = tree.kiln("run", "arch=native", "--", "ninja")
-    assert "no work to do" in again and "so does a wheel" in again
+    assert "no work to do" in again and "do not publish it" in again
     tree.kiln("run", "fuse=2", "--", "ninja", "-j3", TORCH_CUDA_ARCH_LIST="9.0")
     assert archs("libtree.so") == ["sm_80", "sm_90"]
 

@@ -161,6 +161,6 @@ def clean_environment(cache):
     path = os.pathsep.join([str(Path(sys.executable).parent), environ["PATH"]])
     return environ | {
         "KERNELKILN_CACHE": str(cache),
-        "XDG_CONFIG_HOME": str(Path(cache).with_name("config")),
+        "XDG_CONFIG_HOME": str(Path(cache).parent / "config"),
         "PATH": path,
     }

@@ -79,7 +79,7 @@ class Folders:
     def make(self) -> None:
         if not self.is_ours:
             raise KilnError(
-                f"{self.build / INTERNAL} holds files that no build made; choose another folder with build="
+                f"{self.build / INTERNAL} holds files that kernelkiln did not make; choose another folder with build="
             )
         (self.build / INTERNAL / "state").mkdir(parents=True, exist_ok=True)
 

@@ -11,7 +11,7 @@ from kernelkiln.frontends.commands.invocation import Invocation
 
 # The folders and names that CMake, Meson, SCons, Autoconf and Rust's `cc` crate give them.
 _OF_A_PROBE = re.compile(
-    r"/(?:CMakeFiles/(?:CMakeTmp|CMakeScratch|[^/]+/CompilerId\w+)|meson-private|\.sconf_temp)/"
+    r"/(?:CMakeTmp|CMakeScratch|CMakeFiles/[^/]+/CompilerId\w+|meson-private|\.sconf_temp)/"
     r"|/conftest\.\w+$|/flag_check\.\w+$"
 )
 
