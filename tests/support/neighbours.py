@@ -156,14 +156,14 @@ PAIRS = {
         Code("int use_holder() { return Holder<int>{}(Plugin{}); }"),
     ),
     "a flag that only a neighbour sets": Pair(
-        "whose value can decide what it needs",
+        "whose value may decide which calls are optimised away",
         "int optional_step();\nstatic bool tracing;\ninline int set(bool& flag) { return flag = true; }",
         Code("", "set(tracing)"),
         Code("", "tracing ? optional_step() : 2"),
         "-O2",
     ),
     "a flag before a function that is named like the runtime's": Pair(
-        "whose value can decide what it needs",
+        "whose value may decide which calls are optimised away",
         'extern "C" int stream_step();\nstatic bool streaming;\ninline int turn_on(bool& flag) { return flag = true; }',
         Code("", "turn_on(streaming)"),
         Code("", "streaming ? stream_step() : 2"),
