@@ -23,6 +23,11 @@ def test_a_no_op_says_one_line_and_still_sees_every_change(fake):
     assert fake.scons("cache=off", "fuse=off").compiled == 1
 
 
+def test_a_variable_of_run_is_named_once(fake):
+    (line,) = [line for line in ours(fake.scons("lazy=1")) if "lazy=" in line]
+    assert line.endswith("it is for `kernelkiln run`. Here, use precompile in a manifest, or usage=")
+
+
 def test_an_sconstruct_can_name_an_instance(fake):
     fake.write({"SConstruct": START + 'env.KernelLibrary()\nDefault("fill_2@sm_80")\n'})
     assert fake.scons().compiled == 4

@@ -5,7 +5,7 @@ import pytest
 from kernelkiln.compilers.nvcc import flags
 from kernelkiln.compilers.nvcc.included import header_spans
 from kernelkiln.compilers.nvcc.optimisation import reduced_optimisation
-from kernelkiln.model.plan import Reason
+from kernelkiln.model.plan import CHANGES_MEANING, FOUND_EARLIER, PREVENTS_FUSING, Reason
 from kernelkiln.model.timing import IncludeLine
 from kernelkiln.report.families import families_of_signatures
 from kernelkiln.state.journal import EntryPoint
@@ -108,6 +108,15 @@ def test_two_findings_do_not_advise_one_variable():
     journal = journal_of(*files, cores=3, entry_point=EntryPoint.SCONS, not_fused=Reason("fuse=off"))
     journal.cuda = "12.8.1"
     assert remedies(journal, fuse="off").count("fuse=auto") == 1
+
+
+@pytest.mark.parametrize(
+    ("cause", "is_advised"),
+    [(CHANGES_MEANING, True), (FOUND_EARLIER, True), (f"-G {PREVENTS_FUSING}", True), ("it is a whole program", False)],
+)
+def test_only_a_cause_against_fusing_that_can_be_removed_is_advised(cause, is_advised):
+    journal = journal_of(*[{"headers": 20}] * 8, not_fused=Reason(cause))
+    assert ("Remove that cause" in remedies(journal)) == is_advised
 
 
 def test_the_places_that_serve_most_files_are_named():

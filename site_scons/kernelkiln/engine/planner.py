@@ -13,7 +13,7 @@ from kernelkiln.engine.reasons import TRACED, Reasons
 from kernelkiln.engine.reuse import ExistingObjects
 from kernelkiln.engine.workspace import Workspace
 from kernelkiln.model.items import Item, Recipe, Unit
-from kernelkiln.model.plan import Demand, Forecast, Plan, Reason
+from kernelkiln.model.plan import FOUND_EARLIER, PREVENTS_FUSING, Demand, Forecast, Plan, Reason
 from kernelkiln.plan import shard
 from kernelkiln.plan.admission import Capacity, forecast
 from kernelkiln.plan.costs import COSTLY_SECONDS, COSTLY_WEIGHTS, stable_pieces
@@ -80,7 +80,7 @@ class Planner:
         if item.recipe.phase != "-c":
             return Reason(f"only objects are fused, and it is compiled with {item.recipe.phase}")
         if flag := item.recipe.against_cutting:
-            return Reason(f"{flag} prevents fusing")
+            return Reason(f"{flag} {PREVENTS_FUSING}")
         if item.recipe.limit == 1:
             return Reason("it is a whole program" if self.workspace.stand_in else "its manifest does not let it fuse")
         if had_company:
@@ -89,10 +89,7 @@ class Planner:
             return Reason("it includes nothing, or includes something after its own code")
         if self.pricing.cohort(item):
             why = self.pricing.why_in_cohort(item)
-            return Reason(
-                "an earlier build found that it cannot be fused",
-                why and f"an earlier build found that it cannot be fused: {why}",
-            )
+            return Reason(FOUND_EARLIER, why and f"{FOUND_EARLIER}: {why}")
         return Reason("no other file to compile has its flags, folder and includes")
 
     def _with_forks(self, groups: Iterable[Group]) -> list[Group]:

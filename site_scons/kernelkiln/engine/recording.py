@@ -19,7 +19,7 @@ from kernelkiln.engine.reasons import DAMAGED
 from kernelkiln.model.contents import Contents, Kernel
 from kernelkiln.model.items import Item, Kind
 from kernelkiln.model.outcome import Attempt, Ending
-from kernelkiln.model.plan import Ready, Reason
+from kernelkiln.model.plan import CHANGES_MEANING, Ready, Reason
 from kernelkiln.model.task import Load
 from kernelkiln.schedule.events import Ended, Event, Started, Tick
 from kernelkiln.state.caches import cache_of
@@ -55,7 +55,7 @@ def kernel_changes(name: str, before: Contents, after: Contents) -> Iterator[Ker
 
 def _why_split(event: Ended) -> Reason:
     if refusal := event.attempt.refusal:
-        return Reason("fusing could change its meaning", f"fusing could change its meaning: {refusal.reason}")
+        return Reason(CHANGES_MEANING, f"{CHANGES_MEANING}: {refusal.reason}")
     if event.attempt.ending in (Ending.ERROR, Ending.CRASHED):
         return Reason("it did not compile together with the others")
     return Reason(

@@ -36,6 +36,12 @@ class Reason(NamedTuple):
         return self.detail or self.cause
 
 
+# The ends of the causes for not fusing that a user can remove. The report's advice knows them by these.
+CHANGES_MEANING = "fusing could change its meaning"
+FOUND_EARLIER = "an earlier build found that it cannot be fused"
+PREVENTS_FUSING = "prevents fusing"
+
+
 class Ready(NamedTuple):
     """An item whose object exists: in the build folder, or as a `hit` of the cache. `headers` are for a depfile."""
 

@@ -90,9 +90,6 @@ class Process:
     ) -> Settings:
         arguments = {name: value for name, value in SCons.Script.ARGUMENTS.items() if name not in own_variables}
         settings = read_settings(arguments, os.environ, table, root, defaults, variant)
-        if settings.lazy:
-            advice = "it is for `kernelkiln run`. Here, use precompile in a manifest, or usage="
-            self.say_once(f"lazy={settings.lazy} (from {settings.origin('lazy')}) is not used: {advice}")
         first = self._pool_settings = self._pool_settings or settings
         for name in POOL_VARIABLES:
             if name in settings.given and getattr(settings, name) != getattr(first, name):

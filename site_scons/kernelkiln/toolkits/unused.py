@@ -14,6 +14,7 @@ _OF_A_FARM = ("executor_preset", "executor_properties", "executor_headers")
 _INSTEAD = {
     "verify": ", and `kernelkiln verify` checks a project's manifests",
     "deadline": ". Here, a SIGTERM loses only the compiles in flight",
+    "lazy": ". Here, use precompile in a manifest, or usage=",
     "compile_commands": ". Here, build the target compile_commands.json",
 }
 

@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
 from kernelkiln.base.quantities import count, show_seconds
+from kernelkiln.model.plan import CHANGES_MEANING, FOUND_EARLIER, PREVENTS_FUSING
 from kernelkiln.model.timing import Timed
 from kernelkiln.report.causes import kernel_shares
 from kernelkiln.report.in_force import given
@@ -67,7 +68,7 @@ def fusing(build: Evidence) -> Iterator[Change]:
     for cause in causes(build.journal.files, "not_fused"):
         if is_off := cause.cause == "fuse=off":
             remedy = f"With {build.switch('fuse', 'auto')}, they are compiled together and parse the headers once."
-        elif "refused" in cause.cause or "cut under" in cause.cause:
+        elif cause.cause.endswith((CHANGES_MEANING, FOUND_EARLIER, PREVENTS_FUSING)):
             remedy = "Remove that cause, so that they are compiled together and parse the headers once."
         else:
             continue
