@@ -29,6 +29,12 @@ def _kill_group(pid: int) -> None:
         os.killpg(pid, signal.SIGKILL)
 
 
+def kill_group_after_exit(child: int) -> None:
+    """The child is left unreaped, so its number still names its group and no other."""
+    os.waitid(os.P_PID, child, os.WEXITED | os.WNOWAIT)
+    _kill_group(child)
+
+
 def start_anew(environ: Mapping[str, str]) -> WorkerProcess:
     pipe = subprocess.PIPE
     process = subprocess.Popen(
@@ -36,9 +42,7 @@ def start_anew(environ: Mapping[str, str]) -> WorkerProcess:
     )
 
     def wait() -> int:
-        # The leader is not yet reaped, so its number still names this group and no other.
-        os.waitid(os.P_PID, process.pid, os.WEXITED | os.WNOWAIT)
-        _kill_group(process.pid)
+        kill_group_after_exit(process.pid)
         return process.wait()
 
     assert process.stdin and process.stdout

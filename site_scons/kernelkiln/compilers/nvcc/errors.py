@@ -1,12 +1,10 @@
 """What nvcc prints when one of its steps finds an error, from what those steps printed when we ran them."""
 
-import re
 from collections.abc import Sequence
 
+from kernelkiln.compilers.nvcc.listing import NVCC_WARNING
 from kernelkiln.model.outcome import StepOutput
 from kernelkiln.model.task import Load
-
-_OWN_WARNING = re.compile(r"^nvcc warning.*\n", re.MULTILINE)
 
 
 def in_nvccs_order(steps: Sequence[StepOutput], has_depfile: bool) -> list[StepOutput]:
@@ -27,11 +25,11 @@ def in_nvccs_order(steps: Sequence[StepOutput], has_depfile: bool) -> list[StepO
 
 def replayed(steps: Sequence[StepOutput], has_depfile: bool) -> StepOutput | None:
     """The step at which nvcc stops, with all that is printed until then. None if one before it has not run."""
-    text = "".join(_OWN_WARNING.findall(steps[0].text))
+    text = "".join(NVCC_WARNING.findall(steps[0].text))
     for step in in_nvccs_order(steps, has_depfile):
         if step.status is None:
             return None
-        text += _OWN_WARNING.sub("", step.text) if step is steps[0] else step.text
+        text += NVCC_WARNING.sub("", step.text) if step is steps[0] else step.text
         if step.status:
             return step._replace(text=text)
     return None

@@ -10,6 +10,7 @@ from kernelkiln.model.task import Files
 AskNvcc = Callable[[Sequence[str]], str]
 """Runs a command, and returns what it printed. Raises `StepFailed`."""
 
+NVCC_WARNING = re.compile(r"^nvcc warning.*\n", re.MULTILINE)
 _PIECE = re.compile(r""" "((?:\\.|[^"\\])*)" | '([^']*)' | ([^\s"']+) | (\s+) | (["']) """, re.VERBOSE)
 _IN_QUOTES = re.compile(r'\\([\\"$`])|\$(\w+)|([$`])')
 _SHELL_SYNTAX = re.compile(r"[\\'$`|&;<>(){}*?~]")
@@ -166,7 +167,7 @@ def parse_listing(listing: str) -> Listing:
     devices, joins = _device_chains(preprocessors, [s for s in steps[:-1] if s not in (*preprocessors, *front_ends)])
     if front_ends[0].command[-1] != preprocessors[0].output or not devices:
         raise UnknownListing(listing)
-    warnings = "".join(re.findall(r"^nvcc warning.*\n", listing, re.MULTILINE))
+    warnings = "".join(NVCC_WARNING.findall(listing))
     return Listing(variables, warnings, preprocessors, front_ends[0], devices, joins, steps[-1])
 
 

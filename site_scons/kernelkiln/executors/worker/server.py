@@ -5,11 +5,11 @@ Starting Python and importing that code takes a tenth of a second, which is a tw
 
 import contextlib
 import os
-import signal
 import socket
 from typing import NoReturn
 
 import kernelkiln.sharing.alone  # noqa: F401
+from kernelkiln.executors.starting import kill_group_after_exit
 from kernelkiln.executors.worker import supervise
 
 
@@ -32,10 +32,7 @@ def _keep_worker(stdin: int, stdout: int, report: int) -> NoReturn:
         os.close(stdout)
         with contextlib.suppress(BrokenPipeError):
             os.write(report, b"%d\n" % pid)
-        # The leader is not yet reaped, so its number still names this group and no other.
-        os.waitid(os.P_PID, pid, os.WEXITED | os.WNOWAIT)
-        with contextlib.suppress(ProcessLookupError):
-            os.killpg(pid, signal.SIGKILL)
+        kill_group_after_exit(pid)
         os.write(report, b"%d\n" % os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]))
     finally:
         os._exit(0)

@@ -147,8 +147,7 @@ class Invocation:
         if named := given(self.opened, "-o")[-1:]:
             return named
         if suffix := next((suffix for flag, suffix in _PRODUCT_SUFFIXES.items() if has(self.opened, flag)), ""):
-            sources = (name for name in given(self.opened, OPERAND) if name.endswith(_SOURCE_SUFFIXES))
-            names = [Path(source).stem + suffix for source in sources]
+            names = [Path(source).stem + suffix for source in self.sources]
         else:
             names = ["a_dlink.o" if has(self.opened, "-dlink") else "a.a" if has(self.opened, "-lib") else "a.out"]
         return [os.path.join(*given(self.opened, "-odir")[-1:], name) for name in names]

@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import re
 import socket
 from collections.abc import Callable, Iterator
 from dataclasses import replace
@@ -12,6 +11,7 @@ from typing import TYPE_CHECKING
 from kernelkiln.base.errors import KilnError
 from kernelkiln.base.files import read_state, write_state
 from kernelkiln.base.pacing import Pace
+from kernelkiln.compilers.nvcc.listing import NVCC_WARNING
 from kernelkiln.engine.engine import Engine
 from kernelkiln.engine.planner import Planner
 from kernelkiln.frontends.commands.command import CompileCommand, read_compile
@@ -132,7 +132,7 @@ class Serving:
         if one_step:
             said = "".join(read_log(ready.stored) for _, ready in made)
             words = one_step.link_words(objects)
-            reply = message(Order.START_AS, re.sub(r"(?m)^nvcc warning.*\n", "", said), str(len(words)), *words)
+            reply = message(Order.START_AS, NVCC_WARNING.sub("", said), str(len(words)), *words)
         else:
             reply = reply_with_object(commands[0], made[0][0].workspace, made[0][1], objects[0])
         files = [self._count(*each, commands[0].object_path) for each in made]
